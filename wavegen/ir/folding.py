@@ -1,0 +1,103 @@
+"""What a node comes to when its inputs are constants or identities."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .graph import Value
+from .types import DType, Type, bf16, f16, f32
+
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "udiv": operator.floordiv, "urem": operator.mod,
+    "min": min, "max": max, "and": operator.and_, "or": operator.or_, "xor": operator.xor,
+    "shl": operator.lshift, "shr": operator.rshift,
+    "eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le,
+    "ult": lambda a, b: a % 2**64 < b % 2**64,
+}  # fmt: skip
+_ON_FLOATS: dict[str, Callable[..., Any]] = {"mul": operator.mul, "neg": operator.neg}
+_RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
+_COMMUTATIVE = {"add", "mul", "and", "or", "xor"}
+
+
+def as_dtype(number: float, dtype: DType) -> float:
+    """The number that a constant of this dtype really holds."""
+    if dtype.kind == "bool":
+        return bool(number)
+    if dtype.kind == "int":
+        low = int(dtype.limits[0])
+        return (int(number) - low) % (-2 * low) + low
+    try:
+        (single,) = struct.unpack("<f", struct.pack("<f", float(number)))
+        if dtype == f16:
+            return struct.unpack("<e", struct.pack("<e", single))[0]
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+    if dtype == bf16 and math.isfinite(single):
+        (bits,) = struct.unpack("<I", struct.pack("<f", single))
+        return struct.unpack("<f", struct.pack("<I", (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000))[0]
+    return single
+
+
+def fold(op: str, inputs: Sequence[Value], type: Type, attrs: dict[str, Any]) -> Value | float | None:
+    """An existing value or a number that equals the node's result, or None."""
+    if not inputs:
+        return None
+    first, numbers = inputs[0], [value.constant for value in inputs]
+    if op in ("cast", "broadcast", "splat"):
+        if first.type == type:
+            return first
+        if numbers[0] is not None and (type.dtype.is_float or not first.dtype.is_float):
+            return numbers[0]
+        widened = first.made_by("cast") if op == "cast" and first.dtype == f32 else None
+        return widened.inputs[0] if widened and type.dtype.is_float and widened.inputs[0].type == type else None
+    if op == "select" and numbers[0] is not None:
+        chosen = inputs[1 if numbers[0] else 2]
+        return chosen if chosen.type == type else chosen.constant
+    if op == "extract":
+        return _extracted(first, attrs["index"])
+    if op == "build":
+        return _rebuilt(inputs, type)
+    table = _ON_FLOATS if first.dtype.is_float else _ON_INTEGERS
+    if op in table and None not in numbers:
+        return table[op](*numbers)
+    if op in table and len(inputs) == 2:
+        folded = _with_identity(op, first, numbers[1], type)
+        return _with_identity(op, inputs[1], numbers[0], type) if folded is None and op in _COMMUTATIVE else folded
+    return None
+
+
+def _with_identity(op: str, value: Value, number: float | None, type: Type) -> Value | float | None:
+    if number is None:
+        return None
+    if not value.dtype.is_float and (op, number) in (("mul", 0), ("and", 0), ("urem", 1)):
+        return 0
+    if value.dtype.kind == "bool" and op == "or" and number:
+        return True
+    neutral = number == _RIGHT_IDENTITY.get(op) or (value.dtype.kind == "bool" and op == "and" and number)
+    return value if neutral and value.type == type else None
+
+
+def _extracted(vector: Value, index: int) -> Value | float | None:
+    if vector.length == 1:
+        return vector
+    if source := vector.made_by("build", "splat"):
+        return source.inputs[index if source.op == "build" else 0]
+    return vector.constant
+
+
+def _rebuilt(elements: Sequence[Value], type: Type) -> Value | None:
+    """The vector that these elements were just taken from, if they are all of it and in order."""
+    if len(elements) == 1:
+        return elements[0]
+    first = elements[0].made_by("extract")
+    if first is None or first.inputs[0].type != type:
+        return None
+    for index, element in enumerate(elements):
+        source = element.made_by("extract")
+        if source is None or source.inputs != first.inputs or source.attrs["index"] != index:
+            return None
+    return first.inputs[0]

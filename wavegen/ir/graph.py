@@ -1,0 +1,102 @@
+"""The graph that every level shares: nodes in blocks, in SSA form."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .errors import Location
+from .types import DType, Tile, Type, Vector
+
+Level = Literal["traced", "tile", "fragment", "machine"]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    type: Type
+    node: Node | None = None  # None for a block's argument
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def tile(self) -> Tile:
+        assert isinstance(self.type, Tile)
+        return self.type
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return self.tile.dims
+
+    @property
+    def length(self) -> int:
+        assert isinstance(self.type, Vector)
+        return self.type.length
+
+    @property
+    def constant(self) -> Any:
+        """The number that every element holds, or None."""
+        return self.node.attrs["value"] if self.node and self.node.op == "constant" else None
+
+    def made_by(self, *ops: str) -> Node | None:
+        return self.node if self.node and self.node.op in ops else None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    inputs: list[Value]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    results: list[Value] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    location: Location | None = None
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all inside it, in program order."""
+        yield self
+        for block in self.blocks:
+            yield from block.walk()
+
+    def uses(self) -> Iterator[Value]:
+        """Every value that this node, or anything inside it, takes."""
+        for node in self.walk():
+            yield from node.inputs
+            for block in node.blocks:
+                yield from block.results
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    arguments: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield from node.walk()
+
+
+@dataclass(eq=False)
+class Graph:
+    name: str
+    level: Level
+    body: Block
+
+    def walk(self) -> Iterator[Node]:
+        return self.body.walk()
+
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that take each value. A block's result counts as taken by the block's node."""
+        users: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.walk():
+            for value in (*node.inputs, *(result for block in node.blocks for result in block.results)):
+                users[value].append(node)
+        return users

@@ -1,0 +1,52 @@
+"""A graph as text, the same from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .graph import Block, Graph, Node, Value
+
+
+def print_graph(graph: Graph) -> str:
+    printer = _Printer()
+    printer.lines.append(f"kernel {graph.name}({printer.declare(graph.body.arguments)}) {{")
+    printer.block(graph.body, "  ")
+    return "\n".join([*printer.lines, "}", ""])
+
+
+def _attribute(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_attribute, value))})"
+    return "_" if value is None else str(value)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.numbers: dict[Value, int] = {}
+
+    def names(self, values: Sequence[Value]) -> str:
+        return ", ".join(f"%{self.numbers.setdefault(value, len(self.numbers))}" for value in values)
+
+    def declare(self, values: Sequence[Value]) -> str:
+        return ", ".join(f"{self.names([value])}: {value.type}" for value in values)
+
+    def block(self, block: Block, indent: str) -> None:
+        for node in block.nodes:
+            self.node(node, indent)
+        if block.results:
+            self.lines.append(f"{indent}yield {self.names(block.results)}")
+
+    def node(self, node: Node, indent: str) -> None:
+        words = [f"{self.names(node.results)} =" if node.results else "", node.op, self.names(node.inputs)]
+        words += [f"{key}={_attribute(value)}" for key, value in node.attrs.items()]
+        if node.results:
+            words.append(": " + ", ".join(str(result.type) for result in node.results))
+        head = " ".join(filter(None, words))
+        for position, block in enumerate(node.blocks):
+            if position == 0 or block.nodes or block.results:
+                arguments = f" ({self.declare(block.arguments)})" if block.arguments else ""
+                self.lines.append(f"{indent}{head}{arguments} {{")
+                self.block(block, indent + "  ")
+            head = "} else"
+        self.lines.append(indent + ("}" if node.blocks else head))

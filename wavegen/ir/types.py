@@ -1,0 +1,76 @@
+"""Element types, and the value types of the three levels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    kind: Literal["bool", "int", "float"]
+    bytes: int
+    torch_name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value."""
+        if self.kind == "int":
+            return -(1 << 8 * self.bytes - 1), (1 << 8 * self.bytes - 1) - 1
+        return (float("-inf"), float("inf")) if self.is_float else (False, True)
+
+
+boolean = DType("bool", "bool", 1, "bool")
+i32 = DType("i32", "int", 4, "int32")
+i64 = DType("i64", "int", 8, "int64")
+f16 = DType("f16", "float", 2, "float16")
+bf16 = DType("bf16", "float", 2, "bfloat16")
+f32 = DType("f32", "float", 4, "float32")
+DTYPES = {dtype.name: dtype for dtype in (boolean, i32, i64, f16, bf16, f32)}
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+
+    def of(self, dtype: DType) -> Self:
+        return replace(self, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Tile(Type):
+    """A workgroup's part of a value. `dims` is sorted by name; `extents` is empty until tiles are chosen."""
+
+    dims: tuple[str, ...] = ()
+    extents: tuple[int, ...] = ()
+
+    @staticmethod
+    def shaped(dtype: DType, shape: dict[str, int]) -> Tile:
+        dims = tuple(sorted(shape))
+        return Tile(dtype, dims, tuple(shape[dim] for dim in dims))
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.extents))
+
+    def __str__(self) -> str:
+        dims = [f"{dim}:{extent}" for dim, extent in self.shape.items()] or self.dims
+        return f"{self.dtype}[{', '.join(dims)}]" if dims else str(self.dtype)
+
+
+@dataclass(frozen=True)
+class Vector(Type):
+    """One thread's registers. A length of 1 is a scalar."""
+
+    length: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.length}x{self.dtype}" if self.length > 1 else str(self.dtype)

@@ -1,0 +1,212 @@
+"""What only the hardware has: the records that a machine `instruction` node carries.
+
+Each docstring reads `inputs -> results`, then names the instruction. Shared-memory operands are i32 byte offsets
+into the workgroup's memory. All lanes of a wave reach an instruction together. One marked *once* is issued by a
+single lane of each wave that reaches it, always the same lane, and its inputs are the same in all lanes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from wavegen.ir import DType
+
+
+@dataclass(frozen=True)
+class Instruction:
+    pass
+
+
+# Matrix instructions. Vectors hold their elements in the order of the vendor's manual.
+
+
+@dataclass(frozen=True)
+class Wgmma(Instruction):
+    """a, b, accumulator? -> (n / 2) x f32. wgmma.mma_async m64nNk16; it starts from zero without an accumulator.
+
+    `b` is an i64 matrix descriptor; `a` is one too, or 8 elements in registers. A transposed operand is MN-major.
+    Until a `WgmmaWait` has retired it, the result may only be carried by a loop, pass through a `WgmmaWait`, or
+    be the next `Wgmma`'s accumulator.
+    """
+
+    n: int
+    dtype: DType
+    transpose_a: bool
+    transpose_b: bool
+
+
+@dataclass(frozen=True)
+class WgmmaFence(Instruction):
+    """*registers -> the same. wgmma.fence, after all that computes them."""
+
+
+@dataclass(frozen=True)
+class WgmmaCommit(Instruction):
+    """wgmma.commit_group."""
+
+
+@dataclass(frozen=True)
+class WgmmaWait(Instruction):
+    """*registers -> the same. wgmma.wait_group; no use of the results moves above it."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class Pin(Instruction):
+    """*registers -> the same. No instruction: what computes them stays above, and what uses them below."""
+
+
+@dataclass(frozen=True)
+class MmaSync(Instruction):
+    """a (8), b (4), accumulator (4 x f32) -> 4 x f32. mma.sync.aligned.m16n8k16.row.col."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Mfma(Instruction):
+    """a (4), b (4), accumulator -> the same type. v_mfma_f32_16x16x16 (`size` 16) or v_mfma_f32_32x32x8 (32)."""
+
+    size: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class LoadMatrix(Instruction):
+    """row offset -> 2 * count 16-bit elements. ldmatrix.m8n8 with .x1, .x2 or .x4."""
+
+    count: int
+    transpose: bool
+
+
+@dataclass(frozen=True)
+class StoreMatrix(Instruction):
+    """2 * count 16-bit elements, row offset. stmatrix.m8n8."""
+
+    count: int
+    transpose: bool
+
+
+# Copies.
+
+
+@dataclass(frozen=True)
+class CopyAsync(Instruction):
+    """shared offset, tensor offset (in elements), predicate. cp.async.cg of 16 bytes, or of zeros where false."""
+
+    tensor: int
+
+
+@dataclass(frozen=True)
+class CopyCommit(Instruction):
+    """cp.async.commit_group."""
+
+
+@dataclass(frozen=True)
+class CopyWait(Instruction):
+    """cp.async.wait_group."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class TmaLoad(Instruction):
+    """shared offset, mbarrier, *i32 coordinates in the map's order. Once: cp.async.bulk.tensor into shared memory.
+
+    With a `multicast` mask, the box lands at that offset, and signals that mbarrier, in each workgroup of the mask.
+    """
+
+    map: int
+    multicast: int = 0
+
+
+@dataclass(frozen=True)
+class TmaStore(Instruction):
+    """shared offset, *coordinates. Once: cp.async.bulk.tensor out of shared memory, and its commit_group."""
+
+    map: int
+
+
+@dataclass(frozen=True)
+class TmaStoreWait(Instruction):
+    """Once: cp.async.bulk.wait_group.read, after which all but the last `pending` stores have read their source."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class PrefetchMap(Instruction):
+    """Once: prefetch.tensormap."""
+
+    map: int
+
+
+@dataclass(frozen=True)
+class ProxyFence(Instruction):
+    """fence.proxy.async.shared::cta: this thread's writes to shared memory become visible to wgmma and TMA."""
+
+
+# Synchronisation.
+
+
+@dataclass(frozen=True)
+class MbarrierInit(Instruction):
+    """mbarrier. Once: mbarrier.init."""
+
+    arrivals: int
+
+
+@dataclass(frozen=True)
+class MbarrierInitFence(Instruction):
+    """fence.mbarrier_init.release.cluster."""
+
+
+@dataclass(frozen=True)
+class MbarrierExpect(Instruction):
+    """mbarrier. Once: mbarrier.arrive.expect_tx."""
+
+    bytes: int
+
+
+@dataclass(frozen=True)
+class MbarrierArrive(Instruction):
+    """mbarrier, predicate. Once, where true: mbarrier.arrive, in each of the `cluster` workgroups if above 1."""
+
+    cluster: int = 1
+
+
+@dataclass(frozen=True)
+class MbarrierWait(Instruction):
+    """mbarrier, i32 parity. Spins on mbarrier.try_wait.parity."""
+
+
+@dataclass(frozen=True)
+class NamedBarrier(Instruction):
+    """i32 id (1 to 15). bar.sync among `threads` threads, or bar.arrive if it does not `wait`."""
+
+    threads: int
+    wait: bool = True
+
+
+@dataclass(frozen=True)
+class WaveSync(Instruction):
+    """bar.warp.sync: orders the memory accesses of one wave's lanes."""
+
+
+@dataclass(frozen=True)
+class ClusterSync(Instruction):
+    """barrier.cluster.arrive (release) and barrier.cluster.wait (acquire), for every thread of the cluster."""
+
+
+@dataclass(frozen=True)
+class LoadFromCluster(Instruction):
+    """offset, i32 rank -> 1, 2 or 4 x f32. mapa and ld.shared::cluster: another workgroup's shared memory."""
+
+
+@dataclass(frozen=True)
+class SetRegisters(Instruction):
+    """setmaxnreg.inc if `more`, else .dec, for the whole warpgroup."""
+
+    count: int
+    more: bool

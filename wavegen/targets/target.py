@@ -1,0 +1,59 @@
+"""Each target as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from wavegen.ir import Error
+
+from .atoms import MFMA_16, MFMA_32, MMA_SYNC, WGMMA, Atom
+
+
+@dataclass(frozen=True)
+class Target:
+    """The limits here are the architecture's; a call on a real device replaces them with that device's."""
+
+    name: str
+    backend: Literal["cpu", "cuda", "rocm"]
+    lanes: int  # in a wave
+    max_waves: int  # in a workgroup
+    shared_bytes: int  # that a workgroup may use; scratch on the CPU
+    registers: int  # 32-bit, that a workgroup may use
+    vector_bytes: int  # the widest access to memory
+    atoms: tuple[Atom, ...] = ()  # the best first
+    tma: bool = False  # and with it mbarriers, clusters, stmatrix and setmaxnreg
+    copy_async: bool = False
+    load_matrix: bool = False
+
+    @property
+    def serial(self) -> bool:
+        """Whether one thread walks the whole tile."""
+        return self.lanes == 1
+
+
+_KIB = 1024
+_HOST_VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", "cpu", 1, 1, 2048 * _KIB, 0, _HOST_VECTOR_BYTES),
+        Target("sm_80", "cuda", 32, 32, 163 * _KIB, 64 * _KIB, 16, (MMA_SYNC,), copy_async=True, load_matrix=True),
+        Target(
+            "sm_90a", "cuda", 32, 32, 227 * _KIB, 64 * _KIB, 16, (WGMMA, MMA_SYNC),
+            tma=True, copy_async=True, load_matrix=True,
+        ),
+        Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16)),
+    )
+}  # fmt: skip
+
+
+def find_target(target: str | Target) -> Target:
+    if isinstance(target, Target):
+        return target
+    if not isinstance(target, str) or target not in TARGETS:
+        raise Error(f"unknown target {target!r}; the targets are {', '.join(TARGETS)}")
+    return TARGETS[target]
