@@ -101,3 +101,9 @@ def _rebuilt(elements: Sequence[Value], type: Type) -> Value | None:
         if source is None or source.inputs != first.inputs or source.attrs["index"] != index:
             return None
     return first.inputs[0]
+
+
+def identity(kind: str, dtype: DType) -> float:
+    """What a reduction gives over nothing."""
+    low, high = dtype.limits
+    return {"add": 0, "or": False, "and": True, "max": low, "min": high}[kind]

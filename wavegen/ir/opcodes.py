@@ -85,5 +85,105 @@ MACHINE = {
     "print": "values, valid, *positions; dims: each thread's part of one tile, with a position along each dim",
 }
 
+# Tiles broadcast by the names of their dims.
+_ON_TILES = {
+    **ELEMENTWISE,
+    "argument": "; name: a run-time scalar",
+    "size": "; dim",
+    "broadcast": "a: to the result's dims",
+    "rename": "a; names: pairs of old and new",
+    "exp": "a",
+    "floordiv": "a, b: Python's //; an integer divided by 0 gives 0",
+    "mod": "a, b: Python's %; an integer modulo 0 gives 0",
+    "reduce": "a, init?; kind, dim",
+    "mma": "a, b, accumulator?; dim",
+}
+
+TRACED = {
+    **_ON_TILES,
+    "index": "; dim: the global position",
+    "read": "*coordinates; tensor: one coordinate for each axis",
+    "write": "value, *coordinates; tensor",
+    "iterate": "*initial; dim: the block takes the carried values and gives the next",
+    "where": "*terms: positions where one is false are invalid, in the rest of a loop's block",
+    "when": "*terms: the same in its own block",
+    "print": "value, valid, *positions",
+}
+
+# Shared by the tile and fragment levels. A `ring` guards the stages of its buffers; each op on it has its own cursor.
+_SCHEDULING = {
+    "stride": "; tensor, axis",
+    "roles": ": a block for the producer and one for the consumers",
+    "acquire": "; ring: waits until the next stage is free, announces its bytes, and gives its number",
+    "fill": "stage, *coordinates; ring, buffer, access, shared_by: a TMA load of one tile",
+    "wait": "; ring: waits until the next stage is full, and gives its number",
+    "release": "predicate; ring: frees the oldest stage that was waited for",
+    "copy_commit": ": closes a group of copies",
+    "copy_wait": "; pending: waits for all but the last groups of copies",
+    "take_turn": ": waits until the warpgroup before this one has passed the turn on",
+    "pass_turn": "",
+    "barrier": ": among the waves that compute",
+    "proxy_fence": ": makes this thread's stores visible to asynchronous MMAs",
+    "cluster_barrier": "",
+    "mma_wait": "*values; pending: the values, once all but the last groups of MMAs are done",
+    "pin": "*values: the same, computed no later than here",
+}
+
+# Validity is explicit here: a position past the end holds anything, and masks keep that out of results.
+TILE = {
+    **_ON_TILES,
+    **CONTROL,
+    **_SCHEDULING,
+    "iota": "; dim: the position within the tile",
+    "before": "bound; dim: iota < bound, where the bound lacks the dim",
+    "mask": "a, valid, edge; fill: select(valid, a, fill), where `valid` can be false only if the scalar `edge` holds",
+    "read": "*bases; access: see Access",
+    "write": "value, valid, *bases; access",
+    "staged_write": "value, *bases; access, buffer: a write through shared memory and TMA",
+    "print": "value, valid, *positions; dims",
+    "load": "stage, *offsets; buffer, shifts, rank?: the part of a buffer that starts at offsets + shifts",
+    "store": "value, stage, *offsets; buffer",
+    "copy": "stage, *bases; access, buffer, layout: an asynchronous copy of one tile",
+    "convert": "a: the same elements in the result's layout",
+    "partial": "a, init?; kind, dim: reduces only those digits of the dim that the result's layout has dropped",
+    "mma_chain": "a, b, accumulator?; plan, buffers: an operand with a buffer is given by its stage",
+    "mma_start": "the same; only `mma_wait`, a loop or another accumulator may take the result",
+}
+
+FRAGMENT = {
+    **ELEMENTWISE,
+    **CONTROL,
+    **_SCHEDULING,
+    "argument": "; name",
+    "size": "; dim",
+    "lane": ": i32",
+    "wave": ": i32, among those that compute",
+    "gather": "*vectors; picks: a vector of their elements",
+    "read": "valid, *coordinates; access, shifts: neighbours along the tensor's unit axis",
+    "write": "value, valid, *coordinates; access, shifts",
+    "copy": "stage, *place, *coordinates; access, shifts, buffer, offsets: 16 bytes",
+    "load": "stage, *place; buffer, layout, offsets, rank?: one fragment; `offsets` says where each element lies",
+    "store": "value, valid, stage, *place; buffer, layout, offsets",
+    "staged_write": "value, *coordinates; access, buffer, layout: one wave's rows of one panel",
+    "reduce": "*sources, init?; kind, lanes, groups: one output fragment, from every fragment along the dim",
+    "mma": "a, b, accumulator?; atom, views: one link of a chain; an operand with a view is (stage, row)",
+    "mma_fence": "*registers: the same, ready for asynchronous MMAs",
+    "mma_commit": ": closes a group of asynchronous MMAs",
+    "print": "values, valid, *positions; dims",
+}
+
+LEVELS = {"traced": TRACED, "tile": TILE, "fragment": FRAGMENT, "machine": MACHINE}
+
+# Each element of the result comes from the same position of the inputs.
+POINTWISE = {*ELEMENTWISE, "broadcast", "exp", "floordiv", "mod", "index", "iota", "before", "mask"}
+
 # Equal inputs give equal results, wherever the node stands.
-PURE = {*ELEMENTWISE, "workgroup_id", "workgroup_count", "thread_id", "extract", "build", "splat", "reduce", "shared_base"}
+PURE = {
+    *POINTWISE, "argument", "size", "stride", "rename", "convert", "workgroup_id", "workgroup_count", "thread_id",
+    "lane", "wave", "extract", "build", "splat", "gather", "shared_base",
+}  # fmt: skip
+
+# These may be dropped when nothing takes their results.
+REMOVABLE = {
+    *PURE, "read", "load", "load_shared", "reduce", "partial", "mma", "mma_chain", "shuffle", "uniform", "pin",
+}  # fmt: skip

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DType:
     name: str
     kind: Literal["bool", "int", "float"]
@@ -15,6 +15,13 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __eq__(self, other: object) -> bool:
+        # Kernels may compare with torch's dtypes, and a silent False there would pick the wrong branch.
+        return self.name == other.name if isinstance(other, DType) else str(other) == f"torch.{self.torch_name}"
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def is_float(self) -> bool:

@@ -1,0 +1,68 @@
+"""Questions that passes ask of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from .graph import Block, Node, Value
+
+
+def backward_slice(values: Iterable[Value], through: Callable[[Node], bool] = lambda node: True) -> Iterator[Value]:
+    """The values, and all that they are computed from by nodes that pass `through`."""
+    seen, pending = set(), list(values)[::-1]
+    while pending:
+        value = pending.pop()
+        if value not in seen:
+            seen.add(value)
+            yield value
+            if value.node is not None and through(value.node):
+                pending.extend(reversed(value.node.inputs))
+
+
+def initial_values(loop: Node) -> list[Value]:
+    return loop.inputs[len(loop.inputs) - len(loop.results) :]
+
+
+def carried_values(loop: Node) -> list[Value]:
+    arguments = loop.blocks[0].arguments
+    return arguments[len(arguments) - len(loop.results) :]
+
+
+def defined_in(node: Node) -> set[Value]:
+    """The values that exist only inside a node's blocks."""
+    inner = {value for block in node.blocks for child in block.walk() for value in child.results}
+    return inner | {value for child in node.walk() for block in child.blocks for value in block.arguments}
+
+
+def tainted(body: Block, is_source: Callable[[Value], bool]) -> set[Value]:
+    """The values that depend on a source, through data, loop bounds or conditions."""
+    found: set[Value] = set()
+
+    def mark(value: Value, causes: Iterable[Value]) -> None:
+        if is_source(value) or any(cause in found for cause in causes):
+            found.add(value)
+
+    def visit(block: Block) -> None:
+        for node in block.nodes:
+            if not node.blocks:
+                for result in node.results:
+                    mark(result, node.inputs)
+                continue
+            is_loop = node.op in ("for", "iterate")
+            control = node.inputs[: len(node.inputs) - len(node.results)] if is_loop else node.inputs
+            if node.op == "for":
+                mark(node.blocks[0].arguments[0], control)
+            if is_loop:
+                for carried, *causes in zip(carried_values(node), initial_values(node), node.blocks[0].results):
+                    mark(carried, causes)
+            for child in node.blocks:
+                visit(child)
+            for place, result in enumerate(node.results):
+                first = [initial_values(node)[place]] if is_loop else []
+                mark(result, [*control, *first, *(child.results[place] for child in node.blocks)])
+
+    count = -1
+    while count != len(found):
+        count = len(found)
+        visit(body)
+    return found

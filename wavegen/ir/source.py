@@ -1,0 +1,74 @@
+"""What the compiler is given: a traced kernel, what is known of its arguments, and the schedule asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .graph import Graph
+from .types import DType
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter of a kernel's function. A `size` has one dim; a `constant` is keyword-only."""
+
+    name: str
+    kind: Literal["memory", "size", "scalar", "constant"]
+    dims: tuple[str, ...] = ()
+    dtype: DType | None = None  # of a scalar: f32, i32, i64 or bool
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    tensors: dict[str, Parameter]  # with their dtypes, and without those passed as None
+    written: frozenset[str]
+    grid: tuple[str, ...]
+    loops: tuple[str, ...]
+    units: frozenset[str]  # grid and loop dims with a tile of 1
+    whole: tuple[str, ...]  # dims whose size is compiled in
+    twins: dict[str, str]  # a dim that `rename` ties to another, and so shares that one's size, tile and position
+    index_dtype: DType
+
+    def root(self, dim: str) -> str:
+        return self.twins.get(dim, dim)
+
+
+@dataclass(frozen=True)
+class TensorSignature:
+    unit_axis: int | None  # an axis with stride 1
+    broadcast: tuple[int, ...] = ()  # axes with stride 0
+    aligned: bool = False  # not empty, has a unit axis, and its address and other strides are multiples of 16 bytes
+    even: bool = False  # aligned, and the unit axis is a multiple of 16 bytes long
+    wide: bool = False  # an offset may reach 2**31 elements
+    same_as: str | None = None  # an earlier parameter that is the very same view, where one of them is written
+
+
+@dataclass(frozen=True)
+class Signature:
+    tensors: tuple[tuple[str, TensorSignature], ...]
+    sizes: tuple[tuple[str, int], ...]  # of the whole dims
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """None leaves a choice to the compiler. On a GPU, all else is met or refused, except tiles not in `bound`."""
+
+    grid: tuple[tuple[str, int], ...] = ()
+    loop: tuple[tuple[str, int], ...] = ()
+    bound: tuple[str, ...] = ()
+    waves: int | None = None  # that compute; a producer's are extra
+    stages: int | None = None
+    cluster: int | None = None  # 1 or 2 workgroups that share their loads
+    splits: int | None = None  # 1, 2, 4 or 8 workgroups that share a loop of MMAs
+    band: int | None = None  # tile rows that are walked together, for the sake of the L2 cache
+    producer: bool | None = None
+    pipeline: bool | None = None
+    turns: bool | None = None
+    persistent: bool | None = None
+    balance: bool | None = None
+    staged_writes: bool | None = None
+    ranges: bool | None = None
+    interior: bool | None = None
+    lane_sums: bool | None = None

@@ -1,0 +1,1 @@
+"""Dims, kernels and tracing."""

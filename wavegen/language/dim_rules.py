@@ -1,0 +1,79 @@
+"""The rules for dims that can be checked only once the whole kernel is traced."""
+
+from __future__ import annotations
+
+from wavegen.ir import Block, Error, Graph, Node, Value
+from wavegen.ir.analysis import tainted
+from wavegen.ir.source import Traced
+
+
+def find_twins(graph: Graph, sized: set[str], tiled: set[str]) -> dict[str, str]:
+    """Map each dim that `rename` ties to another to the root of its family, which has a size if any of them does."""
+    twins: dict[str, str] = {}
+    for node in graph.walk():
+        for old, new in node.attrs["names"] if node.op == "rename" else ():
+            root, other = sorted((twins.get(old, old), twins.get(new, new)), key=lambda dim: dim not in sized)
+            if root == other:
+                continue
+            if other in sized and {root, other} & tiled:
+                raise Error(
+                    f"cannot rename {old} to {new}: their tiles lie at different positions. A grid or loop dim can be"
+                    " renamed only to a new dim, one that no parameter has",
+                    node.location,
+                )
+            twins = {dim: root if twin == other else twin for dim, twin in twins.items()} | {other: root}
+    return twins
+
+
+def check_dims(traced: Traced, sized: set[str]) -> None:
+    _check_scopes(traced, traced.graph.body, sized, set())
+    for dim in traced.grid:
+        _check_one_writer(traced, dim)
+
+
+def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set[str]) -> None:
+    for node in block.nodes:
+        named = [node.attrs["dim"]] if "dim" in node.attrs else []
+        held = [dim for value in node.results for dim in value.dims]
+        for dim in (*named, *held):
+            if traced.root(dim) not in sized:
+                raise Error(f"nothing gives {dim} a size: no wg.Memory or wg.Size parameter has it", node.location)
+        for dim in held:
+            if traced.root(dim) in traced.loops and traced.root(dim) not in open_loops:
+                raise Error(
+                    f"a value with dim {dim} exists only within one step of @wg.iterate({traced.root(dim)}), and"
+                    f" cannot be carried by it; reduce along {dim}, or write the value, inside the loop",
+                    node.location,
+                )
+        if node.op in ("reduce", "mma") and traced.root(named[0]) in traced.grid:
+            raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {traced.root(named[0])}", node.location)
+        for inner in node.blocks:
+            _check_scopes(traced, inner, sized, open_loops | set(named))
+
+
+def _check_one_writer(traced: Traced, dim: str) -> None:
+    """Refuse a write that workgroups along a grid dim would all make to one place, each with its own value."""
+
+    def is_position(value: Value) -> bool:
+        index = value.made_by("index")
+        return index is not None and traced.root(index.attrs["dim"]) == dim
+
+    varying = tainted(traced.graph.body, is_position)
+
+    def check(block: Block) -> None:
+        for node in block.nodes:
+            if node.op == "where" and varying.intersection(node.inputs):
+                return
+            if _is_racing(node, varying):
+                raise Error(
+                    f"the value differs along grid dim {dim}, but {node.attrs['tensor']} is not written along {dim}",
+                    node.location,
+                )
+            if node.op == "iterate" or (node.op == "when" and not varying.intersection(node.inputs)):
+                check(node.blocks[0])
+
+    check(traced.graph.body)
+
+
+def _is_racing(node: Node, varying: set[Value]) -> bool:
+    return node.op == "write" and node.inputs[0] in varying and not varying.intersection(node.inputs[1:])

@@ -1,0 +1,65 @@
+"""Runs a kernel's Python once, and records its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from wavegen.ir import DType, Error, Graph, Location, Tile, boolean, i32
+from wavegen.ir.source import Parameter, Schedule, Traced
+from wavegen.ops.context import ACTIVE, Trace
+from wavegen.ops.expression import Expression
+from wavegen.ops.memory import Memory
+from wavegen.ops.promotion import Operand
+
+from .dim_rules import check_dims, find_twins
+
+
+def trace_kernel(
+    function: Callable[..., Any], parameters: Sequence[Parameter], constants: Mapping[str, object],
+    schedule: Schedule, index_dtype: DType,
+) -> Traced:  # fmt: skip
+    """`parameters` are the positional ones, with this call's dtypes; a tensor without a dtype was passed as None."""
+    grid, loops = tuple(dict(schedule.grid)), tuple(dict(schedule.loop))
+    units = frozenset(dim for dim, tile in (*schedule.grid, *schedule.loop) if tile == 1)
+    trace = Trace(grid, loops, units, index_dtype)
+    trace.open_blocks.append(trace.builder.block)
+    location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+    token = ACTIVE.set(trace)
+    try:
+        trace.builder.location = location
+        returned = function(*[_stand_in(trace, parameter) for parameter in parameters], **constants)
+    finally:
+        ACTIVE.reset(token)
+    if returned is not None:
+        raise Error("a kernel returns nothing; store its result with wg.write", location)
+
+    graph = Graph(function.__name__, "traced", trace.builder.block)
+    tensors = {each.name: each for each in parameters if each.kind == "memory" and each.dtype is not None}
+    sized = {dim for each in parameters if each.kind == "size" or each.name in tensors for dim in each.dims}
+    for dim in (*grid, *loops):
+        if dim not in sized:
+            raise Error(f"nothing gives {dim} a size; put it in a wg.Memory, or add a wg.Size[{dim}] parameter", location)
+    twins = find_twins(graph, sized, {*grid, *loops})
+    held = {dim for node in graph.walk() for value in node.results for dim in value.dims}
+    traced = Traced(
+        graph, tensors, frozenset(node.attrs["tensor"] for node in graph.walk() if node.op == "write"),
+        grid, loops, units, tuple(sorted(held & sized - {*grid, *loops})), twins, index_dtype,
+    )  # fmt: skip
+    check_dims(traced, sized)
+    return traced
+
+
+def _stand_in(trace: Trace, parameter: Parameter) -> Memory | Expression | None:
+    builder = trace.builder
+    if parameter.kind == "size":
+        value = builder.emit("size", [], Tile(trace.index_dtype), dim=parameter.dims[0])
+    elif parameter.dtype is None:
+        return None
+    elif parameter.kind == "memory":
+        return Memory(parameter)
+    elif parameter.dtype == boolean:
+        value = builder.apply("ne", builder.emit("argument", [], Tile(i32), name=parameter.name), 0)
+    else:
+        value = builder.emit("argument", [], Tile(parameter.dtype), name=parameter.name)
+    return Expression(Operand(value, weak=True))

@@ -1,0 +1,97 @@
+"""The state of a kernel while it is being traced."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+
+import sympy
+
+from wavegen.ir import DTYPES, Block, DType, Error, Location, Tile, Type, Value
+from wavegen.ir.analysis import backward_slice
+from wavegen.ir.builder import TileBuilder
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language"))
+
+
+def user_location() -> Location | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_code.co_filename.startswith(_OWN_FOLDERS) or frame.f_globals["__name__"] == "contextlib"):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def refuse(message: str) -> Error:
+    """An error at the user's line."""
+    return Error(message, user_location())
+
+
+def dim_name(dim: object) -> str:
+    if not isinstance(dim, sympy.Symbol):
+        raise refuse(f"expected a dim from wg.dims, not {dim!r}")
+    return dim.name
+
+
+def as_wavegen_dtype(dtype: object) -> DType:
+    for known in DTYPES.values():
+        if known == dtype:
+            return known
+    raise refuse(f"unsupported dtype {dtype!r}; the dtypes are {', '.join(DTYPES)}")
+
+
+def listed(dims: Sequence[str]) -> str:
+    return f"[{', '.join(dims)}]"
+
+
+@dataclass
+class Trace:
+    grid: tuple[str, ...]
+    loops: tuple[str, ...]
+    units: frozenset[str]
+    index_dtype: DType
+    builder: TileBuilder = field(default_factory=TileBuilder)
+    open_blocks: list[Block] = field(default_factory=list)
+    open_loops: list[str] = field(default_factory=list)
+    terms: list[Value] = field(default_factory=list)  # of the enclosing `where` and `when` conditions
+
+    def tile(self, dtype: DType, dims: Sequence[str] | set[str]) -> Tile:
+        return Tile(dtype, tuple(sorted(set(dims) - self.units)))
+
+    def terms_along(self, dim: str) -> list[Value]:
+        """The terms that mention a dim. A unit dim is in no value, so there it counts what they are made from."""
+        if dim not in self.units:
+            return [term for term in self.terms if dim in term.dims]
+        indices = (
+            (term, value.made_by("index")) for term in self.terms if term.dims for value in backward_slice([term])
+        )
+        return [term for term, index in indices if index and index.attrs["dim"] == dim]
+
+    @contextmanager
+    def scope(self, argument_types: Sequence[Type] = ()) -> Iterator[Block]:
+        """A nested block. Terms and loops opened inside end with it."""
+        terms, loops = len(self.terms), len(self.open_loops)
+        with self.builder.inside(argument_types) as block:
+            self.open_blocks.append(block)
+            try:
+                yield block
+            finally:
+                self.open_blocks.pop()
+                del self.terms[terms:], self.open_loops[loops:]
+
+
+ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current() -> Trace:
+    """The trace in progress, with its builder set to the user's line."""
+    trace = ACTIVE.get()
+    if trace is None:
+        raise refuse("this works only inside a function under @wg.kernel, while it is being traced")
+    trace.builder.location = user_location()
+    return trace

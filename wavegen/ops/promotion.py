@@ -1,0 +1,51 @@
+"""torch's rules for the dtype of an elementwise result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wavegen.ir import DType, Value, boolean, f32
+from wavegen.ir.builder import Builder
+
+_RANK = {"bool": 0, "int": 1, "float": 2}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A *weak* operand is a Python number, a run-time scalar or made of those alone. It never widens a float."""
+
+    value: Value
+    weak: bool = False
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a.kind != b.kind:
+        return max(a, b, key=lambda dtype: _RANK[dtype.kind])
+    if a.is_float and a != b:
+        return f32
+    return max(a, b, key=lambda dtype: dtype.bytes)
+
+
+def common_dtype(operands: Sequence[Operand]) -> DType:
+    strong_float = any(operand.value.dtype.is_float and not operand.weak for operand in operands)
+    dtype = boolean
+    for operand in operands:
+        if not (operand.weak and strong_float):
+            dtype = promote(dtype, operand.value.dtype)
+    return dtype
+
+
+def working_dtype(dtype: DType) -> DType:
+    """16-bit floats are computed with as f32, and rounded after each op."""
+    return f32 if dtype.is_float else dtype
+
+
+def convert(builder: Builder, value: Value, dtype: DType) -> Value:
+    if value.dtype == dtype:
+        return value
+    if dtype == boolean:
+        return builder.apply("ne", builder.cast(value, working_dtype(value.dtype)), 0)
+    if value.dtype.is_float or dtype.is_float:
+        value = builder.cast(value, f32)
+    return builder.cast(value, dtype)

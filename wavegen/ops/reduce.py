@@ -1,0 +1,71 @@
+"""Reductions along a dim."""
+
+from __future__ import annotations
+
+import sympy
+
+from wavegen.ir import DType, Value, boolean, f32, i64
+from wavegen.ir.folding import identity
+
+from .context import current, dim_name, refuse
+from .expression import Expression, ValueLike, operand
+from .promotion import Operand, common_dtype, convert, working_dtype
+from .shape import position
+
+
+def check_reducible(dim: str, what: str) -> None:
+    if dim in current().grid:
+        raise refuse(
+            f"{what} along {dim} would cover only one workgroup's part, since {dim} is a grid dim;"
+            f" move {dim} to loop= and walk it with @wg.iterate({dim}), or leave it out of the grid"
+        )
+    position(dim)
+
+
+def reduce_value(kind: str, value: Value, init: Value | None, dim: str) -> Value:
+    """`value` and `init` already have the dtype of the result."""
+    trace = current()
+    builder, terms = trace.builder, trace.terms_along(dim)
+    if dim in trace.units:
+        result = builder.select(builder.all(terms), value, identity(kind, value.dtype))
+    else:
+        dims = {name for source in (value, *terms) for name in source.dims} - {dim}
+        inside = [init] if init is not None and set(init.dims) <= dims else []
+        result = builder.emit("reduce", [value, *inside], trace.tile(value.dtype, dims), kind=kind, dim=dim)
+        init = None if inside else init
+    return result if init is None else builder.apply(kind, init, result)
+
+
+def _sum_dtype(operands: list[Operand]) -> DType:
+    return f32 if common_dtype(operands).is_float else i64
+
+
+def _reduce(name: str, kind: str, x: ValueLike, init: ValueLike | None, dim: sympy.Symbol | None) -> Expression:
+    builder = current().builder
+    if dim is None:
+        raise refuse(f"name the dim to reduce, as in wg.{name}(x, dim=N)")
+    operands = [operand(x)] if init is None else [operand(x), operand(init)]
+    along = dim_name(dim)
+    check_reducible(along, f"wg.{name}")
+    if init is not None and along in operands[1].value.dims:
+        raise refuse(f"`init` counts once, so it cannot have the reduced dim {along}")
+    dtype = _sum_dtype(operands) if kind == "add" else common_dtype(operands)
+    if dtype == boolean:
+        kind = "or" if kind == "max" else "and"
+    value, *first = (convert(builder, each.value, working_dtype(dtype)) for each in operands)
+    return Expression(convert(builder, reduce_value(kind, value, first[0] if first else None, along), dtype))
+
+
+def sum(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Symbol | None = None) -> Expression:
+    """`init` plus the valid elements along a dim: f32 for floats, else i64."""
+    return _reduce("sum", "add", x, init, dim)
+
+
+def max(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Symbol | None = None) -> Expression:
+    """The greatest of `init` and the valid elements along a dim, or NaN if one is."""
+    return _reduce("max", "max", x, init, dim)
+
+
+def min(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Symbol | None = None) -> Expression:
+    """The least of `init` and the valid elements along a dim, or NaN if one is."""
+    return _reduce("min", "min", x, init, dim)

@@ -1,0 +1,59 @@
+"""Ops that give values their dims."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import sympy
+
+from wavegen.ir import Tile, Value
+
+from .context import as_wavegen_dtype, current, dim_name, listed, refuse
+from .expression import Expression, ValueLike, operand
+from .promotion import Operand, convert
+
+
+def position(dim: str) -> Value:
+    trace = current()
+    if dim in trace.loops and dim not in trace.open_loops:
+        raise refuse(f"{dim} is a loop dim, so it has positions only inside @wg.iterate({dim}) and its `where` lambda")
+    return trace.builder.emit("index", [], trace.tile(trace.index_dtype, [dim]), dim=dim)
+
+
+def index(dim: sympy.Symbol) -> Expression:
+    """The global position along a dim."""
+    return Expression(position(dim_name(dim)))
+
+
+def size(dim: sympy.Symbol) -> Expression:
+    """The whole length of a dim. It mixes with other values as a Python int would."""
+    trace = current()
+    return Expression(Operand(trace.builder.emit("size", [], Tile(trace.index_dtype), dim=dim_name(dim)), weak=True))
+
+
+def full(dims: Sequence[sympy.Symbol] | sympy.Symbol, value: ValueLike, dtype: object = None) -> Expression:
+    """`value` broadcast to these dims."""
+    trace, filler = current(), operand(value).value
+    names = [dim_name(dim) for dim in (dims if isinstance(dims, list | tuple | set | frozenset) else [dims])]
+    if dtype is not None:
+        filler = convert(trace.builder, filler, as_wavegen_dtype(dtype))
+    return Expression(trace.builder.broadcast(filler, trace.tile(filler.dtype, [*names, *filler.dims])))
+
+
+def rename(x: ValueLike, names: Mapping[sympy.Symbol, sympy.Symbol]) -> Expression:
+    """The same elements under other dims: whole dims of equal size, or a new dim that becomes the old one's twin."""
+    trace, value = current(), operand(x).value
+    if not isinstance(names, Mapping):
+        raise refuse("wg.rename takes a dict, as in wg.rename(x, {I: J})")
+    new = {dim_name(old): dim_name(name) for old, name in names.items()}
+    for old, name in new.items():
+        if {old, name} & trace.units:
+            raise refuse(f"cannot rename {old} to {name}: a dim with a tile of 1 is in no value")
+        if old not in value.dims:
+            raise refuse(f"cannot rename {old}: the value has dims {listed(value.dims)}")
+    dims = [new.get(dim, dim) for dim in value.dims]
+    if len(set(dims)) < len(dims):
+        raise refuse(f"the renamed value would have a dim twice: {listed(dims)}")
+    return Expression(
+        trace.builder.emit("rename", [value], trace.tile(value.dtype, dims), names=tuple(sorted(new.items())))
+    )
