@@ -1,0 +1,318 @@
+"""Each piece of synchronisation is enough when it is there, and missed when it is not."""
+
+import pytest
+import torch
+
+from tests.machine_graphs import Machine, fault, small_integers, warpgroup_rows
+from wavegen.ir import Location, TensorMap, Vector, bf16, boolean, f32, i32
+from wavegen.targets import instructions as op
+
+SYNCS = {
+    "nothing": lambda m: None,
+    "wave": lambda m: m.do(op.WaveSync()),
+    "workgroup": lambda m: m.barrier(),
+    "pairs": lambda m: m.do(op.NamedBarrier(64), m.add(m.digit(m.wave, 2, 2), 1)),
+}
+
+
+def exchange(distance, first, second, memory):
+    """Write, read what the thread at this distance wrote, and write again."""
+    out = torch.zeros(128, dtype=torch.int32)
+    m = Machine(out, torch.zeros_like(out), waves=4)
+    partner = m.apply("xor", m.thread, distance)
+
+    def write(value):
+        return m.store_shared(value, m.mul(m.thread, 4)) if memory == "shared" else m.store(value, 1, m.thread)
+
+    write(m.add(m.thread, 1))
+    SYNCS[first](m)
+    m.store(m.load_shared(m.mul(partner, 4)) if memory == "shared" else m.load(1, partner), 0, m.thread)
+    SYNCS[second](m)
+    write(m.add(m.thread, 1000))
+    m.run()
+    return out.tolist()
+
+
+@pytest.mark.parametrize("memory", ["shared", "tensor"])
+@pytest.mark.parametrize(("distance", "sync"), [(0, "nothing"), (1, "wave"), (32, "pairs"), (64, "workgroup")])
+def test_enough_synchronisation(distance, sync, memory):
+    assert exchange(distance, sync, sync, memory) == [(thread ^ distance) + 1 for thread in range(128)]
+
+
+@pytest.mark.parametrize(
+    ("distance", "sync", "memory"),
+    [(1, "nothing", "shared"), (32, "wave", "shared"), (64, "pairs", "shared"), (32, "wave", "tensor")],
+)
+def test_too_little_synchronisation(distance, sync, memory):
+    with fault("race|unwritten"):
+        exchange(distance, sync, "workgroup", memory)
+    with fault("race"):
+        exchange(distance, "workgroup", sync, memory)
+
+
+def test_a_race_is_found_though_the_writer_ran_first():
+    m = Machine(waves=2)
+    m.location = Location("kernel.py", 3)
+    m.only(m.wave, 0, lambda: m.store_shared(m.wave, 0))
+    m.location = Location("kernel.py", 4)
+    m.only(m.wave, 1, lambda: m.load_shared(0))
+    with fault(r"(?s)load_shared in wave 1 .* store_shared \(kernel.py:3\) of wave 0 .*line 4"):
+        m.run()
+
+
+def test_a_lane_may_not_overwrite_what_all_lanes_read():
+    m = Machine()
+    m.store_shared(m.wave, 0)
+    m.barrier()
+    m.store_shared(m.load_shared(0), 0, m.apply("eq", m.lane, 31))
+    with fault("another lane"):
+        m.run()
+
+
+def test_copies_may_all_store_their_value():
+    out = torch.zeros(32, dtype=torch.bool)
+    m = Machine(out, waves=3)
+    m.store_shared(m.apply("lt", m.lane, 16), m.digit(m.lane, 16, 2))
+    m.barrier()
+    m.store(m.load_shared(m.digit(m.lane, 1, 2), boolean), 0, m.lane)
+    m.run()
+    assert out.tolist() == [True, False] * 16
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda m: m.store_shared(m.wave, 0), "race: it overwrites shared byte 0"),
+        (lambda m: m.store_shared(m.lane, 0), "two lanes write different values"),
+        (lambda m: m.store(m.wave, 0, 0), "race: it overwrites offset 0 of t0"),
+        (lambda m: m.load_shared(8), "byte 8, which is unwritten"),
+        (lambda m: m.store_shared(m.lane, m.mul(m.lane, 4), shift=4), "out of bounds: bytes 128 to 131"),
+        (lambda m: m.load_shared(8, f32, 4, align=16), "misaligned"),
+        (lambda m: m.only(m.wave, 0, m.barrier), "(?s)deadlock.*wave 0: in barrier.*1 of 2 arrivals.*wave 1: exited"),
+        (lambda m: m.do(op.NamedBarrier(64), 0), "id from 1 to 15"),
+        (lambda m: m.do(op.NamedBarrier(32), 1), "race: it counts toward phase 1"),
+        (lambda m: m.do(op.MbarrierWait(), 0, 1), "not initialised"),
+        (lambda m: m.branch(m.apply("eq", m.wave, 0), lambda: m.do(op.MbarrierInit(1), 0),
+                            lambda: m.do(op.MbarrierWait(), 0, 1)), "not with a barrier"),
+        (lambda m: [m.do(op.MbarrierInit(1), 0), m.store_shared(m.wave, 4)], "which is an mbarrier"),
+    ],
+)  # fmt: skip
+def test_faults_of_two_waves(build, message):
+    m = Machine(torch.zeros(1, dtype=torch.int32), waves=2, shared=128)
+    build(m)
+    with fault(message):
+        m.run()
+
+
+def copy_and_swap(without=None):
+    x, out = torch.arange(1, 241, dtype=torch.int32), torch.zeros(256, dtype=torch.int32)
+    m = Machine(x, out, waves=2, target="sm_80")
+    m.do(op.CopyAsync(0), m.mul(m.thread, 16), m.mul(m.thread, 4), m.apply("lt", m.thread, 60))
+    if without != "commit":
+        m.do(op.CopyCommit())
+    m.do(op.CopyCommit())
+    m.do(op.CopyWait(2 if without == "wait" else 1))
+    own = m.load_shared(m.mul(m.thread, 16), i32, 4)
+    if without != "barrier":
+        m.barrier()
+    m.store(m.add(own, m.load_shared(m.mul(m.apply("xor", m.thread, 1), 16), i32, 4)), 1, m.mul(m.thread, 4))
+    if without == "last commit":
+        m.do(op.CopyAsync(0), m.mad(m.thread, 16, 1024), 0, m.constant(True, boolean))
+    m.run()
+    return out, torch.nn.functional.pad(x, (0, 16)).view(32, 2, 4).sum(1, True, dtype=torch.int32).expand(32, 2, 4)
+
+
+def test_cp_async_copies_or_zeroes():
+    out, expected = copy_and_swap()
+    assert torch.equal(out, expected.flatten())
+
+
+@pytest.mark.parametrize(
+    ("without", "message"),
+    [("commit", "CopyWait"), ("wait", "CopyWait"), ("barrier", "another lane"), ("last commit", "not committed")],
+)
+def test_cp_async_rules(without, message):
+    with fault(message):
+        copy_and_swap(without)
+
+
+def store_twice(without=None):
+    out = torch.zeros(2, 32, dtype=torch.int32)
+    m = Machine(out, maps=[TensorMap(0, (1, 0), (32, 1), 0)])
+    for row in range(2):
+        m.store_shared(m.add(m.lane, 32 * row), m.mul(m.lane, 4))
+        steps = {
+            "proxy fence": (op.ProxyFence(),),
+            "sync": (op.WaveSync(),),
+            "store": (op.TmaStore(0), 0, 0, row),
+            f"wait {row}": (op.TmaStoreWait(0),),
+            "sync after the wait": (op.WaveSync(),),
+        }
+        for name, step in steps.items():
+            if name != without:
+                m.do(*step)
+    m.run()
+    return out
+
+
+def test_tma_stores_share_a_buffer():
+    assert store_twice().flatten().tolist() == list(range(64))
+
+
+@pytest.mark.parametrize(
+    ("without", "message"),
+    [
+        ("proxy fence", "no ProxyFence"),
+        ("sync", "another lane"),
+        ("wait 0", "TmaStore .* may still be reading"),
+        ("sync after the wait", "TmaStore .* may still be reading"),
+        ("wait 1", "not waited for before the wave exits"),
+    ],
+)
+def test_tma_store_rules(without, message):
+    with fault(message):
+        store_twice(without)
+
+
+def pipelined_gemm(cluster, flaw=None):
+    """A producer and a consumer warpgroup around a ring of two stages. A cluster shares B by multicast."""
+    steps, stage_bytes, full, empty = 6, 16384, 32768, 32784
+    a, b, c = small_integers(64 * cluster, 64 * steps), small_integers(64, 64 * steps), torch.zeros(64 * cluster, 64)
+    maps = [TensorMap(0, (1, 0), (64, 64), 128), TensorMap(1, (1, 0), (64, 64 // cluster), 128)]
+    m = Machine(a, b, c, waves=8, shared=32800, maps=maps, cluster=cluster)
+
+    def at(base, step, stride=8):
+        return m.mad(m.digit(step, 1, 2), stride, base)
+
+    def initialise():
+        for stage in range(2):
+            m.do(op.MbarrierInit(1), at(full, stage))
+            m.do(op.MbarrierInit((1 if flaw == "one wave releases" else 4) * cluster), at(empty, stage))
+        m.do(op.MbarrierInitFence())
+
+    def acquire(step):
+        if flaw != "no acquire":
+            m.do(op.MbarrierWait(), at(empty, step), m.apply("xor", m.digit(step, 2, 2), 1))
+
+    def fill(step):
+        acquire(step)
+        ready, depth, part = at(full, step), m.mul(step, 64), m.mul(m.workgroup, 64 // cluster)
+        m.do(op.MbarrierExpect(stage_bytes), ready)
+        m.do(op.TmaLoad(0), at(0, step, stage_bytes), ready, depth, m.mul(m.workgroup, 64))
+        m.do(op.TmaLoad(1, 3 * (cluster - 1)), m.mad(part, 128, at(8192, step, stage_bytes)), ready, depth, part)
+
+    def produce():
+        m.loop(0, steps, 1, [], fill)
+        if flaw != "early exit":
+            m.loop(steps, steps + 2, 1, [], acquire)
+
+    def release(step):
+        wanted = m.apply("eq", m.wave, 4) if flaw == "one wave releases" else m.constant(True, boolean)
+        m.do(op.MbarrierArrive(cluster), at(empty, step), m.all([m.apply("le", 0, step), wanted]))
+
+    def multiply(step, total):
+        if flaw != "no wait":
+            m.do(op.MbarrierWait(), at(full, step), 0 if flaw == "one parity" else m.digit(step, 2, 2))
+        m.do(op.WgmmaFence())
+        for k in range(4):
+            operands = [m.descriptor(at(start + 32 * k, step, stage_bytes)) for start in (0, 8192)]
+            total = m.do(op.Wgmma(64, bf16, False, False), *operands, total, gives=[total.type])
+        m.do(op.WgmmaCommit())
+        total = m.tie(op.WgmmaWait(2 if flaw == "early release" else 1), total)
+        if flaw != "no release":
+            release(m.sub(step, 1))
+        return [total]
+
+    def consume():
+        total = m.tie(op.WgmmaWait(0), *m.loop(0, steps, 1, [m.constant(0, Vector(f32, 32))], multiply))
+        release(steps - 1)
+        m.store_fragment(total, 2, warpgroup_rows(64), m.mul(m.workgroup, 64 * 64))
+
+    m.only(m.wave, 0, initialise)
+    m.barrier() if flaw == "local barrier" else m.do(op.ClusterSync())
+    m.branch(m.apply("lt", m.wave, 4), lambda: m.only(m.wave, 0, produce), consume)
+    return m.run(), c, a.float() @ b.float().T
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_a_pipelined_gemm(cluster):
+    counts, c, expected = pipelined_gemm(cluster)
+    assert torch.equal(c, expected)
+    assert (counts["Wgmma"], counts["TmaLoad"]) == (24 * cluster, 12 * cluster)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "flaw", "message"),
+    [
+        (1, "no acquire", "race: it counts toward phase 1"),
+        (1, "no wait", "whose write is not waited for"),
+        (1, "one parity", "race"),
+        (1, "early release", "Wgmma .* may still be reading"),
+        (1, "one wave releases", "race"),
+        (1, "no release", "(?s)deadlock.*wave 0: in MbarrierWait.*32784.*waves 4, 5, 6, 7: in MbarrierWait.*32768"),
+        (2, "local barrier", "ClusterSync"),
+        (2, "early exit", "touches workgroup ., which (has|may have) exited"),
+    ],
+)
+def test_flaws_of_a_pipeline(cluster, flaw, message):
+    with fault(message):
+        pipelined_gemm(cluster, flaw)
+
+
+def test_a_load_must_land_before_the_exit():
+    m = Machine(torch.zeros(32), maps=[TensorMap(0, (0,), (32,), 0)])
+    m.do(op.MbarrierInit(1), 128)
+    m.do(op.MbarrierExpect(128), 128)
+    m.do(op.TmaLoad(0), 0, 128, 0)
+    with fault("not waited for before the workgroup exits"):
+        m.run()
+
+
+def test_a_wait_that_the_next_phase_can_overtake():
+    m = Machine(waves=2)
+    m.only(m.wave, 0, lambda: m.do(op.MbarrierInit(1), 0))
+    m.barrier()
+    m.do(op.MbarrierWait(), 0, 1)
+    m.do(op.MbarrierArrive(), 0, m.apply("eq", m.wave, 0))
+    with fault("may end another phase"):
+        m.run()
+
+
+def read_the_neighbour(syncs):
+    out = torch.zeros(4, 32)
+    m = Machine(out, cluster=2)
+    position = m.mad(m.workgroup, 32, m.lane)
+    m.store_shared(m.cast(position, f32), m.mul(m.lane, 4))
+    if "before" in syncs:
+        m.do(op.ClusterSync())
+    neighbour = m.digit(m.add(m.workgroup, 1), 1, 2)
+    m.store(m.do(op.LoadFromCluster(), m.mul(m.lane, 4), neighbour, gives=[Vector(f32)]), 0, position)
+    if "after" in syncs:
+        m.do(op.ClusterSync())
+    m.run(4)
+    return out
+
+
+def test_a_cluster_shares_its_memory_while_it_lives():
+    assert torch.equal(read_the_neighbour({"before", "after"}), torch.arange(128.0).view(4, 32)[[1, 0, 3, 2]])
+    with fault("unwritten"):
+        read_the_neighbour({"after"})
+    with fault("exited"):
+        read_the_neighbour({"before"})
+
+
+def trade_registers(producer, consumers):
+    m = Machine(waves=12)
+    m.branch(
+        m.apply("lt", m.wave, 8),
+        lambda: m.do(op.SetRegisters(consumers, True)),
+        lambda: m.do(op.SetRegisters(producer, False)),
+    )
+    return m.run()
+
+
+def test_registers_are_traded_within_the_workgroup():
+    assert trade_registers(24, 240)["SetRegisters"] == 12
+    for counts, message in {(32, 240): "(?s)deadlock.*registers", (176, 240): "lower", (20, 240): "of 8"}.items():
+        with fault(message):
+            trade_registers(*counts)

@@ -1,0 +1,116 @@
+"""The ops whose result depends on their inputs alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from wavegen.ir import Node
+
+from .errors import Fault
+from .registers import STORAGE, Register, convert, number, spread
+
+Function = Callable[..., Register]
+
+_SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+
+def _flushed(value: Register) -> Register:
+    return value * (np.abs(value) >= _SMALLEST_NORMAL)
+
+
+def _unsigned(value: Register) -> Register:
+    return value.astype(np.uint32 if value.itemsize == 4 else np.uint64)
+
+
+def _divisor(value: Register) -> Register:
+    if not (value.all() if value.ndim else value):
+        raise Fault("divides an integer by zero")
+    return value
+
+
+def _remainder(a: Register, b: Register) -> Register:
+    if ((b == -1) & (a == np.iinfo(a.dtype).min)).any():
+        raise Fault("divides the least integer by -1, which overflows")
+    return np.fmod(a, _divisor(b))
+
+
+def _select(condition: Register, a: Register, b: Register) -> Register:
+    return np.where(condition, a, b) if condition.ndim else a if condition else b
+
+
+def _build(lanes: int, *elements: Register) -> Register:
+    vector = np.empty((len(elements), lanes), elements[0].dtype)
+    for index, element in enumerate(elements):
+        vector[index] = element
+    return vector
+
+
+_ON_ANY: dict[str, Function] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": np.minimum, "max": np.maximum,
+    "eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le, "select": _select,
+}  # fmt: skip
+_ON_INTEGERS: dict[str, Function] = {
+    **_ON_ANY,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "shl": operator.lshift, "shr": operator.rshift,
+    "div": lambda a, b: (a - _remainder(a, b)) // b,
+    "rem": _remainder,
+    "udiv": lambda a, b: (_unsigned(a) // _unsigned(_divisor(b))).astype(a.dtype),
+    "urem": lambda a, b: (_unsigned(a) % _unsigned(_divisor(b))).astype(a.dtype),
+    "ult": lambda a, b: _unsigned(a) < _unsigned(b),
+}  # fmt: skip
+_ON_FLOATS: dict[str, Function] = {
+    **_ON_ANY,
+    "div": operator.truediv, "fast_div": operator.truediv, "rem": np.fmod, "neg": operator.neg, "abs": np.abs,
+    "pow": np.power, "floor": np.floor, "log2": np.log2, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh,
+    "sin": np.sin, "cos": np.cos,
+    "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
+    "reciprocal": lambda a: _flushed(np.reciprocal(_flushed(a))),
+    "exp2": lambda a: _flushed(np.exp2(a)),
+    "rsqrt": lambda a: np.reciprocal(np.sqrt(a)),
+    "erf": lambda a: torch.from_numpy(np.array(a)).erf().numpy(),
+}  # fmt: skip
+_REDUCERS: dict[str, np.ufunc] = {
+    "add": np.add, "min": np.minimum, "max": np.maximum, "and": np.bitwise_and, "or": np.bitwise_or,
+}  # fmt: skip
+
+
+def function_of(node: Node, lanes: int) -> Function | None:
+    """What computes the node's result from its inputs, if nothing else goes into it."""
+    if len(node.results) != 1:
+        return None
+    dtype, length = node.result.dtype, node.result.length
+    match node.op:
+        case "constant":
+            constant = number(node.attrs["value"], dtype)
+            constant = spread(constant, length, lanes) if length > 1 else constant
+            return lambda: constant
+        case "extract":
+            return operator.itemgetter(node.attrs["index"])
+        case "build":
+            return partial(_build, lanes)
+        case "splat":
+            return lambda scalar: spread(scalar, length, lanes)
+        case "cast":
+            return partial(convert, source=node.inputs[0].dtype, result=dtype)
+        case "reduce":
+            reducer = _REDUCERS[node.attrs["kind"]]
+            return lambda vector: reducer.reduce(vector, 0, STORAGE[dtype]) if vector.ndim == 2 else vector
+        case "shuffle":
+            partners = np.arange(lanes) ^ node.attrs["distance"]
+            if partners.max() >= lanes:
+                raise Fault(f"reaches past the {lanes} lanes of a wave")
+            return lambda scalar: scalar[partners] if scalar.ndim else scalar
+        case "uniform":
+            return lambda scalar: scalar[0] if scalar.ndim else scalar
+    if not node.inputs:
+        return None
+    operand = node.inputs[-1].dtype
+    function = (_ON_FLOATS if operand.is_float else _ON_INTEGERS).get(node.op)
+    if function and operand.bytes == 2 and node.op != "select":
+        raise Fault(f"computes on {operand}, which may only be moved, selected and cast")
+    return function
