@@ -1,0 +1,164 @@
+"""The CPU: one thread for a workgroup, with SIMD vectors and scratch memory."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+
+from wavegen.ir import DType, Node, Value, bf16, f16
+
+from .cpu_math import FUNCTIONS, Lanes
+from .emitter import Emitter
+from .host import LAYOUT
+from .writer import Ssa, length_of
+
+_QUIET_BF16_NAN = 0x7FC0
+
+
+class CpuEmitter(Emitter):
+    assembly_suffix = ".s"
+    conversion = "iree-convert-to-llvm{reassociateFpReductions=true}"
+    global_space = 0
+
+    def declarations(self) -> str:
+        return f"func.func @{self.name}() {{ return }}"
+
+    def arguments(self, parameters: list[Ssa]) -> list[Ssa]:
+        writer = self.writer
+        writer.intrinsic("llvm.reset.fpenv", [], [])  # IREE's workers flush subnormals to zero
+        block = writer.value(
+            "hal.interface.binding.subspan", [], "memref<1xi8>", layout=LAYOUT, binding="0 : index",
+            operandSegmentSizes="array<i32: 0, 0>",
+        )  # fmt: skip
+        address = writer.value("memref.extract_aligned_pointer_as_index", [block], "index")
+        address = writer.value("arith.index_cast", [address], "i64")
+        return self.unpack(writer.value("llvm.inttoptr", [address], "!llvm.ptr"))
+
+    def workgroup_memory(self) -> Ssa:
+        type = f"memref<{self.interface.shared_bytes}xi8, #iree_codegen.workgroup_local>"
+        return self.writer.value("memref.alloc", [], type, operandSegmentSizes="array<i32: 0, 0>")
+
+    # LLVM moves 16-bit floats through f32, one at a time, on CPUs that cannot compute with them. So they are bits.
+
+    def element(self, dtype: DType) -> str:
+        return "i16" if dtype in (f16, bf16) else super().element(dtype)
+
+    def emit_constant(self, node: Node) -> Ssa:
+        dtype = node.result.dtype
+        if dtype not in (f16, bf16):
+            return super().emit_constant(node)
+        packed = struct.pack("<e" if dtype == f16 else "<f", node.attrs["value"])
+        return self.writer.constant(int.from_bytes(packed[-2:], "little", signed=True), self.type_of(node.result))
+
+    def widen(self, value: Ssa, dtype: DType) -> Ssa:
+        bits = Lanes(self.writer, value)
+        if dtype == f16:
+            return bits.view("f16").to("arith.extf", "f32").value
+        return (bits.to("arith.extui", "i32") << 16).view("f32").value
+
+    def narrow(self, value: Ssa, dtype: DType) -> Ssa:
+        x = Lanes(self.writer, value)
+        if dtype == f16:
+            return x.to("arith.truncf", "f16").view("i16").value
+        bits = x.view("i32")
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return x.is_nan().choose(_QUIET_BF16_NAN, nearest_even).to("arith.trunci", "i16").value
+
+    def float_arithmetic(self, op: str, operands: Sequence[Ssa]) -> Ssa:
+        if op in FUNCTIONS:
+            return FUNCTIONS[op](*(Lanes(self.writer, operand) for operand in operands)).value
+        return super().float_arithmetic(op, operands)
+
+    def fold(self, vector: Ssa, combine: Callable[[Ssa, Ssa], Ssa]) -> Ssa:
+        while (length := length_of(vector)) % 2 == 0 and length > 2:
+            low, high = range(length // 2), range(length // 2, length)
+            vector = combine(self.writer.permute(vector, vector, low), self.writer.permute(vector, vector, high))
+        return super().fold(vector, combine)
+
+    def emit_build(self, node: Node, *elements: Ssa) -> Ssa:
+        column = _column(node.inputs)
+        if column is None:
+            return super().emit_build(node, *elements)
+        rows, index = column
+        return self.transposed([self.values[row] for row in rows], index)
+
+    def transposed(self, rows: list[Ssa], column: int) -> Ssa:
+        """One column of a square block, by shuffles that its other columns share: n log n of them, not n * n.
+
+        The first two rounds stay within groups of four elements, as x86's cheap shuffles do.
+        """
+        size = len(rows)
+        for step in range(int(math.log2(size))):
+            run, group = 1 << step, max(4, 2 << step)
+            half = column >> (1 - step if step < 2 else step) & 1
+            starts = [start + half * group // 2 for start in range(0, size, group)]
+            runs = [first for start in starts for first in range(start, start + group // 2, run)]
+            positions = [source + first + i for first in runs for source in (0, size) for i in range(run)]
+            rows = [self.writer.permute(a, b, positions) for a, b in zip(rows[0::2], rows[1::2])]
+        return rows[0]
+
+    def emit_workgroup_id(self, node: Node) -> Ssa:
+        return self.identifier("hal.interface.workgroup.id", dimension="0 : index")
+
+    def emit_workgroup_count(self, node: Node) -> Ssa:
+        return self.identifier("hal.interface.workgroup.count", dimension="0 : index")
+
+    def emit_thread_id(self, node: Node) -> Ssa:
+        return self.writer.constant(0, "i32")
+
+    def emit_shared_base(self, node: Node) -> Ssa:
+        return self.writer.constant(0, "i32")
+
+    def emit_uniform(self, node: Node, value: Ssa) -> Ssa:
+        return value
+
+    def emit_barrier(self, node: Node) -> None:
+        """One thread has nobody to wait for."""
+
+    # A full mask is the common case, and takes a plain access: masked ones are slow, and for narrow elements serial.
+
+    def all_of(self, mask: Ssa) -> Ssa:
+        return self.writer.value("vector.reduction", [mask], "i1", kind="#vector.kind<and>")
+
+    def read_if(self, node: Node, memory: Ssa, offset: Ssa, type: str, predicate: Ssa) -> Ssa:
+        if length_of(predicate) == 1:
+            return super().read_if(node, memory, offset, type, predicate)
+
+        def masked() -> list[Ssa]:
+            operands = [memory, self.position(node, offset), predicate, self.writer.constant(0, type)]
+            return [self.writer.value("vector.maskedload", operands, alignment=f"{node.attrs['align']}")]
+
+        if node.result.dtype.bytes >= 4:
+            return masked()[0]
+        return self.branch(self.all_of(predicate), [type], lambda: [self.read(node, memory, offset, type)], masked)[0]
+
+    def write_if(self, node: Node, memory: Ssa, offset: Ssa, value: Ssa, predicate: Ssa) -> None:
+        if length_of(predicate) == 1:
+            return super().write_if(node, memory, offset, value, predicate)
+        plain, masked = self.writer.op("scf.if", [self.all_of(predicate)], regions=2).regions
+        with self.writer.inside(plain):
+            self.write(node, memory, offset, value)
+            self.writer.op("scf.yield")
+        with self.writer.inside(masked):
+            operands = [memory, self.position(node, offset), predicate, value]
+            self.writer.op("vector.maskedstore", operands, alignment=f"{node.attrs['align']}")
+            self.writer.op("scf.yield")
+
+    def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
+        if predicate is not None and length_of(predicate) > 1:
+            # Scratch has one owner, so the elements that the mask spares can be written back as they are.
+            old = self.read_shared(node, offset, node.inputs[0])
+            value, predicate = self.writer.select(predicate, value, old), None
+        super().emit_store_shared(node, value, offset, predicate)
+
+
+def _column(elements: Sequence[Value]) -> tuple[list[Value], int] | None:
+    """The rows and the index, if these elements are one column of a square block of vectors."""
+    size = len(elements)
+    extracts = [node for element in elements if (node := element.made_by("extract"))]
+    if size not in (4, 8, 16) or len(extracts) < size:
+        return None
+    index, rows = extracts[0].attrs["index"], [node.inputs[0] for node in extracts]
+    square = all(node.attrs["index"] == index and node.inputs[0].length == size for node in extracts)
+    return (rows, index) if square else None

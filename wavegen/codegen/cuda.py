@@ -1,0 +1,153 @@
+"""NVIDIA GPUs: the kernel's parameters, fast arithmetic and predicated memory accesses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from wavegen.ir import Node, Value
+from wavegen.targets.instructions import Instruction, SetRegisters
+
+from .binary import MAP_BYTES
+from .gpu import GpuEmitter
+from .ptx import Assembler, braces
+from .ptx_instructions import InstructionEmitter
+from .writer import Ssa, shaped
+
+_BY_VALUE = f"llvm.byval = !llvm.array<{MAP_BYTES} x i8>, llvm.align = 64 : i64, nvvm.grid_constant"
+# `noalias` speaks of written memory only, so it holds for inputs that overlap each other. It does not suit an output,
+# whose accesses LLVM would then move across barriers.
+_READ_ONLY = " {llvm.noalias, llvm.readonly}"
+_ONE_INSTRUCTION = {
+    "exp2": ("nvvm.ex2", {"ftz": "true"}),
+    "reciprocal": ("nvvm.rcp.approx.ftz.f", {}),
+    "fast_div": ("nvvm.divf", {"full": "true"}),
+    "rsqrt": ("nvvm.rsqrt", {}),
+}
+# The math dialect would call libdevice for these, and linking it takes longer than most kernels do to compile.
+_WITHOUT_LIBDEVICE = {"abs": "llvm.intr.fabs", "floor": "llvm.intr.floor"}
+
+
+def _records(nodes: Sequence[Node]) -> list[Instruction]:
+    return [inner.attrs["record"] for node in nodes for inner in node.walk() if inner.op == "instruction"]
+
+
+class CudaEmitter(GpuEmitter):
+    assembly_suffix = ".ptx"
+    conversion = "iree-convert-to-nvvm"
+
+    def declarations(self) -> str:
+        parameters = ["!llvm.ptr"]
+        if self.launcher == "driver":
+            parameters = [f"!llvm.ptr {{{_BY_VALUE}}}"] * len(self.interface.maps)
+            parameters += ["!llvm.ptr<1>" + ("" if slot.written else _READ_ONLY) for slot in self.interface.tensors]
+            parameters += [slot.dtype.name for slot in self.interface.scalars]
+        attributes = ["nvvm.kernel"]
+        if self.interface.cluster > 1:
+            attributes.append(f"nvvm.cluster_dim = array<i32: {self.interface.cluster}, 1, 1>")
+        if cap := self.register_cap():
+            attributes.append(f"nvvm.maxnreg = {cap} : i32")
+        signature = ", ".join(f"%p{index}: {parameter}" for index, parameter in enumerate(parameters))
+        function = f"llvm.func @{self.name}({signature}) attributes {{{', '.join(attributes)}}} {{ llvm.return }}"
+        return f"{self.shared_declaration()}\n{function}"
+
+    def register_cap(self) -> int | None:
+        """ptxas ignores setmaxnreg unless it knows how many registers a thread starts with."""
+        changes = [record for record in _records(self.graph.body.nodes) if isinstance(record, SetRegisters)]
+        if not changes:
+            return None
+        even_share = self.target.registers // self.interface.threads // 8 * 8
+        return min(even_share, 248, *(change.count for change in changes if change.more))
+
+    def arguments(self, parameters: list[Ssa]) -> list[Ssa]:
+        self.assembler = Assembler(self.writer)
+        if self.launcher == "driver":
+            return parameters
+        arguments = self.unpack(parameters[0])
+        for map in arguments[: len(self.interface.maps)]:
+            # The block is rewritten between launches, and TMA may still hold the map that was there before.
+            self.assembler.run(f"fence.proxy.tensormap::generic.acquire.sys [$0], {MAP_BYTES};", [map])
+        return arguments
+
+    def finish_conversion(self) -> None:
+        # IREE replaces shared memory by a dynamic block aligned to 16 bytes, and swizzles need 1024.
+        for op in self.kernel_module.regions[0].blocks[0]:
+            if op.operation.name == "llvm.mlir.global":
+                op.attributes["alignment"] = ir.Attribute.parse("1024")
+
+    def float_arithmetic(self, op: str, operands: Sequence[Ssa]) -> Ssa:
+        writer = self.writer
+        if op in _WITHOUT_LIBDEVICE:
+            return writer.value(_WITHOUT_LIBDEVICE[op], operands)
+        if op not in _ONE_INSTRUCTION:
+            return super().float_arithmetic(op, operands)
+        name, attrs = _ONE_INSTRUCTION[op]
+        return writer.join([writer.value(name, elements, **attrs) for elements in zip(*map(writer.split, operands))])
+
+    def loop_attributes(self, node: Node) -> dict[str, str]:
+        if not _records([node]):
+            return {}
+        # Such a loop was scheduled as it stands; copies of its body would only cost registers and compile time.
+        return {"loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"}
+
+    def emit_instruction(self, node: Node, *operands: Ssa) -> Sequence[Ssa]:
+        elements = [self.stored(slot.dtype) for slot in self.interface.tensors]
+        instructions = InstructionEmitter(self.assembler, self.shared_base, self.maps, self.pointers, elements)
+        results = instructions.emit(node, operands)
+        if results is None:
+            raise self.unsupported(node)
+        return results
+
+    # LLVM has no predicated access, and a branch around each would keep loads from being in flight together.
+
+    def address(self, node: Node, offset: Ssa, like: Value) -> tuple[str, Ssa, int]:
+        """An access's state space, its address register, and the bytes to add to that."""
+        if node.op == "store_shared":
+            return "shared", self.writer.value("arith.addi", [self.shared_base, offset]), node.attrs["shift"]
+        slot, element, shift = node.attrs["tensor"], self.stored(like.dtype), node.attrs["shift"]
+        space = "global" if self.interface.tensors[slot].written else "global.nc"
+        pointer = self.writer.advance(self.pointers[slot], offset, element)
+        if abs(shift * like.dtype.bytes) < 2**30:
+            return space, pointer, shift * like.dtype.bytes
+        return space, self.writer.advance(pointer, self.writer.constant(shift, "i64"), element), 0
+
+    def read_if(self, node: Node, memory: Ssa, offset: Ssa, type: str, predicate: Ssa) -> Ssa:
+        writer, access = self.writer, _Access(node, node.result)
+        space, address, shift = self.address(node, offset, node.result)
+        zeros = [writer.constant(0, access.register)] * access.words
+        lines = [
+            f"@${2 * access.words} ld.{space}{access.suffix} {words}, [${2 * access.words + 1}+{shift + start}];"
+            for start, words in access.pieces()
+        ]
+        loaded = writer.join(self.assembler.run(" ".join(lines), [predicate, address], tied=zeros))
+        return writer.reinterpret(writer.convert("arith.trunci", loaded, "i8") if access.word == 1 else loaded, type)
+
+    def write_if(self, node: Node, memory: Ssa, offset: Ssa, value: Ssa, predicate: Ssa) -> None:
+        writer, access = self.writer, _Access(node, node.inputs[0])
+        space, address, shift = self.address(node, offset, node.inputs[0])
+        value = writer.reinterpret(value, shaped(f"i{8 * access.word}", access.words))
+        value = writer.convert("arith.extui", value, access.register) if access.word == 1 else value
+        lines = [
+            f"@${access.words} st.{space}{access.suffix} [${access.words + 1}+{shift + start}], {words};"
+            for start, words in access.pieces()
+        ]
+        self.assembler.run(" ".join(lines), [*writer.split(value), predicate, address])
+
+
+class _Access:
+    """A vector as words in registers, moved by the widest instructions that its alignment allows."""
+
+    def __init__(self, node: Node, value: Value) -> None:
+        size = value.length * value.dtype.bytes
+        piece = math.gcd(size, node.attrs["align"], 16)
+        self.word = min(piece, 4)
+        self.words, self.words_at_once = size // self.word, piece // self.word
+        self.register = "i32" if self.word == 4 else "i16"  # no register is a single byte
+        self.suffix = (f".v{self.words_at_once}" if self.words_at_once > 1 else "") + f".b{8 * self.word}"
+
+    def pieces(self) -> list[tuple[int, str]]:
+        """Each instruction's distance in bytes, and its operands if the words are the first."""
+        count = self.words_at_once
+        return [(first * self.word, braces(first, count)) for first in range(0, self.words, count)]

@@ -1,0 +1,301 @@
+"""The machine ops that every backend spells alike. A subclass for each backend adds the rest."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from iree.compiler import ir
+
+from wavegen.ir import Block, CompilerError, DType, Error, Node, Program, Value, boolean, f32
+from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
+from wavegen.targets import Target
+
+from .binary import LauncherName, argument_offsets
+from .host import module_text
+from .writer import Ssa, Writer, length_of, shaped
+
+_ON_INTEGERS = {
+    "add": "arith.addi", "sub": "arith.subi", "mul": "arith.muli", "div": "arith.divsi", "rem": "arith.remsi",
+    "udiv": "arith.divui", "urem": "arith.remui", "min": "arith.minsi", "max": "arith.maxsi",
+    "and": "arith.andi", "or": "arith.ori", "xor": "arith.xori", "shl": "arith.shli", "shr": "arith.shrsi",
+}  # fmt: skip
+_ON_BOOLS = {**_ON_INTEGERS, "min": "arith.andi", "max": "arith.ori"}
+_FUSABLE = {"add": "arith.addf", "sub": "arith.subf", "mul": "arith.mulf"}
+_ON_FLOATS = {
+    "div": "arith.divf", "fast_div": "arith.divf", "rem": "arith.remf", "neg": "arith.negf", "pow": "math.powf",
+    "abs": "math.absf", "floor": "math.floor", "exp2": "math.exp2", "log2": "math.log2", "log": "math.log",
+    "rsqrt": "math.rsqrt", "tanh": "math.tanh", "erf": "math.erf", "sin": "math.sin", "cos": "math.cos",
+    # On a GPU, IREE takes the arith and math forms of these to library calls that drop NaN or approximate.
+    "min": "llvm.intr.minimum", "max": "llvm.intr.maximum", "sqrt": "llvm.intr.sqrt",
+}  # fmt: skip
+_INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "ult": "ult"}
+_FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+
+
+class Emitter(ABC):
+    """Builds one program's module. The method `emit_<op>` takes a node and its operands, and gives its results."""
+
+    assembly_suffix: ClassVar[str]  # of the file in which IREE leaves the assembly
+    conversion: ClassVar[str]  # the pass that takes the kernel to the LLVM dialect
+    global_space: ClassVar[int]
+
+    def __init__(self, program: Program, target: Target, launcher: LauncherName, locations: bool) -> None:
+        self.graph, self.interface = program.graph, program.interface
+        self.target, self.launcher, self.locations = target, launcher, locations
+        self.name = "wavegen_" + re.sub("[^A-Za-z0-9]+", "_", self.graph.name)[:64]
+        self.values: dict[Value, Ssa] = {}
+        text = module_text(self.name, self.interface, target, launcher, self.declarations())
+        self.module = ir.Module.parse(text)
+        variant = next(op for op in self.module.body if op.operation.name == "hal.executable").regions[0].blocks[0]
+        self.kernel_module = variant.operations[0].regions[0].blocks[0].operations[1]
+        function = self.kernel_module.regions[0].blocks[0].operations[-1]
+        entry = function.regions[0].blocks[0]
+        self.writer = Writer(entry.operations[-1])
+        arguments = self.arguments(list(entry.arguments))
+        maps, tensors = len(self.interface.maps), len(self.interface.tensors)
+        self.maps, self.pointers = arguments[:maps], arguments[maps : maps + tensors]
+        self.tensors = [
+            self.writer.flat_memref(pointer, self.stored(slot.dtype), self.global_space)
+            for pointer, slot in zip(self.pointers, self.interface.tensors)
+        ]
+        self.shared = self.workgroup_memory()
+        self.emit_block(self.graph.body, arguments[maps + tensors :])
+
+    @abstractmethod
+    def declarations(self) -> str:
+        """The kernel's globals, and last its function with only a return in it."""
+
+    @abstractmethod
+    def arguments(self, parameters: list[Ssa]) -> list[Ssa]:
+        """Pointers to the tensor maps and to the tensors, and then the scalars."""
+
+    @abstractmethod
+    def workgroup_memory(self) -> Ssa:
+        """The workgroup's memory, as a memref of bytes."""
+
+    def finish_conversion(self) -> None:  # noqa: B027 (most backends have nothing to mend)
+        """Mend what the conversion to the LLVM dialect left wrong."""
+
+    def element(self, dtype: DType) -> str:
+        return "i1" if dtype == boolean else dtype.name
+
+    def stored(self, dtype: DType) -> str:
+        return "i8" if dtype == boolean else self.element(dtype)
+
+    def type_of(self, value: Value) -> str:
+        return shaped(self.element(value.dtype), value.length)
+
+    def word_types(self) -> list[str]:
+        """The type of each argument after the tensor maps."""
+        pointers = [f"!llvm.ptr<{self.global_space}>"] * len(self.interface.tensors)
+        return pointers + [slot.dtype.name for slot in self.interface.scalars]
+
+    def unpack(self, block: Ssa) -> list[Ssa]:
+        """The arguments, from a pointer to the argument block."""
+        places = [self.writer.advance(block, offset) for offset in argument_offsets(self.interface)[:-1]]
+        maps = len(self.interface.maps)
+        words = [self.writer.value("llvm.load", [at], type) for at, type in zip(places[maps:], self.word_types())]
+        return places[:maps] + words
+
+    def emit_block(self, block: Block, arguments: Sequence[Ssa]) -> list[Ssa]:
+        self.values.update(zip(block.arguments, arguments, strict=True))
+        for node in block.nodes:
+            if self.locations:
+                self.writer.location = _location(node)
+            results = self.emit(node, [self.values[value] for value in node.inputs])
+            self.values.update(zip(node.results, results, strict=True))
+        return [self.values[value] for value in block.results]
+
+    def emit(self, node: Node, operands: list[Ssa]) -> Sequence[Ssa]:
+        if node.op in ARITHMETIC:
+            return [self.arithmetic(node.op, node.result.dtype, operands)]
+        if node.op in COMPARISONS:
+            predicates = _FLOAT_PREDICATES if node.inputs[0].dtype.is_float else _INTEGER_PREDICATES
+            return [self.writer.compare(predicates[node.op], *operands)]
+        rule = getattr(self, f"emit_{node.op}", None)
+        if rule is None:
+            raise self.unsupported(node)
+        results = rule(node, *operands)
+        return [results] if isinstance(results, ir.Value) else results or []
+
+    def unsupported(self, node: Node) -> CompilerError:
+        what = type(node.attrs["record"]).__name__ if node.op == "instruction" else node.op
+        return CompilerError(f"the target {self.target.name} has no {what}", node.location)
+
+    # Arithmetic.
+
+    def arithmetic(self, op: str, dtype: DType, operands: Sequence[Ssa]) -> Ssa:
+        if dtype.is_float:
+            return self.float_arithmetic(op, operands)
+        return self.writer.value((_ON_BOOLS if dtype == boolean else _ON_INTEGERS)[op], operands)
+
+    def float_arithmetic(self, op: str, operands: Sequence[Ssa]) -> Ssa:
+        writer = self.writer
+        if op in _FUSABLE:
+            return writer.value(_FUSABLE[op], operands, fastmath="#arith.fastmath<contract>")
+        if op == "fma":
+            return writer.value("vector.fma" if length_of(operands[0]) > 1 else "llvm.intr.fmuladd", operands)
+        if op == "reciprocal":
+            return writer.value("arith.divf", [writer.constant(1.0, operands[0].type), *operands])
+        return writer.value(_ON_FLOATS[op], operands)
+
+    def emit_constant(self, node: Node) -> Ssa:
+        return self.writer.constant(node.attrs["value"], self.type_of(node.result))
+
+    def emit_select(self, node: Node, condition: Ssa, a: Ssa, b: Ssa) -> Ssa:
+        return self.writer.select(condition, a, b)
+
+    def emit_cast(self, node: Node, value: Ssa) -> Ssa:
+        source, result = node.inputs[0].dtype, node.result.dtype
+        if source == result:
+            return value
+        if source.is_float and result.is_float:
+            return self.widen(value, source) if result == f32 else self.narrow(value, result)
+        if source.is_float:
+            return self.writer.intrinsic("llvm.fptosi.sat", [value], [self.type_of(node.result)])[0]
+        if result.is_float:
+            name = "arith.uitofp" if source == boolean else "arith.sitofp"
+        elif source == boolean:
+            name = "arith.extui"
+        else:
+            name = "arith.extsi" if source.bytes < result.bytes else "arith.trunci"
+        return self.writer.convert(name, value, result.name)
+
+    def widen(self, value: Ssa, dtype: DType) -> Ssa:
+        return self.writer.convert("llvm.fpext", value, "f32")
+
+    def narrow(self, value: Ssa, dtype: DType) -> Ssa:
+        # IREE expands arith.truncf to bf16 into integer arithmetic, even where one instruction would do.
+        return self.writer.convert("llvm.fptrunc", value, dtype.name)
+
+    # Vectors.
+
+    def emit_extract(self, node: Node, vector: Ssa) -> Ssa:
+        return self.writer.extract(vector, node.attrs["index"])
+
+    def emit_build(self, node: Node, *elements: Ssa) -> Ssa:
+        return self.writer.join(elements)
+
+    def emit_splat(self, node: Node, scalar: Ssa) -> Ssa:
+        return self.writer.splat(scalar, node.result.length) if node.result.length > 1 else scalar
+
+    def emit_reduce(self, node: Node, vector: Ssa) -> Ssa:
+        kind, dtype = node.attrs["kind"], node.result.dtype
+        if length_of(vector) == 1:
+            return vector
+        if kind in ("min", "max"):
+            return self.fold(vector, lambda a, b: self.arithmetic(kind, dtype, [a, b]))
+        any_order = {"fastmath": "#arith.fastmath<reassoc>"} if dtype.is_float else {}
+        type = self.type_of(node.result)
+        return self.writer.value("vector.reduction", [vector], type, kind=f"#vector.kind<{kind}>", **any_order)
+
+    def fold(self, vector: Ssa, combine: Callable[[Ssa, Ssa], Ssa]) -> Ssa:
+        """A vector's elements combined as a balanced tree."""
+        level = list(self.writer.split(vector))
+        while len(level) > 1:
+            level = [*map(combine, level[0::2], level[1::2]), *level[len(level) // 2 * 2 :]]
+        return level[0]
+
+    # Control.
+
+    def loop_attributes(self, node: Node) -> dict[str, str]:
+        return {}
+
+    def emit_for(self, node: Node, start: Ssa, stop: Ssa, step: Ssa, *initial: Ssa) -> Sequence[Ssa]:
+        types = [value.type for value in initial]
+        loop = self.writer.op("scf.for", [start, stop, step, *initial], types, regions=1, **self.loop_attributes(node))
+        with self.writer.inside(loop.regions[0], [start.type, *types]) as arguments:
+            self.writer.op("scf.yield", self.emit_block(node.blocks[0], arguments))
+        return list(loop.results)
+
+    def emit_if(self, node: Node, condition: Ssa) -> Sequence[Ssa]:
+        then, otherwise = node.blocks
+        types = [self.type_of(result) for result in node.results]
+        second = (lambda: self.emit_block(otherwise, [])) if otherwise.nodes or types else None
+        return self.branch(condition, types, lambda: self.emit_block(then, []), second)
+
+    def branch(self, condition: Ssa, types: Sequence[Any], *arms: Callable[[], Sequence[Ssa]] | None) -> Sequence[Ssa]:
+        branch = self.writer.op("scf.if", [condition], types, regions=2)
+        for region, arm in zip(branch.regions, arms):
+            if arm is not None:
+                with self.writer.inside(region):
+                    self.writer.op("scf.yield", arm())
+        return list(branch.results)
+
+    def identifier(self, name: str, **attrs: str) -> Ssa:
+        return self.writer.value("arith.index_cast", [self.writer.value(name, [], "index", **attrs)], "i32")
+
+    def emit_print(self, node: Node, *operands: Ssa) -> None:
+        advice = "call the kernel on CPU tensors under `with wg.simulate(target):`"
+        raise Error(f"wg.print cannot be compiled for {self.target.name}; to see the value, {advice}", node.location)
+
+    # Memory.
+
+    def position(self, node: Node, offset: Ssa) -> Ssa:
+        """The shift is added after the widening, where it cannot wrap, so it ends up in the address's immediate."""
+        index = self.writer.value("arith.index_cast", [offset], "index")
+        shift = node.attrs["shift"]
+        return self.writer.value("arith.addi", [index, self.writer.constant(shift, "index")]) if shift else index
+
+    def to_stored(self, value: Ssa, dtype: DType) -> Ssa:
+        return self.writer.convert("arith.extui", value, "i8") if dtype == boolean else value
+
+    def from_stored(self, value: Ssa, dtype: DType) -> Ssa:
+        return self.writer.compare("ne", value, self.writer.constant(0, value.type)) if dtype == boolean else value
+
+    def emit_load(self, node: Node, offset: Ssa, predicate: Ssa = None) -> Ssa:
+        dtype, length = node.result.dtype, node.result.length
+        memory, type = self.tensors[node.attrs["tensor"]], shaped(self.stored(dtype), length)
+        if predicate is None:
+            return self.from_stored(self.read(node, memory, offset, type), dtype)
+        return self.from_stored(self.read_if(node, memory, offset, type, predicate), dtype)
+
+    def emit_load_shared(self, node: Node, offset: Ssa) -> Ssa:
+        return self.read_shared(node, offset, node.result)
+
+    def read_shared(self, node: Node, offset: Ssa, like: Value) -> Ssa:
+        dtype, length = like.dtype, like.length
+        raw = self.read(node, self.shared, offset, shaped("i8", length * dtype.bytes))
+        return self.from_stored(self.writer.reinterpret(raw, shaped(self.stored(dtype), length)), dtype)
+
+    def emit_store(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
+        memory, value = self.tensors[node.attrs["tensor"]], self.to_stored(value, node.inputs[0].dtype)
+        if predicate is None:
+            self.write(node, memory, offset, value)
+        else:
+            self.write_if(node, memory, offset, value, predicate)
+
+    def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
+        dtype, length = node.inputs[0].dtype, node.inputs[0].length
+        raw = self.writer.reinterpret(self.to_stored(value, dtype), shaped("i8", length * dtype.bytes))
+        if predicate is None:
+            self.write(node, self.shared, offset, raw)
+        else:
+            self.write_if(node, self.shared, offset, raw, predicate)
+
+    def read(self, node: Node, memory: Ssa, offset: Ssa, type: str) -> Ssa:
+        name = "vector.load" if type.startswith("vector") else "memref.load"
+        return self.writer.value(name, [memory, self.position(node, offset)], type, alignment=f"{node.attrs['align']}")
+
+    def write(self, node: Node, memory: Ssa, offset: Ssa, value: Ssa) -> None:
+        name = "vector.store" if length_of(value) > 1 else "memref.store"
+        self.writer.op(name, [value, memory, self.position(node, offset)], alignment=f"{node.attrs['align']}")
+
+    def read_if(self, node: Node, memory: Ssa, offset: Ssa, type: str, predicate: Ssa) -> Ssa:
+        return self.branch(
+            predicate, [type], lambda: [self.read(node, memory, offset, type)], lambda: [self.writer.constant(0, type)]
+        )[0]
+
+    def write_if(self, node: Node, memory: Ssa, offset: Ssa, value: Ssa, predicate: Ssa) -> None:
+        with self.writer.inside(self.writer.op("scf.if", [predicate], regions=2).regions[0]):
+            self.write(node, memory, offset, value)
+            self.writer.op("scf.yield")
+
+
+def _location(node: Node) -> Any:
+    if node.location is None:
+        return ir.Location.unknown()
+    return ir.Location.file(node.location.file.encode(errors="replace").decode(), node.location.line, 0)

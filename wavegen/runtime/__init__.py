@@ -1,0 +1,1 @@
+"""Calling compiled kernels: argument checks, the cache, devices and launchers."""

@@ -1,0 +1,124 @@
+"""Compiled kernels on disk.
+
+An entry is a format line, a SHA-256 of its key and of the rest, one line of JSON, and the IREE module.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from wavegen.codegen import Binary
+from wavegen.ir import DTYPES, Interface, ScalarSlot, TensorMap, TensorSlot
+
+_FORMAT = b"wavegen kernel 1\n"
+_DIGEST_BYTES = 32
+_PACKAGE = Path(__file__).parent.parent
+
+
+def cached(key_parts: Sequence[str], make: Callable[[], tuple[Interface, Binary]]) -> tuple[Interface, Binary]:
+    """What `make` gives, or gave to any earlier call with these parts, this compiler and this kind of CPU."""
+    key = _digest([_compiler_identity(), *(part.encode(errors="surrogatepass") for part in key_parts)])
+    path = cache_folder() / f"{key.hex()}.kernel"
+    entry = _read(path, key)
+    if entry is None:
+        entry = make()
+        _write(path, key, _encode(*entry))
+    return entry
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("WAVEGEN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "wavegen")
+
+
+def _digest(parts: Iterable[bytes]) -> bytes:
+    """Each part is hashed by itself, so no two ways of cutting the same bytes agree."""
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+
+@cache
+def _compiler_identity() -> bytes:
+    files = sorted(_PACKAGE.rglob("*.py"))
+    source = [part for file in files for part in (file.relative_to(_PACKAGE).as_posix().encode(), file.read_bytes())]
+    return _digest([*source, _iree_version(), _cpu_features().encode()])
+
+
+def _iree_version() -> bytes:
+    """Read as files, since importing either package costs more than a hit may."""
+    specs = [find_spec(package) for package in ("iree.compiler", "iree.runtime")]
+    return b"".join(Path(spec.origin).with_name("version.py").read_bytes() for spec in specs if spec and spec.origin)
+
+
+def _cpu_features() -> str:
+    """CPU kernels use all that the host has, and hosts may share a folder."""
+    features = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return features + next((line for line in lines if re.match(r"(flags|Features)\s*:", line)), "")
+    except OSError:
+        return features + platform.processor()
+
+
+def _read(path: Path, key: bytes) -> tuple[Interface, Binary] | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    payload = content[len(_FORMAT) + _DIGEST_BYTES :]
+    return _decode(payload) if content.startswith(_FORMAT + _digest([key, payload])) else None
+
+
+def _write(path: Path, key: bytes, payload: bytes) -> None:
+    """Readers see a whole entry or none, as it gets its name last."""
+    draft = None
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".draft", delete=False) as file:
+            draft = file.name
+            file.write(_FORMAT + _digest([key, payload]) + payload)
+        os.replace(draft, path)
+    except OSError as error:
+        advice = "set WAVEGEN_CACHE_DIR to a folder that can be written"
+        warnings.warn(f"wavegen cannot keep kernels in {path.parent} ({error.strerror}); {advice}", stacklevel=1)
+        if draft is not None:
+            with suppress(OSError):
+                os.unlink(draft)
+
+
+def _encode(interface: Interface, binary: Binary) -> bytes:
+    fields = {
+        **vars(interface),
+        "tensors": [{**vars(slot), "dtype": slot.dtype.name} for slot in interface.tensors],
+        "scalars": [{**vars(slot), "dtype": slot.dtype.name} for slot in interface.scalars],
+        "maps": [astuple(map) for map in interface.maps],
+    }
+    return json.dumps([fields, binary.asm]).encode() + b"\n" + binary.vmfb
+
+
+def _decode(payload: bytes) -> tuple[Interface, Binary]:
+    header, _, vmfb = payload.partition(b"\n")
+    fields, asm = json.loads(header)
+    fields.update(
+        tensors=tuple(TensorSlot(**slot | {"dtype": DTYPES[slot["dtype"]]}) for slot in fields["tensors"]),
+        scalars=tuple(ScalarSlot(**slot | {"dtype": DTYPES[slot["dtype"]]}) for slot in fields["scalars"]),
+        maps=tuple(TensorMap(slot, tuple(axes), tuple(box), swizzle) for slot, axes, box, swizzle in fields["maps"]),
+        grid=tuple(map(tuple, fields["grid"])),
+    )
+    return Interface(**fields), Binary(asm, vmfb)

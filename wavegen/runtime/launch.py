@@ -1,0 +1,40 @@
+"""Launchers: a binary loaded on a device, ready to run on torch's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from wavegen.codegen import Binary, LauncherName
+from wavegen.ir import Error, Interface
+from wavegen.targets import Target
+
+# Launches on tensors, in slot order, with the shapes and strides that it was prepared for. It holds no tensor alive.
+Prepared = Callable[[Sequence[torch.Tensor]], None]
+
+
+class Launcher(Protocol):
+    def prepare(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], workgroups: int) -> Prepared:
+        """Do all that depends only on shapes, strides and scalars, which are in slot order."""
+
+
+def load(
+    binary: Binary, interface: Interface, target: Target, launcher: LauncherName, device: torch.device
+) -> Launcher:
+    """Each launcher is imported here, as a process seldom needs more than one runtime."""
+    if target.backend != device.type:
+        raise Error(f"a kernel for the target {target.name} cannot run on the device {device}")
+    if target.backend == "cpu":
+        from .cpu_launcher import CpuLauncher
+
+        return CpuLauncher(binary, interface, target)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if launcher == "iree":
+        from .iree_cuda_launcher import IreeCudaLauncher
+
+        return IreeCudaLauncher(binary, interface, index)
+    from .driver_launcher import DriverLauncher
+
+    return DriverLauncher(binary, interface, index)
