@@ -26,8 +26,6 @@ _ONE_INSTRUCTION = {
     "fast_div": ("nvvm.divf", {"full": "true"}),
     "rsqrt": ("nvvm.rsqrt", {}),
 }
-# The math dialect would call libdevice for these, and linking it takes longer than most kernels do to compile.
-_WITHOUT_LIBDEVICE = {"abs": "llvm.intr.fabs", "floor": "llvm.intr.floor"}
 
 
 def _records(nodes: Sequence[Node]) -> list[Instruction]:
@@ -79,8 +77,6 @@ class CudaEmitter(GpuEmitter):
 
     def float_arithmetic(self, op: str, operands: Sequence[Ssa]) -> Ssa:
         writer = self.writer
-        if op in _WITHOUT_LIBDEVICE:
-            return writer.value(_WITHOUT_LIBDEVICE[op], operands)
         if op not in _ONE_INSTRUCTION:
             return super().float_arithmetic(op, operands)
         name, attrs = _ONE_INSTRUCTION[op]

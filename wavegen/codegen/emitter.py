@@ -26,11 +26,11 @@ _ON_BOOLS = {**_ON_INTEGERS, "min": "arith.andi", "max": "arith.ori"}
 _FUSABLE = {"add": "arith.addf", "sub": "arith.subf", "mul": "arith.mulf"}
 _ON_FLOATS = {
     "div": "arith.divf", "fast_div": "arith.divf", "rem": "arith.remf", "neg": "arith.negf", "pow": "math.powf",
-    "abs": "math.absf", "floor": "math.floor", "exp2": "math.exp2", "log2": "math.log2", "log": "math.log",
-    "rsqrt": "math.rsqrt", "tanh": "math.tanh", "erf": "math.erf", "sin": "math.sin", "cos": "math.cos",
-    # On a GPU, IREE takes the arith and math forms of these to library calls that drop NaN or approximate.
-    "min": "llvm.intr.minimum", "max": "llvm.intr.maximum", "sqrt": "llvm.intr.sqrt",
+    "exp2": "math.exp2", "log2": "math.log2", "log": "math.log", "rsqrt": "math.rsqrt", "tanh": "math.tanh",
+    "erf": "math.erf", "sin": "math.sin", "cos": "math.cos",
 }  # fmt: skip
+# On a GPU, IREE takes the arith and math ops for these to library calls, which drop NaN, approximate, or link slowly.
+_INTRINSICS = {"min": "minimum", "max": "maximum", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
 _INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "ult": "ult"}
 _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 
@@ -140,6 +140,8 @@ class Emitter(ABC):
             return writer.value("vector.fma" if length_of(operands[0]) > 1 else "llvm.intr.fmuladd", operands)
         if op == "reciprocal":
             return writer.value("arith.divf", [writer.constant(1.0, operands[0].type), *operands])
+        if op in _INTRINSICS:
+            return writer.intrinsic(f"llvm.{_INTRINSICS[op]}", operands, [operands[0].type])[0]
         return writer.value(_ON_FLOATS[op], operands)
 
     def emit_constant(self, node: Node) -> Ssa:

@@ -28,7 +28,7 @@ _DIALECTS = ["amdgpu", "arith", "gpu", "llvm", "math", "memref", "nvvm", "scf", 
 
 def _cause(diagnostics: str) -> str:
     """The first complaint among the compiler's diagnostics, without its position or the IR that follows."""
-    found = re.search(r"(?:error|ERROR): (?:unknown: |"-":\d+:\d+: )?(.+)", diagnostics)
+    found = re.search(r'(?:error|ERROR): (?:unknown: |"-":\d+:\d+: )?(.+)', diagnostics)
     return (found[1] if found else diagnostics.strip().partition("\n")[0])[:300]
 
 
