@@ -3,6 +3,7 @@
 from .ir import Error, bf16, f16, f32, i32, i64
 from .ir import boolean as bool
 from .language.dims import Size, dims
+from .language.kernel import kernel
 from .ops.control import iterate, when
 from .ops.elementwise import (
     abs,
@@ -25,9 +26,10 @@ from .ops.memory import Memory, print, read, write
 from .ops.mma import mma
 from .ops.reduce import max, min, sum
 from .ops.shape import full, index, rename, size
+from .simulator import simulate
 
 __all__ = [
     "Error", "Memory", "Size", "abs", "bf16", "bool", "cos", "dims", "erf", "exp", "exp2", "f16", "f32", "full", "i32",
-    "i64", "index", "iterate", "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read", "rename",
-    "rsqrt", "sigmoid", "sin", "size", "sqrt", "sum", "tanh", "when", "where", "write",
+    "i64", "index", "iterate", "kernel", "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read",
+    "rename", "rsqrt", "sigmoid", "simulate", "sin", "size", "sqrt", "sum", "tanh", "when", "where", "write",
 ]  # fmt: skip

@@ -39,7 +39,7 @@ def trace_kernel(
     sized = {dim for each in parameters if each.kind == "size" or each.name in tensors for dim in each.dims}
     for dim in (*grid, *loops):
         if dim not in sized:
-            raise Error(f"nothing gives {dim} a size; put it in a wg.Memory, or add a wg.Size[{dim}] parameter", location)
+            raise Error(f"nothing gives {dim} a size; put it in a wg.Memory, or add a wg.Size[{dim}]", location)
     twins = find_twins(graph, sized, {*grid, *loops})
     held = {dim for node in graph.walk() for value in node.results for dim in value.dims}
     traced = Traced(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -17,12 +17,13 @@ from wavegen.ir.analysis import backward_slice
 from wavegen.ir.builder import TileBuilder
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language"))
+_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language", "runtime", "functional"))
+_NOT_THE_USERS = (*_OWN_FOLDERS, contextlib.__file__)
 
 
 def user_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_code.co_filename.startswith(_OWN_FOLDERS) or frame.f_globals["__name__"] == "contextlib"):
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
@@ -72,7 +73,7 @@ class Trace:
         )
         return [term for term, index in indices if index and index.attrs["dim"] == dim]
 
-    @contextmanager
+    @contextlib.contextmanager
     def scope(self, argument_types: Sequence[Type] = ()) -> Iterator[Block]:
         """A nested block. Terms and loops opened inside end with it."""
         terms, loops = len(self.terms), len(self.open_loops)

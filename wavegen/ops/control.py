@@ -65,7 +65,7 @@ def iterate(
         return block, types
 
     def decorate(body: Callable[..., Any]) -> Any:
-        _check_arity(body, len(initial), f"the loop's function must take one parameter for each of {len(initial)} `init`")
+        _check_arity(body, len(initial), f"the loop's function must take one parameter per `init`: {len(initial)}")
         block, types = trace_step(body, [value.tile for value in initial])
         while types != [value.type for value in block.arguments]:
             block, types = trace_step(body, types)

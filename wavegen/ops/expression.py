@@ -128,4 +128,4 @@ class Expression:
 
     @classmethod
     def __torch_function__(cls, function: object, *_: object, **__: object) -> NoReturn:
-        raise refuse("torch's functions and tensors cannot be traced; use wg's functions, and pass tensors as wg.Memory")
+        raise refuse("torch's functions and tensors cannot be traced; use wg's functions, and wg.Memory parameters")

@@ -52,7 +52,7 @@ def mma(a: ValueLike, b: ValueLike, acc: ValueLike | None = None, dim: sympy.Sym
     else:
         _check_operands(left, right, along)
         tile = trace.tile(result_dtype, {*left.dims, *right.dims} - {along})
-        if addend is not None and set(addend.dims) <= set(tile.dims) and promote(addend.dtype, result_dtype) == tile.dtype:
+        if addend and set(addend.dims) <= set(tile.dims) and promote(addend.dtype, result_dtype) == result_dtype:
             return Expression(builder.emit("mma", [left, right, convert(builder, addend, tile.dtype)], tile, dim=along))
         result = builder.emit("mma", [left, right], tile, dim=along)
     return Expression(result if addend is None else arithmetic.binary("add", Operand(addend), Operand(result)))

@@ -1,0 +1,137 @@
+"""`@wg.kernel`: a function that is traced, compiled and launched when it is called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+import torch
+
+from wavegen.ir.source import Schedule, Traced
+from wavegen.ops.context import ACTIVE, refuse
+from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
+from wavegen.runtime.compiled import Compiled, Variant
+from wavegen.runtime.devices import launcher_for, target_for
+from wavegen.runtime.memo import Memo
+from wavegen.runtime.overlap import find_aliases, views_of
+from wavegen.runtime.plans import Fingerprinter, Plan, Plans
+from wavegen.runtime.signature import signature_of
+from wavegen.simulator import active_simulation
+from wavegen.targets import Target, find_target
+
+from .options import Tiles, configured, with_tiles
+from .parameters import Parameters, constant_key
+from .tracing import trace_kernel
+
+_REMEMBERED_VARIANTS = 256
+_REMEMBERED_SHAPES = 1024
+
+
+class Kernel:
+    """Call it with torch tensors, on the CPU or a CUDA device. It compiles on first use."""
+
+    def __init__(self, function: Callable[..., Any], parameters: Parameters, schedule: Schedule) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._parameters, self._schedule = function, parameters, schedule
+        self._fingerprinter = Fingerprinter(parameters.positional)
+        self._configured: Memo[Kernel] = Memo(_REMEMBERED_VARIANTS)
+        self._traces: Memo[Traced] = Memo(_REMEMBERED_VARIANTS)
+        self._variants: Memo[Variant] = Memo(_REMEMBERED_VARIANTS)
+        self._plans: Memo[Plans] = Memo(_REMEMBERED_SHAPES)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._function.__name__}>"
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        if len(args) != len(self._parameters.positional):
+            args, keywords = self._parameters.by_position(args, keywords)
+        try:
+            key, addresses, scalar_bits = self._fingerprint(args, keywords)
+            plans = self._plans[key]
+            plan = plans.by_placement[plans.placement(addresses)]
+        except Exception:  # a new call or a bad one: the checks tell which, and have the better words
+            plan = None
+        if plan is None:
+            plan, scalar_bits = self._check_and_plan(args, keywords)
+        plan.launch(args, scalar_bits)
+
+    def configure(self, *, grid: Tiles = None, loop: Tiles = None, **options: int | bool | None) -> Kernel:
+        """The same kernel under another schedule. On a GPU, what is given here is met or refused.
+
+        `grid` and `loop` change the tiles of the dims that they name. `waves`, `stages`, `cluster`, `splits` and `band`
+        take an int. `producer`, `pipeline`, `turns`, `persistent`, `balance`, `staged_writes`, `ranges`, `interior` and
+        `lane_sums` take a bool. None hands a choice back to the compiler.
+        """
+        schedule = configured(self._schedule, grid, loop, options)
+        return self._configured.get_or_make(schedule, lambda: Kernel(self._function, self._parameters, schedule))
+
+    def compile(self, /, *args: Any, target: str | Target | None = None, **keywords: Any) -> Compiled:
+        """Each stage's text for these arguments. It needs no GPU, and meta tensors will do."""
+        args, keywords = self._parameters.by_position(args, keywords)
+        constants = self._parameters.constants(keywords)
+        arguments = check_arguments(self._parameters.positional, args)
+        chosen = _default_target(arguments.device) if target is None else find_target(target)
+        return Compiled(self._variant(arguments, self._trace(arguments, constants), chosen))
+
+    def _fingerprint(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, list[int], bytes]:
+        simulation = active_simulation()
+        key: list[Hashable] = [simulation and (simulation.target, simulation.multiprocessors), torch.is_grad_enabled()]
+        addresses, scalar_bits = self._fingerprinter.read(args, key)
+        for name in keywords:
+            key += name, constant_key(keywords[name])
+        return tuple(key), addresses, scalar_bits
+
+    def _check_and_plan(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Plan, bytes]:
+        if ACTIVE.get() is not None:
+            raise refuse("a kernel cannot call another; put what they share in a plain Python function")
+        constants = self._parameters.constants(keywords)
+        arguments = check_arguments(self._parameters.positional, args)
+        check_runnable(arguments)
+        traced = self._trace(arguments, constants)
+        check_no_gradient(arguments, traced.written)
+        variant = self._variant(arguments, traced, _default_target(arguments.device))
+        plan = Plan(variant, arguments, active_simulation() if arguments.device.type == "cpu" else None)
+        key, addresses, scalar_bits = self._fingerprint(args, keywords)
+        plans = self._plans.get_or_make(key, lambda: Plans(arguments, traced.written))
+        return plans.by_placement.get_or_make(plans.placement(addresses), lambda: plan), scalar_bits
+
+    def _trace(self, arguments: Arguments, constants: dict[str, Any]) -> Traced:
+        parameters, index_dtype = arguments.parameters, arguments.index_dtype
+        return self._traces.get_or_make(
+            (parameters, index_dtype, *map(constant_key, constants.values())),
+            lambda: trace_kernel(self._function, parameters, constants, self._schedule, index_dtype),
+        )
+
+    def _variant(self, arguments: Arguments, traced: Traced, target: Target) -> Variant:
+        signature = signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
+        launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
+        return self._variants.get_or_make(
+            (traced.graph, signature, target, launcher),
+            lambda: Variant(traced, signature, self._schedule, target, launcher),
+        )
+
+
+def _default_target(device: torch.device) -> Target:
+    if device.type != "cuda" and (simulation := active_simulation()):
+        return simulation.target
+    if device.type == "meta":
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return target_for(device)
+
+
+@overload
+def kernel(function: Callable[..., Any], /, *, grid: Tiles = None, loop: Tiles = None) -> Kernel: ...
+@overload
+def kernel(*, grid: Tiles = None, loop: Tiles = None) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, *, grid: Tiles = None, loop: Tiles = None) -> Any:
+    """Make a function a kernel. `grid` spreads dims over workgroups and `loop` leaves them to `wg.iterate`.
+
+    Both map dims to tiles, which shrink to fit a target. A dim in neither is held whole.
+    """
+    schedule = with_tiles(Schedule(), grid, loop)
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(function, Parameters(function), schedule)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,143 @@
+"""A kernel's parameters, from its function's annotations."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from numbers import Number
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from wavegen.ir import Error, Location, boolean, f32, i32
+from wavegen.ir.source import Parameter
+from wavegen.ops.context import refuse
+from wavegen.ops.memory import MemoryType
+
+from .dims import Size
+
+_SCALARS = ((float, f32), (int, i32), (bool, boolean))
+_PLAIN = frozenset({bool, int, str, type(None)})
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not inspect.isfunction(function):
+            raise refuse(f"@wg.kernel takes a Python function, not {type(function).__name__}; name grid= and loop=")
+        self._kernel_name = function.__name__
+        declared = inspect.signature(function).parameters.values()
+        defined = inspect.unwrap(function)
+        location = Location(defined.__code__.co_filename, defined.__code__.co_firstlineno)
+        names = _visible_names(defined)
+        self.positional = tuple(
+            _parameter(each, names, location) for each in declared if each.kind != each.KEYWORD_ONLY
+        )
+        self._constants = tuple(each.name for each in declared if each.kind == each.KEYWORD_ONLY)
+        self._defaults = {each.name: each.default for each in declared if each.default is not each.empty}
+        if "target" in self._constants:
+            raise Error("a constant cannot be named `target`, since .compile() takes that keyword", location)
+
+    def by_position(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A value for each positional parameter, and the keywords that are left."""
+        if len(args) > len(self.positional):
+            names = ", ".join(parameter.name for parameter in self.positional)
+            hint = f"; pass {', '.join(self._constants)} by keyword" if self._constants else ""
+            raise refuse(f"{self._kernel_name} takes {len(self.positional)} arguments ({names}), not {len(args)}{hint}")
+        left = dict(keywords)
+        return (*args, *[self._take(parameter.name, left) for parameter in self.positional[len(args) :]]), left
+
+    def constants(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """A value for each keyword-only parameter, from the keywords that `by_position` left."""
+        for name in keywords:
+            if any(parameter.name == name for parameter in self.positional):
+                raise refuse(f"{self._kernel_name} got the argument {name} twice, by position and by keyword")
+            if name not in self._constants:
+                raise refuse(f"{self._kernel_name} has no parameter {name}")
+        constants = {name: self._take(name, dict(keywords)) for name in self._constants}
+        for name, value in constants.items():
+            try:
+                hash(constant_key(value))
+            except TypeError:
+                raise refuse(
+                    f"{name} is a compile-time constant, so it must be hashable and not a tensor (a number, string,"
+                    f" tuple, dtype or function, say), but it is this {type(value).__name__}: {value!r:.80}"
+                ) from None
+        return constants
+
+    def _take(self, name: str, keywords: dict[str, Any]) -> Any:
+        if name in keywords:
+            return keywords.pop(name)
+        if name not in self._defaults:
+            raise refuse(f"{self._kernel_name} is missing the argument {name}")
+        return self._defaults[name]
+
+
+def constant_key(value: Any) -> Hashable:
+    """Equal only for constants that trace alike. Python's == holds for 1, 1.0 and True, and for 0.0 and -0.0."""
+    kind: Any = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if isinstance(value, Number):
+        return kind, repr(value)
+    if isinstance(value, tuple):
+        return kind, *map(constant_key, value)
+    if isinstance(value, frozenset):
+        return kind, frozenset(map(constant_key, value))
+    if isinstance(value, torch.Tensor):
+        raise TypeError("a tensor hashes by its identity, and may change")
+    if is_dataclass(kind) and kind.__hash__ is not object.__hash__:
+        return kind, value, *[constant_key(getattr(value, field.name)) for field in fields(kind) if field.compare]
+    return kind, value
+
+
+def _visible_names(function: Any) -> dict[str, Any]:
+    """What an annotation could name. One kept as a string captures nothing, so enclosing frames are searched too."""
+    names: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if _encloses(frame.f_code, function.__code__):
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        try:
+            names[name] = cell.cell_contents
+        except ValueError:  # assigned only after the kernel is defined
+            continue
+    return {**function.__globals__, **names}
+
+
+def _encloses(outer: CodeType, inner: CodeType) -> bool:
+    if outer.co_filename != inner.co_filename:
+        return False
+    return any(code is inner or _encloses(code, inner) for code in outer.co_consts if isinstance(code, CodeType))
+
+
+def _parameter(declared: inspect.Parameter, names: dict[str, Any], location: Location) -> Parameter:
+    name, annotation = declared.name, declared.annotation
+    if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
+        raise Error(f"a kernel names each of its parameters, so it cannot take {declared}", location)
+    if isinstance(annotation, str):
+        try:
+            annotation = eval(annotation, names)
+        except Exception as error:
+            reason = error.message if isinstance(error, Error) else error
+            raise Error(f"cannot evaluate `{name}: {declared.annotation}`: {reason}", location) from None
+    if typing.get_origin(annotation) is typing.Union:
+        options = [option for option in typing.get_args(annotation) if option is not type(None)]
+        annotation = options[0] if len(options) == 1 and isinstance(options[0], MemoryType) else annotation
+    if isinstance(annotation, MemoryType):
+        return Parameter(name, "memory", annotation.dims, annotation.dtype)
+    if isinstance(annotation, Size):
+        return Parameter(name, "size", (annotation.dim,))
+    for kind, dtype in _SCALARS:
+        if annotation is kind:
+            return Parameter(name, "scalar", (), dtype)
+    raise Error(
+        f"annotate the parameter {name} with wg.Memory[...], wg.Size[...], float, int or bool; or put it after a `*`,"
+        " which makes it a compile-time constant",
+        location,
+    )

@@ -1,0 +1,147 @@
+"""Checks a call's arguments against the kernel's parameters."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy
+import torch
+
+from wavegen.ir import DTYPES, DType, boolean, f32, i32, i64
+from wavegen.ir.source import Parameter
+from wavegen.ops.context import listed, refuse
+
+_TORCH_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
+_WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
+
+
+@dataclass(frozen=True)
+class Arguments:
+    parameters: tuple[Parameter, ...]  # with this call's dtypes, and none for a tensor passed as None
+    tensors: dict[str, torch.Tensor]
+    sizes: dict[str, int]
+    device: torch.device  # meta only if every tensor is
+
+    @property
+    def index_dtype(self) -> DType:
+        return i64 if any(size >= _WIDE_INDEX_SIZE for size in self.sizes.values()) else i32
+
+
+def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arguments:
+    typed, tensors = [], {}
+    sources: dict[str, tuple[int, str]] = {}
+    for parameter, value in zip(parameters, args, strict=True):
+        name, dtype = parameter.name, None
+        sizes: Sequence[int] = ()
+        if parameter.kind == "scalar":
+            dtype = _scalar_dtype(parameter, value)
+        elif parameter.kind == "size":
+            sizes = [_size(name, value)]
+        elif value is not None:
+            dtype, sizes, tensors[name] = _tensor_dtype(parameter, value), value.shape, value
+        for dim, size in zip(parameter.dims, sizes):
+            known, source = sources.setdefault(dim, (size, name))
+            if size != known:
+                raise refuse(
+                    f"{dim} is {known} in {source}, but {size} in {name}; if they may differ, give each its own dim"
+                )
+        typed.append(Parameter(name, parameter.kind, parameter.dims, dtype))
+    return Arguments(tuple(typed), tensors, {dim: size for dim, (size, _) in sources.items()}, _device(tensors))
+
+
+def check_runnable(arguments: Arguments) -> None:
+    """What a call needs beyond what `compile` does."""
+    for name, tensor in arguments.tensors.items():
+        if tensor.is_meta:
+            raise refuse(f"{name} is a meta tensor, which has no elements; only .compile() takes those")
+
+
+def check_no_gradient(arguments: Arguments, written: frozenset[str]) -> None:
+    for name, tensor in arguments.tensors.items():
+        if name in written and tensor.requires_grad and torch.is_grad_enabled():
+            raise refuse(
+                f"{name} requires grad, and autograd cannot follow a kernel's writes to it; call the kernel under"
+                " torch.no_grad(), or from a torch.autograd.Function"
+            )
+
+
+def _scalar_dtype(parameter: Parameter, value: Any) -> DType:
+    name = parameter.name
+    if parameter.dtype == boolean:
+        if not isinstance(value, bool | numpy.bool_):
+            raise refuse(f"{name} must be a bool, not {type(value).__name__}")
+        return boolean
+    if parameter.dtype == f32:
+        if not isinstance(value, Real):
+            raise refuse(f"{name} must be a float, not {type(value).__name__}")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise refuse(f"{name} is too large for a float")
+        return f32
+    return i32 if i32.limits[0] <= _integer(name, value) <= i32.limits[1] else i64
+
+
+def _integer(name: str, value: object) -> int:
+    if not isinstance(value, Integral):
+        raise refuse(f"{name} must be an int, not {type(value).__name__}")
+    if not i64.limits[0] <= int(value) <= i64.limits[1]:
+        raise refuse(f"{name} does not fit in 64 bits")
+    return int(value)
+
+
+def _size(name: str, value: object) -> int:
+    size = _integer(name, value)
+    if size < 0 or isinstance(value, bool):
+        raise refuse(f"{name} is the size of a dim, so it cannot be {value}")
+    return size
+
+
+def _tensor_dtype(parameter: Parameter, tensor: object) -> DType:
+    name = parameter.name
+    if not isinstance(tensor, torch.Tensor):
+        raise refuse(f"{name} must be a torch.Tensor or None, not {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise refuse(f"{name} is a nested tensor; pad it, or pass its values and offsets as tensors of their own")
+    if tensor.layout != torch.strided:
+        raise refuse(f"{name} has the layout {tensor.layout}; kernels take dense tensors, so use {name}.to_dense()")
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise refuse(f"{name} is on {tensor.device}; kernels run on CPU and CUDA tensors")
+    if tensor.dim() != len(parameter.dims):
+        dims = parameter.dims
+        raise refuse(f"{name} must have rank {len(dims)}, {listed(dims)}, but its shape is {tuple(tensor.shape)}")
+    dtype = _TORCH_DTYPES.get(tensor.dtype)
+    if parameter.dtype is not None and dtype != parameter.dtype:
+        raise refuse(f"{name} must be {parameter.dtype}, not {tensor.dtype}")
+    if dtype is None:
+        raise refuse(f"{name} is {tensor.dtype}; the dtypes are {', '.join(DTYPES)}")
+    if tensor.is_neg():
+        raise refuse(f"{name} is a lazily negated view, whose memory has the other sign; use {name}.resolve_neg()")
+    if not tensor.is_meta:
+        _check_memory(name, tensor)
+    return dtype
+
+
+def _check_memory(name: str, tensor: torch.Tensor) -> None:
+    try:
+        address = tensor.data_ptr()
+        present = not tensor.numel() or tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        address, present = 0, False
+    if not present:
+        raise refuse(f"{name} has no memory: it is a wrapper (as under torch.vmap), or its storage was freed")
+    if address % tensor.itemsize:
+        raise refuse(f"the address of {name} is not a multiple of its elements' {tensor.itemsize} bytes; clone it")
+
+
+def _device(tensors: dict[str, torch.Tensor]) -> torch.device:
+    real = [(name, tensor.device) for name, tensor in tensors.items() if not tensor.is_meta]
+    if not real:
+        return torch.device("meta" if tensors else "cpu")
+    first, device = real[0]
+    for name, other in real:
+        if other != device:
+            raise refuse(f"{first} is on {device}, but {name} is on {other}; a call's tensors must share a device")
+    return device

@@ -1,0 +1,110 @@
+"""A kernel, specialised for one signature and one target."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+import torch
+
+from wavegen.codegen import Binary, LauncherName, build, emit_mlir
+from wavegen.ir import Interface, print_graph
+from wavegen.ir.source import Schedule, Signature, Traced
+from wavegen.targets import Target
+
+from .cache import cached
+from .launch import Launcher, load
+
+if TYPE_CHECKING:
+    from wavegen.pipeline import Stages
+
+
+class Variant:
+    """Each step from the traced graph to a loaded binary is taken when first needed, and once."""
+
+    def __init__(
+        self, traced: Traced, signature: Signature, schedule: Schedule, target: Target, launcher: LauncherName
+    ) -> None:
+        self.traced, self.target, self.launcher_name = traced, target, launcher
+        self._signature, self._schedule = signature, schedule
+        self._lock = threading.RLock()
+        self._stages: Stages | None = None
+        self._built: tuple[Interface, Binary] | None = None
+        self._launchers: dict[torch.device, Launcher] = {}
+
+    def stages(self) -> Stages:
+        from wavegen.pipeline import lower  # a process that finds all its kernels on disk never loads the passes
+
+        with self._lock:
+            if self._stages is None:
+                self._stages = lower(self.traced, self._signature, self._schedule, self.target)
+            return self._stages
+
+    def built(self) -> tuple[Interface, Binary]:
+        with self._lock:
+            if self._built is None:
+                self._built = cached(self._disk_key(), self._build)
+            return self._built
+
+    def launcher(self, device: torch.device) -> Launcher:
+        with self._lock:
+            if device not in self._launchers:
+                interface, binary = self.built()
+                self._launchers[device] = load(binary, interface, self.target, self.launcher_name, device)
+            return self._launchers[device]
+
+    def _build(self) -> tuple[Interface, Binary]:
+        program = self.stages().program
+        return program.interface, build(program, self.target, self.launcher_name)
+
+    def _disk_key(self) -> list[str]:
+        """A set's order changes from one process to the next."""
+        facts = [
+            sorted(fact) if isinstance(fact, frozenset) else fact
+            for name, fact in vars(self.traced).items()
+            if name != "graph"
+        ]
+        parts = (facts, self._signature, self._schedule, self.target, self.launcher_name)
+        return [print_graph(self.traced.graph), *map(repr, parts)]
+
+
+class Compiled:
+    """What `kernel.compile` gives: the text of each stage, made when it is asked for."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant, self._stages = variant, variant.stages()
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule, with every choice that was left to the compiler filled in."""
+        return self._stages.schedule
+
+    @property
+    def graph(self) -> str:
+        """The kernel as traced."""
+        return print_graph(self._variant.traced.graph)
+
+    @property
+    def scheduled(self) -> str:
+        """Whole tiles, after simplification and scheduling."""
+        return print_graph(self._stages.scheduled)
+
+    @property
+    def expanded(self) -> str:
+        """One thread's fragments."""
+        return print_graph(self._stages.expanded)
+
+    @property
+    def mlir(self) -> str:
+        """The module that IREE compiles."""
+        return emit_mlir(self._stages.program, self._variant.target, self._variant.launcher_name)
+
+    @property
+    def mlir_with_locations(self) -> str:
+        """The same, with each op's line of Python."""
+        return emit_mlir(self._stages.program, self._variant.target, self._variant.launcher_name, locations=True)
+
+    @property
+    def asm(self) -> str:
+        """PTX, or the target's assembly."""
+        return self._variant.built()[1].asm

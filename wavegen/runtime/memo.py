@@ -1,0 +1,29 @@
+"""An in-memory cache of bounded size."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+_Entry = TypeVar("_Entry")
+
+
+class Memo(dict[Hashable, _Entry]):
+    """Drops its oldest entry when full. A warm path may use `get`, which takes no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+        self._lock = threading.Lock()
+
+    def get_or_make(self, key: Hashable, make: Callable[[], _Entry]) -> _Entry:
+        """Threads that race may each call `make`, but they all get the same entry."""
+        entry = self.get(key)
+        if entry is None:
+            made = make()
+            with self._lock:
+                entry = self.setdefault(key, made)
+                if len(self) > self._capacity:
+                    del self[next(iter(self))]
+        return entry

@@ -1,0 +1,53 @@
+"""What a kernel is specialised on. The less this tells apart, the fewer lengths compile anew."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from wavegen.ir.source import Signature, TensorSignature, Traced
+from wavegen.targets import Target
+
+from .arguments import Arguments
+
+ALIGNMENT = 16
+_WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past the end
+
+
+def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str], target: Target) -> Signature:
+    tensors = []
+    for name, tensor in arguments.tensors.items():
+        strides = meaningful_strides(tensor)
+        unit_axis = _unit_axis(tensor, [dim in traced.whole for dim in traced.tensors[name].dims])
+        aligned = even = False
+        if unit_axis is not None and target.backend != "cpu":
+            aligned = _is_aligned(tensor, strides[:unit_axis] + strides[unit_axis + 1 :])
+            even = aligned and tensor.shape[unit_axis] * tensor.itemsize % ALIGNMENT == 0
+        axes = list(enumerate(zip(tensor.shape, tensor.stride())))
+        broadcast = tuple(axis for axis, (size, stride) in axes if size > 1 and stride == 0)
+        wide = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) >= _WIDE_SPAN
+        tensors.append((name, TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name))))
+    return Signature(tuple(tensors), tuple((dim, arguments.sizes[dim]) for dim in traced.whole))
+
+
+def meaningful_strides(tensor: torch.Tensor) -> list[int]:
+    """torch leaves any stride on an axis that is never stepped along. Those become 0, which is small and aligned."""
+    empty = not tensor.numel()
+    return [0 if empty or size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride())]
+
+
+def _unit_axis(tensor: torch.Tensor, compiled_in: list[bool]) -> int | None:
+    """Any axis of size 1 would do. The best is the one that would have stride 1 at another length."""
+    candidates = [
+        (stride == 1, size > 1 or not compiled_in[axis], axis)
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride()))
+        if stride == 1 or size <= 1
+    ]
+    return max(candidates)[-1] if candidates else None
+
+
+def _is_aligned(tensor: torch.Tensor, other_strides: list[int]) -> bool:
+    address = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+    steps = [stride * tensor.itemsize for stride in other_strides]
+    return tensor.numel() > 0 and all(count % ALIGNMENT == 0 for count in (address, *steps))
