@@ -1,12 +1,14 @@
 """Each machine op on the CPU, against NumPy or torch."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 import torch
 from machine_graphs import Machine, dtype_of, elementwise
 
+from wavegen.codegen import build
 from wavegen.ir import DTYPES, Vector, bf16, boolean, f16, f32, i32, i64
 from wavegen.targets import TARGETS
 
@@ -151,7 +153,9 @@ def test_reductions(length):
     x, n, p = sample(torch.float32, 40, length), sample(torch.int64, 40, length), sample(torch.bool, 40, length)
     x[range(length), range(length)] = math.nan
     p[0], p[1] = True, False
-    cases = [(y, kind, f(y, 1)) for y in (x, n) for kind, f in (("add", torch.sum), ("min", torch.amin), ("max", torch.amax))]
+    cases = [
+        (y, kind, f(y, 1)) for y in (x, n) for kind, f in (("add", torch.sum), ("min", torch.amin), ("max", torch.amax))
+    ]
     cases += [(p, "and", p.all(1)), (p, "or", p.any(1))]
     m, tensors = Machine(), []
     row = m.id("workgroup_id")
@@ -177,6 +181,19 @@ def test_a_block_is_transposed_by_extract_and_build(size):
     m.run(tensors)
     for block, result in zip(tensors[0::2], tensors[1::2]):
         assert_same(result, block.T)
+
+
+@pytest.mark.skipif(TARGETS["cpu"].vector_bytes < 32, reason="counts AVX2 instructions")
+def test_hot_code_has_no_scalar_float_op_and_no_call():
+    m = Machine()
+    source, out = m.tensor(bf16), m.tensor(f16, True)
+    rows = [m.cast(m.load(source, 0, 8, shift=100 * row), f32) for row in range(8)]
+    for index in range(8):
+        column = m.vector([m.extract(row, index) for row in rows])
+        m.store(m.cast(m.apply("exp2", m.apply("max", column, rows[0])), f16), out, 0, shift=100 * index)
+    names = re.findall(r"^\t(\w+)", build(m.program(), TARGETS["cpu"], "iree").asm, re.M)
+    assert not [name for name in names if re.fullmatch(r"call.*|v(?!broadcast)\w+ss|v\w*(insr|extr|insertps).*", name)]
+    assert sum("fmadd" in name for name in names) == 8 * 6
 
 
 @pytest.mark.parametrize(("length", "per_element"), [(8, True), (5, True), (4, False), (1, False)])
@@ -242,7 +259,13 @@ def test_each_workgroup_has_the_whole_of_its_own_scratch():
     m, size = Machine(), TARGETS["cpu"].shared_bytes
     out, group, type = m.tensor(i32, True), m.id("workgroup_id"), Vector(i32, 16)
     m.loop(0, size, 64, [], lambda at: m.store_shared(m.emit("splat", [m.add(at, group)], type), at, align=64))
-    (total,) = m.loop(0, size, 64, [m.constant(0, type)], lambda at, x: [m.add(x, m.sub(m.load_shared(at, type, align=64), m.emit("splat", [at], type)))])
+    (total,) = m.loop(
+        0,
+        size,
+        64,
+        [m.constant(0, type)],
+        lambda at, x: [m.add(x, m.sub(m.load_shared(at, type, align=64), m.emit("splat", [at], type)))],
+    )
     m.store(total, out, m.mul(group, 16))
     result = torch.zeros(32, 16, dtype=torch.int32)
     m.run([result], workgroups=32, shared_bytes=size)

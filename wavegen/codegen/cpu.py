@@ -39,6 +39,10 @@ class CpuEmitter(Emitter):
         type = f"memref<{self.interface.shared_bytes}xi8, #iree_codegen.workgroup_local>"
         return self.writer.value("memref.alloc", [], type, operandSegmentSizes="array<i32: 0, 0>")
 
+    def own_assembly(self, assembly: str) -> str:
+        """IREE's support library follows the kernel, in two thousand lines that are always the same."""
+        return assembly.partition(f"\t.size\t{self.name},")[0]
+
     # LLVM moves 16-bit floats through f32, one at a time, on CPUs that cannot compute with them. So they are bits.
 
     def element(self, dtype: DType) -> str:

@@ -79,6 +79,9 @@ class Emitter(ABC):
     def finish_conversion(self) -> None:  # noqa: B027 (most backends have nothing to mend)
         """Mend what the conversion to the LLVM dialect left wrong."""
 
+    def own_assembly(self, assembly: str) -> str:
+        return assembly
+
     def element(self, dtype: DType) -> str:
         return "i1" if dtype == boolean else dtype.name
 

@@ -88,7 +88,9 @@ class InstructionEmitter:
                 (offset, rank), count = operands, node.result.length
                 load = f"ld.shared::cluster{f'.v{count}' if count > 1 else ''}.f32 {braces(0, count)}, [remote];"
                 text = f"{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, ${count}, ${count + 1}; {load} }}"
-                return [assembler.writer.join(assembler.run(text, [self.shared(offset), rank], results=["f32"] * count))]
+                return [
+                    assembler.writer.join(assembler.run(text, [self.shared(offset), rank], results=["f32"] * count))
+                ]
         return None
 
     def wgmma(self, record: isa.Wgmma, a: Ssa, b: Ssa, accumulator: Ssa = None) -> Ssa:

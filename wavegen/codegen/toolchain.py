@@ -24,11 +24,19 @@ from .rocm import RocmEmitter
 
 _EMITTERS: dict[str, type[Emitter]] = {"cpu": CpuEmitter, "cuda": CudaEmitter, "rocm": RocmEmitter}
 _DIALECTS = ["amdgpu", "arith", "gpu", "llvm", "math", "memref", "nvvm", "scf", "vector"]
+_FLAGS = [
+    "--compile-from=executable-targets",
+    "--iree-input-type=none",
+    "--iree-hal-link-executables=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--verify=false",
+    "--mlir-disable-threading",
+]
 
 
 def _cause(diagnostics: str) -> str:
     """The first complaint among the compiler's diagnostics, without its position or the IR that follows."""
-    found = re.search(r'(?:error|ERROR): (?:unknown: |"-":\d+:\d+: )?(.+)', diagnostics)
+    found = re.search(r"(?:error|ERROR): (?:unknown: |\S+:\d+:\d+: )?(.+)", diagnostics)
     return (found[1] if found else diagnostics.strip().partition("\n")[0])[:300]
 
 
@@ -62,20 +70,13 @@ def compile_program(program: Program, target: Target, launcher: LauncherName) ->
         emitter.finish_conversion()
         source = emitter.module.operation.get_asm(assume_verified=True)
     with tempfile.TemporaryDirectory(prefix="wavegen-") as folder:
-        flags = [
-            "--compile-from=executable-targets",
-            "--iree-input-type=none",
-            "--iree-hal-link-executables=false",
-            "--iree-vm-bytecode-module-strip-source-map",
-            "--verify=false",
-            "--mlir-disable-threading",
-            f"--iree-hal-dump-executable-binaries-to={folder}",
-            f"--iree-hal-dump-executable-intermediates-to={folder}" if target.backend != "cuda" else "",
-            "--compile-to=hal" if launcher == "driver" else "",
-        ]
-        output = _iree_compile(source, [flag for flag in flags if flag], target)
+        dumped = "binaries" if target.backend == "cuda" else "intermediates"
+        flags = [*_FLAGS, f"--iree-hal-dump-executable-{dumped}-to={folder}"]
+        if launcher == "driver":
+            flags.append("--compile-to=hal")
+        output = _iree_compile(source, flags, target)
         assembly = next(Path(folder).glob(f"*{emitter.assembly_suffix}")).read_text()
-    return Binary(assembly, output if launcher == "iree" else b"")
+    return Binary(emitter.own_assembly(assembly), output if launcher == "iree" else b"")
 
 
 def _iree_compile(source: str, flags: list[str], target: Target) -> bytes:
@@ -84,7 +85,7 @@ def _iree_compile(source: str, flags: list[str], target: Target) -> bytes:
         done = subprocess.run([find_tool("iree-compile"), "-", *flags], input=source.encode(), capture_output=True)
     except (OSError, ValueError) as error:
         raise CompilerError(f"iree-compile could not be started: {_cause(str(error))}") from None
-    if done.returncode:
+    if done.returncode or b"error: " in done.stderr:  # after some errors, LLVM goes on to a useless binary
         cause = _cause(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
         raise CompilerError(f"IREE could not compile the kernel for {target.name}: {cause}")
     return done.stdout

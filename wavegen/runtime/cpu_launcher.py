@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
+import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +12,7 @@ import torch
 
 from wavegen.codegen.binary import Binary, block_bytes
 from wavegen.ir import Interface
-from wavegen.targets import Target
+from wavegen.targets import TARGETS
 
 from .devices import multiprocessors
 from .iree_module import SETUP_LOCK, IreeModule, runtime
@@ -23,39 +23,44 @@ _MAX_WORKERS = 64  # of one IREE executor
 
 
 @cache
-def _device(scratch_bytes: int) -> Any:
-    """A pool of our own: one that others in this process made would lack the scratch memory."""
-    cores = multiprocessors(torch.device("cpu"))
+def _workers(process: int) -> Any:
+    """A pool of our own, since one made by others would lack the scratch memory. A forked process needs another."""
     # With a count, IREE pins no worker, so they keep to the cores that the process may use.
-    runtime.parse_flags(
-        f"--task_topology_group_count={min(cores, _MAX_WORKERS)}", f"--task_worker_local_memory={scratch_bytes}"
-    )
+    count = min(multiprocessors(torch.device("cpu")), _MAX_WORKERS)
+    flags = {"--task_topology_group_count": count, "--task_worker_local_memory": TARGETS["cpu"].shared_bytes}
+    runtime.parse_flags(*(f"{flag}={value}" for flag, value in flags.items()))
     try:
         return runtime.create_hal_driver("local-task").create_default_device()
     finally:
-        runtime.parse_flags("--task_topology_group_count=0", "--task_worker_local_memory=0")
+        runtime.parse_flags(*(f"{flag}=0" for flag in flags))
+
+
+class _Loaded:
+    """The kernel and its argument block in one process."""
+
+    def __init__(self, binary: Binary, interface: Interface, process: int) -> None:
+        block = torch.empty(block_bytes(interface), dtype=torch.uint8, device="cpu")
+        self._block, self._lock = block.numpy().data, threading.Lock()
+        with SETUP_LOCK:
+            self._module = IreeModule(binary.vmfb, _workers(process), block)
+
+    def run(self, arguments: bytes, workgroups: int) -> None:
+        with self._lock:
+            self._block[: len(arguments)] = arguments
+            self._module.run(workgroups)
 
 
 class CpuLauncher:
-    def __init__(self, binary: Binary, interface: Interface, target: Target) -> None:
+    def __init__(self, binary: Binary, interface: Interface) -> None:
         self._interface = interface
-        self._lock = threading.Lock()
-        size = block_bytes(interface)
-        self._block = mmap.mmap(-1, size)  # aligned, as IREE wants it
-        with SETUP_LOCK:
-            device = _device(target.shared_bytes)
-        view = device.from_dlpack_capsule(torch.frombuffer(self._block, dtype=torch.int8).__dlpack__())
-        self._module = IreeModule(binary.vmfb, device, view)
+        self._loaded = cache(lambda process: _Loaded(binary, interface, process))
+        self._loaded(os.getpid())
 
     def prepare(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], workgroups: int) -> Prepared:
         check_workgroups(workgroups)
         words, pack = pack_scalars(self._interface, scalars), address_format(self._interface).pack
-        inputs = self._module.inputs(workgroups)
 
         def launch(tensors: Sequence[torch.Tensor]) -> None:
-            block = pack(*[tensor.data_ptr() for tensor in tensors]) + words
-            with self._lock:
-                self._block[: len(block)] = block
-                self._module.run(inputs)
+            self._loaded(os.getpid()).run(pack(*[tensor.data_ptr() for tensor in tensors]) + words, workgroups)
 
         return launch if workgroups else lambda tensors: None

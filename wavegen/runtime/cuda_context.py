@@ -27,6 +27,11 @@ def cuda_device(index: int) -> Any:
     return check(driver.cuDeviceGet(index), f"find device {index}")
 
 
+def device_limit(index: int, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(driver.cuDeviceGetAttribute(attribute, cuda_device(index)), f"ask device {index} for its limits")
+
+
 @cache
 def primary_context(index: int) -> Any:
     return check(driver.cuDevicePrimaryCtxRetain(cuda_device(index)), f"open device {index}")

@@ -57,8 +57,9 @@ def _cuda_target(index: int, wanted: str) -> Target:
     names = ["sm_90a", "sm_80"] if capability == (9, 0) else ["sm_80"]
     if wanted and wanted not in names:
         raise Error(f"WAVEGEN_TARGET is {wanted!r}, but {card} runs only {' and '.join(names)}")
-    return replace(
-        TARGETS[wanted or names[0]],
-        shared_bytes=properties.shared_memory_per_block_optin,
-        registers=properties.regs_per_multiprocessor,
-    )
+
+    from .cuda_context import device_limit  # the bindings are slow to import, and missing on macOS
+
+    shared_bytes = device_limit(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    registers = device_limit(index, "MAX_REGISTERS_PER_BLOCK")
+    return replace(TARGETS[wanted or names[0]], shared_bytes=shared_bytes, registers=registers)

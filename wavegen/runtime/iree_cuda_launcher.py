@@ -42,15 +42,12 @@ class IreeCudaLauncher:
         self._lock = threading.Lock()
         with on_device(index), SETUP_LOCK:
             _refuse_capture(index)
-            device = _device(index)
             self._block = torch.empty(block_bytes(interface), dtype=torch.int8, device=torch.device("cuda", index))
-            view = device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(self._block))
-            self._module = IreeModule(binary.vmfb, device, view)
+            self._module = IreeModule(binary.vmfb, _device(index), self._block)
 
     def prepare(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], workgroups: int) -> Prepared:
         check_workgroups(workgroups)
         pack = block_packer(self._interface, tensors, scalars, self._index)
-        inputs = self._module.inputs(workgroups)
 
         def launch(tensors: Sequence[torch.Tensor]) -> None:
             with on_device(self._index), self._lock:
@@ -60,6 +57,6 @@ class IreeCudaLauncher:
                 stream = torch._C._cuda_getCurrentRawStream(self._index)
                 check(driver.cuMemcpyHtoDAsync(self._block.data_ptr(), block, len(block), stream), "copy the arguments")
                 check(driver.cuStreamSynchronize(stream), "finish the work that was queued before the kernel")
-                self._module.run(inputs)
+                self._module.run(workgroups)
 
         return launch if workgroups else lambda tensors: None

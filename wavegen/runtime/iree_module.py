@@ -6,6 +6,8 @@ import threading
 from functools import cache
 from typing import Any
 
+import torch
+
 # `iree.runtime` is this and NumPy conveniences, whose import alone takes most of a second.
 from iree._runtime.libs import _runtime as runtime
 
@@ -29,9 +31,9 @@ def _failure(what: str, error: Exception) -> Error:
 class IreeModule:
     """Runs one kernel on one argument block, for one thread at a time."""
 
-    def __init__(self, vmfb: bytes, device: Any, block: Any) -> None:
-        self._block = block
+    def __init__(self, vmfb: bytes, device: Any, block: torch.Tensor) -> None:
         try:
+            self._block = device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(block))
             with SETUP_LOCK:
                 instance = _instance()
                 module = runtime.VmModule.copy_buffer(instance, vmfb)
@@ -41,14 +43,11 @@ class IreeModule:
         self._function = module.lookup_function("run")
         self._results = runtime.VmVariantList(0)
 
-    def inputs(self, workgroups: int) -> Any:
+    def run(self, workgroups: int) -> None:
+        """Returns when the kernel has finished."""
         inputs = runtime.VmVariantList(2)
         inputs.push_ref(self._block)
         inputs.push_int(workgroups)
-        return inputs
-
-    def run(self, inputs: Any) -> None:
-        """Returns when the kernel has finished."""
         try:
             self._context.invoke(self._function, inputs, self._results)
         except (RuntimeError, ValueError) as error:

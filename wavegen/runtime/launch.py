@@ -29,7 +29,7 @@ def load(
     if target.backend == "cpu":
         from .cpu_launcher import CpuLauncher
 
-        return CpuLauncher(binary, interface, target)
+        return CpuLauncher(binary, interface)
     index = torch.cuda.current_device() if device.index is None else device.index
     if launcher == "iree":
         from .iree_cuda_launcher import IreeCudaLauncher

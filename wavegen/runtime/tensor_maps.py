@@ -68,4 +68,6 @@ def block_packer(
         for map in interface.maps
     ]
     words, pack = pack_scalars(interface, scalars), address_format(interface).pack
-    return lambda addresses: b"".join([*[encode(addresses[slot]) for slot, encode in encoders], pack(*addresses), words])
+    return lambda addresses: b"".join(
+        [*[encode(addresses[slot]) for slot, encode in encoders], pack(*addresses), words]
+    )

@@ -1,0 +1,133 @@
+"""The disk cache."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from machine_graphs import Machine
+
+from wavegen.codegen import Binary, build
+from wavegen.ir import Interface, ScalarSlot, TensorMap, TensorSlot, bf16, i32, i64
+from wavegen.runtime import cache
+from wavegen.runtime.cache import cached
+from wavegen.targets import TARGETS
+
+ENTRY = (
+    Interface(
+        (TensorSlot("é\n", bf16, True),), (ScalarSlot("stride", "é\n", i64, 1),), (TensorMap(0, (1, 0), (64, 8), 128),),
+        384, 1024, (("M", 128),), cluster=2, persistent=True,
+    ),
+    Binary("line\nline", bytes(range(256)) * 1000),
+)  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAVEGEN_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def builds(*key):
+    """Whether a call under this key has to make its entry."""
+    calls = []
+    assert cached(key, lambda: calls.append(key) or ENTRY) == ENTRY
+    return bool(calls)
+
+
+def test_an_entry_is_made_once_for_each_key():
+    keys = [("ab", "c"), ("a", "bc"), ("abc",), ("abc", ""), ("../\udc80\0",)]
+    assert [builds(*key) for key in keys * 2] == [True] * len(keys) + [False] * len(keys)
+
+
+@pytest.mark.parametrize("changed", ["source", "iree", "cpu"])
+def test_another_compiler_or_host_has_other_entries(changed, tmp_path, monkeypatch):
+    source = tmp_path / "package" / "passes" / "fold.py"
+    source.parent.mkdir(parents=True)
+    source.write_text("rule = 1")
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(cache, "_compiler_identity", cache._compiler_identity.__wrapped__)
+    assert builds("key") and not builds("key")
+    if changed == "source":
+        source.write_text("rule = 2")
+    elif changed == "iree":
+        assert b"3." in cache._iree_version()
+        monkeypatch.setattr(cache, "_iree_version", lambda: b"4.0")
+    else:
+        monkeypatch.setattr(cache, "_cpu_features", lambda: "sse2")
+    assert builds("key")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:-1],
+        lambda content: content[:5000] + b"?" + content[5001:],
+        lambda content: content.replace(b"384", b"128", 1),
+        lambda content: content.replace(b"kernel 1", b"kernel 2", 1),
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(damage, folder):
+    builds("key")
+    (path,) = folder.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert builds("key") and not builds("key")
+
+
+def test_an_entry_under_the_wrong_name_is_rebuilt(folder):
+    builds("first")
+    (first,) = folder.iterdir()
+    builds("second")
+    (second,) = set(folder.iterdir()) - {first}
+    first.replace(second)
+    assert builds("second")
+
+
+def test_a_folder_that_cannot_be_made_only_warns(folder):
+    folder.write_text("a file is in the way")
+    with pytest.warns(UserWarning, match="WAVEGEN_CACHE_DIR"):
+        assert builds("key")
+
+
+def test_a_refused_write_warns_and_leaves_nothing(folder, monkeypatch):
+    def refuse(*paths):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.warns(UserWarning, match="Permission denied"):
+        assert builds("key")
+    assert not list(folder.iterdir())
+
+
+def test_the_default_folder_is_the_users(tmp_path, monkeypatch):
+    monkeypatch.delenv("WAVEGEN_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    builds("key")
+    assert len(list((tmp_path / "wavegen").iterdir())) == 1
+
+
+def test_threads_that_race_leave_whole_entries(folder):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(builds, [str(call // 8) for call in range(80)]))
+    assert len(list(folder.iterdir())) == 10
+    assert not any(builds(str(key)) for key in range(10))
+
+
+def test_a_new_process_runs_a_hit_without_the_compiler():
+    m = Machine()
+    m.store(m.id("workgroup_id"), m.tensor(i32, True), m.id("workgroup_id"))
+    cached(["key"], lambda: (m.program().interface, build(m.program(), TARGETS["cpu"], "iree")))
+    script = """if True:
+        import sys, torch
+        from wavegen.runtime import cache, devices, launch
+        interface, binary = cache.cached(["key"], None)
+        out = torch.zeros(3, dtype=torch.int32)
+        launcher = launch.load(binary, interface, devices.target_for(out.device), "iree", out.device)
+        launcher.prepare([out], [], 3)([out])
+        print(out.tolist(), [name for name in sys.modules if name.startswith(("iree.compiler", "ml_dtypes"))])"""
+    root = Path(cache.__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[0, 1, 2] []\n", "")
