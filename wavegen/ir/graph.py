@@ -89,6 +89,7 @@ class Graph:
     name: str
     level: Level
     body: Block
+    attrs: dict[str, Any] = field(default_factory=dict)  # what the passes so far have decided
 
     def walk(self) -> Iterator[Node]:
         return self.body.walk()

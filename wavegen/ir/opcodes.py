@@ -112,7 +112,6 @@ TRACED = {
 
 # Shared by the tile and fragment levels. A `ring` guards the stages of its buffers; each op on it has its own cursor.
 _SCHEDULING = {
-    "stride": "; tensor, axis",
     "roles": ": a block for the producer and one for the consumers",
     "acquire": "; ring: waits until the next stage is free, announces its bytes, and gives its number",
     "fill": "stage, *coordinates; ring, buffer, access, shared_by: a TMA load of one tile",
@@ -134,6 +133,7 @@ TILE = {
     **_ON_TILES,
     **CONTROL,
     **_SCHEDULING,
+    "grid_tile": "; dim: the number of this workgroup's tile",
     "iota": "; dim: the position within the tile",
     "before": "bound; dim: iota < bound, where the bound lacks the dim",
     "mask": "a, valid, edge; fill: select(valid, a, fill), where `valid` can be false only if the scalar `edge` holds",
@@ -145,9 +145,9 @@ TILE = {
     "store": "value, stage, *offsets; buffer",
     "copy": "stage, *bases; access, buffer, layout: an asynchronous copy of one tile",
     "convert": "a: the same elements in the result's layout",
-    "partial": "a, init?; kind, dim: reduces only those digits of the dim that the result's layout has dropped",
+    "reduce": "a, init?; kind, dim: a result that still has the dim is partial, and keeps the digits in its layout",
     "mma_chain": "a, b, accumulator?; plan, buffers: an operand with a buffer is given by its stage",
-    "mma_start": "the same; only `mma_wait`, a loop or another accumulator may take the result",
+    "mma_start": "the same, and in_flight?: only `mma_wait` may take the result",
 }
 
 FRAGMENT = {
@@ -159,13 +159,13 @@ FRAGMENT = {
     "lane": ": i32",
     "wave": ": i32, among those that compute",
     "gather": "*vectors; picks: a vector of their elements",
-    "read": "valid, *coordinates; access, shifts: neighbours along the tensor's unit axis",
+    "read": "*coordinates; access, shifts: neighbours along the tensor's unit axis",
     "write": "value, valid, *coordinates; access, shifts",
-    "copy": "stage, *place, *coordinates; access, shifts, buffer, offsets: 16 bytes",
-    "load": "stage, *place; buffer, layout, offsets, rank?: one fragment; `offsets` says where each element lies",
-    "store": "value, valid, stage, *place; buffer, layout, offsets",
-    "staged_write": "value, *coordinates; access, buffer, layout: one wave's rows of one panel",
-    "reduce": "*sources, init?; kind, lanes, groups: one output fragment, from every fragment along the dim",
+    "copy": "stage, *place, *coordinates; access, shifts, buffer, spots: 16 bytes",
+    "load": "stage, *place; buffer, spots, rank?: one fragment, from this workgroup or that of the given rank",
+    "store": "value, stage, *place; buffer, spots",
+    "staged_write": "value, *place, *corner; access, buffer, spots, number: one wave's rows of one panel",
+    "reduce": "*sources, init?; kind, sources, groups, lanes: one output fragment, from every fragment along the dim",
     "mma": "a, b, accumulator?; atom, views: one link of a chain; an operand with a view is (stage, row)",
     "mma_fence": "*registers: the same, ready for asynchronous MMAs",
     "mma_commit": ": closes a group of asynchronous MMAs",
@@ -179,11 +179,11 @@ POINTWISE = {*ELEMENTWISE, "broadcast", "exp", "floordiv", "mod", "index", "iota
 
 # Equal inputs give equal results, wherever the node stands.
 PURE = {
-    *POINTWISE, "argument", "size", "stride", "rename", "convert", "workgroup_id", "workgroup_count", "thread_id",
+    *POINTWISE, "argument", "size", "grid_tile", "rename", "convert", "workgroup_id", "workgroup_count", "thread_id",
     "lane", "wave", "extract", "build", "splat", "gather", "shared_base",
 }  # fmt: skip
 
 # These may be dropped when nothing takes their results.
 REMOVABLE = {
-    *PURE, "read", "load", "load_shared", "reduce", "partial", "mma", "mma_chain", "shuffle", "uniform", "pin",
+    *PURE, "read", "load", "load_shared", "reduce", "mma", "mma_chain", "shuffle", "uniform", "pin",
 }  # fmt: skip

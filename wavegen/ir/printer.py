@@ -10,12 +10,15 @@ from .graph import Block, Graph, Node, Value
 def print_graph(graph: Graph) -> str:
     printer = _Printer()
     printer.lines.append(f"kernel {graph.name}({printer.declare(graph.body.arguments)}) {{")
+    printer.lines += [f"  // {key}: {_attribute(value)}" for key, value in graph.attrs.items()]
     printer.block(graph.body, "  ")
     return "\n".join([*printer.lines, "}", ""])
 
 
 def _attribute(value: object) -> str:
-    if isinstance(value, tuple):
+    if isinstance(value, dict):
+        return "; ".join(f"{key} = {_attribute(entry)}" for key, entry in value.items())
+    if type(value) is tuple:
         return f"({', '.join(map(_attribute, value))})"
     return "_" if value is None else str(value)
 

@@ -68,6 +68,10 @@ class Tile(Type):
     def shape(self) -> dict[str, int]:
         return dict(zip(self.dims, self.extents))
 
+    def covers(self, other: Tile) -> bool:
+        """Whether the other broadcasts to this one."""
+        return set(other.dims) <= set(self.dims) and other.shape.items() <= self.shape.items()
+
     def __str__(self) -> str:
         dims = [f"{dim}:{extent}" for dim, extent in self.shape.items()] or self.dims
         return f"{self.dtype}[{', '.join(dims)}]" if dims else str(self.dtype)

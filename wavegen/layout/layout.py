@@ -100,6 +100,10 @@ class Layout:
     def registers(self) -> int:
         return math.prod(self.box)
 
+    def owners(self, owner: Owner) -> int:
+        """How many lanes, or waves, hold different elements."""
+        return math.prod(digit.size for digits in self.digits for digit in digits if digit.owner == owner)
+
     def span(self, dim: str) -> int:
         """How many register coordinates along a dim one fragment covers."""
         return math.prod(size for name, size in self.fragment if name == dim)
@@ -129,6 +133,9 @@ SCALAR = Layout((), (), ())
 @dataclass(frozen=True)
 class PlacedTile(Tile):
     layout: Layout = field(default=SCALAR)
+
+    def covers(self, other: Tile) -> bool:
+        return super().covers(other) and all(layout_of(other)[dim] == self.layout[dim] for dim in other.dims)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{self.layout}]"

@@ -1,0 +1,167 @@
+"""Accesses to tensors and to shared memory, a vector at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wavegen.ir import Node, Value, Vector
+from wavegen.layout.buffer import Buffer
+from wavegen.layout.layout import Coordinate, Layout, layout_of
+from wavegen.simplify.access import Access
+
+from .fragments import FragmentBuilder, Fragments
+
+
+@dataclass(frozen=True)
+class Spots:
+    """Where a vector's elements lie in a buffer: for each, its distance along each dim from the thread's place."""
+
+    layout: Layout
+    offsets: tuple[tuple[int, ...], ...]
+
+    def __str__(self) -> str:
+        first, last = (",".join(map(str, self.offsets[end])) for end in (0, -1))
+        return f"[{first}]" if len(self.offsets) == 1 else f"[{first}]..[{last}]"
+
+
+def _runs(layout: Layout, dim: str | None, longest: int) -> list[list[Coordinate]]:
+    """A thread's registers, in pieces of neighbours along a dim."""
+    fragment = ((dim, math.gcd(layout.run(dim), longest)),) if dim in layout.dims else ()
+    return Layout(layout.dims, layout.digits, fragment).fragments
+
+
+def _offset(layout: Layout, dim: str | None, place: Coordinate) -> int:
+    return layout.offsets(dim)[place[layout.dims.index(dim)]] if dim in layout.dims else 0
+
+
+# Tensors.
+
+
+def _address(
+    builder: FragmentBuilder, access: Access, bases: Sequence[Fragments], layout: Layout, first: Coordinate
+) -> tuple[list[Value], tuple[int, ...]]:
+    """The coordinates of a piece's first element, as a part that depends on the thread and a constant part."""
+    coordinates = []
+    for axis, base in zip(access.axes, bases):
+        start = base.take(builder, layout.dims, [first])
+        coordinates.append(
+            builder.add(start, builder.cast(builder.position(layout, axis.walk), start.dtype)) if axis.walk else start
+        )
+    return coordinates, tuple(_offset(layout, axis.walk, first) for axis in access.axes)
+
+
+def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]) -> Fragments:
+    access, layout = node.attrs["access"], layout_of(node.result.tile)
+    pieces, vectors = _runs(layout, access.along, access.width), []
+    for piece in pieces:
+        coordinates, shifts = _address(builder, access, bases, layout, piece[0])
+        vectors.append(
+            builder.emit("read", coordinates, Vector(node.result.dtype, len(piece)), access=access, shifts=shifts)
+        )
+    return Fragments.of(layout.dims, pieces, vectors)
+
+
+def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
+    (value, valid, *bases), access, layout = inputs, node.attrs["access"], layout_of(node.inputs[0].tile)
+    for piece in _runs(layout, access.along, access.width):
+        coordinates, shifts = _address(builder, access, bases, layout, piece[0])
+        allowed = valid.take(builder, layout.dims, piece if access.along in valid.dims else piece[:1])
+        allowed = builder.apply("and", allowed, builder.gather([(original, 0)] * allowed.length))
+        builder.node(
+            "write", [value.take(builder, layout.dims, piece), allowed, *coordinates], access=access, shifts=shifts
+        )
+
+
+def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
+    (stage, *bases), access, layout, buffer = inputs, node.attrs["access"], node.attrs["layout"], node.attrs["buffer"]
+
+    def copy() -> None:
+        for piece in _runs(layout, access.along, access.width):
+            coordinates, shifts = _address(builder, access, bases, layout, piece[0])
+            builder.node(
+                "copy", [stage.take(builder), *_place(builder, buffer, layout), *coordinates],
+                access=access, shifts=shifts, buffer=buffer, spots=_spots(buffer, layout, piece),
+            )  # fmt: skip
+
+    # A tile is at least 16 x 16 here, so whole waves, and never some of a wave's lanes, hold copies.
+    builder.branch(original, copy)
+
+
+def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> None:
+    """One node for each block that the buffer holds: a wave's 16 rows of one panel."""
+    (value, *bases), access, buffer = inputs, node.attrs["access"], node.attrs["buffer"]
+    layout, (rows, columns) = layout_of(node.inputs[0].tile), buffer.dims
+    blocks = Layout.of(
+        dict(zip(layout.dims, layout.digits)), [(columns, buffer.panel // 8), (rows, 2), (columns, 2)]
+    ).fragments
+    for number, piece in enumerate(blocks):
+        corner = [
+            builder.add(base.take(builder), builder.add(builder.position(layout, axis.walk, ["wave"]), _offset(layout, axis.walk, piece[0])))
+            if axis.walk else base.take(builder)
+            for axis, base in zip(access.axes, bases)
+        ]  # fmt: skip
+        place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
+        builder.node(
+            "staged_write", [value.take(builder, layout.dims, piece), *place, *corner],
+            access=access, buffer=buffer, spots=_spots(buffer, layout, blocks[0]), number=number,
+        )  # fmt: skip
+
+
+# Shared memory.
+
+
+def _place(builder: FragmentBuilder, buffer: Buffer, layout: Layout, offsets: Sequence[Value] = ()) -> list[Value]:
+    place = [builder.position(layout, dim) for dim in buffer.dims]
+    return list(map(builder.add, place, offsets)) or place
+
+
+def _spots(buffer: Buffer, layout: Layout, piece: Sequence[Coordinate], shifts: Sequence[int] = ()) -> Spots:
+    columns = [
+        [shift + offsets[place[layout.dims.index(dim)]] if offsets else shift for place in piece]
+        for dim, shift in zip(buffer.dims, shifts or [0] * len(buffer.dims))
+        for offsets in [layout.offsets(dim) if dim in layout.dims else []]
+    ]
+    return Spots(layout, tuple(zip(*columns)))
+
+
+def _shared_pieces(buffer: Buffer, layout: Layout) -> list[list[Coordinate]]:
+    """Fragments as they are, unless other pieces are contiguous in the buffer and they are not."""
+    ends_along_inner = layout.fragment and layout.fragment[-1][0] == buffer.inner
+    if buffer.inner in layout.dims and layout.run(buffer.inner) > 1 and not ends_along_inner:
+        return _runs(layout, buffer.inner, buffer.panel)
+    return layout.fragments
+
+
+def load_piece(
+    builder: FragmentBuilder, buffer: Buffer, stage: Value, layout: Layout, piece: Sequence[Coordinate]
+) -> Value:
+    inputs = [stage, *_place(builder, buffer, layout)]
+    return builder.emit(
+        "load", inputs, Vector(buffer.dtype, len(piece)), buffer=buffer, spots=_spots(buffer, layout, piece)
+    )
+
+
+def expand_load(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> Fragments:
+    buffer, layout = node.attrs["buffer"], layout_of(node.result.tile)
+    stage, *offsets = (scalar.take(builder) for scalar in inputs)
+    rank = {"rank": node.attrs["rank"]} if "rank" in node.attrs else {}
+    pieces, place = _shared_pieces(buffer, layout), _place(builder, buffer, layout, offsets)
+    vectors = [
+        builder.emit(
+            "load", [stage, *place], Vector(buffer.dtype, len(piece)),
+            buffer=buffer, spots=_spots(buffer, layout, piece, node.attrs.get("shifts", ())), **rank,
+        )
+        for piece in pieces
+    ]  # fmt: skip
+    return Fragments.of(layout.dims, pieces, vectors)
+
+
+def expand_store(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> None:
+    buffer, layout = node.attrs["buffer"], layout_of(node.inputs[0].tile)
+    stage, *offsets = (scalar.take(builder) for scalar in inputs[1:])
+    place = _place(builder, buffer, layout, offsets)
+    for piece in _shared_pieces(buffer, layout):
+        value = inputs[0].take(builder, layout.dims, piece)
+        builder.node("store", [value, stage, *place], buffer=buffer, spots=_spots(buffer, layout, piece))

@@ -1,0 +1,156 @@
+"""The walk over a scheduled graph. Each value's fragments follow from its own dims and layout."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from wavegen.ir import Graph, Node, Type, Value, Vector
+from wavegen.ir.opcodes import ELEMENTWISE
+from wavegen.ir.rewrite import Walker
+from wavegen.job import Job
+from wavegen.layout.layout import Coordinate, Layout, layout_of
+
+from . import memory
+from .fragments import FragmentBuilder, Fragments
+from .mma import expand_mma
+from .reduce import expand_reduce
+
+
+def expand(graph: Graph, job: Job) -> Graph:
+    return _Expander(job).run(graph, "fragment")
+
+
+def _vector_types(values: Sequence[Value]) -> list[Type]:
+    return [Vector(value.dtype, len(piece)) for value in values for piece in layout_of(value.tile).fragments]
+
+
+def _regrouped(values: Sequence[Value], vectors: Sequence[Value]) -> list[Fragments]:
+    rest = iter(vectors)
+    layouts = [layout_of(value.tile) for value in values]
+    return [
+        Fragments.of(layout.dims, layout.fragments, itertools.islice(rest, len(layout.fragments))) for layout in layouts
+    ]
+
+
+class _Expander(Walker[Fragments]):
+    builder: FragmentBuilder
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.builder, self.job = FragmentBuilder(), job
+
+    def _flattened(self, values: Sequence[Value]) -> list[Value]:
+        return [vector for value in values for vector in self[value].vectors(self.builder, layout_of(value.tile))]
+
+    def _by_fragment(self, node: Node, compute: Callable[[Layout, list[Coordinate]], Value]) -> Fragments:
+        layout = layout_of(node.result.tile)
+        return Fragments.of(layout.dims, layout.fragments, [compute(layout, piece) for piece in layout.fragments])
+
+    def default(self, node: Node) -> Fragments | list[Fragments]:
+        builder = self.builder
+        if node.op in ELEMENTWISE:
+
+            def compute(layout: Layout, piece: list[Coordinate]) -> Value:
+                operands = [self[value].take(builder, layout.dims, piece) for value in node.inputs]
+                return builder.emit(node.op, operands, Vector(node.result.dtype, len(piece)), **node.attrs)
+
+            return self._by_fragment(node, compute)
+
+        # Every other op takes and gives the same as before, with each tile as its list of fragments.
+        inputs, blocks = self._flattened(node.inputs), []
+        for old in node.blocks:
+            with builder.inside(_vector_types(old.arguments)) as block:
+                self.inline(old, _regrouped(old.arguments, block.arguments))
+                block.results = self._flattened(old.results)
+            blocks.append(block)
+        return _regrouped(
+            node.results, builder.node(node.op, inputs, _vector_types(node.results), blocks, **node.attrs).results
+        )
+
+    # Ops that only give registers other names.
+
+    def on_convert(self, node: Node) -> Fragments:
+        return self[node.inputs[0]]
+
+    def on_broadcast(self, node: Node) -> Fragments:
+        return self._by_fragment(
+            node, lambda layout, piece: self[node.inputs[0]].take(self.builder, layout.dims, piece)
+        )
+
+    def on_rename(self, node: Node) -> Fragments:
+        source, names = self[node.inputs[0]], dict(node.attrs["names"])
+        renamed = [names.get(dim, dim) for dim in source.dims]
+        axes = [renamed.index(dim) for dim in node.result.dims]
+        elements = {tuple(place[axis] for axis in axes): element for place, element in source.elements.items()}
+        return Fragments(node.result.dims, elements)
+
+    # Positions.
+
+    def _offsets(self, layout: Layout, piece: Sequence[Coordinate], dim: str) -> Value:
+        offsets, axis = layout.offsets(dim), layout.dims.index(dim)
+        return self.builder.gather([(self.builder.constant(offsets[place[axis]]), 0) for place in piece])
+
+    def on_iota(self, node: Node) -> Fragments:
+        builder, dim = self.builder, node.attrs["dim"]
+
+        def compute(layout: Layout, piece: list[Coordinate]) -> Value:
+            first = builder.gather([(builder.position(layout, dim), 0)] * len(piece))
+            return builder.add(first, self._offsets(layout, piece, dim))
+
+        return self._by_fragment(node, compute)
+
+    def on_before(self, node: Node) -> Fragments:
+        """Compares constants with a bound for each row, so that no register holds a position."""
+        builder, dim, bound = self.builder, node.attrs["dim"], node.inputs[0]
+        rows, first = layout_of(bound.tile), builder.position(layout_of(node.result.tile), dim)
+        vectors = [
+            builder.sub(vector, builder.gather([(first, 0)] * vector.length)) for vector in self._flattened([bound])
+        ]
+        left = Fragments.of(rows.dims, rows.fragments, vectors)
+        return self._by_fragment(
+            node,
+            lambda layout, piece: builder.apply(
+                "lt", self._offsets(layout, piece, dim), left.take(builder, layout.dims, piece)
+            ),
+        )
+
+    # The rest have modules of their own.
+
+    def on_reduce(self, node: Node) -> Fragments:
+        return expand_reduce(self.builder, node, self.all(node.inputs))
+
+    def on_mma_chain(self, node: Node) -> Fragments:
+        return expand_mma(self.builder, node, self.all(node.inputs))
+
+    on_mma_start = on_mma_chain
+
+    def _holds_original(self, layout: Layout) -> Value:
+        return self.builder.holds_original(layout, self.job.target.lanes, self.job.waves)
+
+    def on_read(self, node: Node) -> Fragments:
+        return memory.expand_read(self.builder, node, self.all(node.inputs))
+
+    def on_write(self, node: Node) -> None:
+        memory.expand_write(
+            self.builder, node, self.all(node.inputs), self._holds_original(layout_of(node.inputs[0].tile))
+        )
+
+    def on_copy(self, node: Node) -> None:
+        memory.expand_copy(self.builder, node, self.all(node.inputs), self._holds_original(node.attrs["layout"]))
+
+    def on_staged_write(self, node: Node) -> None:
+        memory.expand_staged_write(self.builder, node, self.all(node.inputs))
+
+    def on_load(self, node: Node) -> Fragments:
+        return memory.expand_load(self.builder, node, self.all(node.inputs))
+
+    def on_store(self, node: Node) -> None:
+        memory.expand_store(self.builder, node, self.all(node.inputs))
+
+    def on_print(self, node: Node) -> None:
+        layout = layout_of(node.inputs[0].tile)
+        everything = [place for piece in layout.fragments for place in piece]
+        self.builder.node(
+            "print", [self[value].take(self.builder, layout.dims, everything) for value in node.inputs], **node.attrs
+        )

@@ -1,0 +1,137 @@
+"""Passes build a new graph from the old one, in one forward walk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+from .analysis import carried_values, initial_values
+from .builder import Builder, TileBuilder
+from .graph import Block, Graph, Level, Node, Value
+from .opcodes import REMOVABLE
+
+Image = TypeVar("Image")
+
+
+class Walker(Generic[Image]):
+    """Gives each value of the old graph an image. A method `on_<op>` returns the image of its node's results."""
+
+    builder: Builder
+
+    def __init__(self) -> None:
+        self.images: dict[Value, Image] = {}
+        self.attrs: dict[str, Any] = {}
+
+    def __getitem__(self, value: Value) -> Image:
+        return self.images[value]
+
+    def all(self, values: Iterable[Value]) -> list[Image]:
+        return [self[value] for value in values]
+
+    def default(self, node: Node) -> Image | Sequence[Image] | None:
+        raise NotImplementedError(node.op)
+
+    def visit(self, node: Node) -> None:
+        self.builder.location = node.location
+        made = getattr(self, f"on_{node.op}", self.default)(node)
+        self.bind(node.results, made if isinstance(made, list) else [] if made is None else [made])
+
+    def bind(self, values: Sequence[Value], images: Sequence[Image]) -> None:
+        self.images.update(zip(values, images))
+
+    def inline(self, block: Block, arguments: Sequence[Image] = ()) -> list[Image]:
+        self.bind(block.arguments, arguments)
+        for node in block.nodes:
+            self.visit(node)
+        return self.all(block.results)
+
+    def emit_body(self, body: Block) -> None:
+        self.inline(body)
+
+    def run(self, graph: Graph, level: Level | None = None) -> Graph:
+        self.emit_body(graph.body)
+        result = Graph(graph.name, level or graph.level, self.builder.block, graph.attrs | self.attrs)
+        remove_dead_code(result.body)
+        return result
+
+
+class Rewriter(Walker[Value]):
+    """From tiles to tiles. Nodes without a method are copied."""
+
+    builder: TileBuilder
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder = TileBuilder()
+
+    def default(self, node: Node) -> list[Value]:
+        inputs, types = self.all(node.inputs), [value.type for value in node.results]
+        if len(types) == 1 and not node.blocks:
+            return [self.builder.emit(node.op, inputs, types[0], **node.attrs)]
+        blocks = []
+        for old in node.blocks:
+            with self.builder.inside([value.type for value in old.arguments]) as block:
+                block.results = self.inline(old, block.arguments)
+            blocks.append(block)
+        return self.builder.node(node.op, inputs, types, blocks, **node.attrs).results
+
+
+def has_effect(node: Node) -> bool:
+    return not node.blocks and node.op not in REMOVABLE
+
+
+def remove_dead_code(body: Block, is_root: Callable[[Node], bool] = has_effect) -> None:
+    """Keep the roots and what they need. Loops lose the carried values that nothing needs."""
+    parents: dict[Node | Value, Node | None] = {}
+
+    def index(block: Block, parent: Node | None) -> None:
+        parents.update(dict.fromkeys([*block.arguments, *block.nodes], parent))
+        for node in block.nodes:
+            for child in node.blocks:
+                index(child, node)
+
+    index(body, None)
+    live: set[Node | Value] = set()
+    pending: list[Node | Value | None] = [node for node in body.walk() if is_root(node)]
+    while pending:
+        item = pending.pop()
+        if item is None or item in live:
+            continue
+        live.add(item)
+        if isinstance(item, Node):
+            pending += [parents[item], *(item.inputs[: len(item.inputs) - _carried_count(item)])]
+        else:
+            pending += _sources(item, item.node or parents[item])
+    _sweep(body, live)
+
+
+def _carried_count(node: Node) -> int:
+    return len(node.results) if node.op in ("for", "iterate") else 0
+
+
+def _sources(value: Value, owner: Node | None) -> list[Node | Value | None]:
+    if owner is None or not owner.blocks:
+        return [owner]
+    values = owner.results if value.node else carried_values(owner)
+    if value not in values:
+        return [owner]
+    place = values.index(value)
+    sources: list[Node | Value | None] = [owner, *(block.results[place] for block in owner.blocks)]
+    if _carried_count(owner):
+        sources += [initial_values(owner)[place], carried_values(owner)[place], owner.results[place]]
+    return sources
+
+
+def _sweep(block: Block, live: set[Node | Value]) -> None:
+    block.nodes = [node for node in block.nodes if node in live]
+    for node in (node for node in block.nodes if node.blocks):
+        count = len(node.results)
+        lists = [node.results, *(child.results for child in node.blocks)]
+        if _carried_count(node):
+            lists += [node.inputs, node.blocks[0].arguments]
+        for place in reversed([place for place, result in enumerate(node.results) if result not in live]):
+            for values in lists:
+                del values[place - count]
+            count -= 1
+        for child in node.blocks:
+            _sweep(child, live)

@@ -1,0 +1,62 @@
+"""Checks that a graph is well formed for its level."""
+
+from __future__ import annotations
+
+from .analysis import carried_values, initial_values
+from .errors import CompilerError
+from .graph import Block, Graph, Node, Value
+from .opcodes import ARITHMETIC, COMPARISONS, ELEMENTWISE, LEVELS
+from .types import Tile, boolean
+
+
+def verify(graph: Graph) -> Graph:
+    _verify_block(graph, graph.body, set())
+    return graph
+
+
+def _verify_block(graph: Graph, block: Block, outer: set[Value]) -> None:
+    visible = outer | set(block.arguments)
+    for node in block.nodes:
+        fault = _fault(graph, node, visible)
+        if fault:
+            raise CompilerError(f"wavegen made a bad `{node.op}` at the {graph.level} level: {fault}", node.location)
+        for child in node.blocks:
+            _verify_block(graph, child, visible)
+        visible.update(node.results)
+    if not visible.issuperset(block.results):
+        raise CompilerError(f"wavegen made a block at the {graph.level} level that yields an undefined value")
+
+
+def _types(values: list[Value]) -> list[object]:
+    return [value.type for value in values]
+
+
+def _fault(graph: Graph, node: Node, visible: set[Value]) -> str | None:
+    if node.op not in LEVELS[graph.level]:
+        return "the level has no such op"
+    if not visible.issuperset(node.inputs):
+        return "an input is not defined before it"
+    if any(_types(block.results) != _types(node.results) for block in node.blocks):
+        return "a block yields other types than the node's"
+    if node.op in ("for", "iterate") and not (
+        _types(initial_values(node)) == _types(carried_values(node)) == _types(node.results)
+    ):
+        return "a carried value changes its type"
+    for place, value in enumerate(node.inputs):
+        if value.made_by("mma_start") and node.op != "mma_wait" and (node.op, place) != ("mma_start", 2):
+            return "it takes the result of an MMA that may still be running"
+    return _elementwise_fault(node) if node.op in ELEMENTWISE and node.inputs else None
+
+
+def _elementwise_fault(node: Node) -> str | None:
+    result = node.result
+    operands = node.inputs[1:] if node.op == "select" else node.inputs
+    expected = boolean if node.op in COMPARISONS else operands[0].dtype
+    if len({value.dtype for value in operands}) > 1 or (node.op != "cast" and result.dtype != expected):
+        return "its dtypes disagree"
+    if (node.op in ARITHMETIC or node.op in COMPARISONS) and operands[0].dtype.bytes == 2:
+        return "it computes in 16 bits"
+    for value in node.inputs:
+        if not (result.tile.covers(value.tile) if isinstance(result.type, Tile) else value.length == result.length):
+            return f"{value.type} does not fit {result.type}"
+    return None

@@ -1,0 +1,83 @@
+"""Tiles in shared memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from wavegen.ir import DType, Tile
+
+SWIZZLE_PERIOD = 1024  # bytes after which every swizzle repeats
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """The innermost dim is cut into panels. One panel holds all rows, each `panel` elements long, and then the next.
+
+    Under a swizzle, whose size is that of such a row, the 16-byte pieces of each row are permuted so that the same
+    piece of eight rows falls into different banks. It is the form that TMA writes and wgmma reads.
+    """
+
+    name: str
+    dtype: DType
+    dims: tuple[str, ...]  # the outermost first
+    extents: tuple[int, ...]
+    panel: int
+    swizzle: int = 0
+    stages: int = 1
+
+    @staticmethod
+    def holding(name: str, tile: Tile, inner: str, panel: int = 0, swizzle: int = 0, stages: int = 1) -> Buffer:
+        dims = (*(dim for dim in tile.dims if dim != inner), inner)
+        extents = tuple(tile.shape[dim] for dim in dims)
+        return Buffer(name, tile.dtype, dims, extents, panel or extents[-1], swizzle, stages)
+
+    @staticmethod
+    def swizzled(name: str, tile: Tile, inner: str, granule: int = 0, stages: int = 1) -> Buffer:
+        """With the widest swizzle whose panel divides `granule`, if there is one."""
+        width = math.gcd(math.gcd(tile.shape[inner], granule) * tile.dtype.bytes, 128)
+        if width < 32 or len(tile.dims) == 1:
+            return Buffer.holding(name, tile, inner, stages=stages)
+        return Buffer.holding(name, tile, inner, width // tile.dtype.bytes, width, stages)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def describe(self) -> str:
+        shape = ", ".join(f"{dim}:{extent}" for dim, extent in zip(self.dims, self.extents))
+        return f"{self.stages} x {self.dtype}[{shape}]" + (f" swizzle {self.swizzle}" if self.swizzle else "")
+
+    @property
+    def inner(self) -> str:
+        return self.dims[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.extents[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.panel * self.dtype.bytes
+
+    @property
+    def tile_bytes(self) -> int:
+        return math.prod(self.extents) * self.dtype.bytes
+
+    @property
+    def alignment(self) -> int:
+        return 8 * self.swizzle or 64
+
+    @property
+    def stage_bytes(self) -> int:
+        return -(-self.tile_bytes // self.alignment) * self.alignment
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The barriers through which a producer hands stages to the consumers, and gets them back."""
+
+    name: str
+    stages: int
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,50 @@
+"""What crosses waves or lanes goes through shared memory: conversions, and the last part of a reduction."""
+
+from __future__ import annotations
+
+import itertools
+
+from wavegen.ir import Graph, Node, Value
+from wavegen.ir.rewrite import Rewriter
+
+from .buffer import Buffer
+from .layout import Digit, Layout, Owner, layout_of
+
+
+def route_through_shared(graph: Graph) -> Graph:
+    return _Router().run(graph)
+
+
+def partial_layout(source: Layout, dim: str, kept: tuple[Owner, ...]) -> Layout:
+    """The layout of a reduction that has yet to cover some digits. The dim stays, with only those."""
+    digits = {name: source[name] for name in source.dims}
+    digits[dim] = tuple(digit for digit in source[dim] if digit.owner in kept)
+    return Layout.of(digits, (part for part in source.fragment if part[0] != dim))
+
+
+class _Router(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers = itertools.count()
+
+    def _moved(self, value: Value, layout: Layout) -> Value:
+        source, stage = layout_of(value.tile), self.builder.constant(0)
+        inner = max(value.dims, key=lambda dim: (source.run(dim) * layout.run(dim), source.extent(dim)))
+        buffer = Buffer.swizzled(f"exchange{next(self.numbers)}", value.tile, inner)
+        self.builder.node("store", [value, stage], buffer=buffer)
+        return self.builder.emit("load", [stage], layout.tile(value.dtype), buffer=buffer)
+
+    def on_convert(self, node: Node) -> Value | list[Value]:
+        value, layout = self[node.inputs[0]], layout_of(node.result.tile)
+        return self.default(node) if layout.digits == layout_of(value.tile).digits else self._moved(value, layout)
+
+    def on_reduce(self, node: Node) -> Value | list[Value]:
+        value, *init = self.all(node.inputs)
+        dim = node.attrs["dim"]
+        parts = partial_layout(layout_of(value.tile), dim, ("wave",))
+        if dim in node.result.dims or parts.extent(dim) == 1:
+            return self.default(node)
+        partial = self.builder.emit("reduce", [value], parts.tile(value.dtype), **node.attrs)
+        digits = {name: parts[name] for name in parts.dims} | {dim: (Digit(parts.extent(dim)),)}
+        gathered = self._moved(partial, Layout.of(digits, parts.fragment))
+        return self.builder.emit("reduce", [gathered, *init], node.result.type, **node.attrs)

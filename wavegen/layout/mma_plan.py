@@ -1,0 +1,114 @@
+"""For each MMA: the instruction, which operand is its left one, and how the waves share the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from wavegen.ir import Node
+from wavegen.ir.source import TensorSignature, Traced
+from wavegen.targets import Atom, Target
+
+from .layout import Digit, Layout
+
+MMA_GRANULE = 16  # every atom takes tiles that are multiples of this
+
+
+@dataclass(frozen=True)
+class Orientation:
+    rows: str
+    columns: str
+    depth: str
+
+
+@dataclass(frozen=True)
+class MmaPlan:
+    atom: Atom
+    rows: str
+    columns: str
+    depth: str
+    width: int  # of one instruction's result
+    result: Layout  # a fragment of each of these is one instruction's
+    left: Layout
+    right: Layout | None
+
+    def __str__(self) -> str:
+        return f"{self.atom}.m{self.atom.m}n{self.width}k{self.atom.k}({self.rows},{self.columns},{self.depth})"
+
+
+def is_matrix_product(node: Node, target: Target) -> bool:
+    """Whether an MMA is one that the target has instructions for. The others become loops of FMAs."""
+    a, b = node.inputs[:2]
+    has_atom = any(a.dtype in atom.dtypes for atom in target.atoms)
+    return has_atom and len(a.dims) == len(b.dims) == len(node.result.dims) == 2
+
+
+def orient(
+    node: Node, traced: Traced, tensors: Mapping[str, TensorSignature], extents: Mapping[str, int], target: Target
+) -> Orientation:
+    """Rows go along a grid dim if there is one. Nothing reduces along it, so one result can feed the next MMA."""
+    stored_along = {
+        traced.tensors[name].dims[axis] for name in traced.written if (axis := tensors[name].unit_axis) is not None
+    }
+
+    def merit(dim: str) -> tuple[bool, ...]:
+        operand = next(operand for operand in node.inputs[:2] if dim in operand.dims)
+        fits_best_atom = extents[dim] % target.atoms[0].m == 0
+        return dim in traced.grid, fits_best_atom, not operand.made_by("read"), dim not in stored_along
+
+    rows = max(node.result.dims, key=merit)
+    return Orientation(rows, next(dim for dim in node.result.dims if dim != rows), node.attrs["dim"])
+
+
+def choose_atom(orientation: Orientation, extents: Mapping[str, int], waves: int, target: Target) -> Atom:
+    rows, columns = extents[orientation.rows], extents[orientation.columns]
+    return next(
+        atom for atom in target.atoms if rows % atom.m == 0 and columns % atom.n == 0 and waves % atom.waves == 0
+    )
+
+
+def _share(atom: Atom, rows: int, columns: int, teams: int, square: bool) -> tuple[int, int]:
+    """Into how many parts the rows and the columns are cut. Teams left over repeat the work of others."""
+    choices = [
+        (down, across)
+        for down in range(1, teams + 1)
+        for across in range(1, teams // down + 1)
+        if teams % (down * across) == 0 and rows % (down * atom.m) == 0
+        if columns % (across * max(atom.n, MMA_GRANULE)) == 0
+    ]
+
+    def merit(choice: tuple[int, int]) -> tuple[int, ...]:
+        operand_traffic = rows // choice[0] + columns // choice[1]
+        return choice[0] * choice[1], -operand_traffic if square else 0, choice[0]
+
+    return max(choices, key=merit)
+
+
+def plan_mma(
+    orientation: Orientation, extents: Mapping[str, int], waves: int, target: Target, grid: tuple[str, ...]
+) -> MmaPlan:
+    atom = choose_atom(orientation, extents, waves, target)
+    names = {"m": orientation.rows, "n": orientation.columns, "k": orientation.depth}
+    m, n, k = (extents[names[axis]] for axis in "mnk")
+    down, across = _share(atom, m, n, waves // atom.waves, orientation.columns in grid and not atom.asynchronous)
+    width = atom.n
+    if atom.widest:
+        # One instruction's registers cannot be spilled, so they must fit beside the others.
+        widest = min(atom.widest, 2 * (target.registers // (target.lanes * (waves + 4)) - 32))
+        width = max(
+            width for width in range(MMA_GRANULE, max(widest, MMA_GRANULE) + 1, MMA_GRANULE) if n // across % width == 0
+        )
+    outer = {
+        "m": [Digit(down, "wave", atom.waves), Digit(m // down // atom.m)],
+        "n": [Digit(across, "wave", atom.waves * down), Digit(n // across // atom.n)],
+        "k": [Digit(k // atom.k)],
+    }
+
+    def tiled(layout: Layout, repeats: int = 1) -> Layout:
+        digits = {axis: [*outer[axis], *layout[axis]] for axis in layout.dims}
+        return Layout.of(digits, [("n", repeats), *layout.fragment]).rename(names)
+
+    # Right operands are loaded 16 x 16 at a time.
+    right = atom.right and tiled(atom.right, MMA_GRANULE // math.gcd(MMA_GRANULE, atom.n))
+    return MmaPlan(atom, *names.values(), width, tiled(atom.result, width // atom.n), tiled(atom.left), right)

@@ -1,0 +1,60 @@
+"""Each atom's instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from wavegen.expansion.mma import View
+from wavegen.ir import Node, Value, Vector, i32, i64
+from wavegen.targets.atoms import MFMA_16, MFMA_32, MMA_SYNC, WGMMA
+from wavegen.targets.instructions import Mfma, MmaSync, Wgmma
+
+from .machine import MachineBuilder
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_ADDRESS_MASK = 0x3FFFF  # in a cluster, the bits above say whose memory it is
+
+
+def _descriptor(machine: MachineBuilder, view: View, stage: Value, row: Value) -> Value:
+    buffer = view.buffer
+    panel_bytes = buffer.rows * buffer.row_bytes
+    if view.transposed:
+        moving = machine.mul(machine.apply("udiv", row, buffer.panel), panel_bytes)
+        fixed = view.row // buffer.panel * panel_bytes + view.depth * buffer.row_bytes
+    else:
+        moving = machine.mul(row, buffer.row_bytes)
+        panel, within = divmod(view.depth, buffer.panel)
+        fixed = view.row * buffer.row_bytes + panel * panel_bytes + within * buffer.dtype.bytes
+    base = machine.apply("and", machine.emit("shared_base", [], Vector(i32)), _ADDRESS_MASK)
+    address = machine.add(base, machine.mad(stage, buffer.stage_bytes, moving))
+    # In units of 16 bytes: the address, the distance to the next panel, and the distance to the next eight rows.
+    leading = panel_bytes if view.transposed else 16
+    fields = (leading >> 4) << 16 | (8 * buffer.row_bytes >> 4) << 32 | _SWIZZLE_CODES[buffer.swizzle] << 62
+    constant = fields + (machine.start_of(buffer) + fixed >> 4)
+    return machine.add(machine.cast(machine.apply("udiv", address, 16), i64), constant)
+
+
+def _wgmma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    rest, operands = list(inputs), []
+    for view in node.attrs["views"]:
+        operands.append(_descriptor(machine, view, rest.pop(0), rest.pop(0)) if view else rest.pop(0))
+    left, right = node.attrs["views"]
+    record = Wgmma(2 * node.result.length, right.buffer.dtype, bool(left and left.transposed), right.transposed)
+    return machine.instruction(record, [*operands, *rest], [node.result.type])
+
+
+def _mma_sync(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    left, right, accumulator = (*inputs, machine.constant(0, node.result.type))[:3]
+    return machine.instruction(MmaSync(left.dtype), [left, right, accumulator], [node.result.type])
+
+
+def _mfma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    left, right, accumulator = (*inputs, machine.constant(0, node.result.type))[:3]
+    return machine.instruction(Mfma(node.attrs["atom"].m, left.dtype), [right, left, accumulator], [node.result.type])
+
+
+_RULES = {WGMMA.name: _wgmma, MMA_SYNC.name: _mma_sync, MFMA_16.name: _mfma, MFMA_32.name: _mfma}
+
+
+def lower_mma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    return _RULES[node.attrs["atom"].name](machine, node, inputs)

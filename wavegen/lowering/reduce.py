@@ -1,0 +1,42 @@
+"""A reduction: a fold over registers, then butterfly shuffles over lanes, whose number does not grow with the tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from wavegen.ir import Node, Value, Vector, boolean, i32
+
+from .machine import MachineBuilder
+
+_LONGEST_CHAIN = 8  # a longer vector is halved first, so that independent ops hide each other's latency
+
+
+def _fold(machine: MachineBuilder, kind: str, elements: list[Value]) -> Value:
+    while len(elements) > _LONGEST_CHAIN and len(elements) % 2 == 0:
+        halves = machine.build(elements[::2]), machine.build(elements[1::2])
+        elements = machine.elements(machine.apply(kind, *halves))
+    if len(elements) == 1:
+        return elements[0]
+    return machine.emit("reduce", [machine.build(elements)], Vector(elements[0].dtype), kind=kind)
+
+
+def _shuffled(machine: MachineBuilder, value: Value, distance: int) -> Value:
+    if value.dtype == boolean:
+        return machine.apply("ne", _shuffled(machine, machine.cast(value, i32), distance), 0)
+    return machine.emit("shuffle", [value], value.type, distance=distance)
+
+
+def lower_reduce(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> Value:
+    kind, groups, count = node.attrs["kind"], node.attrs["groups"], node.attrs["sources"]
+    combined = inputs[0]
+    for source in inputs[1:count]:
+        combined = machine.apply(kind, combined, source)
+    elements = machine.elements(combined)
+    totals = [
+        _fold(machine, kind, [element for element, group in zip(elements, groups) if group == output])
+        for output in range(node.result.length)
+    ]
+    for distance in node.attrs["lanes"]:
+        totals = [machine.apply(kind, total, _shuffled(machine, total, distance)) for total in totals]
+    result = machine.build(totals)
+    return machine.apply(kind, inputs[count], result) if len(inputs) > count else result

@@ -1,0 +1,172 @@
+"""Loads and stores of shared memory: swizzled addresses, the widest vectors, and 8x8 matrices where they fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from wavegen.expansion.memory import Spots
+from wavegen.ir import Node, Value, Vector
+from wavegen.layout.buffer import Buffer
+from wavegen.layout.layout import Digit
+from wavegen.targets.instructions import CopyAsync, LoadFromCluster, LoadMatrix, StoreMatrix
+
+from .machine import MachineBuilder
+from .tensors import locate
+
+Offsets = tuple[int, ...]
+
+
+def address(
+    machine: MachineBuilder, buffer: Buffer, stage: Value, place: Sequence[Value], offsets: Offsets
+) -> tuple[Value, int]:
+    """An element's byte offset, as a value and a constant. Elements a whole period apart share the value."""
+    row, row_shift = machine.constant(0), 0
+    for extent, position, offset in zip(buffer.extents[:-1], place, offsets):
+        row, row_shift = machine.mad(row, extent, position), row_shift * extent + offset
+    size, panel_bytes = buffer.dtype.bytes, buffer.rows * buffer.row_bytes
+    panels, column_shift = divmod(offsets[-1], buffer.panel)
+    shift = machine.start_of(buffer) + panels * panel_bytes
+    one_panel = buffer.panel == buffer.extents[-1]
+    if buffer.swizzle:
+        shift += row_shift // 8 * 8 * buffer.row_bytes
+        row = machine.add(row, row_shift % 8)
+    else:
+        shift += row_shift * buffer.row_bytes
+        if one_panel or _stays_in_panel(place[-1], column_shift, buffer.panel):
+            shift, column_shift = shift + column_shift * size, 0
+    column = machine.add(place[-1], column_shift)
+    within = machine.mul(column if one_panel else machine.apply("urem", column, buffer.panel), size)
+    if buffer.swizzle:
+        # Bits 7 and up of the offset within a panel flip bits 4 and up.
+        turn = machine.digit(row, 128 // buffer.swizzle, buffer.swizzle // 16)
+        within = machine.apply("xor", within, machine.mul(turn, 16))
+    offset = machine.mad(row, buffer.row_bytes, within)
+    if not one_panel:
+        offset = machine.mad(machine.apply("udiv", column, buffer.panel), panel_bytes, offset)
+    return machine.mad(stage, buffer.stage_bytes, offset), shift
+
+
+def _stays_in_panel(position: Value, shift: int, panel: int) -> bool:
+    """Whether `position + shift` is known to lie in the same panel as `position`."""
+    product = position.made_by("mul")
+    factor = position.constant if position.constant is not None else (product and product.inputs[1].constant) or 1
+    return shift < math.gcd(factor, panel)
+
+
+def _runs(machine: MachineBuilder, buffer: Buffer, spots: Spots) -> Iterator[tuple[int, int]]:
+    """The start and the length of each stretch of elements that one access can move."""
+    offsets, held = spots.offsets, spots.layout.run(buffer.inner) if buffer.inner in spots.layout.dims else 1
+    longest = math.gcd(
+        held,
+        buffer.panel,
+        machine.job.target.vector_bytes // min(buffer.dtype.bytes, 4 if machine.job.target.serial else 8),
+    )
+    start = 0
+    while start < len(offsets):
+        *outer, first = offsets[start]
+        length = math.gcd(longest, first)
+        while list(offsets[start : start + length]) != [(*outer, first + step) for step in range(length)]:
+            length //= 2
+        yield start, length
+        start += length
+
+
+def _matrices(
+    machine: MachineBuilder, buffer: Buffer, place: Sequence[Value], spots: Spots
+) -> Iterator[tuple[int, int, bool, list[Value], Offsets]] | None:
+    """For elements that form 8x8 matrices, a pair in each lane: the start, count, transposition and address of each group."""
+    layout, offsets = spots.layout, spots.offsets
+    if (
+        buffer.dtype.bytes != 2
+        or len(buffer.dims) != 2
+        or set(layout.dims) != set(buffer.dims)
+        or buffer.panel % 8
+        or len(offsets) % 2
+    ):
+        return None
+    paired = int(offsets[0][0] == offsets[1][0])  # the axis of the buffer along which a lane holds neighbours
+    across, down = layout[buffer.dims[paired]], layout[buffer.dims[1 - paired]]
+    step = (1 - paired, paired)
+    if across[-2:] != (Digit(4, "lane", 1), Digit(2)) or down[-1:] != (Digit(8, "lane", 4),):
+        return None
+    if any(
+        second != (first[0] + step[0], first[1] + step[1]) or first[paired] % 2
+        for first, second in zip(offsets[::2], offsets[1::2])
+    ):
+        return None
+
+    def groups() -> Iterator[tuple[int, int, bool, list[Value], Offsets]]:
+        lane, corners = machine.lane, offsets[::2]
+        lane_parts = {
+            paired: machine.mul(machine.apply("urem", lane, 4), 2),
+            1 - paired: machine.apply("udiv", lane, 4),
+        }
+        count = math.gcd(len(corners), 4)
+        # Each lane gives the address of one row: lanes 0 to 7 those of the first matrix, and so on.
+        matrix = machine.digit(lane, 8, count)
+        for start in range(0, len(corners), count):
+            row = []
+            for axis in (0, 1):
+                position = machine.constant(0)
+                for number in range(1, count):
+                    distance = corners[start + number][axis] - corners[start][axis]
+                    position = machine.select(machine.apply("eq", matrix, number), distance, position)
+                row.append(machine.add(machine.sub(place[axis], lane_parts[axis]), position))
+            row[0] = machine.add(row[0], machine.apply("urem", lane, 8))
+            yield 2 * start, count, paired == 0, row, corners[start]
+
+    return groups()
+
+
+def _alignment(machine: MachineBuilder, buffer: Buffer, length: int) -> int:
+    return min(length * buffer.dtype.bytes, machine.job.target.vector_bytes)
+
+
+def lower_load(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> Value:
+    (stage, *place), buffer, spots = inputs, node.attrs["buffer"], node.attrs["spots"]
+    parts = []
+    if machine.job.target.load_matrix and (groups := _matrices(machine, buffer, place, spots)):
+        for _, count, transpose, row, corner in groups:
+            offset = machine.add(*address(machine, buffer, stage, row, corner))
+            parts += machine.instruction(LoadMatrix(count, transpose), [offset], [Vector(buffer.dtype, 2 * count)])
+    else:
+        for start, length in _runs(machine, buffer, spots):
+            (offset, shift), type = (
+                address(machine, buffer, stage, place, spots.offsets[start]),
+                Vector(buffer.dtype, length),
+            )
+            if "rank" in node.attrs:
+                parts += machine.instruction(
+                    LoadFromCluster(), [machine.add(offset, shift), node.attrs["rank"]], [type]
+                )
+            else:
+                parts.append(
+                    machine.emit("load_shared", [offset], type, shift=shift, align=_alignment(machine, buffer, length))
+                )
+    return machine.build([element for part in parts for element in machine.elements(part)])
+
+
+def store(
+    machine: MachineBuilder, buffer: Buffer, value: Value, stage: Value, place: Sequence[Value], spots: Spots
+) -> None:
+    elements = machine.elements(value)
+    if machine.job.target.tma and (groups := _matrices(machine, buffer, place, spots)):
+        for start, count, transpose, row, corner in groups:
+            offset = machine.add(*address(machine, buffer, stage, row, corner))
+            machine.instruction(
+                StoreMatrix(count, transpose), [machine.build(elements[start : start + 2 * count]), offset]
+            )
+        return
+    for start, length in _runs(machine, buffer, spots):
+        offset, shift = address(machine, buffer, stage, place, spots.offsets[start])
+        part = machine.build(elements[start : start + length])
+        machine.node("store_shared", [part, offset], shift=shift, align=_alignment(machine, buffer, length))
+
+
+def lower_copy(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> None:
+    (stage, row, column, *coordinates), offsets = inputs, node.attrs["spots"].offsets
+    destination = machine.add(*address(machine, node.attrs["buffer"], stage, [row, column], offsets[0]))
+    source = locate(machine, node, coordinates, len(offsets))
+    record = CopyAsync(machine.tensor(node.attrs["access"].tensor))
+    machine.instruction(record, [destination, machine.add(source.offset, source.shift), source.inside])

@@ -1,0 +1,89 @@
+"""Reads and writes of tensors: offsets and range checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from wavegen.ir import Node, Value, Vector, i32, i64
+from wavegen.simplify.access import Access
+
+from .machine import MachineBuilder
+
+
+@dataclass(frozen=True)
+class Address:
+    offset: Value
+    shift: int
+    inside: Value  # along every axis but the one that `row` covers
+    row: Callable[[int], Value] | None  # whether an element of the vector is in range, where that differs among them
+
+
+def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], length: int) -> Address:
+    access: Access = node.attrs["access"]
+    signature = machine.job.tensors[access.tensor]
+    dtype = i64 if signature.wide else i32
+
+    def in_range(number: int, extra: int = 0) -> Value:
+        axis, coordinate, shift = access.axes[number], coordinates[number], node.attrs["shifts"][number] + extra
+        size = machine.size(axis.dim)
+        if axis.plain:  # so that the comparison takes an immediate
+            return machine.apply("lt", shift, machine.sub(size, coordinate))
+        common = i64 if i64 in (size.dtype, coordinate.dtype) else i32
+        return machine.apply("ult", machine.cast(machine.add(coordinate, shift), common), machine.cast(size, common))
+
+    offset, unit, shifts = machine.constant(0, dtype), signature.unit_axis, node.attrs["shifts"]
+    for number, coordinate in enumerate(coordinates):
+        offset = machine.mad(machine.cast(coordinate, dtype), machine.stride(access.tensor, number), offset)
+    for number, shift in enumerate(shifts):
+        if number != unit:
+            offset = machine.mad(machine.stride(access.tensor, number), shift, offset)
+    checked = [number for number, axis in enumerate(access.axes) if axis.checked]
+    ragged = length > 1 and not access.whole_vectors and unit in checked
+    inside = machine.all([in_range(number) for number in checked if not (ragged and number == unit)])
+    row = (lambda element: in_range(unit, element)) if ragged and unit is not None else None
+    return Address(offset, 0 if unit is None else shifts[unit], inside, row)
+
+
+def _access(
+    machine: MachineBuilder,
+    node: Node,
+    coordinates: Sequence[Value],
+    type: Vector,
+    valid: Value,
+    value: Sequence[Value],
+) -> list[Value]:
+    access, length = node.attrs["access"], type.length
+    address = locate(machine, node, coordinates, length)
+    align = type.dtype.bytes * (length if access.whole_vectors else 1)
+
+    def move(predicate: Value) -> list[Value]:
+        inputs = [*value, address.offset, *([] if predicate.constant else [predicate])]
+        attrs = {"tensor": machine.tensor(access.tensor), "shift": address.shift, "align": align}
+        return machine.node("store" if value else "load", inputs, [] if value else [type], **attrs).results
+
+    if address.row is None and valid.length == 1:
+        return move(machine.apply("and", address.inside, valid))
+
+    def move_some() -> list[Value]:
+        conditions = [
+            machine.build([address.inside] * length),
+            valid if valid.length > 1 else machine.build([valid] * length),
+        ]
+        if address.row:
+            conditions.append(machine.build([address.row(element) for element in range(length)]))
+        return move(machine.all(conditions))
+
+    if address.row is None or valid.length > 1:
+        return move_some()
+    whole = machine.all([address.inside, valid, address.row(0), address.row(length - 1)])
+    return machine.branch(whole, lambda: move(machine.all([])), move_some)
+
+
+def lower_read(machine: MachineBuilder, node: Node, coordinates: Sequence[Value]) -> list[Value]:
+    return _access(machine, node, coordinates, Vector(node.result.dtype, node.result.length), machine.all([]), [])
+
+
+def lower_write(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    value, valid, *coordinates = inputs
+    return _access(machine, node, coordinates, Vector(value.dtype, value.length), valid, [value])

@@ -1,0 +1,88 @@
+"""Tiles that TMA moves: into a ring's stages, and out of a wave's staging buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from wavegen.ir import Node, TensorMap, Value, i32
+from wavegen.layout.buffer import Buffer
+from wavegen.schedule.tma import mapped_axes
+from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
+
+from .machine import MachineBuilder
+from .shared import store
+
+_TALLEST_BOX = 256
+_FAR = 1 << 30  # outside every tensor that has a map
+
+
+def _box_rows(buffer: Buffer, shared_by: int) -> int:
+    """Each box starts a new period of the swizzle. Workgroups that share a load take turns at the boxes."""
+    tallest = min(
+        _TALLEST_BOX, buffer.rows // shared_by if buffer.extents[-1] // buffer.panel % shared_by else buffer.rows
+    )
+    return max(
+        rows
+        for rows in range(8, tallest + 1, 8)
+        if buffer.rows % rows == 0 and _box_count(buffer, rows) % shared_by == 0
+    )
+
+
+def _box_count(buffer: Buffer, rows: int) -> int:
+    return buffer.extents[-1] // buffer.panel * (buffer.rows // rows)
+
+
+def tensor_map(machine: MachineBuilder, node: Node) -> tuple[int, TensorMap]:
+    access, buffer = node.attrs["access"], node.attrs["buffer"]
+    axes = mapped_axes(access, machine.job)
+    assert axes is not None
+    sides = {buffer.inner: buffer.panel, buffer.dims[0]: _box_rows(buffer, node.attrs.get("shared_by", 1))}
+    box = tuple(sides.get(access.axes[axis].walk, 1) for axis in axes)
+    description = TensorMap(machine.tensor(access.tensor), axes, box, buffer.swizzle)
+    return machine.tensor_map(description), description
+
+
+def _coordinates(
+    machine: MachineBuilder, node: Node, axes: Sequence[int], bases: Sequence[Value], steps: dict[str, Value]
+) -> list[Value]:
+    coordinates = []
+    for number in axes:
+        axis, base = node.attrs["access"].axes[number], bases[number]
+        base = base if axis.plain else machine.cast(machine.clamp(base, -_FAR, _FAR), i32)
+        coordinates.append(machine.add(base, steps.get(axis.walk, 0)))
+    return coordinates
+
+
+def lower_fill(machine: MachineBuilder, node: Node, inputs: Sequence[Value], barrier: Value) -> None:
+    (stage, *bases), buffer, shared_by = inputs, node.attrs["buffer"], node.attrs["shared_by"]
+    number, description = tensor_map(machine, node)
+    rows = _box_rows(buffer, shared_by)
+    rank = machine.apply("urem", machine.emit("workgroup_id", [], stage.type), shared_by)
+    for first in range(0, _box_count(buffer, rows), shared_by):
+        box, stack = machine.add(rank, first), buffer.rows // rows
+        steps = {
+            buffer.dims[0]: machine.mul(machine.apply("urem", box, stack), rows),
+            buffer.inner: machine.mul(machine.apply("udiv", box, stack), buffer.panel),
+        }
+        destination = machine.mad(
+            stage, buffer.stage_bytes, machine.mad(box, rows * buffer.row_bytes, machine.start_of(buffer))
+        )
+        record = TmaLoad(number, multicast=(1 << shared_by) - 1 if shared_by > 1 else 0)
+        machine.instruction(
+            record, [destination, barrier, *_coordinates(machine, node, description.axes, bases, steps)]
+        )
+
+
+def lower_staged_write(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> None:
+    (value, row, column, *corner), buffer, block = inputs, node.attrs["buffer"], node.attrs["number"]
+    depth = machine.job.write_stages
+    if block == 0 or block >= depth:
+        machine.instruction(TmaStoreWait(depth - 1 if block else 0))
+        machine.instruction(WaveSync())
+    stage = machine.mad(machine.wave, depth, block % depth)
+    store(machine, buffer, value, stage, [row, column], node.attrs["spots"])
+    machine.instruction(ProxyFence())
+    machine.instruction(WaveSync())
+    number, description = tensor_map(machine, node)
+    source = machine.mad(stage, buffer.stage_bytes, machine.start_of(buffer))
+    machine.instruction(TmaStore(number), [source, *_coordinates(machine, node, description.axes, corner, {})])

@@ -1,0 +1,218 @@
+"""The walk over an expanded graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from wavegen.ir import Block, Graph, Interface, Node, Program, ScalarSlot, Value
+from wavegen.ir.rewrite import Walker
+from wavegen.job import Job
+from wavegen.schedule.pressure import WARPGROUP, producer_waves, register_split
+from wavegen.targets import instructions as hardware
+
+from . import shared, tensors, tma
+from .machine import MachineBuilder
+from .matrix import lower_mma
+from .reduce import lower_reduce
+from .rings import Rings, cursors_in
+
+_CONSUMER_BARRIER = 1
+_FIRST_TURN_BARRIER = 2
+
+# Ops that are one instruction, made from the node's attributes.
+_INSTRUCTIONS = {
+    "mma_fence": hardware.WgmmaFence,
+    "mma_commit": hardware.WgmmaCommit,
+    "mma_wait": hardware.WgmmaWait,
+    "pin": hardware.Pin,
+    "copy_commit": hardware.CopyCommit,
+    "copy_wait": hardware.CopyWait,
+    "proxy_fence": hardware.ProxyFence,
+    "cluster_barrier": hardware.ClusterSync,
+}
+
+
+def lower_to_machine(graph: Graph, job: Job) -> Program:
+    lowerer = _Lowerer(graph, job)
+    lowered, machine, attrs = lowerer.run(graph, "machine"), lowerer.builder, graph.attrs
+    waves = job.waves + (producer_waves(job) if attrs.get("producer") else 0)
+    interface = Interface(
+        tuple(machine.tensors), tuple(machine.scalars), tuple(machine.maps), waves * job.target.lanes,
+        attrs["shared_bytes"], attrs["grid"], attrs["cluster"] * attrs.get("splits", 1), attrs["persistent"],
+    )  # fmt: skip
+    return Program(lowered, interface)
+
+
+class _Lowerer(Walker[Value]):
+    builder: MachineBuilder
+
+    def __init__(self, graph: Graph, job: Job) -> None:
+        super().__init__()
+        self.job, self.graph, self.builder = job, graph, MachineBuilder(job, graph)
+        self.rings = Rings(self.builder, graph)
+
+    def default(self, node: Node) -> Value | list[Value]:
+        inputs, types = self.all(node.inputs), [result.type for result in node.results]
+        if node.op in _INSTRUCTIONS:
+            return self.builder.instruction(_INSTRUCTIONS[node.op](**node.attrs), inputs, types)
+        if not types:
+            return self.builder.node(node.op, inputs, **node.attrs).results
+        return self.builder.emit(node.op, inputs, types[0], **node.attrs)
+
+    def on_argument(self, node: Node) -> Value:
+        return self.builder.scalar(ScalarSlot("value", node.attrs["name"], node.result.dtype))
+
+    def on_size(self, node: Node) -> Value:
+        return self.builder.size(node.attrs["dim"])
+
+    def on_lane(self, node: Node) -> Value:
+        return self.builder.lane
+
+    def on_wave(self, node: Node) -> Value:
+        return self.builder.wave
+
+    def on_gather(self, node: Node) -> Value:
+        sources = self.all(node.inputs)
+        return self.builder.build(
+            [self.builder.extract(sources[source], index) for source, index in node.attrs["picks"]]
+        )
+
+    def on_reduce(self, node: Node) -> Value:
+        return lower_reduce(self.builder, node, self.all(node.inputs))
+
+    def on_mma(self, node: Node) -> list[Value]:
+        return lower_mma(self.builder, node, self.all(node.inputs))
+
+    # Memory.
+
+    def on_read(self, node: Node) -> list[Value]:
+        return tensors.lower_read(self.builder, node, self.all(node.inputs))
+
+    def on_write(self, node: Node) -> list[Value]:
+        return tensors.lower_write(self.builder, node, self.all(node.inputs))
+
+    def on_load(self, node: Node) -> Value:
+        return shared.lower_load(self.builder, node, self.all(node.inputs))
+
+    def on_store(self, node: Node) -> None:
+        value, stage, *place = self.all(node.inputs)
+        shared.store(self.builder, node.attrs["buffer"], value, stage, place, node.attrs["spots"])
+
+    def on_copy(self, node: Node) -> None:
+        shared.lower_copy(self.builder, node, self.all(node.inputs))
+
+    def on_fill(self, node: Node) -> None:
+        inputs = self.all(node.inputs)
+        tma.lower_fill(self.builder, node, inputs, self.rings.full(node.attrs["ring"], inputs[0]))
+
+    def on_staged_write(self, node: Node) -> None:
+        tma.lower_staged_write(self.builder, node, self.all(node.inputs))
+
+    # Synchronisation.
+
+    def on_acquire(self, node: Node) -> Value:
+        return self.rings.acquire(node)
+
+    def on_wait(self, node: Node) -> Value:
+        return self.rings.wait(node)
+
+    def on_release(self, node: Node) -> None:
+        self.rings.release(node, self[node.inputs[0]])
+
+    def on_barrier(self, node: Node) -> None:
+        if self.graph.attrs.get("producer"):
+            self.builder.instruction(hardware.NamedBarrier(self.job.waves * self.job.target.lanes), [_CONSUMER_BARRIER])
+        else:
+            self.builder.node("barrier")
+
+    def _turn(self, *, wait: bool) -> None:
+        """Each warpgroup waits at a barrier of its own, at which the one before it arrives."""
+        machine = self.builder
+        group = machine.apply("udiv", machine.wave, WARPGROUP)
+        whose = group if wait else machine.apply("urem", machine.add(group, 1), self.job.waves // WARPGROUP)
+        record = hardware.NamedBarrier(2 * WARPGROUP * self.job.target.lanes, wait)
+        machine.instruction(record, [machine.add(whose, _FIRST_TURN_BARRIER)])
+
+    def on_take_turn(self, node: Node) -> None:
+        self._turn(wait=True)
+
+    def on_pass_turn(self, node: Node) -> None:
+        self._turn(wait=False)
+
+    # Control. Loops and branches carry the cursors that they move, so these survive outer loops.
+
+    def _threaded(self, node: Node, block: Block, *arguments: Value) -> list[Value]:
+        cursors, count = cursors_in(node), len(block.arguments)
+        self.rings.cursors.update(zip(cursors, arguments[count:]))
+        return [*self.inline(block, arguments[:count]), *(self.rings.cursors[cursor] for cursor in cursors)]
+
+    def _cursors(self, node: Node) -> list[Value]:
+        return [self.rings.cursors[cursor] for cursor in cursors_in(node)]
+
+    def _unthreaded(self, node: Node, results: Sequence[Value]) -> list[Value]:
+        self.rings.cursors.update(zip(cursors_in(node), results[len(node.results) :]))
+        return list(results[: len(node.results)])
+
+    def on_for(self, node: Node) -> list[Value]:
+        start, stop, step, *initial = self.all(node.inputs)
+        body = partial(self._threaded, node, node.blocks[0])
+        return self._unthreaded(node, self.builder.loop(start, stop, step, [*initial, *self._cursors(node)], body))
+
+    def on_if(self, node: Node) -> list[Value]:
+        then, otherwise = (partial(self._threaded, node, block, *self._cursors(node)) for block in node.blocks)
+        return self._unthreaded(node, self.builder.branch(self[node.inputs[0]], then, otherwise))
+
+    def emit_body(self, body: Block) -> None:
+        if self.graph.attrs.get("producer"):
+            self.inline(body)
+        else:
+            self._consume(body)
+
+    def _consume(self, block: Block) -> None:
+        machine, attrs = self.builder, self.graph.attrs
+        if attrs.get("turns"):
+            machine.branch(
+                machine.apply("le", self.job.waves - WARPGROUP, machine.wave), lambda: self._turn(wait=False)
+            )
+        self.inline(block)
+        if attrs.get("turns"):  # the last turn passed on is still to be taken
+            machine.branch(machine.apply("lt", machine.wave, WARPGROUP), lambda: self._turn(wait=True))
+        if attrs.get("staged_writes"):
+            machine.instruction(hardware.TmaStoreWait(0))
+
+    def on_roles(self, node: Node) -> None:
+        """The producer's waves come last, and only the first of them works."""
+        machine, job, (producer, consumers) = self.builder, self.job, node.blocks
+        is_worker, clustered = machine.apply("eq", machine.wave, job.waves), self.graph.attrs["cluster"] > 1
+        few, many = register_split(job)
+
+        def prepare() -> None:
+            for inner in node.walk():
+                if inner.op in ("fill", "staged_write"):
+                    tma.tensor_map(machine, inner)
+            for number in range(len(machine.maps)):
+                machine.instruction(hardware.PrefetchMap(number))
+            self.rings.initialise()
+
+        def idle() -> None:
+            for inner in producer.nodes:
+                if inner.op == "cluster_barrier":
+                    self.visit(inner)
+
+        def play(is_producer: bool) -> None:
+            if producer_waves(job) == WARPGROUP:
+                machine.instruction(hardware.SetRegisters(few if is_producer else many, more=not is_producer))
+            if is_producer:
+                machine.branch(is_worker, lambda: self.inline(producer), idle)
+            else:
+                self._consume(consumers)
+            if clustered:  # a workgroup must outlive the other's arrivals at its barriers
+                machine.instruction(hardware.ClusterSync())
+
+        machine.branch(is_worker, prepare)
+        if clustered:
+            machine.instruction(hardware.ClusterSync())
+        else:
+            machine.node("barrier")
+        machine.branch(machine.apply("le", job.waves, machine.wave), partial(play, True), partial(play, False))

@@ -1,0 +1,74 @@
+"""The compiler's stages, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .expansion import expand
+from .ir import Graph, Program
+from .ir.source import Schedule, Signature, Traced
+from .ir.verifier import verify
+from .job import Job
+from .layout.conversion import route_through_shared
+from .layout.inference import assign_layouts
+from .lowering import lower_to_machine
+from .lowering.allocation import allocate_shared
+from .lowering.hazards import insert_barriers
+from .schedule.fit import fit, resolved_schedule
+from .schedule.fma import widen_fma_operands
+from .schedule.interior import branch_around_masks
+from .schedule.lane_sums import keep_sums_per_lane
+from .schedule.order import order_tiles
+from .schedule.pipelining import pipeline_mmas
+from .schedule.roles import split_roles
+from .schedule.serial import walk_serially
+from .schedule.split import split_loop
+from .schedule.staging import stage_operands
+from .schedule.writes import stage_writes
+from .simplify.accumulators import fuse_accumulators
+from .simplify.division import lower_division
+from .simplify.explicit import make_explicit
+from .simplify.hoist import hoist_invariants
+from .simplify.softmax import simplify_exponentials
+from .targets import Target
+
+
+@dataclass(frozen=True)
+class Stages:
+    schedule: Schedule
+    scheduled: Graph
+    expanded: Graph
+    program: Program
+
+
+def lower(traced: Traced, signature: Signature, schedule: Schedule, target: Target) -> Stages:
+    verify(traced.graph)
+    job, scheduled = fit(traced, signature, schedule, target, _schedule_tiles)
+    expanded = verify(expand(verify(scheduled), job))
+    program = lower_to_machine(expanded, job)
+    verify(program.graph)
+    return Stages(resolved_schedule(job, scheduled), scheduled, expanded, program)
+
+
+def _schedule_tiles(job: Job) -> Graph:
+    graph = hoist_invariants(job.traced.graph, job)
+    graph = make_explicit(graph, job)
+    graph = fuse_accumulators(graph)
+    graph = simplify_exponentials(graph)
+    graph = lower_division(graph)
+    graph = widen_fma_operands(graph, job)
+    if job.target.serial:
+        graph = walk_serially(graph, job)
+    else:
+        graph = split_loop(graph, job)
+        graph = stage_operands(graph, job)
+        graph = assign_layouts(graph, job)
+        graph = keep_sums_per_lane(graph, job)
+        graph = route_through_shared(graph)
+        graph = stage_writes(graph, job)
+    graph = order_tiles(graph, job)
+    graph = split_roles(graph)
+    graph = pipeline_mmas(graph, job)
+    graph = branch_around_masks(graph, job)
+    graph = allocate_shared(graph)
+    return graph if job.target.serial else insert_barriers(graph)

@@ -1,0 +1,45 @@
+"""An MMA that no matrix instruction covers: a loop of FMAs over operands in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from wavegen.ir import Graph, Node, Value
+from wavegen.ir.builder import TileBuilder
+from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
+from wavegen.layout.buffer import Buffer
+from wavegen.layout.mma_plan import is_matrix_product
+
+_UNROLL = 4
+
+
+def widen_fma_operands(graph: Graph, job: Job) -> Graph:
+    """Cast such an MMA's operands to the dtype of its result, once for each element."""
+
+    class Widener(Rewriter):
+        def on_mma(self, node: Node) -> Value | list[Value]:
+            if is_matrix_product(node, job.target):
+                return self.default(node)
+            factors = [self.builder.cast(self[factor], node.result.dtype) for factor in node.inputs[:2]]
+            return self.builder.emit("mma", [*factors, *self.all(node.inputs[2:])], node.result.type, **node.attrs)
+
+    return Widener().run(graph)
+
+
+def contract(
+    builder: TileBuilder, buffers: Sequence[Buffer], dim: str, accumulator: Value,
+    load: Callable[[Buffer, Value, int], Value],
+) -> Value:  # fmt: skip
+    """`load(buffer, position, shift)` gives an operand's slice at `position + shift` along the contracted dim."""
+    depth = buffers[0].extents[buffers[0].dims.index(dim)]
+    unroll = math.gcd(depth, _UNROLL)
+
+    def step(number: Value, total: Value) -> list[Value]:
+        for shift in range(unroll):
+            a, b = (load(buffer, builder.mul(number, unroll), shift) for buffer in buffers)
+            total = builder.apply("fma", a, b, total) if total.dtype.is_float else builder.mad(a, b, total)
+        return [total]
+
+    return builder.loop(0, depth // unroll, 1, [accumulator], step)[0]

@@ -1,0 +1,153 @@
+"""Which workgroup takes which tile of the grid, and when."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from wavegen.ir import Block, Graph, Node, ScheduleError, Tile, Value, i32
+from wavegen.ir.analysis import tainted
+from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
+
+_BAND_ROWS = 2048  # elements; a band's operands then stay in the L2 cache while its tiles are walked
+
+
+def order_tiles(graph: Graph, job: Job) -> Graph:
+    return _Orderer(graph, job).run(graph)
+
+
+class _Orderer(Rewriter):
+    def __init__(self, graph: Graph, job: Job) -> None:
+        super().__init__()
+        self.job, self.nodes, traced = job, list(graph.walk()), job.traced
+        self.varying = {dim: tainted(graph.body, _is_tile_of(dim)) for dim in traced.grid}
+        self.tiled = [dim for dim in traced.grid if dim not in traced.units]
+        self.splits = graph.attrs.get("splits", 1)
+        self.numbers: dict[str, Value] = {}
+
+        self.clustered, self.shared_fills = self._choose_cluster()
+        self.persistent = self._choose_persistence()
+        self.uneven, self.descending = self._find_uneven_dim()
+        # A workgroup that takes a long tile and then its short mirror image has the same work as any other.
+        self.mirrored = self.uneven if self.persistent else None
+        spans = {dim: job.extents[dim] * (2 if dim in (self.clustered, self.mirrored) else 1) for dim in traced.grid}
+        self.spans, self.cluster = spans, 2 if self.clustered else self.splits
+        banded = len(self.tiled) > 1 and not job.target.serial
+        self.band = (job.schedule.band or max(1, _BAND_ROWS // spans[self.tiled[-2]])) if banded else 1
+        self.attrs.update(
+            grid=tuple(spans.items()), cluster=2 if self.clustered else 1, persistent=self.persistent,
+            balance=self.uneven is not None, band=self.band,
+        )  # fmt: skip
+
+    def _varies(self, dim: str, values: Iterable[Value]) -> bool:
+        return not self.varying[dim].isdisjoint(values)
+
+    def _steers(self, dim: str) -> bool:
+        """Whether the tile's place along a dim decides how often something is loaded."""
+        loading = [node for node in self.nodes if node.blocks and any(inner.op == "fill" for inner in node.walk())]
+        return any(self._varies(dim, node.inputs[:3]) for node in loading)
+
+    def _choose_cluster(self) -> tuple[str | None, list[Node]]:
+        job, repeated = self.job, [inner for node in self.nodes if node.op == "for" for inner in node.walk()]
+        by_default = len(self.tiled) > 1 and job.waves >= 8
+        if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
+            return None, []
+        shared = {
+            dim: [node for node in repeated if node.op == "fill" and not self._varies(dim, node.inputs)]
+            for dim in self.tiled
+            if not self._steers(dim)
+        }
+        best = max(shared, key=lambda dim: sum(node.attrs["buffer"].tile_bytes for node in shared[dim]), default=None)
+        return (best, shared[best]) if best and shared[best] else (None, [])
+
+    def _choose_persistence(self) -> bool:
+        job = self.job
+        if job.schedule.persistent and self.splits > 1:
+            raise ScheduleError("persistent=True cannot be combined with splits")
+        if job.schedule.persistent is not None:
+            return job.schedule.persistent
+        # Fixed shares would be unfair where a batch's own length decides the work.
+        fair = not any(self._steers(dim) for dim in job.traced.grid if dim in job.traced.units)
+        return fair and job.waves >= 8 and self.splits == 1 and any(node.op == "fill" for node in self.nodes)
+
+    def _find_uneven_dim(self) -> tuple[str | None, bool]:
+        """A dim along which tiles have ever more (or ever fewer) steps, as under a causal range."""
+        for loop in (node for node in self.nodes if node.op == "for" and self.job.allows("balance")):
+            for dim in (dim for dim in self.tiled if dim != self.clustered):
+                moves_start, moves_stop = (self._varies(dim, [bound]) for bound in loop.inputs[:2])
+                if moves_start != moves_stop:
+                    return dim, moves_stop
+        return None, False
+
+    def _count(self, dim: str, span: int) -> Value:
+        size = self.builder.emit("size", [], Tile(self.job.traced.index_dtype), dim=dim)
+        return self.builder.cast(self.builder.ceil_div(size, span), i32)
+
+    def emit_body(self, body: Block) -> None:
+        builder = self.builder
+        counts = {dim: self._count(dim, span) for dim, span in self.spans.items()}
+        workgroup = builder.emit("workgroup_id", [], Tile(i32))
+        first = builder.apply("udiv", workgroup, self.cluster)
+
+        def work(piece: Value) -> None:
+            self.numbers = self._locate(piece, counts)
+            if self.clustered:
+                rank = builder.apply("urem", workgroup, 2)
+                self.numbers[self.clustered] = builder.mad(self.numbers[self.clustered], 2, rank)
+            if self.uneven:
+                self._longest_first(self.uneven, body)
+            else:
+                self.inline(body)
+
+        if not self.persistent:
+            return work(first)
+        total = builder.constant(1)
+        for count in counts.values():
+            total = builder.mul(total, count)
+        stride = builder.apply("udiv", builder.emit("workgroup_count", [], Tile(i32)), self.cluster)
+        builder.loop(first, total, stride, [], work, over="tiles")
+
+    def _locate(self, piece: Value, counts: dict[str, Value]) -> dict[str, Value]:
+        """Tiled dims run fastest, the last two of them in bands."""
+        builder, numbers = self.builder, {}
+        remaining = [*(dim for dim in counts if dim not in self.tiled), *self.tiled]
+        if self.band > 1:
+            columns, rows = remaining.pop(), remaining.pop()
+            plane = builder.mul(counts[rows], counts[columns])
+            within = builder.apply("urem", piece, plane) if remaining else piece
+            piece = builder.apply("udiv", piece, plane)
+            tallest = builder.apply("min", counts[rows], self.band)
+            top = builder.mul(builder.apply("udiv", within, builder.mul(tallest, counts[columns])), tallest)
+            height = builder.apply("min", builder.sub(counts[rows], top), tallest)
+            within = builder.sub(within, builder.mul(top, counts[columns]))
+            numbers[rows] = builder.add(top, builder.apply("urem", within, height))
+            numbers[columns] = builder.apply("udiv", within, height)
+        while remaining:
+            dim = remaining.pop()
+            numbers[dim] = builder.apply("urem", piece, counts[dim]) if remaining else piece
+            piece = builder.apply("udiv", piece, counts[dim])
+        return numbers
+
+    def _longest_first(self, dim: str, body: Block) -> None:
+        builder, low = self.builder, self.numbers[dim]
+        high = builder.sub(builder.sub(self._count(dim, self.job.extents[dim]), 1), low)
+        long, short = (high, low) if self.descending else (low, high)
+
+        def work(turn: Value) -> None:
+            self.numbers[dim] = builder.select(builder.apply("eq", turn, 0), long, short)
+            self.inline(body)
+
+        if self.mirrored:
+            builder.loop(0, builder.select(builder.apply("eq", low, high), 1, 2), 1, [], work, over="tiles")
+        else:
+            work(builder.constant(0))
+
+    def on_grid_tile(self, node: Node) -> Value:
+        return self.builder.cast(self.numbers[node.attrs["dim"]], node.result.dtype)
+
+    def on_fill(self, node: Node) -> None:
+        self.builder.node("fill", self.all(node.inputs), **node.attrs | {"shared_by": 1 + (node in self.shared_fills)})
+
+
+def _is_tile_of(dim: str) -> Callable[[Value], bool]:
+    return lambda value: (node := value.made_by("grid_tile")) is not None and node.attrs["dim"] == dim

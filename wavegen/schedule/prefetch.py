@@ -1,0 +1,78 @@
+"""Asynchronous copies, issued a few steps ahead by the waves that compute."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping
+
+from wavegen.ir import Node, Value, i32
+from wavegen.ir.analysis import backward_slice, carried_values, defined_in
+from wavegen.ir.opcodes import PURE
+from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
+from wavegen.layout.buffer import Buffer
+from wavegen.layout.coalesced import coalesced_layout
+
+
+def _address_slice(read: Node, loop: Node) -> list[Value]:
+    """What the loop computes to address a read."""
+    inside = defined_in(loop)
+    return [
+        value
+        for value in backward_slice(read.inputs, lambda node: not inside.isdisjoint(node.results))
+        if value in inside
+    ]
+
+
+def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
+    def is_known_early(node: Node) -> bool:
+        return node.op in PURE or (node.op == "read" and node.attrs["access"].tensor not in job.written)
+
+    if not (job.target.copy_async and job.stages > 1 and read.attrs["access"].whole_vectors and is_known_early(read)):
+        return False
+    return all(
+        is_known_early(value.node) if value.node else value not in carried_values(loop)
+        for value in _address_slice(read, loop)
+    )
+
+
+class Prefetcher:
+    def __init__(self, rewriter: Rewriter, loop: Node, buffers: dict[Node, Buffer], job: Job) -> None:
+        self.rewriter, self.builder, self.loop, self.buffers, self.job = rewriter, rewriter.builder, loop, buffers, job
+        self.first, self.stop = rewriter.all(loop.inputs[:2])
+
+    def start(self) -> None:
+        self.builder.node("barrier")  # an earlier run of this loop may still be reading
+        for ahead in range(self.job.stages - 1):
+            self._issue(self.builder.add(self.first, ahead))
+
+    def advance(self, index: Value, fenced: bool) -> Value:
+        """Wait for this step's stage, and refill the last step's, which the barrier shows to be free."""
+        self.builder.node("copy_wait", pending=self.job.stages - 2)
+        if fenced:
+            self.builder.node("proxy_fence")
+        self.builder.node("barrier")
+        self._issue(self.builder.add(index, self.job.stages - 1))
+        return self._stage(index)
+
+    def _stage(self, index: Value) -> Value:
+        return self.builder.cast(self.builder.apply("urem", self.builder.sub(index, self.first), self.job.stages), i32)
+
+    def _issue(self, index: Value) -> None:
+        self.builder.branch(self.builder.apply("lt", index, self.stop), lambda: self._copy(index))
+        self.builder.node("copy_commit")
+
+    def _copy(self, index: Value) -> None:
+        body, builder = self.loop.blocks[0], self.builder
+        images: MutableMapping[Value, Value] = ChainMap({body.arguments[0]: index}, self.rewriter.images)
+        needed = {value for read in self.buffers for value in _address_slice(read, self.loop)}
+        for node in body.nodes:
+            builder.location = node.location
+            if needed.intersection(node.results):
+                inputs = [images[value] for value in node.inputs]
+                images[node.result] = builder.emit(node.op, inputs, node.result.type, **node.attrs)
+            if node in self.buffers:
+                access, shape = node.attrs["access"], node.result.tile.shape
+                layout = coalesced_layout(shape, access.along, access.width, self.job.target.lanes, self.job.waves)
+                inputs = [self._stage(index), *(images[value] for value in node.inputs)]
+                builder.node("copy", inputs, access=access, buffer=self.buffers[node], layout=layout)

@@ -1,0 +1,60 @@
+"""How many registers a schedule needs, and how many it has."""
+
+from __future__ import annotations
+
+from wavegen.ir import Block, Graph, Value
+from wavegen.job import Job
+from wavegen.layout.layout import layout_of
+
+WARPGROUP = 4  # waves
+_LEAST_FOR_PRODUCER = 24
+
+
+def registers_at_launch(job: Job, waves: int) -> int:
+    """For each thread. The register file is split four ways, so waves count in fours."""
+    threads = -(-waves // WARPGROUP) * WARPGROUP * job.target.lanes
+    return min(256, job.target.registers // threads // 8 * 8)
+
+
+def producer_waves(job: Job) -> int:
+    """One would do, but only a whole warpgroup can hand its registers over."""
+    return WARPGROUP if job.waves in (8, 12, 16) else 1
+
+
+def register_split(job: Job, spare: int = _LEAST_FOR_PRODUCER) -> tuple[int, int]:
+    """Registers for each thread of a producer warpgroup, at least `spare`, and for each consumer."""
+    groups = job.waves // WARPGROUP
+    pool = registers_at_launch(job, job.waves + WARPGROUP) * (groups + 1)
+    consumer = (pool - spare) // groups // 8 * 8
+    return pool - consumer * groups, consumer
+
+
+def register_budget(graph: Graph, job: Job) -> int:
+    if not graph.attrs.get("producer"):
+        return registers_at_launch(job, job.waves)
+    return register_split(job)[1] if producer_waves(job) == WARPGROUP else registers_at_launch(job, job.waves + 1)
+
+
+def register_pressure(graph: Graph) -> int:
+    """The most registers that tiles hold between two nodes. Addresses and other scalars come on top."""
+    return _pressure(graph.body, set())
+
+
+def _registers(value: Value) -> int:
+    if not value.dims or value.dtype.kind == "bool" or value.made_by("constant", "iota", "broadcast"):
+        return 0
+    return -(-layout_of(value.tile).registers * value.dtype.bytes // 4)
+
+
+def _pressure(block: Block, after: set[Value]) -> int:
+    live, peak = after | set(block.results), 0
+    for node in reversed(block.nodes):
+        peak = max(peak, sum(map(_registers, live)))
+        live -= set(node.results)
+        inside = {value for inner in node.walk() if inner is not node for value in inner.results}
+        inside |= {value for inner in node.walk() for child in inner.blocks for value in child.arguments}
+        captured = {value for child in node.blocks for inner in child.nodes for value in inner.uses()} - inside
+        for child in node.blocks:
+            peak = max(peak, _pressure(child, live | captured if node.op == "for" else live))
+        live |= set(node.uses()) - inside
+    return peak

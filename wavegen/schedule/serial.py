@@ -1,0 +1,267 @@
+"""For a target with one lane: every tile becomes a loop nest over a window that fits the vector registers.
+
+Unrolling a whole tile would take seconds to compile and run slowly. Values that cross nests live in scratch
+buffers. Elementwise ops with one user, and those that cost less than a load, are computed inside their users' nests.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from wavegen.ir import Block, DType, Error, Graph, Node, Tile, Value
+from wavegen.ir.analysis import carried_values, initial_values
+from wavegen.ir.folding import identity
+from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
+from wavegen.layout.buffer import Buffer
+from wavegen.layout.layout import Digit, Layout
+
+from .fma import contract
+from .fusion import Fusion
+
+
+def walk_serially(graph: Graph, job: Job) -> Graph:
+    return _Serialiser(graph, job).run(graph)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The part of a tile that one pass of a nest works on."""
+
+    extents: dict[str, int]
+    offsets: dict[str, Value]
+    vector: tuple[str, int] | None  # the dim that vectors lie along, and their length
+
+    def tile(self, dtype: DType, dims: Sequence[str]) -> Tile:
+        fragment = [self.vector] if self.vector and self.vector[0] in dims else []
+        return Layout.of({dim: [Digit(self.extents[dim])] for dim in dims}, fragment).tile(dtype)
+
+    def renamed(self, names: dict[str, str]) -> _Window:
+        """Only the dims in `names` are kept."""
+        vector = (names[self.vector[0]], self.vector[1]) if self.vector and self.vector[0] in names else None
+        extents, offsets = ({new: values[old] for old, new in names.items()} for values in (self.extents, self.offsets))
+        return _Window(extents, offsets, vector)  # type: ignore[arg-type]
+
+
+class _Serialiser(Rewriter):
+    """Scalars have images as usual. A tile is either in `stored`, or is computed where it is used."""
+
+    def __init__(self, graph: Graph, job: Job) -> None:
+        super().__init__()
+        self.job, self.fusion, self.width = job, Fusion(graph, job), job.target.vector_bytes // 4
+        self.stored: dict[Value, Buffer] = {}
+        self.in_place: dict[Value, Buffer] = {}
+        self.numbers = itertools.count()
+
+    # Nests.
+
+    def _buffer(self, tile: Tile) -> Buffer:
+        inner = self.fusion.vector_dim(tile.dims)
+        # An MMA then finds the vectors of its successive steps next to each other.
+        panel = math.gcd(tile.shape[inner], 2 * self.width) if inner in self.fusion.mma_vector_dims else 0
+        return Buffer.holding(f"scratch{next(self.numbers)}", tile, inner, panel)
+
+    def _window(self, tile: Tile, across: Sequence[str | None], vectors: int = 2) -> _Window:
+        """A few vectors; or a square, to be transposed, if memory is contiguous along another dim."""
+        dim, shape = self.fusion.vector_dim(tile.dims), tile.shape
+        other = next((name for name in across if name != dim and name in shape), None)
+        extents = dict.fromkeys(shape, 1) | {dim: math.gcd(shape[dim], self.width * (1 if other else vectors))}
+        if other:
+            extents[other] = math.gcd(shape[other], self.width)
+        return _Window(extents, {}, (dim, math.gcd(extents[dim], self.width)))
+
+    def _nest(self, shape: dict[str, int], window: _Window, body: Callable[[_Window], object]) -> None:
+        """Call `body` for each window, with the first dim outermost."""
+        if not shape:
+            body(window)
+            return
+        (dim, extent), *rest = shape.items()
+
+        def step(number: Value) -> None:
+            offset = self.builder.mul(number, window.extents[dim])
+            self._nest(dict(rest), replace(window, offsets=window.offsets | {dim: offset}), body)
+
+        if extent == window.extents[dim]:
+            step(self.builder.constant(0))
+        else:
+            self.builder.loop(0, extent // window.extents[dim], 1, [], step)
+
+    def _ordered(self, tile: Tile, *, by_panels: bool) -> dict[str, int]:
+        dims = self.fusion.by_rank(tile.dims)[::-1]
+        if by_panels and dims and dims[-1] in self.fusion.mma_vector_dims:
+            dims.insert(0, dims.pop())
+        return {dim: tile.shape[dim] for dim in dims}
+
+    def _load(self, buffer: Buffer, dims: Sequence[str], window: _Window, **shifts: tuple[int, ...]) -> Value:
+        inputs = [self.builder.constant(0), *(window.offsets[dim] for dim in buffer.dims)]
+        return self.builder.emit("load", inputs, window.tile(buffer.dtype, dims), buffer=buffer, **shifts)
+
+    def _put(self, value: Value, buffer: Buffer, window: _Window) -> None:
+        offsets = [window.offsets[dim] for dim in buffer.dims]
+        self.builder.node("store", [value, self.builder.constant(0), *offsets], buffer=buffer)
+
+    def _bases(self, node: Node, bases: Sequence[Value], window: _Window) -> Iterator[Value]:
+        for axis, base in zip(node.attrs["access"].axes, bases):
+            yield (
+                self.builder.add(base, self.builder.cast(window.offsets[axis.walk], base.dtype)) if axis.walk else base
+            )
+
+    def _evaluate(self, value: Value, window: _Window) -> Value:
+        builder, node = self.builder, value.node
+        if not value.dims:
+            return self[value]
+        if value in self.stored:
+            return self._load(self.stored[value], value.dims, window)
+        assert node is not None
+        if node.op == "rename":
+            old = {new: old for old, new in node.attrs["names"]}
+            window_before = window.renamed({dim: old.get(dim, dim) for dim in value.dims})
+            inputs = [self._evaluate(node.inputs[0], window_before)]
+        else:
+            inputs = [self._evaluate(source, window) for source in node.inputs]
+        if node.op == "read":
+            inputs = list(self._bases(node, inputs, window))
+        if node.op == "before":
+            inputs = [builder.sub(inputs[0], window.offsets[node.attrs["dim"]])]
+        builder.location = node.location
+        result = builder.emit(node.op, inputs, window.tile(value.dtype, value.dims), **node.attrs)
+        return builder.add(result, window.offsets[node.attrs["dim"]]) if node.op == "iota" else result
+
+    def _materialise(self, value: Value, buffer: Buffer) -> Buffer:
+        across = self.fusion.contiguous_dims(value)
+        self._nest(
+            self._ordered(value.tile, by_panels=not across), self._window(value.tile, across),
+            lambda window: self._put(self._evaluate(value, window), buffer, window),
+        )  # fmt: skip
+        return buffer
+
+    def _produce(
+        self, result: Value, shape: dict[str, int], window: _Window, compute: Callable[[_Window], Value]
+    ) -> list[Value]:
+        if not result.dims:
+            return [compute(window)]
+        buffer = self.in_place.get(result) or self._buffer(result.tile)
+        self._nest(shape, window, lambda window: self._put(compute(window), buffer, window))
+        self.stored[result] = buffer
+        return []
+
+    # Nodes.
+
+    def default(self, node: Node) -> list[Value]:
+        if not any(result.dims for result in node.results):
+            return super().default(node)
+        if node.result not in self.fusion.inlined:
+            self.stored[node.result] = self._materialise(node.result, self._buffer(node.result.tile))
+        return []
+
+    def on_print(self, node: Node) -> None:
+        raise Error("wg.print works only under `with wg.simulate(target):`", node.location)
+
+    def on_write(self, node: Node) -> list[Value]:
+        tile = node.inputs[0].tile
+        if not tile.dims:
+            return super().default(node)
+
+        def write(window: _Window) -> None:
+            value, valid, *bases = (self._evaluate(source, window) for source in node.inputs)
+            self.builder.location = node.location
+            self.builder.node("write", [value, valid, *self._bases(node, bases, window)], **node.attrs)
+
+        across = [node.attrs["access"].along, *self.fusion.contiguous_dims(node.inputs[0])]
+        self._nest(self._ordered(tile, by_panels=False), self._window(tile, across), write)
+        return []
+
+    def on_reduce(self, node: Node) -> list[Value]:
+        builder, source, kind, dim = self.builder, node.inputs[0], node.attrs["kind"], node.attrs["dim"]
+
+        def compute(window: _Window) -> Value:
+            def step(number: Value, total: Value) -> list[Value]:
+                offsets = window.offsets | {dim: builder.mul(number, window.extents[dim])}
+                return [builder.apply(kind, total, self._evaluate(source, replace(window, offsets=offsets)))]
+
+            nothing = builder.constant(identity(kind, source.dtype), window.tile(source.dtype, source.dims))
+            parts = builder.loop(0, source.tile.shape[dim] // window.extents[dim], 1, [nothing], step)
+            init = [self._evaluate(value, window) for value in node.inputs[1:]]
+            return builder.emit("reduce", [*parts, *init], window.tile(source.dtype, node.result.dims), **node.attrs)
+
+        window = self._window(source.tile, self.fusion.contiguous_dims(source), vectors=4)
+        return self._produce(node.result, self._ordered(node.result.tile, by_panels=True), window, compute)
+
+    def on_mma(self, node: Node) -> list[Value]:
+        result, dim = node.result, node.attrs["dim"]
+        buffers = [self.stored[factor] for factor in node.inputs[:2]]
+        window, shape = _Window({}, {}, None), self._ordered(result.tile, by_panels=True)
+        if result.dims:
+            window = self._window(result.tile, [])
+            vector_dim = self.fusion.vector_dim(result.dims)
+            for rows in [name for name in shape if name != vector_dim][-1:]:
+                # As many accumulators as leave room for two vectors of one operand and one of the other.
+                most = 8 if self.width == 16 else 6
+                window.extents[rows] = max(count for count in range(1, most + 1) if shape[rows] % count == 0)
+
+        def compute(window: _Window) -> Value:
+            def load(buffer: Buffer, position: Value, shift: int) -> Value:
+                here = replace(window, offsets=window.offsets | {dim: position})
+                shifts = tuple(shift if name == dim else 0 for name in buffer.dims)
+                return self._load(buffer, [name for name in buffer.dims if name != dim], here, shifts=shifts)
+
+            if len(node.inputs) > 2:
+                return contract(self.builder, buffers, dim, self._evaluate(node.inputs[2], window), load)
+            return contract(
+                self.builder, buffers, dim, self.builder.constant(0, window.tile(result.dtype, result.dims)), load
+            )
+
+        return self._produce(result, shape, window, compute)
+
+    # Control.
+
+    def _run(self, block: Block, homes: dict[int, Buffer]) -> list[Value]:
+        """Emit a block, leaving its tiles in their homes and returning its scalars."""
+        for node in block.nodes:
+            self.visit(node)
+        moves = {
+            place: block.results[place] for place in homes if self.stored.get(block.results[place]) != homes[place]
+        }
+        # One carried value may become another, so all are out of their homes before any is overwritten.
+        aside = {}
+        for value in moves.values():
+            if self.stored[value] in homes.values():
+                aside[value] = self._materialise(value, self._buffer(value.tile))
+        outer, self.stored = self.stored, self.stored | aside
+        for place, value in moves.items():
+            self._materialise(value, homes[place])
+        self.stored = outer
+        return [self[value] for value in block.results if not value.dims]
+
+    def _homes(self, node: Node) -> dict[int, Buffer]:
+        homes = {place: self._buffer(result.tile) for place, result in enumerate(node.results) if result.dims}
+        self.stored.update({node.results[place]: buffer for place, buffer in homes.items()})
+        return homes
+
+    def _bind_scalars(self, values: Sequence[Value], images: Sequence[Value]) -> None:
+        self.bind([value for value in values if not value.dims], images)
+
+    def on_if(self, node: Node) -> None:
+        homes, (then, otherwise) = self._homes(node), node.blocks
+        results = self.builder.branch(
+            self[node.inputs[0]], lambda: self._run(then, homes), lambda: self._run(otherwise, homes)
+        )
+        self._bind_scalars(node.results, results)
+
+    def on_for(self, node: Node) -> None:
+        homes, body, initial = self._homes(node), node.blocks[0], initial_values(node)
+        for place, buffer in homes.items():
+            carried = carried_values(node)[place]
+            self.stored[carried] = self._materialise(initial[place], buffer)
+            if self.fusion.updates_in_place(carried, body.results[place]):
+                self.in_place[body.results[place]] = buffer
+
+        def step(*scalars: Value) -> list[Value]:
+            self._bind_scalars(body.arguments, scalars)
+            return self._run(body, homes)
+
+        start, stop, stride, *scalars = self.all(value for value in node.inputs if not value.dims)
+        self._bind_scalars(node.results, self.builder.loop(start, stop, stride, scalars, step, **node.attrs))

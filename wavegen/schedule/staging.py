@@ -1,0 +1,163 @@
+"""Brings each MMA's operands to where its instruction wants them.
+
+An operand that is read straight from a tensor goes to shared memory by the best means that can take it: TMA into a
+ring, asynchronous copies a few steps ahead, or a plain read and store. A computed left operand stays in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
+from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
+from wavegen.layout.buffer import Buffer, Ring
+from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
+
+from .fma import contract
+from .prefetch import Prefetcher, can_prefetch
+from .tma import find_tma_reads
+
+
+def stage_operands(graph: Graph, job: Job) -> Graph:
+    return _Stager(graph, job).run(graph)
+
+
+def _operands(node: Node, plan: MmaPlan) -> tuple[Value, Value]:
+    a, b = node.inputs[:2]
+    return (a, b) if plan.rows in a.dims else (b, a)
+
+
+class _Stager(Rewriter):
+    def __init__(self, graph: Graph, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.plans: dict[Node, MmaPlan] = {}
+        self.readers: dict[Value, list[Node]] = defaultdict(list)  # of each value that goes to shared memory
+        for node in graph.walk():
+            if node.op == "mma":
+                self._plan(node)
+        self.by_tma = find_tma_reads(graph, [value for value in self.readers if self._feeds_atoms(value)], job)
+        self.buffers: dict[Value, Buffer] = {}
+        self.stages: dict[Value, Value] = {}
+        self.prefetched: set[Value] = set()
+        self.loop_depth = 0
+        self.ring_count = 0
+
+    def _plan(self, node: Node) -> None:
+        job, staged = self.job, node.inputs[:2]
+        if is_matrix_product(node, job.target):
+            orientation = orient(node, job.traced, job.tensors, job.extents, job.target)
+            self.plans[node] = plan = plan_mma(orientation, job.extents, job.waves, job.target, job.traced.grid)
+            left, right = _operands(node, plan)
+            staged = [left, right] if left.made_by("read") else [right]
+        for value in staged:
+            self.readers[value].append(node)
+
+    def _feeds_atoms(self, value: Value) -> bool:
+        return value.made_by("read") is not None and all(node in self.plans for node in self.readers[value])
+
+    def _buffer(self, value: Value, stages: int = 1) -> Buffer:
+        read, readers = value.made_by("read"), self.readers[value]
+        plans = [self.plans[node] for node in readers if node in self.plans]
+        depth = readers[0].attrs["dim"]
+        inner = (read and read.attrs["access"].along) or depth
+        name = f"{read.attrs['access'].tensor if read else 'operand'}{len(self.buffers)}"
+        if plans:
+            # An instruction that reads a transposed operand must start at the edge of a panel.
+            granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.asynchronous))
+            self.buffers[value] = Buffer.swizzled(name, value.tile, inner, granule, stages)
+        else:
+            inner = next((dim for dim in value.dims if dim != depth), depth)
+            self.buffers[value] = Buffer.holding(name, value.tile, inner)
+        return self.buffers[value]
+
+    def _store(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if value in self.readers and value not in self.by_tma and value not in self.prefetched:
+                self.stages[value] = self.builder.constant(0)
+                self.builder.node("store", [self[value], self.stages[value]], buffer=self._buffer(value))
+                if any(self.plans[node].atom.asynchronous for node in self.readers[value] if node in self.plans):
+                    self.builder.node("proxy_fence")
+
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
+        self.bind(block.arguments, arguments)
+        self._store(block.arguments)
+        # Reads that the same nodes use first and last share a ring.
+        groups: dict[tuple[Node, Node], list[Value]] = defaultdict(list)
+        for read in (node.result for node in block.nodes if node.op == "read" and node.result in self.by_tma):
+            users = [node for node in block.nodes if any(inner in self.readers[read] for inner in node.walk())]
+            groups[users[0], users[-1]].append(read)
+        rings: dict[Value, Ring] = {}
+        for node in block.nodes:
+            for (first, _), reads in groups.items():
+                if node is first:
+                    rings[reads[0]] = self._open_ring(reads)
+            self.visit(node)
+            self._store(node.results)
+            for (_, last), reads in groups.items():
+                if node is last:
+                    self.builder.node("release", [self.builder.constant(True, boolean)], ring=rings[reads[0]])
+        return self.all(block.results)
+
+    def _open_ring(self, reads: list[Value]) -> Ring:
+        builder = self.builder
+        ring = Ring(f"ring{self.ring_count}", self.job.stages if self.loop_depth else self.job.outer_stages)
+        self.ring_count += 1
+        free = builder.emit("acquire", [], Tile(i32), ring=ring)
+        for read in reads:
+            assert read.node is not None
+            builder.location = read.node.location
+            builder.node(
+                "fill", [free, *self.all(read.node.inputs)],
+                ring=ring, buffer=self._buffer(read, ring.stages), access=read.node.attrs["access"], shared_by=1,
+            )  # fmt: skip
+        self.stages.update(dict.fromkeys(reads, builder.emit("wait", [], Tile(i32), ring=ring)))
+        return ring
+
+    def on_for(self, node: Node) -> list[Value]:
+        reads = [
+            inner for inner in node.blocks[0].nodes
+            if inner.op == "read" and inner.result in self.readers and inner.result not in self.by_tma
+            if self._feeds_atoms(inner.result) and can_prefetch(inner, node, self.job)
+        ]  # fmt: skip
+        self.prefetched.update(read.result for read in reads)
+        prefetcher = Prefetcher(
+            self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job
+        )
+        fenced = any(self.plans[mma].atom.asynchronous for read in reads for mma in self.readers[read.result])
+
+        def step(index: Value, *carried: Value) -> list[Value]:
+            if reads:
+                self.stages.update(dict.fromkeys((read.result for read in reads), prefetcher.advance(index, fenced)))
+            return self.inline(node.blocks[0], [index, *carried])
+
+        if reads:
+            prefetcher.start()
+        start, stop, stride, *initial = self.all(node.inputs)
+        self.loop_depth += 1
+        results = self.builder.loop(start, stop, stride, initial, step, **node.attrs)
+        self.loop_depth -= 1
+        return results
+
+    def on_mma(self, node: Node) -> Value:
+        builder, accumulator = self.builder, self.all(node.inputs[2:])
+        if plan := self.plans.get(node):
+            left, right = _operands(node, plan)
+            in_registers = not left.made_by("read")
+            inputs = [self[left] if in_registers else self.stages[left], self.stages[right], *accumulator]
+            buffers = (None if in_registers else self.buffers[left], self.buffers[right])
+            return builder.emit("mma_chain", inputs, node.result.type, plan=plan, buffers=buffers)
+
+        dim, zero = node.attrs["dim"], builder.constant(0)
+
+        def load(buffer: Buffer, position: Value, shift: int) -> Value:
+            tile = Tile.shaped(buffer.dtype, {name: self.job.extents[name] for name in buffer.dims if name != dim})
+            offsets = [position if name == dim else zero for name in buffer.dims]
+            shifts = tuple(shift if name == dim else 0 for name in buffer.dims)
+            return builder.emit("load", [zero, *offsets], tile, buffer=buffer, shifts=shifts)
+
+        total = accumulator[0] if accumulator else builder.constant(0, node.result.type)
+        return contract(builder, [self.buffers[factor] for factor in node.inputs[:2]], dim, total, load)

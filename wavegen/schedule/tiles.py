@@ -1,0 +1,96 @@
+"""The tiles and the number of waves to try first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from wavegen.ir import Error, Node, ScheduleError
+from wavegen.ir.source import Schedule, TensorSignature, Traced
+from wavegen.layout.mma_plan import MMA_GRANULE, is_matrix_product, orient
+from wavegen.targets import Target
+
+from .pressure import WARPGROUP
+
+_ELEMENTS_PER_THREAD = 32
+_ACCUMULATORS_PER_THREAD = 192
+
+
+def matrix_products(traced: Traced, target: Target) -> list[Node]:
+    return [node for node in traced.graph.walk() if node.op == "mma" and is_matrix_product(node, target)]
+
+
+def matrix_dims(traced: Traced, target: Target) -> set[str]:
+    products = matrix_products(traced, target)
+    return {traced.root(dim) for node in products for operand in node.inputs[:2] for dim in operand.dims}
+
+
+def _round_up(number: int, granule: int) -> int:
+    return -(-number // granule) * granule
+
+
+def _padded(size: int, in_matrix: bool, target: Target) -> int:
+    """A size with enough factors of two for vectors, lanes and swizzles."""
+    power = 1 << (max(size, 1) - 1).bit_length()
+    if target.serial:
+        return min(power, _round_up(max(size, 1), 16))
+    if in_matrix:
+        return _round_up(max(size, 1), MMA_GRANULE if size <= MMA_GRANULE else max(32, power // 8))
+    return _round_up(max(size, 1), max(power // 8, min(power, 8)))
+
+
+def whole_sizes(traced: Traced, sizes: Mapping[str, int]) -> dict[str, int]:
+    """The compiled-in sizes, by the root of each family of renamed dims."""
+    found: dict[str, tuple[str, int]] = {}
+    for dim, size in sizes.items():
+        other, expected = found.setdefault(traced.root(dim), (dim, size))
+        if size != expected:
+            rename = next(
+                node for node in traced.graph.walk() if node.op == "rename" and dim in sum(node.attrs["names"], ())
+            )
+            raise Error(f"wg.rename ties {dim} to {other}, but their sizes are {size} and {expected}", rename.location)
+    return {root: size for root, (_, size) in found.items()}
+
+
+def first_extents(traced: Traced, sizes: Mapping[str, int], schedule: Schedule, target: Target) -> dict[str, int]:
+    """For root dims only."""
+    matrix = matrix_dims(traced, target)
+    extents = {dim: _padded(size, dim in matrix, target) for dim, size in sizes.items()}
+    for dim, tile in (*schedule.grid, *schedule.loop):
+        fitting = _round_up(tile, MMA_GRANULE)
+        if tile == 1 or dim in schedule.bound:
+            extents[dim] = tile
+            if dim in matrix and tile != fitting:
+                raise ScheduleError(
+                    f"the tile of {dim} is {tile}, but {target.name}'s matrix instructions need a multiple of"
+                    f" {MMA_GRANULE}; {fitting} would work"
+                )
+        else:
+            extents[dim] = fitting if dim in matrix else _padded(tile, False, target)
+    return extents
+
+
+def largest_tile(traced: Traced, extents: Mapping[str, int]) -> tuple[int, Node | None]:
+    """The number of its elements, and a node that makes it."""
+    tiles = (
+        (math.prod(extents[dim] for dim in value.dims), node) for node in traced.graph.walk() for value in node.results
+    )
+    return max(tiles, key=lambda tile: tile[0], default=(1, None))
+
+
+def choose_waves(
+    traced: Traced, tensors: Mapping[str, TensorSignature], extents: Mapping[str, int], target: Target
+) -> int:
+    if target.serial:
+        return 1
+    products = matrix_products(traced, target)
+    if not products:
+        elements, _ = largest_tile(traced, extents)
+        wanted = max(elements // (target.lanes * _ELEMENTS_PER_THREAD), min(4, elements // (target.lanes * 4)), 1)
+        return min(1 << (wanted - 1).bit_length(), target.max_waves // 2)
+    shapes = [orient(node, traced, tensors, extents, target) for node in products]
+    accumulators = sum(extents[shape.rows] * extents[shape.columns] for shape in shapes)
+    rows, atom = max(extents[shape.rows] for shape in shapes), target.atoms[0]
+    if atom.asynchronous and rows % atom.m == 0 and rows > atom.m:
+        return WARPGROUP * next((groups for groups in (2, 3) if rows // atom.m % groups == 0), 1)
+    return WARPGROUP * (1 if accumulators <= WARPGROUP * target.lanes * _ACCUMULATORS_PER_THREAD else 2)

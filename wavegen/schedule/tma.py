@@ -1,0 +1,52 @@
+"""Which accesses the tensor memory accelerator can make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from wavegen.ir import Block, Graph, Value, i32
+from wavegen.ir.analysis import tainted
+from wavegen.job import Job
+from wavegen.simplify.access import Access
+
+_MOST_AXES = 5
+
+
+def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
+    """The axes of a tensor map for this access, the contiguous one first, or None if no map can describe it."""
+    signature = job.tensors[access.tensor]
+    unit = signature.unit_axis
+    if not (job.target.tma and signature.aligned and job.traced.index_dtype == i32) or unit is None:
+        return None
+    # A box must start at a multiple of 16 bytes, which only a tile's own origin is known to be.
+    if access.along is None or not access.axes[unit].plain:
+        return None
+    if any(access.axes[axis].walk or access.axes[axis].checked for axis in signature.broadcast):
+        return None
+    others = [axis for axis in reversed(range(len(access.axes))) if axis != unit and axis not in signature.broadcast]
+    return (unit, *others) if len(others) < _MOST_AXES else None
+
+
+def find_tma_reads(graph: Graph, candidates: Iterable[Value], job: Job) -> set[Value]:
+    """The reads that a producer can issue, knowing only scalars that no consumer computes."""
+    if not job.allows("producer") or job.waves >= job.target.max_waves:
+        return set()
+
+    def needs_consumers(value: Value) -> bool:
+        read = value.made_by("read")
+        return bool(value.dims) or (read is not None and read.attrs["access"].tensor in job.written)
+
+    unknown, wanted, found = tainted(graph.body, needs_consumers), set(candidates), set()
+
+    def search(block: Block) -> None:
+        for node in block.nodes:
+            if node.blocks and unknown.isdisjoint(node.inputs[:3]):
+                for child in node.blocks:
+                    search(child)
+            elif node.op == "read" and node.result in wanted and unknown.isdisjoint(node.inputs):
+                access = node.attrs["access"]
+                if access.tensor not in job.written and mapped_axes(access, job):
+                    found.add(node.result)
+
+    search(graph.body)
+    return found

@@ -1,0 +1,85 @@
+"""How a tile maps to a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from wavegen.ir import Value
+
+from .linear import linear, without_index
+
+if TYPE_CHECKING:
+    from .explicit import Explicit
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The coordinate is a base plus `iota(walk)`. The base is any value without that dim."""
+
+    dim: str  # gives the axis its size
+    walk: str | None
+    plain: bool  # the coordinate is the dim's own index: the base is a multiple of the tile, and never negative
+    checked: bool  # it may be out of range
+
+    def __str__(self) -> str:
+        return (self.dim if self.plain else f"at+{self.walk}" if self.walk else "at") + "?" * self.checked
+
+
+@dataclass(frozen=True)
+class Access:
+    tensor: str
+    axes: tuple[Axis, ...]
+    along: str | None  # the tile's dim whose neighbours are neighbours in memory
+    width: int  # how many of those may move together
+    whole_vectors: bool  # such a vector is aligned, and all in range or all out
+
+    def __str__(self) -> str:
+        return f"{self.tensor}[{','.join(map(str, self.axes))}]"
+
+
+def find_access(
+    explicit: Explicit, tensor: str, coordinates: Sequence[Value], valid_dims: Sequence[str] = ()
+) -> tuple[Access, list[Value]]:
+    """The access, and each axis' base."""
+    job = explicit.job
+    parameter, signature = job.traced.tensors[tensor], job.tensors[tensor]
+    pairs = [_axis(explicit, dim, coordinate) for dim, coordinate in zip(parameter.dims, coordinates)]
+    axes, bases = tuple(axis for axis, _ in pairs), [base for _, base in pairs]
+
+    along, width, whole_vectors = None, 1, False
+    if signature.unit_axis is not None:
+        unit = axes[signature.unit_axis]
+        if sum(unit.walk in coordinate.dims for coordinate in coordinates) == 1:
+            assert parameter.dtype is not None
+            along, vector = unit.walk, job.target.vector_bytes // parameter.dtype.bytes
+            if job.target.serial:
+                width = job.target.vector_bytes // 4
+            elif signature.even and unit.plain and along not in valid_dims:
+                width, whole_vectors = vector, True
+    return Access(job.storage(tensor), axes, along, width, whole_vectors), bases
+
+
+def _axis(explicit: Explicit, dim: str, coordinate: Value) -> tuple[Axis, Value]:
+    job, builder = explicit.job, explicit.builder
+    index = coordinate.made_by("index")
+    if index and job.traced.root(index.attrs["dim"]) == job.traced.root(dim):
+        walked = index.attrs["dim"]
+        axis = Axis(dim, walked if coordinate.dims else None, plain=True, checked=job.is_ragged(walked))
+        return axis, explicit.origin(walked)
+    expression = linear(coordinate)
+    for walk in sorted(coordinate.dims, key=lambda walk: -job.extents[walk]):
+        slope, rest = without_index(expression, walk)
+        if slope == 1 and not any(leaf and walk in leaf.dims for leaf in rest):
+            base = builder.cast(explicit.origin(walk), coordinate.dtype)
+            for leaf, coefficient in rest.items():
+                base = builder.mad(
+                    builder.cast(explicit[leaf], base.dtype) if leaf else builder.constant(1, base.dtype),
+                    coefficient,
+                    base,
+                )
+            # A dim that cancels out of the sum must stay a dim of the tile.
+            if {walk, *base.dims} == set(coordinate.dims):
+                return Axis(dim, walk, plain=False, checked=True), base
+    return Axis(dim, None, plain=False, checked=True), explicit[coordinate]

@@ -1,0 +1,40 @@
+"""Gives reductions and MMAs one form, however they were spelled: `acc + mma(a, b)` becomes `mma(a, b, acc)`."""
+
+from __future__ import annotations
+
+from wavegen.ir import Graph, Node, Value
+from wavegen.ir.analysis import backward_slice
+from wavegen.ir.opcodes import POINTWISE
+from wavegen.ir.rewrite import Rewriter
+
+
+def fuse_accumulators(graph: Graph) -> Graph:
+    return _Fuser(graph).run(graph)
+
+
+class _Fuser(Rewriter):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.users = graph.users()
+        self.blocks = {node: block for parent in graph.walk() for block in parent.blocks for node in block.nodes}
+
+    def on_add(self, node: Node) -> Value | list[Value]:
+        for value, other in (node.inputs, node.inputs[::-1]):
+            source = value.made_by("mma", "reduce")
+            if source and self._takes(source, node, other):
+                init = self.builder.broadcast(self[other], value.tile) if source.op == "mma" else self[other]
+                return self.builder.emit(source.op, [*self.all(source.inputs), init], value.type, **source.attrs)
+        return self.default(node)
+
+    on_max = on_min = on_add
+
+    def _takes(self, source: Node, user: Node, init: Value) -> bool:
+        if source.attrs.get("kind", "add") != user.op or source.result.type != user.result.type:
+            return False
+        if self.users[source.result] != [user] or self.blocks.get(source) is not self.blocks.get(user):
+            return False
+        if source.op == "reduce":
+            return len(source.inputs) == 1
+        # Anything but a carried value, such as a bias, would only hold the MMA up.
+        sources = backward_slice([init], lambda node: node.op in POINTWISE)
+        return len(source.inputs) == 2 and any(value.node is None and value.type == init.type for value in sources)

@@ -1,0 +1,46 @@
+"""Integer expressions as sums of multiples of their leaves."""
+
+from __future__ import annotations
+
+from wavegen.ir import Value
+
+Linear = dict[Value | None, int]  # each leaf's coefficient; None stands for 1
+
+_LARGEST_COEFFICIENT = 1 << 12  # so that sums of clamped leaves stay far from overflow
+
+
+def combine(a: Linear, b: Linear, factor: int) -> Linear:
+    """a + factor * b"""
+    total = {leaf: a.get(leaf, 0) + factor * b.get(leaf, 0) for leaf in a | b}
+    return {leaf: coefficient for leaf, coefficient in total.items() if coefficient}
+
+
+def linear(value: Value) -> Linear:
+    node = value.node
+    if node is None:
+        return {value: 1}
+    if node.op == "constant" and abs(value.constant) <= 1 << 48:
+        return combine({}, {None: 1}, value.constant)
+    if node.op in ("add", "sub"):
+        return combine(linear(node.inputs[0]), linear(node.inputs[1]), 1 if node.op == "add" else -1)
+    widens = node.op == "cast" and node.inputs[0].dtype.kind == "int" and node.inputs[0].dtype.bytes < value.dtype.bytes
+    if widens or node.op == "broadcast":
+        return linear(node.inputs[0])
+    if node.op == "mul":
+        for factor, other in (node.inputs, node.inputs[::-1]):
+            if factor.constant is not None:
+                product = combine({}, linear(other), factor.constant)
+                if all(abs(coefficient) <= _LARGEST_COEFFICIENT for coefficient in product.values()):
+                    return product
+    return {value: 1}
+
+
+def without_index(expression: Linear, dim: str) -> tuple[int, Linear]:
+    """The coefficient of `index(dim)`, and the rest."""
+    slope, rest = 0, {}
+    for leaf, coefficient in expression.items():
+        if leaf is not None and (index := leaf.made_by("index")) and index.attrs["dim"] == dim:
+            slope += coefficient
+        else:
+            rest[leaf] = coefficient
+    return slope, rest

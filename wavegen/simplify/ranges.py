@@ -1,0 +1,112 @@
+"""Loop ranges from conditions that are affine in the loop's index.
+
+A term such as `index(N) <= index(M)` becomes a `Limit`: positions below (or from) a threshold are valid. The
+threshold's least and greatest value over the tile say which steps to skip and which need no mask. All of it is
+computed in i64, so that no length or offset overflows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from wavegen.ir import Tile, Value, boolean, i64
+from wavegen.ir.analysis import backward_slice
+
+from .linear import Linear, combine, linear, without_index
+
+if TYPE_CHECKING:
+    from .explicit import Explicit
+
+_LEAF_LIMIT = 1 << 44
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Valid positions are those below the threshold if `upper`, else those from it on. All lie in [0, size]."""
+
+    upper: bool
+    threshold: Value
+    least: Value
+    greatest: Value
+
+
+def _inequalities(term: Value) -> list[Linear] | None:
+    """Expressions that are all at most 0 exactly where the term holds."""
+    inverse = term.made_by("xor")
+    negated = inverse is not None and inverse.inputs[1].constant is True
+    node = (inverse.inputs[0] if inverse and negated else term).made_by("lt", "le", "eq")
+    if node is None or node.inputs[0].dtype.kind != "int" or (negated and node.op == "eq"):
+        return None
+    difference = combine(linear(node.inputs[0]), linear(node.inputs[1]), -1)
+    if node.op == "eq":
+        return [difference, combine({}, difference, -1)]
+    strict = (node.op == "lt") != negated
+    return [combine({None: int(strict)}, difference, -1 if negated else 1)]
+
+
+def find_limits(explicit: Explicit, term: Value, dim: str, varying: set[Value]) -> list[Limit] | None:
+    """The limits that together equal a term, if there are such. `varying` holds what the loop defines."""
+    forms = [without_index(expression, dim) for expression in _inequalities(term) or ()]
+    if not forms or any(slope == 0 or not varying.isdisjoint(rest) for slope, rest in forms):
+        return None
+    return [_limit(explicit, slope, rest, dim) for slope, rest in forms]
+
+
+def _limit(explicit: Explicit, slope: int, rest: Linear, dim: str) -> Limit:
+    builder, size = explicit.builder, explicit.size(dim)
+
+    def threshold(offset: Value) -> Value:
+        if slope > 0:
+            position = builder.add(_floor_div(explicit, builder.sub(0, offset), slope), 1)
+        else:
+            position = _floor_div(explicit, builder.add(offset, -slope - 1), -slope)
+        return builder.cast(builder.clamp(position, 0, builder.cast(size, i64)), size.dtype)
+
+    exact = _total(explicit, rest, lambda leaf, _: _widened(explicit, explicit[leaf]))
+    low, high = (threshold(_extreme(explicit, rest, greatest)) for greatest in (slope > 0, slope < 0))
+    return Limit(slope > 0, threshold(exact), low, high)
+
+
+def _floor_div(explicit: Explicit, value: Value, divisor: int) -> Value:
+    return value if divisor == 1 else explicit.builder.apply("floordiv", value, divisor)
+
+
+def _widened(explicit: Explicit, value: Value) -> Value:
+    builder = explicit.builder
+    return builder.clamp(value, -_LEAF_LIMIT, _LEAF_LIMIT) if value.dtype == i64 else builder.cast(value, i64)
+
+
+def _total(explicit: Explicit, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
+    total = explicit.builder.constant(expression.get(None, 0), i64)
+    for leaf, coefficient in expression.items():
+        if leaf is not None:
+            total = explicit.builder.mad(evaluate(leaf, coefficient), coefficient, total)
+    return total
+
+
+def _extreme(explicit: Explicit, expression: Linear, greatest: bool) -> Value:
+    """A bound on an expression over the whole tile."""
+    return _total(explicit, expression, lambda leaf, factor: _leaf_extreme(explicit, leaf, greatest == (factor > 0)))
+
+
+def _leaf_extreme(explicit: Explicit, leaf: Value, greatest: bool) -> Value:
+    builder, node = explicit.builder, leaf.node
+    if node is not None and leaf.dims:
+        if node.op == "index":
+            dim = node.attrs["dim"]
+            first = explicit.origin(dim)
+            return _widened(explicit, builder.add(first, explicit.job.extents[dim] - 1) if greatest else first)
+        if node.op in ("min", "max"):
+            return builder.apply(node.op, *(_extreme(explicit, linear(side), greatest) for side in node.inputs))
+        if node.op == "floordiv" and (node.inputs[1].constant or 0) > 0:
+            return _floor_div(explicit, _extreme(explicit, linear(node.inputs[0]), greatest), node.inputs[1].constant)
+    value = _widened(explicit, explicit[leaf])
+    for dim in leaf.dims:
+        value = explicit.reduce("max" if greatest else "min", value, dim, explicit.tail(dim))
+    return value
+
+
+def is_loop_constant(term: Value, varying: set[Value]) -> bool:
+    return term.type == Tile(boolean) and varying.isdisjoint(backward_slice([term]))

@@ -1,0 +1,112 @@
+"""Algebra on `exp((x - peak) * rate)`, where the peak is a maximum over x.
+
+Masking the max, the sum and the MMA one by one costs three selects for each element. But x is already `-inf` at
+invalid positions for the sake of the max, and under a finite peak its exponential is the 0 that the others need.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from wavegen.ir import Graph, Node, Value
+from wavegen.ir.analysis import backward_slice, carried_values, initial_values
+from wavegen.ir.rewrite import Rewriter
+
+_LOG2_E = math.log2(math.e)
+_SAFELY_FINITE = 1e38
+
+
+def simplify_exponentials(graph: Graph) -> Graph:
+    return _Exponentials(graph).run(graph)
+
+
+@dataclass(frozen=True)
+class _Shifted:
+    x: Value
+    peak: Value
+    rate: Value | None
+    maximised: Value  # what the peak is a maximum of: x, or x under a mask
+
+
+def _is_maximum(node: Node) -> bool:
+    return node.op == "max" or (node.op == "reduce" and node.attrs["kind"] == "max")
+
+
+def _match(exponent: Value) -> _Shifted | None:
+    product = exponent.made_by("mul")
+    choices = [product.inputs, product.inputs[::-1]] if product else [[exponent]]
+    for difference, *rate in choices:
+        if (subtraction := difference.made_by("sub")) and not any(factor.dims for factor in rate):
+            x, peak = subtraction.inputs
+            for source in backward_slice([peak], _is_maximum):
+                mask = source.made_by("mask")
+                is_x = source is x or (mask and mask.inputs[0] is x and mask.attrs["fill"] == -math.inf)
+                if is_x and len(peak.dims) < len(x.dims) and source.type == difference.type:
+                    return _Shifted(x, peak, rate[0] if rate else None, source)
+    return None
+
+
+def _is_unbiased(x: Value) -> bool:
+    """Whether x is a scaled product and nothing else. A bias may be so large that `x * c - peak * c` loses it."""
+    if product := x.made_by("mul"):
+        tiles = [factor for factor in product.inputs if factor.dims]
+        return len(tiles) == 1 and _is_unbiased(tiles[0])
+    return x.made_by("tanh") is not None or ((mma := x.made_by("mma")) is not None and len(mma.inputs) == 2)
+
+
+class _Exponentials(Rewriter):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        # A carried value that only ever grows is at least its initial value.
+        self.growing = {
+            carried: initial
+            for loop in graph.walk()
+            if loop.op == "for"
+            for carried, initial, result in zip(carried_values(loop), initial_values(loop), loop.blocks[0].results)
+            if carried in backward_slice([result], _is_maximum)
+        }
+
+    def _interval(self, value: Value) -> tuple[float, float]:
+        node = value.node
+        if value.constant is not None:
+            return value.constant, value.constant
+        if value in self.growing:
+            return self._interval(self.growing[value])[0], math.inf
+        if node and (node.op in ("min", "broadcast") or _is_maximum(node)):
+            lows, highs = zip(*map(self._interval, node.inputs))
+            return (max(lows), max(highs)) if _is_maximum(node) else (min(lows), min(highs))
+        return -math.inf, math.inf
+
+    def _exp2(self, node: Node, shifted: _Shifted, x: Value) -> Value:
+        builder, peak = self.builder, self[shifted.peak]
+        factor = builder.constant(_LOG2_E if node.op == "exp" else 1, x.dtype)
+        rate = builder.mul(self[shifted.rate], factor) if shifted.rate else factor
+        if _is_unbiased(shifted.x) and rate.constant != 1:
+            return builder.apply("exp2", builder.apply("fma", x, rate, builder.mul(peak, builder.apply("neg", rate))))
+        return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
+
+    def on_exp(self, node: Node) -> Value:
+        if shifted := _match(node.inputs[0]):
+            return self._exp2(node, shifted, self[shifted.x])
+        return self.builder.apply("exp2", self.builder.mul(self[node.inputs[0]], _LOG2_E if node.op == "exp" else 1))
+
+    on_exp2 = on_exp
+
+    def on_mask(self, node: Node) -> Value | list[Value]:
+        return self._zeroed(node.inputs[0], node) if node.attrs["fill"] == 0 else self.default(node)
+
+    def _zeroed(self, value: Value, mask: Node) -> Value:
+        builder, image = self.builder, self[value]
+        cast = value.made_by("cast")
+        if cast and cast.inputs[0].made_by("exp", "exp2"):
+            return builder.cast(self._zeroed(cast.inputs[0], mask), value.dtype)
+        exponential = value.made_by("exp", "exp2")
+        shifted = _match(exponential.inputs[0]) if exponential else None
+        earlier = shifted.maximised.made_by("mask") if shifted else None
+        if exponential and shifted and earlier and earlier.inputs[1] is mask.inputs[1]:
+            image = self._exp2(exponential, shifted, self[shifted.maximised])
+            slowest, fastest = self._interval(shifted.rate) if shifted.rate else (1, 1)
+            if slowest > 0 and abs(self._interval(shifted.peak)[0]) * fastest < _SAFELY_FINITE:
+                return image
+        return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)
