@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from numbers import Number
 from types import CodeType, FrameType
@@ -76,7 +76,7 @@ class Parameters:
         return self._defaults[name]
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> tuple[Any, ...]:
     """Equal only for constants that trace alike. Python's == holds for 1, 1.0 and True, and for 0.0 and -0.0."""
     kind: Any = type(value)
     if kind in _PLAIN:
