@@ -22,6 +22,7 @@ from .ops.elementwise import (
     tanh,
     where,
 )
+from .ops.expression import Expression as Value
 from .ops.memory import Memory, print, read, write
 from .ops.mma import mma
 from .ops.reduce import max, min, sum
@@ -29,7 +30,7 @@ from .ops.shape import full, index, rename, size
 from .simulator import simulate
 
 __all__ = [
-    "Error", "Memory", "Size", "abs", "bf16", "bool", "cos", "dims", "erf", "exp", "exp2", "f16", "f32", "full", "i32",
+    "Error", "Memory", "Size", "Value", "abs", "bf16", "bool", "cos", "dims", "erf", "exp", "exp2", "f16", "f32", "full", "i32",
     "i64", "index", "iterate", "kernel", "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read",
     "rename", "rsqrt", "sigmoid", "simulate", "sin", "size", "sqrt", "sum", "tanh", "when", "where", "write",
 ]  # fmt: skip

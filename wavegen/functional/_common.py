@@ -1,0 +1,55 @@
+"""Checks and device facts that the functions share."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection
+
+import torch
+
+from wavegen.ir import Error
+from wavegen.runtime.devices import multiprocessors, target_for
+from wavegen.simulator import active_simulation
+from wavegen.targets import Target
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def check_tensors(dtypes: Collection[torch.dtype], **tensors: object) -> None:
+    """All are dense tensors of these dtypes, on one device, and nobody expects their gradients."""
+    device = None
+    for name, x in tensors.items():
+        if not isinstance(x, torch.Tensor):
+            raise Error(f"{name} must be a torch tensor, not {type(x).__name__}")
+        if x.layout != torch.strided or x.is_nested:
+            raise Error(f"{name} must be a dense tensor, not a sparse or nested one")
+        if x.dtype not in dtypes:
+            raise Error(f"{name} is {x.dtype}, but must be one of {', '.join(map(str, dtypes))}")
+        if x.device != (device := device or x.device):
+            raise Error(f"{name} is on {x.device}, but {next(iter(tensors))} is on {device}")
+        if x.requires_grad and torch.is_grad_enabled():
+            raise Error(f"{name} requires grad, and this function has no gradient; call it under torch.no_grad()")
+
+
+def check_same_dtype(**tensors: torch.Tensor) -> None:
+    (first_name, first), *others = tensors.items()
+    for name, x in others:
+        if x.dtype != first.dtype:
+            raise Error(f"{name} is {x.dtype}, but {first_name} is {first.dtype}; cast one of them")
+
+
+def check_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise Error(f"{name} must be a Python number, not {type(value).__name__}")
+    return float(value)
+
+
+def machine_for(x: torch.Tensor) -> tuple[Target, int]:
+    """The target that a call on this tensor compiles for, and how many workgroups run side by side."""
+    if x.is_cpu and (simulation := active_simulation()):
+        return simulation.target, simulation.multiprocessors
+    return target_for(x.device), multiprocessors(x.device)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()

@@ -1,0 +1,90 @@
+"""`matmul`: torch's shapes and broadcasting, and a tile for each shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+import torch
+
+import wavegen as wg
+from wavegen.kernels.gemm import A, B, K, M, N, batched_gemm, gemm
+from wavegen.targets import Target
+
+from ._common import FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
+
+_DTYPES = (*FLOATS, torch.int32, torch.int64)
+# With the share of the largest one's speed that each reaches.
+_HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
+_STEPS_WORTH_A_SPLIT = 8
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a @ b`, for vectors, matrices and broadcast batches of them. Floats accumulate in f32."""
+    check_tensors(_DTYPES, a=a, b=b)
+    check_same_dtype(a=a, b=b)
+    left, right = a.shape, b.shape
+    if not left or not right or left[-1] != right[-min(2, len(right))]:
+        raise wg.Error(f"cannot multiply a of shape {tuple(left)} by b of shape {tuple(right)}")
+    if len(left) == len(right) == 2:
+        c = a.new_empty((left[0], right[1]))
+        _kernel_for(False, 1, *left, right[1], a.element_size(), *machine_for(a))(a, b, c)
+        return c
+    if len(right) == 1:
+        return matmul(a, b[:, None]).squeeze(-1)
+    if len(left) == 1:
+        return matmul(a[None], b).squeeze(-2)
+    if len(right) == 2 and a.is_contiguous():
+        return matmul(a.view(math.prod(left[:-1]), left[-1]), b).view(*left[:-1], right[1])
+    return _batched(a, b)
+
+
+def _batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    try:
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except RuntimeError:
+        raise wg.Error(f"the batches of a {tuple(a.shape)} and b {tuple(b.shape)} do not broadcast") from None
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    c = a.new_empty((*batch, m, n))
+    views = (x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), batch[-1], *x.shape[-2:]) for x in (a, b, c))
+    _kernel_for(True, math.prod(batch), m, k, n, a.element_size(), *machine_for(a))(*views)
+    return c
+
+
+@lru_cache(maxsize=1024)
+def _kernel_for(
+    batched: bool, batch: int, m: int, k: int, n: int, element_size: int, target: Target, parallel: int
+) -> Callable[..., None]:
+    def count(rows: int, columns: int) -> int:
+        return batch * -(-m // rows) * -(-n // columns)
+
+    def at_most(size: int, tile: int) -> int:
+        return min(tile, max(16, power_of_two_above(size)))
+
+    if target.serial:
+        return _kernel(batched, at_most(m, 256), at_most(n, 256), at_most(k, 256))
+    if element_size > 2:
+        return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)
+    if not target.tma:
+        return _kernel(batched, at_most(m, 128), at_most(n, 128), 64)
+
+    if min(m, n) <= 32:  # memory bound: many narrow tiles, with deep steps so that much is in flight
+        rows, columns, depth = (at_most(m, 32), 64, 256) if m <= n else (64, at_most(n, 32), 256)
+    else:
+        rounds = {tile: -(-count(*tile) // parallel) for tile in _HOPPER_TILES}
+        (rows, columns), depth = min(rounds, key=lambda tile: rounds[tile] * math.prod(tile) / _HOPPER_TILES[tile]), 64
+    most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), 8)
+    splits = power_of_two_above(most + 1) // 2 if most > 1 else None
+    # A cluster needs tiles in pairs, and pays only where there are enough of them to strain the L2 cache.
+    paired = count(rows, columns) >= parallel and count(2 * rows, 2 * columns) * 4 <= 1.03 * count(rows, columns)
+    return _kernel(batched, rows, columns, depth, splits, None if paired else 1)
+
+
+@cache
+def _kernel(
+    batched: bool, rows: int, columns: int, depth: int, splits: int | None = None, cluster: int | None = None
+) -> Callable[..., None]:
+    grid = ({A: 1, B: 1} if batched else {}) | {M: rows, N: columns}
+    kernel = wg.kernel(batched_gemm if batched else gemm, grid=grid, loop={K: depth})
+    return kernel.configure(splits=splits, cluster=cluster)

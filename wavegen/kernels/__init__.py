@@ -1,0 +1,1 @@
+"""The library's kernels, written in the public language and nothing else. `wavegen.functional` picks their tiles."""

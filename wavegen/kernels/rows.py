@@ -1,0 +1,48 @@
+"""Normalisations along one dim. Each has a form that holds a row whole, and one that walks it twice."""
+
+import wavegen as wg
+
+B, M, N = wg.dims("B M N")
+
+_LEAST_FINITE = -3.4028234663852886e38  # not -inf, so that a row may start with a tile of -inf
+
+
+def softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
+    row = wg.read(x).to(wg.f32)
+    weights = wg.exp(row - wg.max(row, dim=N))
+    wg.write(weights * (1 / wg.sum(weights, dim=N)), out)
+
+
+def looped_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
+    @wg.iterate(N, init=(_LEAST_FINITE, 0.0))
+    def state(peak: wg.Value, total: wg.Value) -> tuple[wg.Value, wg.Value]:
+        part = wg.read(x).to(wg.f32)
+        new_peak = wg.max(part, peak, dim=N)
+        return new_peak, wg.sum(wg.exp(part - new_peak), total * wg.exp(peak - new_peak), dim=N)
+
+    peak, total = state
+
+    @wg.iterate(N)
+    def _() -> None:
+        wg.write(wg.exp(wg.read(x).to(wg.f32) - peak) * (1 / total), out)
+
+
+def _write_scaled(row: wg.Value, squares: wg.Value, weight: wg.Memory | None, out: wg.Memory, eps: float) -> None:
+    scaled = row * wg.rsqrt(squares / wg.size(N) + eps)
+    wg.write(scaled if weight is None else scaled * wg.read(weight), out)
+
+
+def rms_norm(x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float) -> None:
+    row = wg.read(x).to(wg.f32)
+    _write_scaled(row, wg.sum(row * row, dim=N), weight, out, eps)
+
+
+def looped_rms_norm(x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float) -> None:
+    @wg.iterate(N, init=0.0)
+    def squares(total: wg.Value) -> wg.Value:
+        part = wg.read(x).to(wg.f32)
+        return wg.sum(part * part, total, dim=N)
+
+    @wg.iterate(N)
+    def _() -> None:
+        _write_scaled(wg.read(x).to(wg.f32), squares, weight, out, eps)
