@@ -11,6 +11,12 @@ from wavegen.targets import instructions as isa
 from .ptx import Assembler, braces
 from .writer import Ssa, length_of, shaped
 
+# ptxas reorders freely within a basic block, and would start one with the wait that a pin is meant to hold back.
+# A loop that never repeats ends the block.
+_END_OF_BLOCK = (
+    "{ .reg .pred idle; .reg .b32 lanes; again: activemask.b32 lanes; setp.eq.b32 idle, lanes, 0; @idle bra.uni again; }"
+)
+
 
 def _matrices(record: isa.LoadMatrix | isa.StoreMatrix) -> str:
     return f"sync.aligned.m8n8.x{record.count}{'.trans' if record.transpose else ''}.shared.b16"
@@ -70,7 +76,7 @@ class InstructionEmitter:
             case isa.WgmmaWait(pending):
                 return assembler.pin(f"wgmma.wait_group.sync.aligned {pending};", operands)
             case isa.Pin():
-                return assembler.pin("", operands)
+                return assembler.pin(_END_OF_BLOCK, operands)
             case isa.MmaSync(dtype):
                 name = f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32"
                 text = f"{name} {braces(0, 4)}, {braces(4, 4)}, {braces(8, 2)}, {braces(10, 4)};"

@@ -24,6 +24,7 @@ class Term:
     dims: tuple[str, ...]  # that it mentions
     valid: Value
     edge: Value  # a scalar: whether any position of this tile may be invalid
+    covers_tail: str | None = None  # a dim past whose end it is false
 
 
 def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
@@ -103,7 +104,7 @@ class Explicit(Rewriter):
         else:
             below = self._before(limit.threshold, dim)
         if limit.upper:
-            return Term(dims, below, self._reaches(limit.least, dim))
+            return Term(dims, below, self._reaches(limit.least, dim), covers_tail=dim)
         return Term(dims, builder.negate(below), builder.apply("lt", origin, limit.greatest))
 
     def _general_term(self, term: Value) -> Term:
@@ -129,13 +130,16 @@ class Explicit(Rewriter):
         kept = {name: extent for name, extent in value.tile.shape.items() if name != dim}
         return self.builder.emit("reduce", [value, *init], Tile.shaped(value.dtype, kept), kind=kind, dim=dim)
 
+    def _with_tail(self, dim: str, terms: list[Term]) -> list[Term]:
+        return terms if any(term.covers_tail == dim for term in terms) else [*self.tail(dim), *terms]
+
     def _zeroing_terms(self, value: Value, dim: str, terms: list[Term]) -> list[Term]:
-        return terms if not terms and _is_zero_past_end(value, dim, self.job) else [*self.tail(dim), *terms]
+        return terms if not terms and _is_zero_past_end(value, dim, self.job) else self._with_tail(dim, terms)
 
     def on_reduce(self, node: Node) -> Value:
         kind, dim, value = node.attrs["kind"], node.attrs["dim"], node.inputs[0]
         terms = self._terms_along(dim)
-        terms = self._zeroing_terms(value, dim, terms) if kind == "add" else [*self.tail(dim), *terms]
+        terms = self._zeroing_terms(value, dim, terms) if kind == "add" else self._with_tail(dim, terms)
         return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]))
 
     def on_mma(self, node: Node) -> Value:
