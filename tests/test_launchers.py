@@ -21,7 +21,7 @@ from wavegen.runtime import devices
 from wavegen.runtime.launch import load
 from wavegen.targets import TARGETS
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_gpu = pytest.mark.gpu
 ROUTES = [("cpu", "iree"), *(pytest.param("cuda", name, marks=needs_gpu) for name in ("driver", "iree"))]
 on_each_route = pytest.mark.parametrize(("device", "name"), ROUTES)
 
