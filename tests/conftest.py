@@ -1,0 +1,40 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support import SIMULATED, Machine
+
+import wavegen as wg
+
+_GPUS = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WAVEGEN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *SIMULATED, *_GPUS])
+def machine(request):
+    """Each machine at hand. A simulated one is active for the whole test."""
+    machine = Machine(request.param)
+    with wg.simulate(machine.name) if machine.simulated else nullcontext():
+        yield machine
+
+
+@pytest.fixture(params=["cpu", *_GPUS])
+def hardware(request):
+    """Each machine that is not simulated."""
+    return Machine(request.param)
