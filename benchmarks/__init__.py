@@ -1,0 +1,1 @@
+"""wavegen beside its peers: `python -m benchmarks [group ...] [--json FILE]`."""

@@ -1,0 +1,103 @@
+"""What a case is, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from .timing import Race, race_on_device
+
+Function = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    seconds: float | None = None
+    peer_seconds: float | None = None
+    flops: float | None = None
+    bytes_moved: int | None = None
+    extra_bytes: int | None = None  # at the peak, beyond the inputs and the output
+    error: str | None = None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.peer_seconds / self.seconds if self.seconds and self.peer_seconds else None
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def warm(self) -> None:
+        """Compile what `measure` needs. Other cases do so at the same time."""
+
+    def measure(self) -> list[Result]:
+        """Nothing else runs meanwhile."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Our function and a peer's on the same inputs. `reference` is what ours computes, in plain torch of any dtype."""
+
+    name: str
+    inputs: Callable[[], Sequence[torch.Tensor]]
+    ours: Function
+    peer: Function
+    reference: Function
+    flops: float | None = None
+    bytes_moved: int | None = None
+    race: Race = race_on_device
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext  # entered once, so that no call pays for it
+    counts_memory: bool = False
+
+    def warm(self) -> None:
+        inputs = self._seeded_inputs()
+        with self.setting():
+            self.ours(*inputs)
+            self.peer(*inputs)
+        self.reference(*inputs)
+
+    def measure(self) -> list[Result]:
+        inputs = self._seeded_inputs()
+        ours, peer = partial(self.ours, *inputs), partial(self.peer, *inputs)
+        check(ours(), self.reference, inputs)
+        extra_bytes = _extra_bytes(ours) if self.counts_memory else None
+        with self.setting():
+            seconds, peer_seconds = self.race([ours, peer])
+        return [Result(self.name, seconds, peer_seconds, self.flops, self.bytes_moved, extra_bytes)]
+
+    def _seeded_inputs(self) -> Sequence[torch.Tensor]:
+        torch.manual_seed(0)
+        return self.inputs()
+
+
+def normal(*shape: int, device: str = "cuda") -> torch.Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
+
+
+def check(actual: torch.Tensor, reference: Function, inputs: Sequence[torch.Tensor]) -> None:
+    """Every element, and their norm, may be off by twice what plain torch is in the same dtype, and a rounding step."""
+    wider = torch.float64 if actual.dtype == torch.float32 else torch.float32
+    exact = reference(*(x.to(wider) for x in inputs))
+    if actual.shape != exact.shape:
+        raise ValueError(f"wrong result: its shape is {tuple(actual.shape)}, not {tuple(exact.shape)}")
+    error, plain_error = (actual - exact).abs(), (reference(*inputs) - exact).abs()
+    step = torch.finfo(actual.dtype).eps * exact.abs()
+    wrong = ~(error <= 2 * plain_error.max() + step + 1e-4)
+    if wrong.any():
+        raise ValueError(f"wrong result: {int(wrong.sum())} elements are off, by up to {error.max():.3g}")
+    if error.norm() > 2 * plain_error.norm() + step.norm() + 1e-5 * exact.norm():
+        raise ValueError(f"wrong result: the error's norm is {error.norm() / exact.norm():.3g} of the result's")
+
+
+def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    output = call()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return extra + output.untyped_storage().nbytes() - output.nbytes

@@ -1,0 +1,30 @@
+"""The groups, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import attention, compile_time, fused, gemm, rows, spellings
+from .case import Case
+
+
+@dataclass(frozen=True)
+class Group:
+    summary: str
+    cases: Sequence[Case]
+    needs_gpu: bool = True
+    target: str | None = None  # for WAVEGEN_TARGET
+
+
+GROUPS = {
+    "gemm": Group("matmul against torch.matmul (cuBLAS)", gemm.CASES),
+    "attention": Group("attention against SDPA on cuDNN", attention.CASES),
+    "rows": Group("softmax and rms_norm against a device copy", rows.CASES),
+    "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
+    "spellings": Group("a user's attention, written in several ways, against SDPA on cuDNN", spellings.CASES),
+    "ampere": Group("attention for sm_80 against SDPA on FlashAttention-2", attention.AMPERE_CASES, target="sm_80"),
+    "call": Group("host time of a warm matmul against torch.mm", [gemm.CALL_CASE]),
+    "compile": Group("the first call of causal attention, dim 128", [compile_time.FirstCall()], needs_gpu=False),
+    "cpu": Group("f32 against torch on the same cores", [gemm.CPU_CASE, attention.CPU_CASE], needs_gpu=False),
+}
