@@ -1,0 +1,1 @@
+"""Random kernels, each compared with an eager evaluation of its traced graph."""

@@ -1,0 +1,61 @@
+"""Runs one program on one machine, and compares every element of its memory with the eager result."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+
+import wavegen as wg
+from wavegen.ir import ScheduleError
+from wavegen.runtime.arguments import check_arguments
+
+from .bounded import IllConditioned
+from .eager import as_array, evaluate
+
+SIMULATED = ("sm_90a", "sm_80", "gfx942")
+MACHINES = ("cpu", *SIMULATED)
+
+
+def expectation(program):
+    """What each tensor must hold afterwards, or None if rounding would decide that."""
+    kernel, arguments = program.kernel(), program.arguments(program.buffers())
+    positional, _ = kernel._parameters.by_position((), arguments)
+    checked = check_arguments(kernel._parameters.positional, positional)
+    try:
+        expected = evaluate(kernel._trace(checked, {}), arguments, dict(checked.sizes))
+    except IllConditioned:
+        return None
+    return expected if all(np.isfinite(tensor.error).all() for tensor in expected.values()) else None
+
+
+def check(program, expected, machine):
+    """Whether the program ran; it does not if the machine refuses each of its schedules. Raises on any fault."""
+    before = program.buffers()
+    for schedule in program.schedules:
+        buffers = {name: buffer.to("cuda" if machine == "gpu" else "cpu", copy=True) for name, buffer in before.items()}
+        try:
+            with wg.simulate(machine) if machine in SIMULATED else nullcontext():
+                program.kernel(schedule)(**program.arguments(buffers))
+        except ScheduleError:
+            continue
+        for name, tensor in program.tensors.items():
+            _compare(f"{name} under configure({schedule})", tensor, before[name], buffers[name].cpu(), expected[name])
+        return True
+    return False
+
+
+def _compare(what, tensor, before, after, expected):
+    actual = as_array(tensor.view(after.view(torch.uint8) if tensor.dtype == "bool" else after))
+    right = actual == expected.value
+    if actual.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            right |= (np.abs(actual - expected.value) <= expected.error) | (np.isnan(actual) & np.isnan(expected.value))
+    if not right.all():
+        first = tuple(map(int, np.argwhere(~right)[0]))
+        raise AssertionError(
+            f"{what}: {np.sum(~right)} of {right.size} elements are wrong; at {first} it holds {actual[first]},"
+            f" not {expected.value[first]} within {expected.error[first]}"
+        )
+    changed = (before.view(torch.uint8) != after.view(torch.uint8)).view(len(before), -1).any(dim=1)
+    changed[tensor.view(torch.arange(len(before)))] = False
+    assert not changed.any(), f"{what}: {int(changed.sum())} elements outside the tensor have changed"

@@ -1,0 +1,193 @@
+"""A program being written: its dims, tensors, lines and scopes, and the choice of its schedule."""
+
+import itertools
+import math
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from .program import DTYPES, Program, Tensor
+
+_SWITCHES = ("producer", "pipeline", "turns", "persistent", "balance", "staged_writes", "ranges", "interior", "lane_sums")  # fmt: skip
+_LARGEST_TILE = 128 * 128
+_LARGEST_VALUE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    dims: frozenset
+    dtype: str
+    exact: bool
+
+
+class Draft:
+    """`rng` is a `random.Random`, or Hypothesis' stand-in for one."""
+
+    def __init__(self, rng):
+        self.rng, self.numbers = rng, itertools.count()
+        self.matrices = self.chance(0.6)  # whether sizes and ops suit the matrix instructions
+        self.aligned = self.chance(0.8 if self.matrices else 0.4)
+        self.half = self.pick("f16", "bf16")
+        self.sizes, self.tiles = {}, {}
+        self.grid = self.pick("M", "M", "MN", "MN", "BM", "BMN", "NM", *([] if self.matrices else ["B", ""]))
+        for dim in (*self.grid, *"KLT"):
+            self._add_tiled(dim)
+        for dim in "DE":
+            odd = not self.aligned or self.chance(0.15)
+            sizes = (16, 32, 64, 64, 64, 128, 24, 40, 96) if self.matrices else (2, 4, 8, 16, 32, 48, 64, 256)
+            self.sizes[dim] = self.pick(1, 3, 5, 17, 33, 50, 72) if odd and self.chance(0.7) else self.pick(*sizes)
+        self.sizes["F"] = self.sizes["D"]  # so that one may be renamed to the other
+        self.lines, self.tensors, self.scalars, self.twins = [], {}, {}, []
+        self.variables, self.written = [], []
+        self.open_loops, self.used_loops, self.terms, self.indent = [], [], [], 1
+
+    def chance(self, probability):
+        return self.rng.randrange(100) >= 100 - 100 * probability
+
+    def pick(self, *choices):
+        return self.rng.choice(choices)
+
+    def weighted(self, weights):
+        return self.rng.choice([choice for choice, weight in weights.items() for _ in range(weight)])
+
+    def shuffled(self, items):
+        return self.rng.sample(sorted(items), len(items))
+
+    def some(self, dims, probability=0.5):
+        return frozenset(dim for dim in sorted(dims) if self.chance(probability))
+
+    def _add_tiled(self, dim):
+        if dim in "BT":
+            self.tiles[dim], self.sizes[dim] = 1, self.pick(2, 2, 3, 3, 1, 5 if dim == "T" else 2)
+            return
+        if not self.matrices:
+            tile = self.pick(2, 4, 8, 16, 32, 64, 128, 3, 24, 100)
+        elif dim in self.grid:
+            tile = self.pick(64, 64, 64, 128, 128, 128, 16, 32, 48, 96, 192)
+        else:
+            tile = self.pick(16, 32, 32, 64, 64, 64, 128, 48)
+        most = 3 if dim in self.grid else 6 if tile <= 32 else 4
+        size = self.rng.randint(1, most) * tile - self.pick(0, self.rng.randrange(tile))
+        if self.aligned and self.chance(0.85):
+            size = -(-size // 8) * 8
+        self.tiles[dim] = tile
+        self.sizes[dim] = self.pick(1, 1, 0) if self.chance(0.06) else size
+
+    # Dims.
+
+    def is_unit(self, dim):
+        return self.tiles.get(dim) == 1
+
+    def in_values(self, dims):
+        return frozenset(dim for dim in dims if not self.is_unit(dim))
+
+    @property
+    def open_units(self):
+        return [dim for dim in (*self.grid, *self.open_loops) if self.is_unit(dim)]
+
+    def fits(self, dims):
+        """Whether a value with these dims compiles and runs quickly."""
+        tile = math.prod(self.tiles.get(dim, self.sizes[dim]) for dim in dims)
+        return tile <= _LARGEST_TILE and math.prod(self.sizes[dim] for dim in dims) <= _LARGEST_VALUE
+
+    def new_dim(self, size):
+        name = f"P{next(self.numbers)}"
+        self.sizes[name] = size
+        return name
+
+    def twin(self, dim):
+        self.twins.append(f"{dim}{next(self.numbers)}")
+        return self.twins[-1]
+
+    # Parameters.
+
+    def tensor(self, dims, dtype, values=range(-3, 4), written=False):
+        """Axes of unit dims come first, as batches do, and the others in any order."""
+        dims = sorted(self.shuffled(dims), key=lambda dim: not self.is_unit(dim))
+        shape, aligned = [self.sizes[dim] for dim in dims], self.aligned and self.chance(0.93)
+        order = self.shuffled(range(len(dims))) if self.chance(0.15) else reversed(range(len(dims)))
+        strides, stride = [0] * len(dims), 1 if aligned or self.chance(0.85) else 2
+        for axis in order:
+            if written or not self.chance(0.04):
+                strides[axis], stride = stride, stride * max(shape[axis], 1)
+                granule = 16 // DTYPES[dtype].itemsize
+                stride = -(-stride // granule) * granule + self.pick(0, 16) if aligned else stride + self.pick(0, 0, 3)
+        name, offset = f"t{next(self.numbers)}", 0 if aligned else self.pick(0, 0, 1)
+        self.tensors[name] = Tensor(tuple(dims), dtype, tuple(shape), tuple(strides), offset, values)
+        return name
+
+    def scalar(self, value):
+        name = f"s{next(self.numbers)}"
+        self.scalars[name] = value
+        return name
+
+    # Lines.
+
+    def emit(self, line):
+        self.lines.append("    " * self.indent + line)
+
+    def name(self, prefix="v"):
+        return f"{prefix}{next(self.numbers)}"
+
+    def remember(self, name, dims, dtype, exact):
+        self.variables.append(Variable(name, frozenset(dims), dtype, exact))
+        return name
+
+    def let(self, text):
+        self.emit(f"{(name := self.name())} = {text}")
+        return name
+
+    @contextmanager
+    def function(self, header, loop=None, terms=()):
+        """A nested function. `terms` holds the dims of each term of the condition that it runs under."""
+        self.emit(f"def {header}:")
+        outer = self.variables, self.open_loops, self.terms
+        self.variables, self.terms = [*self.variables], [*self.terms, *terms]
+        self.open_loops = [*self.open_loops, *filter(None, [loop])]
+        self.used_loops += filter(None, [loop])
+        self.indent += 1
+        yield
+        self.indent -= 1
+        self.variables, self.open_loops, self.terms = outer
+
+    # The finished program.
+
+    def _tiles_of(self, dims):
+        return "{" + ", ".join(f"{dim}: {self.tiles[dim]}" for dim in dims) + "}"
+
+    def _schedules(self, loops):
+        """With demands that may find nothing to act on, without them, and as the compiler likes."""
+        options, demands = [], []
+        if self.chance(0.4):
+            options.append(f"waves={self.pick(4, 8, 8, 1, 2, 3, 12) if self.matrices else self.pick(1, 2, 4, 8, 3, 16)}")
+        if self.chance(0.4):
+            options.append(f"stages={self.rng.randint(1, 5)}")
+        if self.chance(0.2):
+            options.append(f"band={self.rng.randint(1, 3)}")
+        if self.chance(0.25):
+            options.append(f"persistent={self.chance(0.8)}")
+        options += [f"{switch}=False" for switch in _SWITCHES if switch != "persistent" and self.chance(0.07)]
+        if self.chance(0.3):
+            options.append(f"grid={self._tiles_of(self.grid)}, loop={self._tiles_of(loops)}")
+        if self.matrices and self.chance(0.4):
+            demands.append(self.pick("cluster=2", "cluster=2", "splits=2", "splits=4"))
+        return tuple(dict.fromkeys(", ".join(parts) for parts in (options + demands, options, [])))
+
+    def finish(self):
+        loops = sorted(set(self.used_loops))
+        parameters = [
+            f"{name}: wg.Memory[{', '.join([*tensor.dims, 'wg.' + tensor.dtype])}]"
+            for name, tensor in self.tensors.items()
+        ]
+        parameters += [f"{name}: {type(value).__name__}" for name, value in self.scalars.items()]
+        sized = {dim for tensor in self.tensors.values() for dim in tensor.dims}
+        sizes = {dim: self.sizes[dim] for dim in (*self.grid, *loops, *"DEF") if dim not in sized}
+        parameters += [f"size_{dim}: wg.Size[{dim}]" for dim in sizes]
+        dims = [*self.sizes, *self.twins]
+        header = [
+            f'{", ".join(dims)} = wg.dims("{" ".join(dims)}")',
+            f"@wg.kernel(grid={self._tiles_of(self.grid)}, loop={self._tiles_of(loops)})",
+            f"def kernel({', '.join(parameters)}):",
+        ]
+        scalars = self.scalars | {f"size_{dim}": size for dim, size in sizes.items()}
+        return Program("\n".join([*header, *self.lines]), self.tensors, scalars, self._schedules(loops))

@@ -1,0 +1,174 @@
+"""Evaluates a traced graph on whole tensors, by the language's rules and with none of the compiler's passes.
+
+Every array has one axis for each dim of the graph, of length 1 where the value lacks it. A tiled loop takes one step,
+which covers its whole dim, and dims with a tile of 1 are walked position by position.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+
+from . import bounded
+from .bounded import NUMPY, Bounded
+
+
+def evaluate(traced, arguments, sizes):
+    """What each tensor holds after the call."""
+    with np.errstate(all="ignore"):
+        evaluator = _Evaluator(traced, arguments, sizes)
+        units = [dim for dim in traced.grid if dim in traced.units]
+        if all(sizes[dim] for dim in traced.grid):
+            for positions in itertools.product(*(range(sizes[dim]) for dim in units)):
+                evaluator.positions.update(zip(units, positions))
+                evaluator.run(traced.graph.body, [])
+    return evaluator.memory
+
+
+def as_array(tensor):
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
+
+
+class _Evaluator:
+    def __init__(self, traced, arguments, sizes):
+        self.traced, self.arguments = traced, arguments
+        self.sizes = sizes | {twin: sizes[root] for twin, root in traced.twins.items()}
+        self.axes = sorted({dim for node in traced.graph.walk() for value in node.results for dim in value.dims})
+        self.memory = {
+            name: Bounded(as_array(tensor), np.zeros(tensor.shape))
+            for name, tensor in arguments.items()
+            if isinstance(tensor, torch.Tensor)
+        }
+        self.values, self.positions, self.terms = {}, {}, []
+
+    def shape(self, dims):
+        return tuple(self.sizes[dim] if dim in dims else 1 for dim in self.axes)
+
+    def spread(self, x, dims):
+        return Bounded(*(np.broadcast_to(part, self.shape(dims)) for part in x))
+
+    def run(self, block, arguments):
+        """A block's results, or None if a scalar term of its condition is false."""
+        self.values.update(zip(block.arguments, arguments))
+        outer = self.terms
+        try:
+            for node in block.nodes:
+                if node.op == "where":
+                    if not self.enter(node.inputs):
+                        return None
+                    continue
+                inputs = [self.values[value] for value in node.inputs]
+                made = getattr(self, f"on_{node.op}", self.elementwise)(node, *inputs)
+                for result, x in zip(node.results, made if isinstance(made, list) else [made]):
+                    self.values[result] = self.spread(x, result.dims)
+            return [self.values[value] for value in block.results]
+        finally:
+            self.terms = outer
+
+    def enter(self, terms):
+        self.terms = [*self.terms, *terms]
+        return all(self.values[term].value.all() for term in terms if not term.dims)
+
+    def on_when(self, node, *_):
+        outer = self.terms
+        if self.enter(node.inputs):
+            self.run(node.blocks[0], [])
+        self.terms = outer
+
+    def on_iterate(self, node, *carried):
+        dim = node.attrs["dim"]
+        for position in range(self.sizes[dim] if dim in self.traced.units else min(self.sizes[dim], 1)):
+            self.positions[dim] = position
+            carried = self.run(node.blocks[0], carried) or carried
+        return list(carried)
+
+    # Values.
+
+    def number(self, value, node):
+        return Bounded(np.asarray(value, NUMPY[node.result.dtype.name]))
+
+    def on_constant(self, node):
+        return self.number(node.attrs["value"], node)
+
+    def on_argument(self, node):
+        return self.number(self.arguments[node.attrs["name"]], node)
+
+    def on_size(self, node):
+        return self.number(self.sizes[node.attrs["dim"]], node)
+
+    def on_index(self, node):
+        dim = node.attrs["dim"]
+        if dim in self.traced.units:
+            return self.number(self.positions[dim], node)
+        return self.number(np.arange(self.sizes[dim]).reshape(self.shape([dim])), node)
+
+    def on_broadcast(self, node, x):
+        return x
+
+    def on_rename(self, node, x):
+        names = dict(node.attrs["names"])
+        sources = [self.axes.index(old) for old in node.inputs[0].dims]
+        destinations = [self.axes.index(names.get(old, old)) for old in node.inputs[0].dims]
+        return Bounded(*(np.moveaxis(part, sources, destinations) for part in x))
+
+    def on_cast(self, node, x):
+        return bounded.cast(x, node.result.dtype.name)
+
+    def on_select(self, node, *inputs):
+        return bounded.select(*inputs)
+
+    def elementwise(self, node, *inputs):
+        return bounded.elementwise(node.op, *inputs)
+
+    # The rule for invalid positions.
+
+    def masked(self, x, terms, fill):
+        for term in terms:
+            x = bounded.select(self.values[term], x, Bounded(np.asarray(fill, x.value.dtype)))
+        return x
+
+    def on_reduce(self, node, x, *init):
+        kind, dim, dtype = node.attrs["kind"], node.attrs["dim"], node.result.dtype
+        low, high = dtype.limits
+        identity = {"add": 0, "max": low, "or": low, "min": high, "and": high}[kind]
+        x = self.masked(x, [term for term in self.terms if dim in term.dims], identity)
+        x = self.spread(x, [*node.result.dims, dim])
+        if init:  # as one more element, since it may be added at any point
+            first = self.spread(init[0], node.result.dims)
+            x = Bounded(*(np.concatenate(parts, self.axes.index(dim)) for parts in zip(first, x)))
+        return bounded.reduce(kind, x, self.axes.index(dim), identity)
+
+    def on_mma(self, node, a, b, *acc):
+        dim = node.attrs["dim"]
+        factors = [
+            self.masked(x, [term for term in self.terms if dim in term.dims and {*term.dims} <= {*value.dims}], 0)
+            for x, value in zip((a, b), node.inputs)
+        ]
+        product = bounded.contract(*factors, self.axes.index(dim))
+        return bounded.elementwise("add", product, *acc) if acc else product
+
+    # Memory.
+
+    def locate(self, node, coordinates, dims):
+        """Whether each position is in range, and its coordinates."""
+        inside = np.ones(self.shape(dims), bool)
+        for coordinate, size in zip(coordinates, self.memory[node.attrs["tensor"]].value.shape):
+            inside = inside & (0 <= coordinate.value) & (coordinate.value < size)
+        return inside, [np.broadcast_to(coordinate.value, inside.shape) for coordinate in coordinates]
+
+    def on_read(self, node, *coordinates):
+        inside, places = self.locate(node, coordinates, node.result.dims)
+        parts = []
+        for stored in self.memory[node.attrs["tensor"]]:
+            parts.append(np.zeros(inside.shape, stored.dtype))
+            parts[-1][inside] = stored[tuple(place[inside] for place in places)]
+        return Bounded(*parts)
+
+    def on_write(self, node, x, *coordinates):
+        dims = {dim for value in node.inputs for dim in value.dims}
+        valid, places = self.locate(node, coordinates, dims)
+        for term in self.terms:
+            valid = valid & self.values[term].value
+        for stored, part in zip(self.memory[node.attrs["tensor"]], self.spread(x, dims)):
+            if valid.any():
+                stored[tuple(place[valid] for place in places)] = part[valid] if places else part.item()

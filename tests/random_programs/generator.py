@@ -1,0 +1,302 @@
+"""Writes a random kernel from its writes backwards, so that no value is dead.
+
+A value is asked for by its dims and dtype. Where it must be `exact`, it holds whole numbers or simple fractions, so
+that comparisons and casts come out the same on every machine. No program depends on its tiles: a tiled loop only
+folds into what it carries, and each term of its condition is a scalar or masks every fold.
+"""
+
+from . import accesses
+from .draft import Draft
+
+_FLOATS, _INTEGERS = ("f32", "f16", "bf16"), ("i32", "i64")
+_FUNCTIONS = (
+    "wg.exp(wg.minimum({0}, 3))", "wg.exp2(-wg.abs({0}))", "wg.log(wg.abs({0}) + 1)", "wg.log2(wg.abs({0}) + 2)",
+    "wg.sqrt(wg.abs({0}))", "wg.rsqrt(wg.abs({0}) + 1)", "wg.tanh({0})", "wg.sigmoid({0})", "wg.erf({0})",
+    "wg.sin(wg.tanh({0}))", "wg.cos(wg.tanh({0}))", "{0} / 3", "{0} * 0.1",
+)  # fmt: skip
+_ARITHMETIC = ("{0} + {1}", "{0} - {1}", "{0} * {1}", "wg.maximum({0}, {1})", "wg.minimum({0}, {1})", "{0} * 2 + {1}")
+_ON_INTEGERS = ("{0} // {1}", "{0} % {1}", "{0} & {1}", "{0} | {1}", "{0} ^ {1}", "{0} << ({1} & 3)", "{0} >> {1}")
+
+
+def generate(rng):
+    return _Generator(Draft(rng)).program()
+
+
+class _Generator:
+    def __init__(self, draft):
+        self.draft = draft
+        self.budget = draft.pick(1, 2, 2, 3, 4, 5)  # of reductions, products and loops
+
+    def program(self):
+        for _ in range(self.draft.pick(1, 1, 2, 2, 3)):
+            self.budget += 1
+            self.statement(self.draft.pick(2, 3, 3, 4))
+        return self.draft.finish()
+
+    def dtype(self):
+        draft = self.draft
+        return draft.pick("f32", draft.half, draft.half) if draft.matrices else draft.pick(*_FLOATS, *_INTEGERS, "bool")
+
+    def free_loops(self, dims):
+        return [dim for dim in "KKKLLT" if dim not in self.draft.open_loops and self.draft.fits({*dims, dim})]
+
+    # Statements.
+
+    def statement(self, depth):
+        draft = self.draft
+        axes = {*draft.grid, *draft.open_loops, *(dim for term in draft.terms for dim in term)}
+        if "T" in axes and draft.chance(0.3):
+            axes.remove("T")
+        loops = self.free_loops(axes) if not draft.matrices or len(draft.in_values(axes)) < 2 else []
+        if depth > 1 and loops and draft.chance(0.2):
+            self.loop(draft.pick(*loops), draft.in_values(axes), [], lambda: self.statement(depth - 1) or [])
+            return
+        while len(draft.in_values(axes)) < (2 if draft.matrices else draft.pick(0, 1, 2, 2, 3)):
+            dim = draft.pick(*"DEF")
+            if dim in axes or not draft.fits({*axes, dim}):
+                break
+            axes.add(dim)
+        if draft.fits(axes):
+            self.write(axes, depth)
+        else:
+            draft.emit("pass")
+
+    def write(self, axes, depth):
+        draft, dims, dtype = self.draft, self.draft.in_values(axes), self.dtype()
+        if draft.chance(0.15):
+            terms = self.terms(lambda: draft.pick(*sorted(axes)), dims) if axes else self.scalar_terms()
+            draft.emit(f"@wg.when({' & '.join(text for text, _ in terms)})")
+            with draft.function("_()", terms=[term for _, term in terms]):
+                self.write(axes, depth)
+            return
+        exact = dtype not in _FLOATS or draft.chance(0.5)
+        value = self.value(draft.some(dims) if draft.chance(0.08) else dims, dtype, depth, exact)
+        draft.emit(accesses.write(draft, value, axes, dtype, exact))
+
+    def scalar_terms(self):
+        return [(accesses.scalar_condition(self.draft), frozenset())]
+
+    def terms(self, choose_dim, others):
+        terms = []
+        for _ in range(self.draft.pick(1, 1, 2)):
+            dim = choose_dim()
+            terms += self.scalar_terms() if self.draft.chance(0.2) else [accesses.term(self.draft, dim, others - {dim})]
+        return terms
+
+    def loop(self, dim, masked, initial, body, conditional=0.4):
+        """`body` takes the carried values and gives the next. The condition may mention `dim` and `masked`."""
+        draft, where, terms = self.draft, "", []
+        if draft.chance(conditional):
+            outer, draft.open_loops = draft.open_loops, [*draft.open_loops, dim]
+            terms = self.terms(lambda: dim, masked) if masked is not None else self.scalar_terms()
+            draft.open_loops = outer
+            where = f", where=lambda: {' & '.join(text for text, _ in terms)}"
+        name, carried = draft.name("loop"), [draft.name("c") for _ in initial]
+        draft.emit(f"@wg.iterate({dim}, init=[{', '.join(initial)}]{where})")
+        with draft.function(f"{name}({', '.join(carried)})", dim, [term for _, term in terms]):
+            results = body(*carried)
+            if initial and draft.chance(0.12):
+                self.statement(1)
+            draft.emit(f"return [{', '.join(results)}]")
+        return [f"{name}[{place}]" for place in range(len(initial))]
+
+    # Values.
+
+    def value(self, dims, dtype, depth, exact=True):
+        """The name of a value with exactly these dims and this dtype."""
+        draft, dims, exact = self.draft, frozenset(dims), exact or dtype not in _FLOATS
+        known = [each for each in draft.variables if each.dims == dims and (each.exact or not exact)]
+        if known and draft.chance(0.25):
+            return f"{draft.pick(*known).name}.to(wg.{dtype})"
+        weights = {self.leaf: 1}
+        if depth > 0:
+            weights |= {self.elementwise: 6, self.renamed: 1}
+        if depth > 0 and self.budget > 0 and dtype != "bool":
+            heavy = 4 if draft.matrices and len(dims) == 2 else 1
+            weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
+            weights |= {self.softmax: 3 * heavy} if not exact else {}
+        text = draft.weighted(weights)(dims, dtype, depth - 1, exact) or self.leaf(dims, dtype)
+        return draft.remember(draft.let(f"({text}).to(wg.{dtype})"), dims, dtype, exact)
+
+    def leaf(self, dims, dtype, *_):
+        draft = self.draft
+        if draft.chance(0.4) and (text := accesses.read_back(draft, dims, dtype)):
+            return text
+        if draft.chance(0.05):
+            return f"wg.full([{', '.join(sorted(dims))}], {draft.pick('0', '2', draft.scalar(1.0))})"
+        if draft.chance(0.08):
+            return f"({' + '.join(f'wg.index({dim})' for dim in (*sorted(dims), *draft.open_units)) or 'wg.size(D)'}) % 5"
+        return accesses.read(draft, dims, dtype)
+
+    def elementwise(self, dims, dtype, depth, exact):
+        draft = self.draft
+        first = dims if draft.chance(0.8) else draft.some(dims)
+        second = (dims - first) | draft.some(first)
+        kind = draft.pick("binary", "binary", "binary", "unary", "where", "cast")
+        if kind == "cast":
+            return self.value(dims, draft.pick(*_FLOATS, *_INTEGERS, "bool") if exact else "f32", depth, exact)
+        if kind == "where":
+            choices = [self.value(first, dtype, depth, exact), self.value(draft.some(dims), dtype, depth - 1, exact)]
+            return f"wg.where({self.value(second, 'bool', depth - 1)}, {', '.join(choices)})"
+        if dtype == "bool":
+            source = draft.pick("bool", "f32", "i32", draft.half)
+            operator = draft.pick(*"&|^") if source == "bool" else draft.pick("<", "<=", "==", "!=", ">")
+            return f"~({self.value(first, source, depth)} {operator} {self.value(second, source, depth - 1)})"
+        if kind == "unary":
+            forms = _FUNCTIONS if not exact else ("-{0}", "wg.abs({0})", "{0} ** 2", "{0} * 0.5", "{0} // 3", "{0} % 4")
+            return draft.pick(*forms).format(self.value(dims, dtype, depth, exact))
+        forms = [*_ARITHMETIC, *(_ON_INTEGERS if dtype in _INTEGERS else ()), *(() if exact else ["{0} / (wg.abs({1}) + 1)"])]  # fmt: skip
+        operands = self.value(first, dtype, depth, exact), self.value(second, dtype, depth - 1, exact)
+        return draft.pick(*forms).format(*draft.rng.sample(operands, 2))
+
+    def renamed(self, dims, dtype, depth, exact):
+        names = {old: new for old, new in ("DF", "FD") if new in dims}
+        if not names:
+            return None
+        source = self.value((dims - {*names.values()}) | {*names}, dtype, depth, exact)
+        return f"wg.rename({source}, {{{', '.join(f'{old}: {new}' for old, new in names.items())}}})"
+
+    def whole_dim(self, dims, *operands):
+        """One to reduce along, or None. Each term that mentions it lies within an operand."""
+        draft = self.draft
+        choices = [
+            dim for dim in "DEF"
+            if dim not in dims and all(draft.fits({*operand, dim}) for operand in operands)
+            if all(any(term <= {*operand, dim} for operand in operands) for term in draft.terms if dim in term)
+        ]  # fmt: skip
+        return draft.pick(*choices) if choices else None
+
+    def start(self, dims, dtype, depth, exact):
+        """An `init` or an `acc`."""
+        draft = self.draft
+        if draft.chance(0.6):
+            return draft.pick("0", "0", "0", "2") + (".0" if dtype in _FLOATS else "")
+        return self.value(draft.some(dims, 0.8), dtype, min(depth, 1), exact)
+
+    def reduction(self, dims, dtype, depth, exact):
+        if not (dim := self.whole_dim(dims, dims)):
+            return None
+        self.budget -= 1
+        draft = self.draft
+        source = "bool" if draft.chance(0.08) else dtype
+        value = self.value(dims | {dim}, source, depth, exact)
+        init = f", {self.start(dims, dtype, depth, exact)}" if draft.chance(0.5) else ""
+        return f"wg.{draft.pick('sum', 'sum', 'max', 'min')}({value}{init}, dim={dim})"
+
+    def split(self, dims):
+        """The dims of an MMA's operands, without the contracted one."""
+        draft, order = self.draft, self.draft.shuffled(dims)
+        if len(dims) == 2 and draft.chance(0.9 if draft.matrices else 0.5):
+            return frozenset(order[:1]), frozenset(order[1:])
+        left = draft.some(dims)
+        return left, (dims - left) | draft.some(left, 0.3)
+
+    def factors(self, operands, dim, dtype, depth, exact):
+        draft = self.draft
+        if dtype in _FLOATS:
+            dtype = draft.half if draft.chance(0.93 if draft.matrices else 0.5) else "f32"
+        depths = [depth if draft.chance(0.45) else 0 for _ in operands]
+        values = [self.value(draft.in_values({*dims, dim}), dtype, each, exact) for dims, each in zip(operands, depths)]
+        return ", ".join(values)
+
+    def product(self, dims, dtype, depth, exact):
+        operands = self.split(dims)
+        if not (dim := self.whole_dim(dims, *operands)):
+            return None
+        self.budget -= 1
+        acc = f", {self.start(dims, dtype, depth, exact)}" if self.draft.chance(0.3) else ""
+        return f"wg.mma({self.factors(operands, dim, dtype, depth, exact)}{acc}, dim={dim})"
+
+    # Loops that carry values.
+
+    def folded(self, dims, dtype, depth, exact):
+        """Several folds of mixed rank in one loop, added up after it."""
+        draft, dtype = self.draft, "f32" if dtype in _FLOATS else dtype
+        folds = []
+        for own in (dims, *(draft.some(dims, 0.7) for _ in range(draft.pick(0, 0, 0, 1, 1, 2)))):
+            is_product = draft.chance(0.85 if draft.matrices and len(own) == 2 else 0.25)
+            folds.append((own, self.split(own) if is_product else [own]))
+        needed = [operand for _, operands in folds for operand in operands]
+        loops = [dim for dim in self.free_loops(()) if all(draft.fits({*operand, dim}) for operand in needed)]
+        if not loops:
+            return None
+        self.budget -= 1
+        dim, masked = draft.pick(*loops), frozenset.intersection(*(draft.pick(*operands) for _, operands in folds))
+        initial = [self.start(own, dtype, depth, exact) for own, _ in folds]
+
+        def body(*carried):
+            return [self.fold(acc, operands, dim, dtype, depth, exact) for acc, (_, operands) in zip(carried, folds)]
+
+        return " + ".join(self.loop(dim, masked, initial, body))
+
+    def fold(self, acc, operands, dim, dtype, depth, exact):
+        draft = self.draft
+        inner = [other for other in self.free_loops(()) if all(draft.fits({*each, dim, other}) for each in operands)]
+        if len(operands) == 2:
+            if "T" in inner and draft.chance(0.15):
+                body = lambda acc: [self.fold(acc, operands, dim, dtype, depth - 1, exact)]  # noqa: E731
+                return self.loop("T", None, [acc], body)[0]
+            forms = ["wg.mma({0}, {1}, dim={2})"] * 4 + ["{1} + wg.mma({0}, dim={2})", "{1} - 2 * wg.mma({0}, dim={2})"]
+            return draft.let(draft.pick(*forms).format(self.factors(operands, dim, dtype, depth, exact), acc, dim))
+        (dims,), kind = operands, draft.pick("sum", "sum", "max", "min")
+        if inner and draft.chance(0.2):
+            other = draft.pick(*inner)
+
+            def both(acc):
+                value = self.value(draft.in_values({*dims, dim, other}), dtype, depth - 1, exact)
+                return [f"wg.{kind}(wg.{kind}({value}, dim={dim}), {acc}, dim={other})"]
+
+            return self.loop(other, dims, [acc], both)[0]
+        value = self.value(draft.in_values({*dims, dim}), dtype if draft.chance(0.7) else "i32", depth, True)
+        if not draft.terms and not draft.is_unit(dim) and draft.chance(0.1):
+            twin = draft.twin(dim)
+            value, dim = f"wg.rename({value}, {{{dim}: {twin}}})", twin
+        outside = {"sum": "{1} + wg.sum({0}, dim={2})"}.get(kind, f"wg.{kind}imum({{1}}, wg.{kind}({{0}}, dim={{2}}))")
+        return draft.let(draft.pick(f"wg.{kind}({{0}}, {{1}}, dim={{2}})", outside).format(value, acc, dim))
+
+    def recurrence(self, dims, dtype, depth, exact):
+        """A loop with a tile of 1 may do anything with what it carries."""
+        draft = self.draft
+        if "T" in draft.open_loops:
+            return None
+        self.budget -= 1
+        shapes = [dims, *([draft.some(dims, 0.8)] if draft.chance(0.5) else [])]
+        initial = [self.value(own, dtype, 0) for own in shapes]
+
+        def body(*carried):
+            for name, own in zip(carried, shapes):
+                draft.remember(name, own, dtype, exact)
+            steps = [f"({name} + {self.value(own, dtype, depth, exact)})" for name, own in zip(carried, shapes)]
+            results = [draft.let(f"wg.maximum(wg.minimum({step}, 9), -9)") for step in steps]
+            return [carried[-1], results[0]] if shapes == [dims, dims] and draft.chance(0.5) else results
+
+        return " + ".join(self.loop("T", None, initial, body, conditional=0.2))
+
+    def softmax(self, dims, dtype, depth, _):
+        """Online: a running peak rescales a sum, and maybe a product."""
+        draft = self.draft
+        columns = frozenset(draft.shuffled(dims - {"M"})[:1] if draft.chance(0.85) else ())
+        rows = dims - columns
+        loops = [dim for dim in self.free_loops(rows) if dim != "T" and draft.fits({*columns, dim})]
+        if not loops:
+            return None
+        self.budget -= 1
+        dim, exp = draft.pick(*loops), draft.pick("wg.exp", "wg.exp", "wg.exp2")
+
+        def body(peak, total, acc):
+            make = self.product if draft.chance(0.8) else self.elementwise
+            scores = make(rows | {dim}, "f32", depth - 1, True) or self.leaf(rows | {dim}, "f32")
+            scale = draft.pick("0.125", "0.125", "-0.25", draft.scalar(draft.pick(0.125, -0.125)))
+            bias = f" + {self.value(draft.some(rows) | {dim}, 'f32', 0)}" if draft.chance(0.2) else ""
+            scores = draft.let(f"({scores}) * {scale}{bias}")
+            new = draft.let(f"wg.max({scores}, {peak}, dim={dim})")
+            p, alpha = draft.let(f"{exp}({scores} - {new})"), draft.let(f"{exp}({peak} - {new})")
+            half = draft.half if draft.chance(0.9) else "f32"
+            values = self.value(columns | {dim}, half, depth - 1 if draft.chance(0.2) else 0)
+            return [
+                new, f"wg.sum({p}, {total} * {alpha}, dim={dim})",
+                f"wg.mma({p}.to(wg.{half}), {values}, {acc} * {alpha}, dim={dim})",
+            ]  # fmt: skip
+
+        _, total, acc = self.loop(dim, rows, [draft.pick("-1e30", "-1e30", "-20.0"), "0.0", "0.0"], body, 0.6)
+        return f"{acc} / wg.maximum({total}, 0.5)"

@@ -1,0 +1,67 @@
+"""Checks programs in a process apart from the one that counts them."""
+
+import multiprocessing
+import random
+import traceback
+
+import torch
+
+from .check import check, expectation
+from .generator import generate
+
+
+def _serve(connection):
+    """Answers each (seed, machine) with an outcome, and the fault if there is one."""
+    torch.set_num_threads(1)
+    connection.send("ready")
+    known = None
+    while task := connection.recv():
+        seed, machine = task
+        try:
+            if seed != known:
+                program = generate(random.Random(seed))
+                expected, known = expectation(program), seed
+            if expected is None:
+                connection.send(("ill-conditioned", ""))
+            else:
+                connection.send(("passed" if check(program, expected, machine) else "refused", ""))
+        except Exception:
+            connection.send(("failed", traceback.format_exc(limit=-4)))
+
+
+class Worker:
+    """A process of its own, which is replaced when it crashes, hangs, or may have poisoned its CUDA context."""
+
+    def __init__(self, timeout):
+        self.timeout, self.process = timeout, None
+
+    def run(self, seed, machine):
+        try:
+            if self.process is None:
+                self._start()
+            self.connection.send((seed, machine))
+            if self.connection.poll(self.timeout):
+                outcome, fault = self.connection.recv()
+                if not (fault and machine == "gpu"):
+                    return outcome, fault
+            else:
+                fault = f"no result after {self.timeout} s"
+        except (EOFError, OSError):
+            self.process.join(5)
+            fault = f"the process ended with code {self.process.exitcode}"
+        self.stop()
+        return "failed", fault
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.connection.recv()
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.join(5)
+            self.process = None
