@@ -185,7 +185,6 @@ class _Lowerer(Walker[Value]):
         """The producer's waves come last, and only the first of them works."""
         machine, job, (producer, consumers) = self.builder, self.job, node.blocks
         is_worker, clustered = machine.apply("eq", machine.wave, job.waves), self.graph.attrs["cluster"] > 1
-        few, many = register_split(job)
 
         def prepare() -> None:
             for inner in node.walk():
@@ -202,6 +201,7 @@ class _Lowerer(Walker[Value]):
 
         def play(is_producer: bool) -> None:
             if producer_waves(job) == WARPGROUP:
+                few, many = register_split(job)
                 machine.instruction(hardware.SetRegisters(few if is_producer else many, more=not is_producer))
             if is_producer:
                 machine.branch(is_worker, lambda: self.inline(producer), idle)

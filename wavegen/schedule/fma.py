@@ -39,7 +39,10 @@ def contract(
     def step(number: Value, total: Value) -> list[Value]:
         for shift in range(unroll):
             a, b = (load(buffer, builder.mul(number, unroll), shift) for buffer in buffers)
-            total = builder.apply("fma", a, b, total) if total.dtype.is_float else builder.mad(a, b, total)
+            if total.dtype.is_float:
+                total = builder.apply("fma", a, b, total)
+            else:
+                total = builder.add(builder.emit("mul", [a, b], total.type), total)
         return [total]
 
     return builder.loop(0, depth // unroll, 1, [accumulator], step)[0]

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from wavegen.ir import Value
 
 from .linear import linear, without_index
-
-if TYPE_CHECKING:
-    from .explicit import Explicit
+from .positions import Positions
 
 
 @dataclass(frozen=True)
@@ -40,12 +37,12 @@ class Access:
 
 
 def find_access(
-    explicit: Explicit, tensor: str, coordinates: Sequence[Value], valid_dims: Sequence[str] = ()
+    positions: Positions, tensor: str, coordinates: Sequence[Value], valid_dims: Sequence[str] = ()
 ) -> tuple[Access, list[Value]]:
     """The access, and each axis' base."""
-    job = explicit.job
+    job = positions.job
     parameter, signature = job.traced.tensors[tensor], job.tensors[tensor]
-    pairs = [_axis(explicit, dim, coordinate) for dim, coordinate in zip(parameter.dims, coordinates)]
+    pairs = [_axis(positions, dim, coordinate) for dim, coordinate in zip(parameter.dims, coordinates)]
     axes, bases = tuple(axis for axis, _ in pairs), [base for _, base in pairs]
 
     along, width, whole_vectors = None, 1, False
@@ -61,25 +58,25 @@ def find_access(
     return Access(job.storage(tensor), axes, along, width, whole_vectors), bases
 
 
-def _axis(explicit: Explicit, dim: str, coordinate: Value) -> tuple[Axis, Value]:
-    job, builder = explicit.job, explicit.builder
+def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Value]:
+    job, builder = positions.job, positions.builder
     index = coordinate.made_by("index")
     if index and job.traced.root(index.attrs["dim"]) == job.traced.root(dim):
         walked = index.attrs["dim"]
         axis = Axis(dim, walked if coordinate.dims else None, plain=True, checked=job.is_ragged(walked))
-        return axis, explicit.origin(walked)
+        return axis, positions.origin(walked)
     expression = linear(coordinate)
     for walk in sorted(coordinate.dims, key=lambda walk: -job.extents[walk]):
         slope, rest = without_index(expression, walk)
         if slope == 1 and not any(leaf and walk in leaf.dims for leaf in rest):
-            base = builder.cast(explicit.origin(walk), coordinate.dtype)
+            base = builder.cast(positions.origin(walk), coordinate.dtype)
             for leaf, coefficient in rest.items():
                 base = builder.mad(
-                    builder.cast(explicit[leaf], base.dtype) if leaf else builder.constant(1, base.dtype),
+                    builder.cast(positions[leaf], base.dtype) if leaf else builder.constant(1, base.dtype),
                     coefficient,
                     base,
                 )
             # A dim that cancels out of the sum must stay a dim of the tile.
             if {walk, *base.dims} == set(coordinate.dims):
                 return Axis(dim, walk, plain=False, checked=True), base
-    return Axis(dim, None, plain=False, checked=True), explicit[coordinate]
+    return Axis(dim, None, plain=False, checked=True), positions[coordinate]

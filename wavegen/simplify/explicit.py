@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from wavegen.ir import Graph, Node, Tile, Value, boolean, i32
 from wavegen.ir.analysis import carried_values, defined_in
-from wavegen.ir.folding import identity
-from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
 from .access import find_access
+from .positions import Positions, Term
 from .ranges import Limit, find_limits, is_loop_constant
 
 
 def make_explicit(graph: Graph, job: Job) -> Graph:
-    return Explicit(job).run(graph, "tile")
-
-
-@dataclass(frozen=True)
-class Term:
-    dims: tuple[str, ...]  # that it mentions
-    valid: Value
-    edge: Value  # a scalar: whether any position of this tile may be invalid
-    covers_tail: str | None = None  # a dim past whose end it is false
+    return _Explicit(job).run(graph, "tile")
 
 
 def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
@@ -43,31 +33,13 @@ def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
     return keeps_zero and all(_is_zero_past_end(source, dim, job) for source in dict.fromkeys(node.inputs))
 
 
-class Explicit(Rewriter):
+class _Explicit(Positions):
     def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.job = job
-        self.index_type = Tile(job.traced.index_dtype)
-        self.steps: dict[str, Value] = {}
+        super().__init__(job)
         self.terms: list[Term] = []
 
     def default(self, node: Node) -> list[Value]:
         return [self.builder.emit(node.op, self.all(node.inputs), self.job.shaped(node.result.tile), **node.attrs)]
-
-    def size(self, dim: str) -> Value:
-        size = self.job.size(dim)
-        if size is not None:
-            return self.builder.constant(size, self.index_type)
-        return self.builder.emit("size", [], self.index_type, dim=self.job.traced.root(dim))
-
-    def origin(self, dim: str) -> Value:
-        """The global position of the tile's first element."""
-        root = self.job.traced.root(dim)
-        if root in self.job.traced.grid:
-            number = self.builder.emit("grid_tile", [], self.index_type, dim=root)
-        else:
-            number = self.steps.get(root) or self.builder.constant(0, self.index_type)
-        return self.builder.mul(number, self.job.extents[dim])
 
     def on_size(self, node: Node) -> Value:
         return self.size(node.attrs["dim"])
@@ -81,30 +53,14 @@ class Explicit(Rewriter):
 
     # Validity.
 
-    def _before(self, position: Value, dim: str) -> Value:
-        """Whether each index along a dim is below a position, which lies in [0, size]."""
-        builder, extent = self.builder, self.job.extents[dim]
-        bound = builder.sub(position, self.origin(dim))
-        if bound.dtype != i32:
-            bound = builder.cast(builder.clamp(bound, 0, extent), i32)
-        return builder.emit("before", [bound], Tile.shaped(boolean, bound.tile.shape | {dim: extent}), dim=dim)
-
-    def _reaches(self, position: Value, dim: str) -> Value:
-        return self.builder.apply("lt", position, self.builder.add(self.origin(dim), self.job.extents[dim]))
-
-    def tail(self, dim: str) -> list[Term]:
-        if not self.job.is_ragged(dim):
-            return []
-        return [Term((dim,), self._before(self.size(dim), dim), self._reaches(self.size(dim), dim))]
-
     def _limit_term(self, limit: Limit, dims: tuple[str, ...], dim: str) -> Term:
         builder, origin = self.builder, self.origin(dim)
         if dim in self.job.traced.units:
             below = builder.apply("lt", origin, limit.threshold)
         else:
-            below = self._before(limit.threshold, dim)
+            below = self.before(limit.threshold, dim)
         if limit.upper:
-            return Term(dims, below, self._reaches(limit.least, dim), covers_tail=dim)
+            return Term(dims, below, self.reaches(limit.least, dim), covers_tail=dim)
         return Term(dims, builder.negate(below), builder.apply("lt", origin, limit.greatest))
 
     def _general_term(self, term: Value) -> Term:
@@ -112,23 +68,6 @@ class Explicit(Rewriter):
 
     def _terms_along(self, dim: str) -> list[Term]:
         return [term for term in self.terms if dim in term.dims]
-
-    def _masked(self, value: Value, terms: Sequence[Term], fill: float, dims: Sequence[str] = ()) -> Value:
-        """The value with `fill` at invalid positions, broadcast to `dims` and to those of the terms."""
-        builder = self.builder
-        names = {*value.dims, *dims, *(dim for term in terms for dim in term.dims)}
-        value = builder.broadcast(value, self.job.shaped(Tile(value.dtype, tuple(names))))
-        if not terms:
-            return value
-        edge = terms[0].edge
-        for term in terms[1:]:
-            edge = builder.apply("or", edge, term.edge)
-        return builder.emit("mask", [value, builder.all([term.valid for term in terms]), edge], value.type, fill=fill)
-
-    def reduce(self, kind: str, value: Value, dim: str, terms: Sequence[Term], init: Sequence[Value] = ()) -> Value:
-        value = self._masked(value, terms, identity(kind, value.dtype), [dim])
-        kept = {name: extent for name, extent in value.tile.shape.items() if name != dim}
-        return self.builder.emit("reduce", [value, *init], Tile.shaped(value.dtype, kept), kind=kind, dim=dim)
 
     def _with_tail(self, dim: str, terms: list[Term]) -> list[Term]:
         return terms if any(term.covers_tail == dim for term in terms) else [*self.tail(dim), *terms]
@@ -146,7 +85,7 @@ class Explicit(Rewriter):
         dim, operands = node.attrs["dim"], []
         for factor in node.inputs[:2]:
             terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
-            operands.append(self._masked(self[factor], self._zeroing_terms(factor, dim, terms), 0))
+            operands.append(self.masked(self[factor], self._zeroing_terms(factor, dim, terms), 0))
         tile = self.job.shaped(node.result.tile)
         accumulator = [self.builder.broadcast(self[value], tile) for value in node.inputs[2:]]
         return self.builder.emit("mma", [*operands, *accumulator], tile, dim=dim)
@@ -166,7 +105,7 @@ class Explicit(Rewriter):
         terms = [*self.terms, *(term for dim in dims if dim not in clipped for term in self.tail(dim))]
         valid = self.builder.all([term.valid for term in terms])
         access, bases = find_access(self, node.attrs["tensor"], coordinates, valid.dims)
-        self.builder.node("write", [self._masked(self[value], [], 0, dims), valid, *bases], access=access)
+        self.builder.node("write", [self.masked(self[value], [], 0, dims), valid, *bases], access=access)
 
     def on_print(self, node: Node) -> None:
         value, valid, *positions = self.all(node.inputs)

@@ -9,17 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from wavegen.ir import Tile, Value, boolean, i64
 from wavegen.ir.analysis import backward_slice
 
 from .linear import Linear, combine, linear, without_index
-
-if TYPE_CHECKING:
-    from .explicit import Explicit
-
-_LEAF_LIMIT = 1 << 44
+from .positions import Positions
 
 
 @dataclass(frozen=True)
@@ -46,65 +41,64 @@ def _inequalities(term: Value) -> list[Linear] | None:
     return [combine({None: int(strict)}, difference, -1 if negated else 1)]
 
 
-def find_limits(explicit: Explicit, term: Value, dim: str, varying: set[Value]) -> list[Limit] | None:
+def find_limits(positions: Positions, term: Value, dim: str, varying: set[Value]) -> list[Limit] | None:
     """The limits that together equal a term, if there are such. `varying` holds what the loop defines."""
     forms = [without_index(expression, dim) for expression in _inequalities(term) or ()]
     if not forms or any(slope == 0 or not varying.isdisjoint(rest) for slope, rest in forms):
         return None
-    return [_limit(explicit, slope, rest, dim) for slope, rest in forms]
+    return [_limit(positions, slope, rest, dim) for slope, rest in forms]
 
 
-def _limit(explicit: Explicit, slope: int, rest: Linear, dim: str) -> Limit:
-    builder, size = explicit.builder, explicit.size(dim)
+def _limit(positions: Positions, slope: int, rest: Linear, dim: str) -> Limit:
+    builder, size = positions.builder, positions.size(dim)
 
     def threshold(offset: Value) -> Value:
         if slope > 0:
-            position = builder.add(_floor_div(explicit, builder.sub(0, offset), slope), 1)
+            position = builder.add(_floor_div(positions, builder.sub(0, offset), slope), 1)
         else:
-            position = _floor_div(explicit, builder.add(offset, -slope - 1), -slope)
+            position = _floor_div(positions, builder.add(offset, -slope - 1), -slope)
         return builder.cast(builder.clamp(position, 0, builder.cast(size, i64)), size.dtype)
 
-    exact = _total(explicit, rest, lambda leaf, _: _widened(explicit, explicit[leaf]))
-    low, high = (threshold(_extreme(explicit, rest, greatest)) for greatest in (slope > 0, slope < 0))
+    exact = _total(positions, rest, lambda leaf, _: positions[leaf])
+    low, high = (threshold(_extreme(positions, rest, greatest)) for greatest in (slope > 0, slope < 0))
     return Limit(slope > 0, threshold(exact), low, high)
 
 
-def _floor_div(explicit: Explicit, value: Value, divisor: int) -> Value:
-    return value if divisor == 1 else explicit.builder.apply("floordiv", value, divisor)
+def _floor_div(positions: Positions, value: Value, divisor: int) -> Value:
+    return value if divisor == 1 else positions.builder.apply("floordiv", value, divisor)
 
 
-def _widened(explicit: Explicit, value: Value) -> Value:
-    builder = explicit.builder
-    return builder.clamp(value, -_LEAF_LIMIT, _LEAF_LIMIT) if value.dtype == i64 else builder.cast(value, i64)
-
-
-def _total(explicit: Explicit, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
-    total = explicit.builder.constant(expression.get(None, 0), i64)
+def _total(positions: Positions, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
+    """An i64 leaf near the type's limits stands for "no limit", and is clamped so that the sum cannot overflow."""
+    builder, limit = positions.builder, (1 << 62) // max(1, sum(abs(expression[leaf]) for leaf in expression if leaf))
+    total = builder.constant(expression.get(None, 0), i64)
     for leaf, coefficient in expression.items():
         if leaf is not None:
-            total = explicit.builder.mad(evaluate(leaf, coefficient), coefficient, total)
+            value = evaluate(leaf, coefficient)
+            value = builder.clamp(value, -limit, limit) if leaf.dtype == i64 else builder.cast(value, i64)
+            total = builder.mad(value, coefficient, total)
     return total
 
 
-def _extreme(explicit: Explicit, expression: Linear, greatest: bool) -> Value:
+def _extreme(positions: Positions, expression: Linear, greatest: bool) -> Value:
     """A bound on an expression over the whole tile."""
-    return _total(explicit, expression, lambda leaf, factor: _leaf_extreme(explicit, leaf, greatest == (factor > 0)))
+    return _total(positions, expression, lambda leaf, factor: _leaf_extreme(positions, leaf, greatest == (factor > 0)))
 
 
-def _leaf_extreme(explicit: Explicit, leaf: Value, greatest: bool) -> Value:
-    builder, node = explicit.builder, leaf.node
+def _leaf_extreme(positions: Positions, leaf: Value, greatest: bool) -> Value:
+    builder, node = positions.builder, leaf.node
     if node is not None and leaf.dims:
         if node.op == "index":
             dim = node.attrs["dim"]
-            first = explicit.origin(dim)
-            return _widened(explicit, builder.add(first, explicit.job.extents[dim] - 1) if greatest else first)
+            first = positions.origin(dim)
+            return builder.add(first, positions.job.extents[dim] - 1) if greatest else first
         if node.op in ("min", "max"):
-            return builder.apply(node.op, *(_extreme(explicit, linear(side), greatest) for side in node.inputs))
+            return builder.apply(node.op, *(_extreme(positions, linear(side), greatest) for side in node.inputs))
         if node.op == "floordiv" and (node.inputs[1].constant or 0) > 0:
-            return _floor_div(explicit, _extreme(explicit, linear(node.inputs[0]), greatest), node.inputs[1].constant)
-    value = _widened(explicit, explicit[leaf])
+            return _floor_div(positions, _extreme(positions, linear(node.inputs[0]), greatest), node.inputs[1].constant)
+    value = positions[leaf]
     for dim in leaf.dims:
-        value = explicit.reduce("max" if greatest else "min", value, dim, explicit.tail(dim))
+        value = positions.reduce("max" if greatest else "min", value, dim, positions.tail(dim))
     return value
 
 

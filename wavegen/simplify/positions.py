@@ -1,0 +1,75 @@
+"""Where a tile lies along each dim, and which of its positions are past the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wavegen.ir import Tile, Value, boolean, i32
+from wavegen.ir.folding import identity
+from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
+
+
+@dataclass(frozen=True)
+class Term:
+    dims: tuple[str, ...]  # that it mentions
+    valid: Value
+    edge: Value  # a scalar: whether any position of this tile may be invalid
+    covers_tail: str | None = None  # a dim past whose end it is false
+
+
+class Positions(Rewriter):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.index_type = Tile(job.traced.index_dtype)
+        self.steps: dict[str, Value] = {}  # the number of each open loop's tile
+
+    def size(self, dim: str) -> Value:
+        size = self.job.size(dim)
+        if size is not None:
+            return self.builder.constant(size, self.index_type)
+        return self.builder.emit("size", [], self.index_type, dim=self.job.traced.root(dim))
+
+    def origin(self, dim: str) -> Value:
+        """The global position of the tile's first element."""
+        root = self.job.traced.root(dim)
+        if root in self.job.traced.grid:
+            number = self.builder.emit("grid_tile", [], self.index_type, dim=root)
+        else:
+            number = self.steps.get(root) or self.builder.constant(0, self.index_type)
+        return self.builder.mul(number, self.job.extents[dim])
+
+    def before(self, position: Value, dim: str) -> Value:
+        """Whether each index along a dim is below a position, which lies in [0, size]."""
+        builder, extent = self.builder, self.job.extents[dim]
+        bound = builder.sub(position, self.origin(dim))
+        if bound.dtype != i32:
+            bound = builder.cast(builder.clamp(bound, 0, extent), i32)
+        return builder.emit("before", [bound], Tile.shaped(boolean, bound.tile.shape | {dim: extent}), dim=dim)
+
+    def reaches(self, position: Value, dim: str) -> Value:
+        return self.builder.apply("lt", position, self.builder.add(self.origin(dim), self.job.extents[dim]))
+
+    def tail(self, dim: str) -> list[Term]:
+        if not self.job.is_ragged(dim):
+            return []
+        return [Term((dim,), self.before(self.size(dim), dim), self.reaches(self.size(dim), dim))]
+
+    def masked(self, value: Value, terms: Sequence[Term], fill: float, dims: Sequence[str] = ()) -> Value:
+        """The value with `fill` at invalid positions, broadcast to `dims` and to those of the terms."""
+        builder = self.builder
+        names = {*value.dims, *dims, *(dim for term in terms for dim in term.dims)}
+        value = builder.broadcast(value, self.job.shaped(Tile(value.dtype, tuple(names))))
+        if not terms:
+            return value
+        edge = terms[0].edge
+        for term in terms[1:]:
+            edge = builder.apply("or", edge, term.edge)
+        return builder.emit("mask", [value, builder.all([term.valid for term in terms]), edge], value.type, fill=fill)
+
+    def reduce(self, kind: str, value: Value, dim: str, terms: Sequence[Term], init: Sequence[Value] = ()) -> Value:
+        value = self.masked(value, terms, identity(kind, value.dtype), [dim])
+        kept = {name: extent for name, extent in value.tile.shape.items() if name != dim}
+        return self.builder.emit("reduce", [value, *init], Tile.shaped(value.dtype, kept), kind=kind, dim=dim)
