@@ -30,7 +30,8 @@ from .ops.shape import full, index, rename, size
 from .simulator import simulate
 
 __all__ = [
-    "Error", "Memory", "Size", "Value", "abs", "bf16", "bool", "cos", "dims", "erf", "exp", "exp2", "f16", "f32", "full", "i32",
-    "i64", "index", "iterate", "kernel", "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read",
-    "rename", "rsqrt", "sigmoid", "simulate", "sin", "size", "sqrt", "sum", "tanh", "when", "where", "write",
+    "Error", "Memory", "Size", "Value", "abs", "bf16", "bool", "cos", "dims", "erf", "exp", "exp2", "f16", "f32",
+    "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2", "max", "maximum", "min", "minimum", "mma",
+    "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size", "sqrt", "sum", "tanh", "when", "where",
+    "write",
 ]  # fmt: skip

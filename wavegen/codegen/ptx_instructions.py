@@ -14,7 +14,8 @@ from .writer import Ssa, length_of, shaped
 # ptxas reorders freely within a basic block, and would start one with the wait that a pin is meant to hold back.
 # A loop that never repeats ends the block.
 _END_OF_BLOCK = (
-    "{ .reg .pred idle; .reg .b32 lanes; again: activemask.b32 lanes; setp.eq.b32 idle, lanes, 0; @idle bra.uni again; }"
+    "{ .reg .pred idle; .reg .b32 lanes; "
+    "again: activemask.b32 lanes; setp.eq.b32 idle, lanes, 0; @idle bra.uni again; }"
 )
 
 

@@ -81,9 +81,13 @@ def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
         for piece in _runs(layout, access.along, access.width):
             coordinates, shifts = _address(builder, access, bases, layout, piece[0])
             builder.node(
-                "copy", [stage.take(builder), *_place(builder, buffer, layout), *coordinates],
-                access=access, shifts=shifts, buffer=buffer, spots=_spots(buffer, layout, piece),
-            )  # fmt: skip
+                "copy",
+                [stage.take(builder), *_place(builder, buffer, layout), *coordinates],
+                access=access,
+                shifts=shifts,
+                buffer=buffer,
+                spots=_spots(buffer, layout, piece),
+            )
 
     # A tile is at least 16 x 16 here, so whole waves, and never some of a wave's lanes, hold copies.
     builder.branch(original, copy)
@@ -96,17 +100,27 @@ def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[F
     blocks = Layout.of(
         dict(zip(layout.dims, layout.digits)), [(columns, buffer.panel // 8), (rows, 2), (columns, 2)]
     ).fragments
+    # Pinned, or the addresses are computed once for all tiles and hold registers all through the loops.
+    place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
+    place = builder.node("pin", place, [position.type for position in place]).results
     for number, piece in enumerate(blocks):
         corner = [
-            builder.add(base.take(builder), builder.add(builder.position(layout, axis.walk, ["wave"]), _offset(layout, axis.walk, piece[0])))
-            if axis.walk else base.take(builder)
+            builder.add(
+                base.take(builder),
+                builder.add(builder.position(layout, axis.walk, ["wave"]), _offset(layout, axis.walk, piece[0])),
+            )
+            if axis.walk
+            else base.take(builder)
             for axis, base in zip(access.axes, bases)
-        ]  # fmt: skip
-        place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
+        ]
         builder.node(
-            "staged_write", [value.take(builder, layout.dims, piece), *place, *corner],
-            access=access, buffer=buffer, spots=_spots(buffer, layout, blocks[0]), number=number,
-        )  # fmt: skip
+            "staged_write",
+            [value.take(builder, layout.dims, piece), *place, *corner],
+            access=access,
+            buffer=buffer,
+            spots=_spots(buffer, layout, blocks[0]),
+            number=number,
+        )
 
 
 # Shared memory.
@@ -150,11 +164,15 @@ def expand_load(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
     pieces, place = _shared_pieces(buffer, layout), _place(builder, buffer, layout, offsets)
     vectors = [
         builder.emit(
-            "load", [stage, *place], Vector(buffer.dtype, len(piece)),
-            buffer=buffer, spots=_spots(buffer, layout, piece, node.attrs.get("shifts", ())), **rank,
+            "load",
+            [stage, *place],
+            Vector(buffer.dtype, len(piece)),
+            buffer=buffer,
+            spots=_spots(buffer, layout, piece, node.attrs.get("shifts", ())),
+            **rank,
         )
         for piece in pieces
-    ]  # fmt: skip
+    ]
     return Fragments.of(layout.dims, pieces, vectors)
 
 

@@ -94,8 +94,12 @@ def expand_mma(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]
             (a, a_view), (b, b_view), before = left.part(fragment, link), right.part(fragment, link), chains[number]
             views = {"views": (a_view, b_view)} if b_view else {}
             chains[number] = builder.node(
-                "mma", [*a, *b, *([before] if before else [])], [Vector(node.result.dtype, len(fragment))], atom=plan.atom, **views
-            ).result  # fmt: skip
+                "mma",
+                [*a, *b, *([before] if before else [])],
+                [Vector(node.result.dtype, len(fragment))],
+                atom=plan.atom,
+                **views,
+            ).result
     if plan.atom.asynchronous:
         builder.node("mma_commit")
     return Fragments.of(result.dims, result.fragments, (end for end in chains if end))

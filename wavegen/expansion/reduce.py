@@ -41,8 +41,13 @@ def expand_reduce(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragmen
         init = [value.take(builder, result.dims, output) for value in inputs[1:]]
         vectors.append(
             builder.emit(
-                "reduce", [*sources, *init], Vector(node.result.dtype, len(output)), kind=node.attrs["kind"],
-                sources=len(sources), groups=Groups(output.index(destination(place)) for place in pieces[0]), lanes=distances,
+                "reduce",
+                [*sources, *init],
+                Vector(node.result.dtype, len(output)),
+                kind=node.attrs["kind"],
+                sources=len(sources),
+                groups=Groups(output.index(destination(place)) for place in pieces[0]),
+                lanes=distances,
             )
-        )  # fmt: skip
+        )
     return Fragments.of(result.dims, result.fragments, vectors)

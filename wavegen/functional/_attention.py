@@ -17,6 +17,7 @@ from wavegen.targets import Target
 from ._common import FLOATS, check_number, check_same_dtype, check_tensors, machine_for
 
 _LARGEST_HEAD_DIM = 256
+_LONG = 8192  # from here on, what a tile wastes at its edge no longer counts
 
 
 def attention(
@@ -44,7 +45,10 @@ def attention(
     out = q.new_empty((batch, heads, queries, v.shape[3]))
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if return_lse else None
     limited = left is not None or right is not None
-    _kernel(*_tiles(machine_for(q)[0], max(depth, v.shape[3]), queries, limited))(
+    target, head_dim = machine_for(q)[0], max(depth, v.shape[3])
+    # Two workgroups that see the same keys can share their loads, if TMA makes those.
+    paired = target.tma and head_dim > 64 and not limited and queries >= _LONG and all(map(_suits_tma, (k, v)))
+    _kernel(*_tiles(target, head_dim, queries, k.shape[2], limited), 2 if paired and q.itemsize == 2 else None)(
         q, k, v, out, lse, scale, float(softcap or 1), left or 0, right or 0,
         mild_scale=MILD_SCALES[0] < (softcap or scale) < MILD_SCALES[1], capped=softcap is not None,
         limit_left=left is not None, limit_right=right is not None,
@@ -81,15 +85,26 @@ def _window_sides(window: object, longest: int) -> tuple[int | None, int | None]
     return left, right
 
 
-def _tiles(target: Target, head_dim: int, queries: int, limited: bool) -> tuple[int, int]:
+def _suits_tma(x: torch.Tensor) -> bool:
+    *strides, last = x.stride()
+    return last == 1 and x.numel() > 0 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in strides)
+
+
+def _tiles(target: Target, head_dim: int, queries: int, keys: int, limited: bool) -> tuple[int, int]:
     """Queries for each workgroup, and keys for each step. They shrink by themselves where a device has less room."""
+    long = keys >= _LONG
     if target.serial:
         return 16 if queries <= 16 else 128, 128
+    rows = 64 if queries <= 64 else 128
     if not target.tma:
-        return 64 if queries <= 64 else 128, 128 if head_dim <= 64 else 64
-    return 64 if queries <= 64 else 128, 128 if head_dim <= 128 else 96 if head_dim <= 192 else 80
+        return rows, 128 if 64 < head_dim <= 128 else 64
+    if head_dim <= 64:
+        return (192, 128) if queries > 2048 else (256, 64) if queries > 128 else (rows, 128)
+    if head_dim <= 128:
+        return rows, 176 if long and not limited else 128
+    return rows, 96 if head_dim <= 192 else 80 if long else 64
 
 
 @cache
-def _kernel(rows: int, keys: int) -> Callable[..., None]:
-    return wg.kernel(kernels.attention, grid={B: 1, H: 1, M: rows}, loop={N: keys})
+def _kernel(rows: int, keys: int, cluster: int | None = None) -> Callable[..., None]:
+    return wg.kernel(kernels.attention, grid={B: 1, H: 1, M: rows}, loop={N: keys}).configure(cluster=cluster)

@@ -69,15 +69,23 @@ def _kernel_for(
     if not target.tma:
         return _kernel(batched, at_most(m, 128), at_most(n, 128), 64)
 
+    def rounds(rows: int, columns: int, paired: bool) -> int:
+        """A cluster doubles the tile's shorter side."""
+        doubled = (2 * rows, columns) if rows <= columns else (rows, 2 * columns)
+        return -(-count(*doubled) // max(parallel // 2, 1)) if paired else -(-count(rows, columns) // parallel)
+
+    def time(choice: tuple[int, int, bool]) -> float:
+        # Shared loads spare the L2 cache, but in a single round that does not pay for the cluster's start.
+        gain = (1.05 if rounds(*choice) > 1 else 0.95) if choice[2] else 1
+        return rounds(*choice) * choice[0] * choice[1] / _HOPPER_TILES[choice[:2]] / gain
+
     if min(m, n) <= 32:  # memory bound: many narrow tiles, with deep steps so that much is in flight
-        rows, columns, depth = (at_most(m, 32), 64, 256) if m <= n else (64, at_most(n, 32), 256)
+        (rows, columns), depth, paired = (at_most(m, 32), 64) if m <= n else (64, at_most(n, 32)), 256, False
     else:
-        rounds = {tile: -(-count(*tile) // parallel) for tile in _HOPPER_TILES}
-        (rows, columns), depth = min(rounds, key=lambda tile: rounds[tile] * math.prod(tile) / _HOPPER_TILES[tile]), 64
+        choices = [(*tile, paired) for tile in _HOPPER_TILES for paired in (False, True)]
+        (rows, columns, paired), depth = min(choices, key=time), 64
     most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), 8)
     splits = power_of_two_above(most + 1) // 2 if most > 1 else None
-    # A cluster needs tiles in pairs, and pays only where there are enough of them to strain the L2 cache.
-    paired = count(rows, columns) >= parallel and count(2 * rows, 2 * columns) * 4 <= 1.03 * count(rows, columns)
     return _kernel(batched, rows, columns, depth, splits, None if paired else 1)
 
 

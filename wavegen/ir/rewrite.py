@@ -33,7 +33,7 @@ class Walker(Generic[Image]):
 
     def visit(self, node: Node) -> None:
         self.builder.location = node.location
-        made = getattr(self, f"on_{node.op}", self.default)(node)
+        made: Any = getattr(self, f"on_{node.op}", self.default)(node)
         self.bind(node.results, made if isinstance(made, list) else [] if made is None else [made])
 
     def bind(self, values: Sequence[Value], images: Sequence[Image]) -> None:

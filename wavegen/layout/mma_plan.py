@@ -109,6 +109,7 @@ def plan_mma(
         digits = {axis: [*outer[axis], *layout[axis]] for axis in layout.dims}
         return Layout.of(digits, [("n", repeats), *layout.fragment]).rename(names)
 
+    result = tiled(atom.result, width // atom.n)
     # Right operands are loaded 16 x 16 at a time.
     right = atom.right and tiled(atom.right, MMA_GRANULE // math.gcd(MMA_GRANULE, atom.n))
-    return MmaPlan(atom, *names.values(), width, tiled(atom.result, width // atom.n), tiled(atom.left), right)
+    return MmaPlan(atom, names["m"], names["n"], names["k"], width, result, tiled(atom.left), right)

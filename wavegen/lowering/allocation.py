@@ -50,7 +50,7 @@ def allocate_shared(graph: Graph) -> Graph:
 
 
 def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
-    """Spans in program order. A use inside a loop that the buffer's first use is outside of lasts for the whole loop."""
+    """Spans in program order. A use in a loop that does not hold all uses lasts for the whole loop."""
     spans: dict[Node, tuple[int, int]] = {}
     uses: dict[Buffer, list[tuple[Node, ...]]] = {}
 
@@ -67,7 +67,9 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     lives = {}
     for buffer, paths in uses.items():
         # Asynchronous work outlasts the node that starts it, and other workgroups read at times of their own.
-        if any(path[-1].op in ("fill", "copy", "staged_write") or "rank" in path[-1].attrs for path in paths):
+        if buffer.stages > 1 or any(
+            path[-1].op in ("fill", "copy", "staged_write") or "rank" in path[-1].attrs for path in paths
+        ):
             lives[buffer] = _ALWAYS
             continue
         depth = next((depth for depth, nodes in enumerate(zip(*paths)) if len(set(nodes)) > 1), len(paths[0]) - 1)

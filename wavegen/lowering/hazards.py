@@ -1,6 +1,6 @@
 """Puts a barrier between accesses to one place where one of them writes.
 
-Rings, asynchronous copies and staged writes bring their own synchronisation, and are left alone.
+Rings, prefetched stages and staged writes bring their own synchronisation, and are left alone.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ class _Hazards:
     def __init__(self, graph: Graph) -> None:
         self.places = graph.attrs["shared"]
         self.stored = {node.attrs["buffer"] for node in graph.walk() if node.op == "store"}
+        self.stored -= {buffer for buffer in self.stored if buffer.stages > 1}
 
     def _touches(self, node: Node) -> set[_Touch]:
         if node.op in ("read", "write"):

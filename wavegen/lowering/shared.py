@@ -22,8 +22,8 @@ def address(
 ) -> tuple[Value, int]:
     """An element's byte offset, as a value and a constant. Elements a whole period apart share the value."""
     row, row_shift = machine.constant(0), 0
-    for extent, position, offset in zip(buffer.extents[:-1], place, offsets):
-        row, row_shift = machine.mad(row, extent, position), row_shift * extent + offset
+    for extent, position, distance in zip(buffer.extents[:-1], place, offsets):
+        row, row_shift = machine.mad(row, extent, position), row_shift * extent + distance
     size, panel_bytes = buffer.dtype.bytes, buffer.rows * buffer.row_bytes
     panels, column_shift = divmod(offsets[-1], buffer.panel)
     shift = machine.start_of(buffer) + panels * panel_bytes
@@ -75,7 +75,7 @@ def _runs(machine: MachineBuilder, buffer: Buffer, spots: Spots) -> Iterator[tup
 def _matrices(
     machine: MachineBuilder, buffer: Buffer, place: Sequence[Value], spots: Spots
 ) -> Iterator[tuple[int, int, bool, list[Value], Offsets]] | None:
-    """For elements that form 8x8 matrices, a pair in each lane: the start, count, transposition and address of each group."""
+    """For elements that form 8x8 matrices, a pair in each lane: each group's start, count, transposition and row."""
     layout, offsets = spots.layout, spots.offsets
     if (
         buffer.dtype.bytes != 2

@@ -27,14 +27,17 @@ def _stand_ins(device: int) -> int:
     return int(check(driver.cuModuleGetGlobal(module, b"stand_ins"), "find a module's global"))
 
 
-def _encoder(map: TensorMap, slot: TensorSlot, tensor: torch.Tensor, device: int) -> Callable[[int], bytes]:
+@lru_cache(_REMEMBERED_MAPS)  # so that a call with other scalars encodes nothing anew
+def _encoder(
+    map: TensorMap, slot: TensorSlot, shape: torch.Size, steps: tuple[int, ...], device: int
+) -> Callable[[int], bytes]:
     """The map for a tensor of this shape and these strides, by its address."""
-    empty = tensor.numel() == 0  # a map has no size 0, so one element stands in
-    sizes = [1 if empty else tensor.shape[axis] for axis in map.axes]
+    empty = shape.numel() == 0  # a map has no size 0, so one element stands in
+    sizes = [1 if empty else shape[axis] for axis in map.axes]
     strides = [slot.dtype.bytes]
     for axis, size, inner_size in zip(map.axes[1:], sizes[1:], sizes):
         packed = -(-inner_size * strides[-1] // 16) * 16  # torch leaves any stride on an axis of size 1
-        strides.append(tensor.stride(axis) * slot.dtype.bytes if size > 1 else packed)
+        strides.append(steps[axis] * slot.dtype.bytes if size > 1 else packed)
     data_type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[slot.dtype.name]}")
     swizzle = f"{map.swizzle}B" if map.swizzle else "NONE"
     layout = (
@@ -47,7 +50,7 @@ def _encoder(map: TensorMap, slot: TensorSlot, tensor: torch.Tensor, device: int
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    doing = f"describe {slot.name} (shape {tuple(tensor.shape)}, strides {tensor.stride()}) for TMA"
+    doing = f"describe {slot.name} (shape {tuple(shape)}, strides {steps}) for TMA"
 
     @lru_cache(_REMEMBERED_MAPS)
     def encode(address: int) -> bytes:
@@ -64,8 +67,9 @@ def block_packer(
 ) -> Callable[[list[int]], bytes]:
     """The argument block, by the tensors' addresses. The device's context must be current when it is called."""
     encoders = [
-        (map.tensor, _encoder(map, interface.tensors[map.tensor], tensors[map.tensor], device))
+        (map.tensor, _encoder(map, interface.tensors[map.tensor], tensor.shape, tensor.stride(), device))
         for map in interface.maps
+        for tensor in [tensors[map.tensor]]
     ]
     words, pack = pack_scalars(interface, scalars), address_format(interface).pack
     return lambda addresses: b"".join(

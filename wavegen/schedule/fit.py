@@ -15,7 +15,7 @@ from .pressure import register_budget, register_pressure
 from .tiles import choose_waves, first_extents, largest_tile, matrix_dims, matrix_products, whole_sizes
 
 _LARGEST_TILE = 1 << 17  # elements
-_REGISTERS_FOR_SCALARS = 24
+_REGISTERS_FOR_SCALARS = 16
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
 _SWITCHES = (
     "producer",
@@ -137,7 +137,7 @@ def _tiles(job: Job) -> str:
 def _advice(job: Job, dims: tuple[str, ...]) -> str:
     dim = job.traced.root(max(dims, key=job.extents.__getitem__))
     if dim in job.sizes:
-        return f"{dim} is held whole, with {job.sizes[dim]} elements: loop over it, with loop={{{dim}: tile}} and @wg.iterate({dim})"
+        return f"{dim} is held whole, with {job.sizes[dim]} elements: loop over it, with @wg.iterate({dim})"
     return f"configure a smaller tile for {dim}"
 
 
@@ -161,7 +161,7 @@ def _check_demands(job: Job, graph: Graph) -> None:
     for option in () if job.target.serial else _SWITCHES:
         if getattr(job.schedule, option) and not graph.attrs.get(option):
             raise ScheduleError(
-                f"{option}=True cannot be met: this kernel and its arguments give it nothing to act on, on {job.target.name}"
+                f"{option}=True cannot be met: on {job.target.name}, nothing in this kernel and its arguments suits it"
             )
     if job.schedule.cluster == 2 and graph.attrs["cluster"] != 2:
         raise ScheduleError(

@@ -24,11 +24,15 @@ class _Brancher(Rewriter):
         self.job = job
 
     def _recomputed(self, valid: Value) -> Value:
-        """A private copy of the comparisons, so that none is left outside the branch."""
-        node = valid.made_by("and", "xor", "before")
+        """A private copy of the comparisons. Pinned bounds keep LLVM from lifting them out, to hold registers."""
+        builder, node = self.builder, valid.made_by("and", "xor", "before")
         if node is None:
             return valid
-        return self.builder.node(node.op, list(map(self._recomputed, node.inputs)), [valid.type], **node.attrs).result
+        if node.op == "before" and not self.job.target.serial:
+            inputs = builder.node("pin", node.inputs, [node.inputs[0].type]).results
+        else:
+            inputs = list(map(self._recomputed, node.inputs))
+        return builder.node(node.op, inputs, [valid.type], **node.attrs).result
 
     def on_mask(self, node: Node) -> Value:
         builder, (value, valid, edge) = self.builder, self.all(node.inputs)

@@ -1,4 +1,4 @@
-"""Asynchronous copies, issued a few steps ahead by the waves that compute."""
+"""Copies that the waves which compute issue a few steps ahead: asynchronous ones, where a tensor allows them."""
 
 from __future__ import annotations
 
@@ -24,11 +24,15 @@ def _address_slice(read: Node, loop: Node) -> list[Value]:
     ]
 
 
+def _is_asynchronous(read: Node, job: Job) -> bool:
+    return job.target.copy_async and read.attrs["access"].whole_vectors
+
+
 def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
     def is_known_early(node: Node) -> bool:
         return node.op in PURE or (node.op == "read" and node.attrs["access"].tensor not in job.written)
 
-    if not (job.target.copy_async and job.stages > 1 and read.attrs["access"].whole_vectors and is_known_early(read)):
+    if not (job.stages > 1 and (_is_asynchronous(read, job) or job.schedule.stages) and is_known_early(read)):
         return False
     return all(
         is_known_early(value.node) if value.node else value not in carried_values(loop)
@@ -39,6 +43,7 @@ def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
 class Prefetcher:
     def __init__(self, rewriter: Rewriter, loop: Node, buffers: dict[Node, Buffer], job: Job) -> None:
         self.rewriter, self.builder, self.loop, self.buffers, self.job = rewriter, rewriter.builder, loop, buffers, job
+        self.asynchronous = [read for read in buffers if _is_asynchronous(read, job)]
         self.first, self.stop = rewriter.all(loop.inputs[:2])
 
     def start(self) -> None:
@@ -48,7 +53,8 @@ class Prefetcher:
 
     def advance(self, index: Value, fenced: bool) -> Value:
         """Wait for this step's stage, and refill the last step's, which the barrier shows to be free."""
-        self.builder.node("copy_wait", pending=self.job.stages - 2)
+        if self.asynchronous:
+            self.builder.node("copy_wait", pending=self.job.stages - 2)
         if fenced:
             self.builder.node("proxy_fence")
         self.builder.node("barrier")
@@ -60,7 +66,8 @@ class Prefetcher:
 
     def _issue(self, index: Value) -> None:
         self.builder.branch(self.builder.apply("lt", index, self.stop), lambda: self._copy(index))
-        self.builder.node("copy_commit")
+        if self.asynchronous:
+            self.builder.node("copy_commit")
 
     def _copy(self, index: Value) -> None:
         body, builder = self.loop.blocks[0], self.builder
@@ -68,10 +75,13 @@ class Prefetcher:
         needed = {value for read in self.buffers for value in _address_slice(read, self.loop)}
         for node in body.nodes:
             builder.location = node.location
-            if needed.intersection(node.results):
+            plain = node in self.buffers and node not in self.asynchronous
+            if plain or needed.intersection(node.results):
                 inputs = [images[value] for value in node.inputs]
                 images[node.result] = builder.emit(node.op, inputs, node.result.type, **node.attrs)
-            if node in self.buffers:
+            if plain:
+                builder.node("store", [images[node.result], self._stage(index)], buffer=self.buffers[node])
+            elif node in self.buffers:
                 access, shape = node.attrs["access"], node.result.tile.shape
                 layout = coalesced_layout(shape, access.along, access.width, self.job.target.lanes, self.job.waves)
                 inputs = [self._stage(index), *(images[value] for value in node.inputs)]

@@ -13,7 +13,7 @@ from wavegen.targets import Target
 from .pressure import WARPGROUP
 
 _ELEMENTS_PER_THREAD = 32
-_ACCUMULATORS_PER_THREAD = 192
+_ACCUMULATORS_PER_THREAD = 160
 
 
 def matrix_products(traced: Traced, target: Target) -> list[Node]:
@@ -92,5 +92,7 @@ def choose_waves(
     accumulators = sum(extents[shape.rows] * extents[shape.columns] for shape in shapes)
     rows, atom = max(extents[shape.rows] for shape in shapes), target.atoms[0]
     if atom.asynchronous and rows % atom.m == 0 and rows > atom.m:
-        return WARPGROUP * next((groups for groups in (2, 3) if rows // atom.m % groups == 0), 1)
+        # A chain of MMAs is bound by the elementwise work between them, which more warpgroups hide better.
+        light = len(products) > 1 and accumulators <= 4 * WARPGROUP * target.lanes * 64
+        return WARPGROUP * next((groups for groups in (4, 2, 3)[not light :] if rows // atom.m % groups == 0), 1)
     return WARPGROUP * (1 if accumulators <= WARPGROUP * target.lanes * _ACCUMULATORS_PER_THREAD else 2)
