@@ -32,16 +32,22 @@ def check(program, expected, machine):
     """Whether the program ran; it does not if the machine refuses each of its schedules. Raises on any fault."""
     before = program.buffers()
     for schedule in program.schedules:
-        buffers = {name: buffer.to("cuda" if machine == "gpu" else "cpu", copy=True) for name, buffer in before.items()}
+        buffers = {name: _copied(buffer, "cuda" if machine == "gpu" else "cpu") for name, buffer in before.items()}
         try:
             with wg.simulate(machine) if machine in SIMULATED else nullcontext():
                 program.kernel(schedule)(**program.arguments(buffers))
         except ScheduleError:
             continue
         for name, tensor in program.tensors.items():
-            _compare(f"{name} under configure({schedule})", tensor, before[name], buffers[name].cpu(), expected[name])
+            after = _copied(buffers[name], "cpu")
+            _compare(f"{name} under configure({schedule})", tensor, before[name], after, expected[name])
         return True
     return False
+
+
+def _copied(buffer, device):
+    """As bytes, since torch would turn the guards of a bool tensor into ones."""
+    return buffer.view(torch.uint8).to(device, copy=True).view(buffer.dtype)
 
 
 def _compare(what, tensor, before, after, expected):
