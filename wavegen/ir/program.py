@@ -12,12 +12,27 @@ from .types import DType
 
 
 @dataclass(frozen=True)
+class Summary:
+    """A table of a BlockMask's tiles that are not empty, which the call makes. A mask of one axis counts as one row.
+
+    It is i32 `[*leading axes, line, 2 * (T + 1)]`, where a line is the T tiles that one loop walks. Entry `2 * i` is
+    the number of such tiles before tile i. Entry `2 * r + 1` is twice the number of the r-th such tile, plus 1 unless
+    it is full. A tile that reaches past the end of the walked axis is not full. The last stride is 1.
+    """
+
+    mask: str  # the parameter
+    along: int  # the walked axis: -1 or -2
+    tile: tuple[int, int]  # along the last two axes
+
+
+@dataclass(frozen=True)
 class TensorSlot:
     """A tensor argument, passed as the address of its first element. A written slot overlaps no other."""
 
     name: str
     dtype: DType
     written: bool
+    summary: Summary | None = None  # if it is no argument, but that table
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class TensorSignature:
     even: bool = False  # aligned, and the unit axis is a multiple of 16 bytes long
     wide: bool = False  # an offset may reach 2**31 elements
     same_as: str | None = None  # an earlier parameter that is the very same view, where one of them is written
+    summarised: bool = False  # it was passed as a BlockMask
 
 
 @dataclass(frozen=True)
