@@ -41,7 +41,10 @@ def check_same_dtype(**tensors: torch.Tensor) -> None:
 def check_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise Error(f"{name} must be a Python number, not {type(value).__name__}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise Error(f"{name} is too large for a float") from None
 
 
 def machine_for(x: torch.Tensor) -> tuple[Target, int]:
