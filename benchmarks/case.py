@@ -98,6 +98,6 @@ def check(actual: torch.Tensor, reference: Function, inputs: Sequence[torch.Tens
 
 def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     output = call()
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    return extra + output.untyped_storage().nbytes() - output.nbytes
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - output.nbytes
