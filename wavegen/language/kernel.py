@@ -63,8 +63,7 @@ class Kernel:
         take an int. `producer`, `pipeline`, `turns`, `persistent`, `balance`, `staged_writes`, `ranges`, `interior` and
         `lane_sums` take a bool. None hands a choice back to the compiler.
         """
-        schedule = configured(self._schedule, grid, loop, options)
-        return self._configured.get_or_make(schedule, lambda: Kernel(self._function, self._parameters, schedule))
+        return self._with_schedule(configured(self._schedule, grid, loop, options))
 
     def compile(self, /, *args: Any, target: str | Target | None = None, **keywords: Any) -> Compiled:
         """Each stage's text for these arguments. It needs no GPU, and meta tensors will do."""
@@ -72,7 +71,10 @@ class Kernel:
         constants = self._parameters.constants(keywords)
         arguments = check_arguments(self._parameters.positional, args)
         chosen = _default_target(arguments.device) if target is None else find_target(target)
-        return Compiled(self._variant(arguments, self._trace(arguments, constants), chosen))
+        return Compiled(self._specialised(arguments, constants, chosen))
+
+    def _with_schedule(self, schedule: Schedule) -> Kernel:
+        return self._configured.get_or_make(schedule, lambda: Kernel(self._function, self._parameters, schedule))
 
     def _fingerprint(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, list[int], bytes]:
         simulation = active_simulation()
@@ -90,7 +92,7 @@ class Kernel:
         check_runnable(arguments)
         traced = self._trace(arguments, constants)
         check_no_gradient(arguments, traced.written)
-        variant = self._variant(arguments, traced, _default_target(arguments.device))
+        variant = self._variant_to_launch(args, arguments, constants, _default_target(arguments.device))
         plan = Plan(variant, arguments, active_simulation() if arguments.device.type == "cpu" else None)
         key, addresses, scalar_bits = self._fingerprint(args, keywords)
         plans = self._plans.get_or_make(key, lambda: Plans(arguments, traced.written))
@@ -103,7 +105,14 @@ class Kernel:
             lambda: trace_kernel(self._function, parameters, constants, self._schedule, index_dtype),
         )
 
-    def _variant(self, arguments: Arguments, traced: Traced, target: Target) -> Variant:
+    def _variant_to_launch(
+        self, args: tuple[Any, ...], arguments: Arguments, constants: dict[str, Any], target: Target
+    ) -> Variant:
+        """A tuned kernel runs its candidates here."""
+        return self._specialised(arguments, constants, target)
+
+    def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
+        traced = self._trace(arguments, constants)
         signature = signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
         return self._variants.get_or_make(

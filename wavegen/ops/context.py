@@ -17,7 +17,9 @@ from wavegen.ir.analysis import backward_slice
 from wavegen.ir.builder import TileBuilder
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language", "runtime", "functional"))
+_OWN_FOLDERS = tuple(
+    os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language", "runtime", "tuning", "functional")
+)
 _NOT_THE_USERS = (*_OWN_FOLDERS, contextlib.__file__)
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 
 from wavegen.codegen import Binary
-from wavegen.ir import DTYPES, Interface, ScalarSlot, TensorMap, TensorSlot
+from wavegen.ir import DTYPES, Interface, ScalarSlot, Summary, TensorMap, TensorSlot
 
 _FORMAT = b"wavegen kernel 1\n"
 _DIGEST_BYTES = 32
@@ -32,13 +32,18 @@ _PACKAGE = Path(__file__).parent.parent
 
 def cached(key_parts: Sequence[str], make: Callable[[], tuple[Interface, Binary]]) -> tuple[Interface, Binary]:
     """What `make` gives, or gave to any earlier call with these parts, this compiler and this kind of CPU."""
-    key = _digest([_compiler_identity(), *(part.encode(errors="surrogatepass") for part in key_parts)])
+    key = entry_key(key_parts)
     path = cache_folder() / f"{key.hex()}.kernel"
     entry = _read(path, key)
     if entry is None:
         entry = make()
-        _write(path, key, _encode(*entry))
+        payload = _encode(*entry)
+        write_whole(path, _FORMAT + _digest([key, payload]) + payload)
     return entry
+
+
+def entry_key(parts: Sequence[str]) -> bytes:
+    return _digest([_compiler_identity(), *(part.encode(errors="surrogatepass") for part in parts)])
 
 
 def cache_folder() -> Path:
@@ -85,14 +90,14 @@ def _read(path: Path, key: bytes) -> tuple[Interface, Binary] | None:
     return _decode(payload) if content.startswith(_FORMAT + _digest([key, payload])) else None
 
 
-def _write(path: Path, key: bytes, payload: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Readers see a whole entry or none, as it gets its name last."""
     draft = None
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".draft", delete=False) as file:
             draft = file.name
-            file.write(_FORMAT + _digest([key, payload]) + payload)
+            file.write(content)
         os.replace(draft, path)
     except OSError as error:
         advice = "set WAVEGEN_CACHE_DIR to a folder that can be written"
@@ -105,7 +110,10 @@ def _write(path: Path, key: bytes, payload: bytes) -> None:
 def _encode(interface: Interface, binary: Binary) -> bytes:
     fields = {
         **vars(interface),
-        "tensors": [{**vars(slot), "dtype": slot.dtype.name} for slot in interface.tensors],
+        "tensors": [
+            (slot.name, slot.dtype.name, slot.written, slot.summary and astuple(slot.summary))
+            for slot in interface.tensors
+        ],
         "scalars": [{**vars(slot), "dtype": slot.dtype.name} for slot in interface.scalars],
         "maps": [astuple(map) for map in interface.maps],
     }
@@ -116,7 +124,10 @@ def _decode(payload: bytes) -> tuple[Interface, Binary]:
     header, _, vmfb = payload.partition(b"\n")
     fields, asm = json.loads(header)
     fields.update(
-        tensors=tuple(TensorSlot(**slot | {"dtype": DTYPES[slot["dtype"]]}) for slot in fields["tensors"]),
+        tensors=tuple(
+            TensorSlot(name, DTYPES[dtype], written, summary and Summary(summary[0], summary[1], tuple(summary[2])))
+            for name, dtype, written, summary in fields["tensors"]
+        ),
         scalars=tuple(ScalarSlot(**slot | {"dtype": DTYPES[slot["dtype"]]}) for slot in fields["scalars"]),
         maps=tuple(TensorMap(slot, tuple(axes), tuple(box), swizzle) for slot, axes, box, swizzle in fields["maps"]),
         grid=tuple(map(tuple, fields["grid"])),

@@ -26,7 +26,7 @@ class Variant:
         self, traced: Traced, signature: Signature, schedule: Schedule, target: Target, launcher: LauncherName
     ) -> None:
         self.traced, self.target, self.launcher_name = traced, target, launcher
-        self._signature, self._schedule = signature, schedule
+        self._signature, self.schedule = signature, schedule
         self._lock = threading.RLock()
         self._stages: Stages | None = None
         self._built: tuple[Interface, Binary] | None = None
@@ -37,13 +37,13 @@ class Variant:
 
         with self._lock:
             if self._stages is None:
-                self._stages = lower(self.traced, self._signature, self._schedule, self.target)
+                self._stages = lower(self.traced, self._signature, self.schedule, self.target)
             return self._stages
 
     def built(self) -> tuple[Interface, Binary]:
         with self._lock:
             if self._built is None:
-                self._built = cached(self._disk_key(), self._build)
+                self._built = cached(self.disk_key(), self._build)
             return self._built
 
     def launcher(self, device: torch.device) -> Launcher:
@@ -53,19 +53,19 @@ class Variant:
                 self._launchers[device] = load(binary, interface, self.target, self.launcher_name, device)
             return self._launchers[device]
 
-    def _build(self) -> tuple[Interface, Binary]:
-        program = self.stages().program
-        return program.interface, build(program, self.target, self.launcher_name)
-
-    def _disk_key(self) -> list[str]:
+    def disk_key(self) -> list[str]:
         """A set's order changes from one process to the next."""
         facts = [
             sorted(fact) if isinstance(fact, frozenset) else fact
             for name, fact in vars(self.traced).items()
             if name != "graph"
         ]
-        parts = (facts, self._signature, self._schedule, self.target, self.launcher_name)
+        parts = (facts, self._signature, self.schedule, self.target, self.launcher_name)
         return [print_graph(self.traced.graph), *map(repr, parts)]
+
+    def _build(self) -> tuple[Interface, Binary]:
+        program = self.stages().program
+        return program.interface, build(program, self.target, self.launcher_name)
 
 
 class Compiled:

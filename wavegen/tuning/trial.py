@@ -1,0 +1,109 @@
+"""Runs candidates on a call's own tensors, whose alignment and aliasing copies would lose, and then restores them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from wavegen.ir import Error
+from wavegen.ir.source import Traced
+from wavegen.runtime.arguments import Arguments
+from wavegen.runtime.compiled import Variant
+from wavegen.runtime.plans import Plan
+
+Launch = Callable[[], None]
+
+_LEAST_TOLERANCE = 1e-4  # long f32 sums differ with their order
+_CYCLES_TO_QUEUE_A_LAUNCH = 100_000
+
+
+class Trial:
+    def __init__(self, args: Sequence[Any], arguments: Arguments, traced: Traced) -> None:
+        self._args, self._arguments, self.device = args, arguments, arguments.device
+        self._written = {name: arguments.tensors[name] for name in sorted(traced.written)}
+        self._saved = [tensor.detach().clone() for tensor in self._written.values()]
+        nodes = list(traced.graph.walk())
+        inputs = {node.attrs["tensor"] for node in nodes if "tensor" in node.attrs and node.op != "write"}
+        addresses = {arguments.tensors[name].data_ptr() for name in inputs}
+        self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
+        dtypes = {value.dtype for node in nodes for value in node.results if value.dtype.is_float}
+        steps = [torch.finfo(getattr(torch, dtype.torch_name)).eps for dtype in dtypes]
+        self._tolerance = max(_LEAST_TOLERANCE, 2 * max(steps, default=0))
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        with torch.inference_mode():  # where any tensor may be written, whichever mode made it
+            try:
+                yield
+            finally:
+                self._restore()
+
+    def launch_of(self, variant: Variant) -> Launch:
+        return partial(Plan(variant, self._arguments, None).launch, self._args, b"")
+
+    def results(self, launch: Launch) -> list[torch.Tensor]:
+        self._restore()
+        for output in self._outputs:  # what they held could be the right result, or so large as to hide a wrong one
+            output.fill_(torch.nan)
+        launch()
+        return [tensor.clone() for tensor in self._written.values()]
+
+    def check(self, launch: Launch, expected: Sequence[torch.Tensor]) -> None:
+        for name, actual, wanted in zip(self._written, self.results(launch), expected):
+            if not _agree(actual, wanted, self._tolerance):
+                raise Error(f"its {name} differs from the default schedule's")
+
+    def seconds(self, launch: Launch, count: int) -> float:
+        """Of one call among `count`."""
+        self._restore()
+        if self.device.type == "cuda":
+            return _device_seconds(launch, count, self.device) / count
+        return _wall_seconds(launch, count) / count
+
+    def _restore(self) -> None:
+        for tensor, saved in zip(self._written.values(), self._saved):
+            tensor.copy_(saved)
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """Errors count against the whole tensor, since a sum that cancels keeps the rounding of its large terms."""
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if not differs.any():
+        return True
+    errors, finite = actual[differs].double() - expected[differs].double(), expected.nan_to_num(0, 0, 0)
+    norm = partial(torch.linalg.vector_norm, dtype=torch.float64)
+    return all(norm(errors, order) <= tolerance * norm(finite, order) for order in (2, torch.inf))
+
+
+def _wall_seconds(launch: Launch, count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        launch()
+    return time.perf_counter() - start
+
+
+def _device_seconds(launch: Launch, count: int, device: torch.device) -> float:
+    with torch.cuda.device(device):
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # The launches queue up behind this, so that the host's time, which may be the longer, does not count.
+        torch.cuda._sleep(_CYCLES_TO_QUEUE_A_LAUNCH * (count + 1))
+        start.record()
+        for _ in range(count):
+            launch()
+        stop.record()
+        stop.synchronize()
+    return start.elapsed_time(stop) / 1e3
