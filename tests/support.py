@@ -33,11 +33,14 @@ class Machine:
 
     def run(self, kernel, *args, **constants):
         """Call a kernel on CPU tensors as they lie in memory, and check that nothing around them changed."""
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
+        plain = [arg.tensor if isinstance(arg, wg.BlockMask) else arg for arg in args]
+        tensors = [arg for arg in plain if isinstance(arg, torch.Tensor) and arg.numel()]
         buffers = {_buffer_key(tensor): _bytes_behind(tensor) for tensor in tensors}
         copies = {key: buffer.to(self.device, copy=True) for key, buffer in buffers.items()}
 
         def placed(arg):
+            if isinstance(arg, wg.BlockMask):
+                return wg.BlockMask(placed(arg.tensor))
             if not isinstance(arg, torch.Tensor):
                 return arg
             return _view_like(arg, copies[_buffer_key(arg)]) if arg.numel() else arg.to(self.device)

@@ -15,6 +15,8 @@ from wavegen.ir import DTYPES, DType, boolean, f32, i32, i64
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
+from .block_mask import BlockMask
+
 _TORCH_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 _WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
 
@@ -25,6 +27,7 @@ class Arguments:
     tensors: dict[str, torch.Tensor]
     sizes: dict[str, int]
     device: torch.device  # meta only if every tensor is
+    block_masks: frozenset[str]  # the tensors that were passed as such
 
     @property
     def index_dtype(self) -> DType:
@@ -32,7 +35,7 @@ class Arguments:
 
 
 def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arguments:
-    typed, tensors = [], {}
+    typed, tensors, block_masks = [], {}, set()
     sources: dict[str, tuple[int, str]] = {}
     for parameter, value in zip(parameters, args, strict=True):
         name, dtype = parameter.name, None
@@ -42,6 +45,9 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
         elif parameter.kind == "size":
             sizes = [_size(name, value)]
         elif value is not None:
+            if type(value) is BlockMask:
+                block_masks.add(name)
+                value = value.tensor
             dtype, sizes, tensors[name] = _tensor_dtype(parameter, value), value.shape, value
         for dim, size in zip(parameter.dims, sizes):
             known, source = sources.setdefault(dim, (size, name))
@@ -50,7 +56,8 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
                     f"{dim} is {known} in {source}, but {size} in {name}; if they may differ, give each its own dim"
                 )
         typed.append(Parameter(name, parameter.kind, parameter.dims, dtype))
-    return Arguments(tuple(typed), tensors, {dim: size for dim, (size, _) in sources.items()}, _device(tensors))
+    known_sizes = {dim: size for dim, (size, _) in sources.items()}
+    return Arguments(tuple(typed), tensors, known_sizes, _device(tensors), frozenset(block_masks))
 
 
 def check_runnable(arguments: Arguments) -> None:
@@ -103,12 +110,7 @@ def _tensor_dtype(parameter: Parameter, tensor: object) -> DType:
     name = parameter.name
     if not isinstance(tensor, torch.Tensor):
         raise refuse(f"{name} must be a torch.Tensor or None, not {type(tensor).__name__}")
-    if tensor.is_nested:
-        raise refuse(f"{name} is a nested tensor; pad it, or pass its values and offsets as tensors of their own")
-    if tensor.layout != torch.strided:
-        raise refuse(f"{name} has the layout {tensor.layout}; kernels take dense tensors, so use {name}.to_dense()")
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
-        raise refuse(f"{name} is on {tensor.device}; kernels run on CPU and CUDA tensors")
+    check_tensor(name, tensor)
     if tensor.dim() != len(parameter.dims):
         dims = parameter.dims
         raise refuse(f"{name} must have rank {len(dims)}, {listed(dims)}, but its shape is {tuple(tensor.shape)}")
@@ -117,11 +119,21 @@ def _tensor_dtype(parameter: Parameter, tensor: object) -> DType:
         raise refuse(f"{name} must be {parameter.dtype}, not {tensor.dtype}")
     if dtype is None:
         raise refuse(f"{name} is {tensor.dtype}; the dtypes are {', '.join(DTYPES)}")
+    return dtype
+
+
+def check_tensor(name: str, tensor: torch.Tensor) -> None:
+    """That a kernel can address its elements."""
+    if tensor.is_nested:
+        raise refuse(f"{name} is a nested tensor; pad it, or pass its values and offsets as tensors of their own")
+    if tensor.layout != torch.strided:
+        raise refuse(f"{name} has the layout {tensor.layout}; kernels take dense tensors, so use {name}.to_dense()")
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise refuse(f"{name} is on {tensor.device}; kernels run on CPU and CUDA tensors")
     if tensor.is_neg():
         raise refuse(f"{name} is a lazily negated view, whose memory has the other sign; use {name}.resolve_neg()")
     if not tensor.is_meta:
         _check_memory(name, tensor)
-    return dtype
 
 
 def _check_memory(name: str, tensor: torch.Tensor) -> None:

@@ -49,6 +49,13 @@ def on_device(index: int) -> Iterator[None]:
         driver.cuCtxSetCurrent(previous)
 
 
+def capture_number(stream: int, index: int) -> int:
+    """That of the graph capture in which a stream takes part, or -1."""
+    with on_device(index):
+        returned = driver.cuStreamGetCaptureInfo(stream)
+    return int(returned[2]) if check(returned, "ask whether the stream is capturing") else -1
+
+
 def load_module(ptx: str, index: int) -> Any:
     """Compile PTX for a device. It is never unloaded, since a CUDA graph may hold its kernel for any time."""
     # Loading touches no stream, so it is safe during a capture, but in the default mode the driver may forbid it.

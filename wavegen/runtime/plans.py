@@ -16,6 +16,7 @@ from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
 from .arguments import Arguments
+from .block_mask import BlockMask
 from .compiled import Variant
 from .devices import multiprocessors
 from .launch import Prepared
@@ -47,6 +48,9 @@ class Fingerprinter:
             if x is None:
                 key.append(None)
                 continue
+            if type(x) is BlockMask:
+                key.append(BlockMask)
+                x = x.tensor
             address = x.data_ptr()
             addresses.append(address)
             alignment = address % ALIGNMENT if address else None
@@ -95,7 +99,13 @@ class Plan:
         _check_grid(interface, arguments)
         parallel = simulation.multiprocessors if simulation else multiprocessors(self._device)
         self._workgroups = interface.workgroups(arguments.sizes, parallel)
-        self._tensors = [places[slot.name] for slot in interface.tensors]
+        sources = [slot.summary.mask if slot.summary else slot.name for slot in interface.tensors]
+        self._interface, self._tensors = interface, [places[name] for name in sources]
+        self._masks = [
+            (number, slot.summary)
+            for number, (name, slot) in enumerate(zip(sources, interface.tensors))
+            if name in arguments.block_masks
+        ]
         self._scalars: list[float] = [_geometry(slot, arguments) for slot in interface.scalars]
         self._values = [
             (number, places[slot.name], float if slot.dtype.is_float else int)
@@ -107,6 +117,8 @@ class Plan:
         if not self._workgroups:
             return
         tensors = [args[place] for place in self._tensors]
+        for number, summary in self._masks:
+            tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
         prepared = self._prepared.get(scalar_bits) or self._prepare(args, tensors, scalar_bits)
         prepared(tensors)
         # So that autograd notices if it had saved one of them.
@@ -116,6 +128,10 @@ class Plan:
         scalars = self._scalars.copy()
         for number, place, kind in self._values:
             scalars[number] = kind(args[place])
+        tables = {slot.name: tensor for slot, tensor in zip(self._interface.tensors, tensors) if slot.summary}
+        for number, scalar in enumerate(self._interface.scalars if tables else ()):
+            if scalar.kind == "stride" and scalar.name in tables:  # it follows from the mask's shape and strides
+                scalars[number] = meaningful_strides(tables[scalar.name])[scalar.axis]
         if self._simulated:
             return lambda tensors: self._simulate(tensors, scalars)
         launcher = self._variant.launcher(self._device)
@@ -128,7 +144,7 @@ class Plan:
 
 
 def _geometry(slot: ScalarSlot, arguments: Arguments) -> int:
-    if slot.kind == "stride":
+    if slot.kind == "stride" and slot.name in arguments.tensors:
         return meaningful_strides(arguments.tensors[slot.name])[slot.axis]
     return arguments.sizes[slot.name] if slot.kind == "size" else 0
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from wavegen.ir.source import Signature, TensorSignature, Traced
+from wavegen.ops.context import refuse
 from wavegen.targets import Target
 
 from .arguments import Arguments
@@ -16,6 +17,8 @@ _WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past th
 
 
 def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str], target: Target) -> Signature:
+    for name in sorted(arguments.block_masks & {*traced.written, *aliases, *aliases.values()}):
+        raise refuse(f"{name} is a wg.BlockMask, but the kernel writes to its memory; pass its .tensor")
     tensors = []
     for name, tensor in arguments.tensors.items():
         strides = meaningful_strides(tensor)
@@ -27,7 +30,9 @@ def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str
         axes = list(enumerate(zip(tensor.shape, tensor.stride())))
         broadcast = tuple(axis for axis, (size, stride) in axes if size > 1 and stride == 0)
         wide = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) >= _WIDE_SPAN
-        tensors.append((name, TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name))))
+        summarised = name in arguments.block_masks and tensor.dim() > 0
+        signature = TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name), summarised)
+        tensors.append((name, signature))
     return Signature(tuple(tensors), tuple((dim, arguments.sizes[dim]) for dim in traced.whole))
 
 

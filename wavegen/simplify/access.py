@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wavegen.ir import Value
+from wavegen.ir import Node, Value
+from wavegen.job import Job
 
 from .linear import linear, without_index
 from .positions import Positions
@@ -36,6 +37,22 @@ class Access:
         return f"{self.tensor}[{','.join(map(str, self.axes))}]"
 
 
+def plain_dim(read: Node, axis: int, job: Job) -> str | None:
+    """The dim whose own index is a traced read's coordinate along an axis, if that is so."""
+    index, own = read.inputs[axis].made_by("index"), job.traced.tensors[read.attrs["tensor"]].dims[axis]
+    return index.attrs["dim"] if index and job.traced.root(index.attrs["dim"]) == job.traced.root(own) else None
+
+
+def repeated_axes(read: Node, job: Job) -> list[int]:
+    """Those with stride 0, along which one element is read for the whole tile."""
+    return [axis for axis in job.tensors[read.attrs["tensor"]].broadcast if plain_dim(read, axis, job)]
+
+
+def clipped_dims(read: Node, job: Job) -> set[str | None]:
+    """Those past whose end a traced read gives 0."""
+    return {plain_dim(read, axis, job) for axis in range(len(read.inputs)) if axis not in repeated_axes(read, job)}
+
+
 def find_access(
     positions: Positions, tensor: str, coordinates: Sequence[Value], valid_dims: Sequence[str] = ()
 ) -> tuple[Access, list[Value]]:
@@ -47,15 +64,22 @@ def find_access(
 
     along, width, whole_vectors = None, 1, False
     if signature.unit_axis is not None:
-        unit = axes[signature.unit_axis]
-        if sum(unit.walk in coordinate.dims for coordinate in coordinates) == 1:
+        unit, coordinate = axes[signature.unit_axis], coordinates[signature.unit_axis]
+        if sum(unit.walk in each.dims for each in coordinates) == 1:
             assert parameter.dtype is not None
             along, vector = unit.walk, job.target.vector_bytes // parameter.dtype.bytes
             if job.target.serial:
                 width = job.target.vector_bytes // 4
-            elif signature.even and unit.plain and along not in valid_dims:
+            elif signature.even and along not in valid_dims and _is_aligned(unit, coordinate, vector):
                 width, whole_vectors = vector, True
     return Access(job.storage(tensor), axes, along, width, whole_vectors), bases
+
+
+def _is_aligned(axis: Axis, coordinate: Value, vector: int) -> bool:
+    """Whether all that is added to the walked dim's index is a multiple of the vector's length."""
+    assert axis.walk is not None
+    _, rest = without_index(linear(coordinate), axis.walk)
+    return all(coefficient % vector == 0 for coefficient in rest.values())
 
 
 def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Value]:

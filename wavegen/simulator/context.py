@@ -36,5 +36,15 @@ def simulate(target: str | Target) -> Iterator[Simulation]:
         _active.reset(token)
 
 
+@contextmanager
+def unsimulated() -> Iterator[None]:
+    """For kernels that a call runs for its own sake, which must not enter the counts."""
+    token = _active.set(None)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
 def active_simulation() -> Simulation | None:
     return _active.get()
