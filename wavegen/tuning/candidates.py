@@ -74,7 +74,7 @@ def _option_changes(default: Variant, arguments: Arguments) -> Iterator[tuple[st
     chosen, interface = default.stages().schedule, default.stages().program.interface
     assert chosen.waves and chosen.stages
     yield from (("waves", waves) for waves in (chosen.waves // 2, chosen.waves * 2) if waves)
-    yield from ((name, False) for name in _MIXED_BLESSINGS if getattr(chosen, name))
+    yield from ((name, not getattr(chosen, name)) for name in _MIXED_BLESSINGS)
     if not any(node.op == "mma" for node in default.traced.graph.walk()):
         return
     yield from (("stages", stages) for stages in (chosen.stages - 1, chosen.stages + 1) if stages > 1)
