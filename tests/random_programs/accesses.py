@@ -15,7 +15,7 @@ def read(draft, dims, dtype, values=range(-3, 4), units=()):
         return f"wg.read({draft.pick(*known)})"
     at = {}
     for dim in sorted(axes):
-        if draft.chance(0.3 if draft.is_unit(dim) else 0.08 if draft.matrices else 0.2):
+        if draft.chance(0.3) if draft.is_unit(dim) else draft.detour(0.2):
             axes.remove(dim)
             at[draft.new_dim(max(draft.sizes[dim] + draft.pick(0, 0, 8, -3), 0))] = _position(draft, dim, dims)
     if draft.chance(0.05):
@@ -73,7 +73,7 @@ def write(draft, value, axes, dtype, exact):
     if same and exact and draft.chance(0.3):
         return f"wg.write({value}, {draft.pick(*same)})"
     at, plain = {}, set(axes)
-    for dim in sorted(draft.some(axes, 0.1)):
+    for dim in [dim for dim in sorted(axes) if draft.detour(0.12)]:
         index = f"wg.index({dim})"
         plain.remove(dim)
         at[draft.new_dim(draft.sizes[dim] + draft.pick(0, 8))] = draft.pick(
@@ -104,7 +104,7 @@ def term(draft, dim, others):
     """One term of a condition that mentions `dim` and some of `others`: its text, and its dims."""
     others = draft.some(others, 0.6)
     dims, size = draft.in_values({dim, *others}), draft.sizes[dim]
-    kind = draft.weighted({"affine": 6, "lengths": 2, "mask": 2, "pattern": 1})
+    kind = draft.weighted({"affine": 6, "lengths": 2, "mask": 2, "pattern": 1} | ({"affine": 15} if draft.fast else {}))
     if kind == "mask":
         return read(draft, dims, "bool", draft.pick(range(-1, 2), range(-8, 2), range(0, 4)), {dim} - dims), dims
     if kind == "lengths":

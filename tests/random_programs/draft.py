@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from .program import DTYPES, Program, Tensor
 
 _SWITCHES = ("producer", "pipeline", "turns", "persistent", "balance", "staged_writes", "ranges", "interior", "lane_sums")  # fmt: skip
-_LARGEST_TILE = 128 * 128
+_LARGEST_TILE = 128 * 256
+_MOST_STEPS = 48
 _LARGEST_VALUE = 1 << 20
 
 
@@ -26,14 +27,15 @@ class Draft:
     def __init__(self, rng):
         self.rng, self.numbers = rng, itertools.count()
         self.matrices = self.chance(0.6)  # whether sizes and ops suit the matrix instructions
-        self.aligned = self.chance(0.8 if self.matrices else 0.4)
+        self.fast = self.matrices and self.chance(0.65)  # whether they stay close to the pipelined paths
+        self.aligned = self.fast or self.chance(0.5)
         self.half = self.pick("f16", "bf16")
         self.sizes, self.tiles = {}, {}
         self.grid = self.pick("M", "M", "MN", "MN", "BM", "BMN", "NM", *([] if self.matrices else ["B", ""]))
         for dim in (*self.grid, *"KLT"):
             self._add_tiled(dim)
         for dim in "DE":
-            odd = not self.aligned or self.chance(0.15)
+            odd = not self.aligned or self.detour(0.15)
             sizes = (16, 32, 64, 64, 64, 128, 24, 40, 96) if self.matrices else (2, 4, 8, 16, 32, 48, 64, 256)
             self.sizes[dim] = self.pick(1, 3, 5, 17, 33, 50, 72) if odd and self.chance(0.7) else self.pick(*sizes)
         self.sizes["F"] = self.sizes["D"]  # so that one may be renamed to the other
@@ -43,6 +45,10 @@ class Draft:
 
     def chance(self, probability):
         return self.rng.randrange(100) >= 100 - 100 * probability
+
+    def detour(self, probability):
+        """The chance of something that keeps a kernel off the fast paths."""
+        return self.chance(probability / 3 if self.fast else probability)
 
     def pick(self, *choices):
         return self.rng.choice(choices)
@@ -62,11 +68,13 @@ class Draft:
             return
         if not self.matrices:
             tile = self.pick(2, 4, 8, 16, 32, 64, 128, 3, 24, 100)
+        elif dim in self.grid and not self.detour(0.7):
+            tile = self.pick(64, 128, 128)
         elif dim in self.grid:
-            tile = self.pick(64, 64, 64, 128, 128, 128, 16, 32, 48, 96, 192)
+            tile = self.pick(64, 128, 16, 32, 48, 96, 192, 256)
         else:
             tile = self.pick(16, 32, 32, 64, 64, 64, 128, 48)
-        most = 3 if dim in self.grid else 6 if tile <= 32 else 4
+        most = (4 if len(self.grid) == 1 else 3) if dim in self.grid else 6 if tile <= 32 else 4
         size = self.rng.randint(1, most) * tile - self.pick(0, self.rng.randrange(tile))
         if self.aligned and self.chance(0.85):
             size = -(-size // 8) * 8
@@ -88,7 +96,13 @@ class Draft:
     def fits(self, dims):
         """Whether a value with these dims compiles and runs quickly."""
         tile = math.prod(self.tiles.get(dim, self.sizes[dim]) for dim in dims)
-        return tile <= _LARGEST_TILE and math.prod(self.sizes[dim] for dim in dims) <= _LARGEST_VALUE
+        elements = math.prod(self.sizes[dim] for dim in dims)
+        return tile <= _LARGEST_TILE and elements <= _LARGEST_VALUE and self.steps(dims) <= _MOST_STEPS
+
+    def steps(self, dims):
+        """How many times a value with these dims is computed."""
+        walked = {*self.grid, *self.open_loops, *dims} & {*self.tiles}
+        return math.prod(-(-self.sizes[dim] // self.tiles[dim]) for dim in walked)
 
     def new_dim(self, size):
         name = f"P{next(self.numbers)}"
@@ -104,11 +118,11 @@ class Draft:
     def tensor(self, dims, dtype, values=range(-3, 4), written=False):
         """Axes of unit dims come first, as batches do, and the others in any order."""
         dims = sorted(self.shuffled(dims), key=lambda dim: not self.is_unit(dim))
-        shape, aligned = [self.sizes[dim] for dim in dims], self.aligned and self.chance(0.93)
+        shape, aligned = [self.sizes[dim] for dim in dims], self.aligned and not self.detour(0.09)
         order = self.shuffled(range(len(dims))) if self.chance(0.15) else reversed(range(len(dims)))
         strides, stride = [0] * len(dims), 1 if aligned or self.chance(0.85) else 2
         for axis in order:
-            if written or not self.chance(0.04):
+            if written or not self.detour(0.05):
                 strides[axis], stride = stride, stride * max(shape[axis], 1)
                 granule = 16 // DTYPES[dtype].itemsize
                 stride = -(-stride // granule) * granule + self.pick(0, 16) if aligned else stride + self.pick(0, 0, 3)
@@ -159,7 +173,8 @@ class Draft:
         """With demands that may find nothing to act on, without them, and as the compiler likes."""
         options, demands = [], []
         if self.chance(0.4):
-            options.append(f"waves={self.pick(4, 8, 8, 1, 2, 3, 12) if self.matrices else self.pick(1, 2, 4, 8, 3, 16)}")
+            waves = self.pick(4, 8, 8, 12) if self.matrices and not self.detour(0.6) else self.pick(1, 2, 4, 8, 3, 16)
+            options.append(f"waves={waves}")
         if self.chance(0.4):
             options.append(f"stages={self.rng.randint(1, 5)}")
         if self.chance(0.2):
@@ -169,7 +184,7 @@ class Draft:
         options += [f"{switch}=False" for switch in _SWITCHES if switch != "persistent" and self.chance(0.07)]
         if self.chance(0.3):
             options.append(f"grid={self._tiles_of(self.grid)}, loop={self._tiles_of(loops)}")
-        if self.matrices and self.chance(0.4):
+        if self.matrices and self.chance(0.5):
             demands.append(self.pick("cluster=2", "cluster=2", "splits=2", "splits=4"))
         return tuple(dict.fromkeys(", ".join(parts) for parts in (options + demands, options, [])))
 

@@ -35,7 +35,9 @@ class _Generator:
 
     def dtype(self):
         draft = self.draft
-        return draft.pick("f32", draft.half, draft.half) if draft.matrices else draft.pick(*_FLOATS, *_INTEGERS, "bool")
+        if draft.matrices:
+            return draft.pick("f32", draft.half, draft.half)
+        return draft.pick(*_FLOATS, *_INTEGERS, "bool")
 
     def free_loops(self, dims):
         return [dim for dim in "KKKLLT" if dim not in self.draft.open_loops and self.draft.fits({*dims, dim})]
@@ -95,7 +97,7 @@ class _Generator:
         draft.emit(f"@wg.iterate({dim}, init=[{', '.join(initial)}]{where})")
         with draft.function(f"{name}({', '.join(carried)})", dim, [term for _, term in terms]):
             results = body(*carried)
-            if initial and draft.chance(0.12):
+            if initial and draft.detour(0.2):
                 self.statement(1)
             draft.emit(f"return [{', '.join(results)}]")
         return [f"{name}[{place}]" for place in range(len(initial))]
@@ -112,9 +114,10 @@ class _Generator:
         if depth > 0:
             weights |= {self.elementwise: 6, self.renamed: 1}
         if depth > 0 and self.budget > 0 and dtype != "bool":
-            heavy = 4 if draft.matrices and len(dims) == 2 else 1
+            heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
             weights |= {self.softmax: 3 * heavy} if not exact else {}
+            weights |= {self.chained: 2 * heavy} if len(dims) == 2 and dtype in _FLOATS else {}
         text = draft.weighted(weights)(dims, dtype, depth - 1, exact) or self.leaf(dims, dtype)
         return draft.remember(draft.let(f"({text}).to(wg.{dtype})"), dims, dtype, exact)
 
@@ -186,7 +189,7 @@ class _Generator:
     def split(self, dims):
         """The dims of an MMA's operands, without the contracted one."""
         draft, order = self.draft, self.draft.shuffled(dims)
-        if len(dims) == 2 and draft.chance(0.9 if draft.matrices else 0.5):
+        if len(dims) == 2 and not draft.detour(0.1 if draft.matrices else 0.5):
             return frozenset(order[:1]), frozenset(order[1:])
         left = draft.some(dims)
         return left, (dims - left) | draft.some(left, 0.3)
@@ -194,8 +197,8 @@ class _Generator:
     def factors(self, operands, dim, dtype, depth, exact):
         draft = self.draft
         if dtype in _FLOATS:
-            dtype = draft.half if draft.chance(0.93 if draft.matrices else 0.5) else "f32"
-        depths = [depth if draft.chance(0.45) else 0 for _ in operands]
+            dtype = "f32" if draft.detour(0.07 if draft.matrices else 0.5) else draft.half
+        depths = [depth if draft.detour(0.5) else 0 for _ in operands]
         values = [self.value(draft.in_values({*dims, dim}), dtype, each, exact) for dims, each in zip(operands, depths)]
         return ", ".join(values)
 
@@ -233,7 +236,7 @@ class _Generator:
         draft = self.draft
         inner = [other for other in self.free_loops(()) if all(draft.fits({*each, dim, other}) for each in operands)]
         if len(operands) == 2:
-            if "T" in inner and draft.chance(0.15):
+            if "T" in inner and draft.chance(0.1):
                 body = lambda acc: [self.fold(acc, operands, dim, dtype, depth - 1, exact)]  # noqa: E731
                 return self.loop("T", None, [acc], body)[0]
             forms = ["wg.mma({0}, {1}, dim={2})"] * 4 + ["{1} + wg.mma({0}, dim={2})", "{1} - 2 * wg.mma({0}, dim={2})"]
@@ -253,6 +256,31 @@ class _Generator:
             value, dim = f"wg.rename({value}, {{{dim}: {twin}}})", twin
         outside = {"sum": "{1} + wg.sum({0}, dim={2})"}.get(kind, f"wg.{kind}imum({{1}}, wg.{kind}({{0}}, dim={{2}}))")
         return draft.let(draft.pick(f"wg.{kind}({{0}}, {{1}}, dim={{2}})", outside).format(value, acc, dim))
+
+    def chained(self, dims, dtype, depth, exact):
+        """Products that feed others through elementwise ops, as in attention's backward pass."""
+        draft = self.draft
+        rows, columns = ({dim} for dim in sorted(dims, key=lambda dim: dim not in draft.grid))
+        loops = [dim for dim in self.free_loops(rows) if dim != "T" and draft.fits({*columns, dim})]
+        if not loops:
+            return None
+        self.budget -= 1
+        dim, count = draft.pick(*loops), draft.pick(1, 1, 2)
+        scores = frozenset({*rows, dim})
+
+        def body(*carried):
+            heads = [draft.let(self.product(scores, "f32", 0, True) or self.leaf(scores, "f32"))]
+            heads += [self.value(draft.some(scores, 0.8), "f32", draft.pick(0, 0, 1)) for _ in range(count)]
+            results = []
+            for acc in carried[:count]:
+                form = draft.pick("{0}", *_ARITHMETIC) if exact else draft.pick("wg.sigmoid({0}) * {1}", "{0} * 0.1")
+                left = draft.let(f"({form.format(heads[0], draft.pick(*heads))}).to(wg.{draft.half})")
+                operands = draft.shuffled([left, self.value({*columns, dim}, draft.half, 0)])
+                results.append(f"wg.mma({', '.join(operands)}, {acc}, dim={dim})")
+            return results + [f"wg.{draft.pick('sum', 'max')}({heads[0]}, {acc}, dim={dim})" for acc in carried[count:]]
+
+        initial = [self.start(dims, "f32", depth, exact) for _ in range(count)] + ["0.0"] * draft.pick(0, 0, 1)
+        return " + ".join(self.loop(dim, frozenset(rows), initial, body))
 
     def recurrence(self, dims, dtype, depth, exact):
         """A loop with a tile of 1 may do anything with what it carries."""
