@@ -4,6 +4,7 @@ from .ir import Error, bf16, f16, f32, i32, i64
 from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
+from .ops.atomic import atomic_add
 from .ops.control import iterate, when
 from .ops.elementwise import (
     abs,
@@ -32,8 +33,8 @@ from .simulator import simulate
 from .tuning import autotune
 
 __all__ = [
-    "BlockMask", "Error", "Memory", "Size", "Value", "abs", "autotune", "bf16", "bool", "cos", "dims", "erf", "exp",
-    "exp2", "f16", "f32", "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2", "max", "maximum", "min",
-    "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size", "sqrt", "sum", "tanh",
-    "when", "where", "write",
+    "BlockMask", "Error", "Memory", "Size", "Value", "abs", "atomic_add", "autotune", "bf16", "bool", "cos", "dims",
+    "erf", "exp", "exp2", "f16", "f32", "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2", "max",
+    "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size",
+    "sqrt", "sum", "tanh", "when", "where", "write",
 ]  # fmt: skip

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .ir import Tile
+from .ir.program import Summary
 from .ir.source import Schedule, TensorSignature, Traced
 from .targets import Target
 
@@ -22,6 +23,7 @@ class Job:
     stages: int  # of what an innermost loop loads
     outer_stages: int  # of what is loaded outside those, while the last piece of work is finished
     write_stages: int  # of each wave's staged writes
+    rotates: bool = True  # whether loops may start their next MMAs early, which takes registers
 
     def allows(self, option: str) -> bool:
         return getattr(self.schedule, option) is not False
@@ -36,6 +38,25 @@ class Job:
     def is_ragged(self, dim: str) -> bool:
         """Whether a tile may reach past the end of the dim."""
         return dim not in self.traced.units and self.size(dim) != self.extents[dim]
+
+    @staticmethod
+    def summary_name(mask: str, along: int) -> str:
+        return f"{mask}.{'rows' if along == -2 else 'columns'}"
+
+    @cached_property
+    def summaries(self) -> dict[str, Summary]:
+        """The tables that a call can make of its BlockMasks."""
+        found = {}
+        for name, parameter in self.traced.tensors.items():
+            if self.tensors[name].summarised:
+                rows, columns = (1, *(self.extents.get(dim, 1) for dim in parameter.dims))[-2:]
+                found |= {self.summary_name(name, along): Summary(name, along, (rows, columns)) for along in (-1, -2)}
+        return found
+
+    def signature(self, tensor: str) -> TensorSignature:
+        if summary := self.summaries.get(tensor):
+            return TensorSignature(unit_axis=max(len(self.traced.tensors[summary.mask].dims), 2) - 1, wide=True)
+        return self.tensors[tensor]
 
     def storage(self, tensor: str) -> str:
         """One name for all parameters that are the same view."""

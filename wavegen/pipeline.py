@@ -59,7 +59,9 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = widen_fma_operands(graph, job)
     if job.target.serial:
         graph = walk_serially(graph, job)
+        graph = branch_around_masks(graph, job)
     else:
+        graph = branch_around_masks(graph, job)
         graph = split_loop(graph, job)
         graph = stage_operands(graph, job)
         graph = assign_layouts(graph, job)
@@ -69,6 +71,5 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
     graph = pipeline_mmas(graph, job)
-    graph = branch_around_masks(graph, job)
     graph = allocate_shared(graph)
     return graph if job.target.serial else insert_barriers(graph)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from wavegen.ir import DType, Node, Value, bf16, f16
 
 from .cpu_math import FUNCTIONS, Lanes
-from .emitter import Emitter
+from .emitter import RELAXED, Emitter
 from .host import LAYOUT
 from .writer import Ssa, length_of
 
@@ -148,6 +148,21 @@ class CpuEmitter(Emitter):
             operands = [memory, self.position(node, offset), predicate, value]
             self.writer.op("vector.maskedstore", operands, alignment=f"{node.attrs['align']}")
             self.writer.op("scf.yield")
+
+    def add_element(self, node: Node, pointer: Ssa, element: Ssa) -> None:
+        writer, dtype = self.writer, node.inputs[0].dtype
+        if dtype not in (f16, bf16):
+            return super().add_element(node, pointer, element)
+        first = writer.value("llvm.load", [pointer], "i16", ordering=RELAXED, alignment="2 : i64")
+        attempt, again = writer.op("scf.while", [first], ["i16"], regions=2).regions
+        with writer.inside(attempt, [first.type]) as (old,):
+            new = self.narrow(writer.value("arith.addf", [self.widen(old, dtype), self.widen(element, dtype)]), dtype)
+            orderings = {"success_ordering": RELAXED, "failure_ordering": RELAXED}
+            swap = writer.value("llvm.cmpxchg", [pointer, old, new], "!llvm.struct<(i16, i1)>", **orderings)
+            seen = writer.value("llvm.extractvalue", [swap], "i16", position="array<i64: 0>")
+            writer.op("scf.condition", [writer.compare("ne", seen, old), seen])
+        with writer.inside(again, [first.type]) as carried:
+            writer.op("scf.yield", carried)
 
     def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         if predicate is not None and length_of(predicate) > 1:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from iree.compiler import ir
 
-from wavegen.ir import Node, Value
+from wavegen.ir import Node, Value, bf16
 from wavegen.targets.instructions import Instruction, SetRegisters
 
 from .binary import MAP_BYTES
@@ -35,6 +36,7 @@ def _records(nodes: Sequence[Node]) -> list[Instruction]:
 class CudaEmitter(GpuEmitter):
     assembly_suffix = ".ptx"
     conversion = "iree-convert-to-nvvm"
+    atomic_scope: ClassVar[dict[str, str]] = {"syncscope": '"device"'}
 
     def declarations(self) -> str:
         parameters = ["!llvm.ptr"]
@@ -130,6 +132,24 @@ class CudaEmitter(GpuEmitter):
             for start, words in access.pieces()
         ]
         self.assembler.run(" ".join(lines), [*writer.split(value), predicate, address])
+
+    def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
+        writer, dtype, length = self.writer, node.inputs[0].dtype, node.inputs[0].length
+        hopper = self.target.tma  # the first with vector forms, and with any for bf16
+        if dtype == bf16 and not hopper:
+            return super().emit_atomic_add(node, value, offset, predicate)
+        widest = 16 if hopper and dtype.is_float else max(dtype.bytes, 4)
+        piece = math.gcd(length * dtype.bytes, node.attrs["align"], widest)
+        word = min(piece, max(dtype.bytes, 4))
+        count, words = piece // word, length * dtype.bytes // word
+        kind = dtype.name + "x2" * (word > dtype.bytes) if dtype.is_float else f"u{8 * word}"
+        name = "red.global.add" + ".noftz" * (dtype.bytes == 2) + f".v{count}" * (count > 1) + f".{kind}"
+        _, address, shift = self.address(node, offset, node.inputs[0])
+        registers = writer.split(value if dtype.bytes > 2 else writer.reinterpret(value, shaped(f"i{8 * word}", words)))
+        guard, guards = ("", []) if predicate is None else (f"@${count + 1} ", [predicate])
+        for first in range(0, words, count):
+            text = f"{guard}{name} [${count}+{shift + first * word}], {braces(0, count) if count > 1 else '$0'};"
+            self.assembler.run(text, [*registers[first : first + count], address, *guards])
 
 
 class _Access:

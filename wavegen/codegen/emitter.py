@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from iree.compiler import ir
@@ -33,6 +34,7 @@ _ON_FLOATS = {
 _INTRINSICS = {"min": "minimum", "max": "maximum", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
 _INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "ult": "ult"}
 _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+_ATOMIC_ADD, _ATOMIC_FLOAT_ADD, RELAXED = "1 : i64", "11 : i64", "2 : i64"  # cases of the LLVM dialect's enums
 
 
 class Emitter(ABC):
@@ -41,6 +43,7 @@ class Emitter(ABC):
     assembly_suffix: ClassVar[str]  # of the file in which IREE leaves the assembly
     conversion: ClassVar[str]  # the pass that takes the kernel to the LLVM dialect
     global_space: ClassVar[int]
+    atomic_scope: ClassVar[dict[str, str]] = {}  # the attribute that confines an atomic to this device
 
     def __init__(self, program: Program, target: Target, launcher: LauncherName, locations: bool) -> None:
         self.graph, self.interface = program.graph, program.interface
@@ -272,6 +275,27 @@ class Emitter(ABC):
             self.write(node, memory, offset, value)
         else:
             self.write_if(node, memory, offset, value, predicate)
+
+    def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
+        def add(element: Ssa, index: int) -> list[Ssa]:
+            self.add_element(node, self.element_pointer(node, offset, index), element)
+            return []
+
+        for index, element in enumerate(self.writer.split(value)):
+            if predicate is None:
+                add(element, index)
+            else:
+                own = self.writer.extract(predicate, index) if length_of(predicate) > 1 else predicate
+                self.branch(own, [], partial(add, element, index))
+
+    def element_pointer(self, node: Node, offset: Ssa, index: int) -> Ssa:
+        element = self.stored(node.inputs[0].dtype)
+        start = self.writer.advance(self.pointers[node.attrs["tensor"]], offset, element)
+        return self.writer.advance(start, self.writer.constant(node.attrs["shift"] + index, "i64"), element)
+
+    def add_element(self, node: Node, pointer: Ssa, element: Ssa) -> None:
+        kind = _ATOMIC_FLOAT_ADD if node.inputs[0].dtype.is_float else _ATOMIC_ADD
+        self.writer.value("llvm.atomicrmw", [pointer, element], bin_op=kind, ordering=RELAXED, **self.atomic_scope)
 
     def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         dtype, length = node.inputs[0].dtype, node.inputs[0].length

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from wavegen.ir import Node
 from wavegen.targets.instructions import Mfma, Pin
 
@@ -12,6 +14,7 @@ from .writer import Ssa
 class RocmEmitter(GpuEmitter):
     assembly_suffix = ".rocmasm"
     conversion = "iree-convert-to-rocdl"
+    atomic_scope: ClassVar[dict[str, str]] = {"syncscope": '"agent"'}
 
     def declarations(self) -> str:
         threads = self.interface.threads

@@ -16,7 +16,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check_tensors(dtypes: Collection[torch.dtype], **tensors: object) -> None:
-    """All are dense tensors of these dtypes, on one device, and nobody expects their gradients."""
+    """All are dense tensors of these dtypes, on one device."""
     device = None
     for name, x in tensors.items():
         if not isinstance(x, torch.Tensor):
@@ -27,8 +27,6 @@ def check_tensors(dtypes: Collection[torch.dtype], **tensors: object) -> None:
             raise Error(f"{name} is {x.dtype}, but must be one of {', '.join(map(str, dtypes))}")
         if x.device != (device := device or x.device):
             raise Error(f"{name} is on {x.device}, but {next(iter(tensors))} is on {device}")
-        if x.requires_grad and torch.is_grad_enabled():
-            raise Error(f"{name} requires grad, and this function has no gradient; call it under torch.no_grad()")
 
 
 def check_same_dtype(**tensors: torch.Tensor) -> None:

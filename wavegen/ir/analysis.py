@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .graph import Block, Node, Value
 
@@ -34,8 +34,8 @@ def defined_in(node: Node) -> set[Value]:
     return inner | {value for child in node.walk() for block in child.blocks for value in block.arguments}
 
 
-def tainted(body: Block, is_source: Callable[[Value], bool]) -> set[Value]:
-    """The values that depend on a source, through data, loop bounds or conditions."""
+def tainted(body: Block, is_source: Callable[[Value], bool], cleansing: Sequence[str] = ()) -> set[Value]:
+    """The values that depend on a source, through data, loop bounds or conditions, but not through `cleansing` ops."""
     found: set[Value] = set()
 
     def mark(value: Value, causes: Iterable[Value]) -> None:
@@ -46,7 +46,7 @@ def tainted(body: Block, is_source: Callable[[Value], bool]) -> set[Value]:
         for node in block.nodes:
             if not node.blocks:
                 for result in node.results:
-                    mark(result, node.inputs)
+                    mark(result, () if node.op in cleansing else node.inputs)
                 continue
             is_loop = node.op in ("for", "iterate")
             control = node.inputs[: len(node.inputs) - len(node.results)] if is_loop else node.inputs

@@ -106,4 +106,4 @@ def _rebuilt(elements: Sequence[Value], type: Type) -> Value | None:
 def identity(kind: str, dtype: DType) -> float:
     """What a reduction gives over nothing."""
     low, high = dtype.limits
-    return {"add": 0, "or": False, "and": True, "max": low, "min": high}[kind]
+    return {"add": 0, "or": 0, "and": True, "max": low, "min": high}[kind]

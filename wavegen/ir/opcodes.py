@@ -75,6 +75,7 @@ MACHINE = {
         " one for each element; where it is false memory is not touched and the result is 0. A bool is a byte"
     ),
     "store": "value, offset, predicate?; tensor, shift, align",
+    "atomic_add": "value, offset, predicate?; tensor, shift, align: adds each element by itself, and orders nothing",
     "load_shared": "offset; shift, align: the same in the workgroup's memory, with an i32 offset in bytes",
     "store_shared": "value, offset, predicate?; shift, align",
     "shared_base": ": i32, the address at which the workgroup's memory starts, a multiple of 1024",
@@ -103,7 +104,8 @@ TRACED = {
     **_ON_TILES,
     "index": "; dim: the global position",
     "read": "*coordinates; tensor: one coordinate for each axis",
-    "write": "value, *coordinates; tensor",
+    "write": "value, *coordinates; tensor, add?: with `add` it is atomic, and sums over the value's other dims",
+    "partial": "a; dim, of: the same, marked as one workgroup's part of a sum along a grid dim",
     "iterate": "*initial; dim: the block takes the carried values and gives the next",
     "where": "*terms: positions where one is false are invalid, in the rest of a loop's block",
     "when": "*terms: the same in its own block",
@@ -119,6 +121,7 @@ _SCHEDULING = {
     "release": "predicate; ring: frees the oldest stage that was waited for",
     "copy_commit": ": closes a group of copies",
     "copy_wait": "; pending: waits for all but the last groups of copies",
+    "share": "scalar; buffer?: the same, passed on from the consumers to the producer, whose node has no input",
     "take_turn": ": waits until the warpgroup before this one has passed the turn on",
     "pass_turn": "",
     "barrier": ": among the waves that compute",
@@ -136,9 +139,9 @@ TILE = {
     "grid_tile": "; dim: the number of this workgroup's tile",
     "iota": "; dim: the position within the tile",
     "before": "bound; dim: iota < bound, where the bound lacks the dim",
-    "mask": "a, valid, edge; fill: select(valid, a, fill), where `valid` can be false only if the scalar `edge` holds",
+    "mask": "a, *(valid, edge); fill: select(valid, a, fill) for each pair, where a scalar `edge` that fails implies `valid`",
     "read": "*bases; access: see Access",
-    "write": "value, valid, *bases; access",
+    "write": "value, valid, *bases; access, add?",
     "staged_write": "value, *bases; access, buffer: a write through shared memory and TMA",
     "print": "value, valid, *positions; dims",
     "load": "stage, *offsets; buffer, shifts, rank?: the part of a buffer that starts at offsets + shifts",
@@ -160,7 +163,7 @@ FRAGMENT = {
     "wave": ": i32, among those that compute",
     "gather": "*vectors; picks: a vector of their elements",
     "read": "*coordinates; access, shifts: neighbours along the tensor's unit axis",
-    "write": "value, valid, *coordinates; access, shifts",
+    "write": "value, valid, *coordinates; access, shifts, add?",
     "copy": "stage, *place, *coordinates; access, shifts, buffer, spots: 16 bytes",
     "load": "stage, *place; buffer, spots, rank?: one fragment, from this workgroup or that of the given rank",
     "store": "value, stage, *place; buffer, spots",
@@ -185,5 +188,6 @@ PURE = {
 
 # These may be dropped when nothing takes their results.
 REMOVABLE = {
-    *PURE, "read", "load", "load_shared", "reduce", "mma", "mma_chain", "shuffle", "uniform", "pin",
+    *PURE, "read", "load", "load_shared", "reduce", "mma", "mma_chain", "shuffle", "uniform", "pin", "partial",
+    "share",
 }  # fmt: skip

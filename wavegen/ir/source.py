@@ -71,5 +71,6 @@ class Schedule:
     balance: bool | None = None
     staged_writes: bool | None = None
     ranges: bool | None = None
+    skip: bool | None = None
     interior: bool | None = None
     lane_sums: bool | None = None

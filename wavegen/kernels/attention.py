@@ -1,41 +1,102 @@
-"""Flash attention."""
+"""Flash attention. G counts key heads, and R the query heads that share each.
+
+Each kernel takes `Scoring` as a constant, and the same run-time arguments after its own tensors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import wavegen as wg
 
-B, H, G, M, N, D, E = wg.dims("B H G M N D E")
+B, G, R, M, N, D, E, MaskHead, BiasHead = wg.dims("B G R M N D E MaskHead BiasHead")
 
-_BELOW_ALL_SCORES = -1e30  # finite, so that a row with nothing kept gives 0 and not NaN
 MILD_SCALES = 1e-20, 1e6
+LEAST_FINITE = -3.4028234663852886e38
+LOG2_E = 1.4426950408889634
+_BELOW_ALL_PRODUCTS = -1e30
+
+
+@dataclass(frozen=True)
+class Scoring:
+    capped: bool
+    limit_left: bool
+    limit_right: bool
+    # With no bias and a mild positive scale, the scale can wait until after the max, and join the exponential's own.
+    late_scale: bool
+
+
+@dataclass(frozen=True)
+class Scores:
+    """From `q . k` to the scores, and which of them count. The true score is `rate * biased(...)`."""
+
+    scoring: Scoring
+    mask: wg.Memory | None
+    bias: wg.Memory | None
+    scale: float
+    softcap: float
+    left: int
+    right: int
+
+    @property
+    def factor(self) -> float:
+        """From what `capped` gives to the score."""
+        return self.softcap if self.scoring.capped else self.scale
+
+    @property
+    def rate(self) -> wg.Value | float:
+        # The clamp changes nothing, but shows the compiler that a masked score stays -inf.
+        return wg.minimum(wg.maximum(self.factor, MILD_SCALES[0]), MILD_SCALES[1]) if self.scoring.late_scale else 1.0
+
+    def capped(self, products: wg.Value) -> wg.Value:
+        return wg.tanh(products * (self.scale / self.softcap)) if self.scoring.capped else products
+
+    def biased(self, capped: wg.Value, bias: wg.Value | None) -> wg.Value:
+        s = capped if self.scoring.late_scale else capped * self.factor
+        return s if bias is None else s + bias
+
+    def read_bias(self, member: wg.Value | int) -> wg.Value | None:
+        return None if self.bias is None else wg.read(self.bias, at={BiasHead: head_of(BiasHead, member)})
+
+    def kept(self, member: Callable[[], wg.Value | int]) -> Callable[[], wg.Value | bool]:
+        """Row i keeps the keys from `left` before its diagonal to `right` after it, on the sides that are limited."""
+
+        def condition() -> wg.Value | bool:
+            ahead = wg.index(N) - (wg.index(M) + wg.size(N) - wg.size(M))
+            kept = (ahead >= -self.left if self.scoring.limit_left else True) & (
+                ahead <= self.right if self.scoring.limit_right else True
+            )
+            return kept if self.mask is None else kept & wg.read(self.mask, at={MaskHead: head_of(MaskHead, member())})
+
+        return condition
+
+
+def head_of(heads: object, member: wg.Value | int) -> wg.Value:
+    """A mask or a bias has one head, one for each key head, or one for each query head."""
+    return (wg.index(G) * wg.size(R) + member) // (wg.size(G) * wg.size(R) // wg.size(heads))
 
 
 def attention(
-    q: wg.Memory[B, H, M, D], k: wg.Memory[B, G, N, D], v: wg.Memory[B, G, N, E],
-    out: wg.Memory[B, H, M, E], lse: wg.Memory[B, H, M],
-    scale: float, softcap: float, left: int, right: int,
-    *, mild_scale: bool, capped: bool, limit_left: bool, limit_right: bool,
+    q: wg.Memory[B, G, R, M, D], k: wg.Memory[B, G, N, D], v: wg.Memory[B, G, N, E], out: wg.Memory[B, G, R, M, E],
+    peaks: wg.Memory[B, G, R, M], log_totals: wg.Memory[B, G, R, M],
+    mask: wg.Memory[B, MaskHead, M, N], bias: wg.Memory[B, BiasHead, M, N],
+    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring,
 ) -> None:  # fmt: skip
-    """Row i keeps the keys from `left` before its diagonal to `right` after it, on the sides that are limited."""
-    queries = wg.read(q)
-    head = {G: wg.index(H) // (wg.size(H) // wg.size(G))}
+    """A row's log-sum-exp is its peak plus its log total. With no `peaks`, the log total has it all."""
+    scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q)
+    rate = scores.rate
+    # A finite start, so that a row with nothing kept gives 0 and not NaN.
+    lowest = _BELOW_ALL_PRODUCTS if bias is None else LEAST_FINITE
 
-    def visible() -> wg.Value | bool:
-        ahead = wg.index(N) - (wg.index(M) + wg.size(N) - wg.size(M))
-        return (ahead >= -left if limit_left else True) & (ahead <= right if limit_right else True)
-
-    # A positive factor can wait until after the max, where it joins the exponential's own. The clamp changes nothing,
-    # but shows the compiler that the factor keeps a masked score at -inf.
-    rate = wg.minimum(wg.maximum(softcap if capped else scale, MILD_SCALES[0]), MILD_SCALES[1]) if mild_scale else 1.0
-
-    @wg.iterate(N, init=(_BELOW_ALL_SCORES, 0.0, 0.0), where=visible)
+    @wg.iterate(N, init=(lowest, 0.0, 0.0), where=scores.kept(lambda: wg.index(R)))
     def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
-        s = wg.mma(queries, wg.read(k, at=head))
-        s = wg.tanh(s * (scale / softcap)) if capped else s
-        s = s if mild_scale else s * (softcap if capped else scale)
+        s = scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
         new_peak = wg.max(s, peak, dim=N)
         p, alpha = wg.exp((s - new_peak) * rate), wg.exp((peak - new_peak) * rate)
-        return new_peak, wg.sum(p, total * alpha, dim=N), wg.mma(p.to(v.dtype), wg.read(v, at=head), acc * alpha)
+        return new_peak, wg.sum(p, total * alpha, dim=N), wg.mma(p.to(v.dtype), wg.read(v), acc * alpha)
 
     peak, total, acc = state
     wg.write(acc * wg.where(total == 0, 0.0, 1 / total), out)
-    if lse is not None:
-        wg.write(peak * rate + wg.log(total), lse)
+    if peaks is not None:
+        wg.write(peak * rate, peaks)
+    if log_totals is not None:
+        wg.write(wg.log(total) + (peak * rate if peaks is None else 0.0), log_totals)

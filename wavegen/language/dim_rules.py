@@ -6,6 +6,8 @@ from wavegen.ir import Block, Error, Graph, Node, Value
 from wavegen.ir.analysis import tainted
 from wavegen.ir.source import Traced
 
+from .partials import check_partials
+
 
 def find_twins(graph: Graph, sized: set[str], tiled: set[str]) -> dict[str, str]:
     """Map each dim that `rename` ties to another to the root of its family, which has a size if any of them does."""
@@ -28,7 +30,9 @@ def find_twins(graph: Graph, sized: set[str], tiled: set[str]) -> dict[str, str]
 def check_dims(traced: Traced, sized: set[str]) -> None:
     _check_scopes(traced, traced.graph.body, sized, set())
     for dim in traced.grid:
-        _check_one_writer(traced, dim)
+        varying = _varying_along(traced, dim)
+        check_partials(traced, dim, varying)
+        _check_one_writer(traced, dim, varying)
 
 
 def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set[str]) -> None:
@@ -45,20 +49,22 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
                     f" cannot be carried by it; reduce along {dim}, or write the value, inside the loop",
                     node.location,
                 )
-        if node.op in ("reduce", "mma") and traced.root(named[0]) in traced.grid:
+        if node.op in ("reduce", "mma") and traced.twins.get(named[0]) in traced.grid:
             raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {traced.root(named[0])}", node.location)
         for inner in node.blocks:
             _check_scopes(traced, inner, sized, open_loops | set(named))
 
 
-def _check_one_writer(traced: Traced, dim: str) -> None:
-    """Refuse a write that workgroups along a grid dim would all make to one place, each with its own value."""
-
+def _varying_along(traced: Traced, dim: str) -> set[Value]:
     def is_position(value: Value) -> bool:
         index = value.made_by("index")
         return index is not None and traced.root(index.attrs["dim"]) == dim
 
-    varying = tainted(traced.graph.body, is_position)
+    return tainted(traced.graph.body, is_position)
+
+
+def _check_one_writer(traced: Traced, dim: str, varying: set[Value]) -> None:
+    """Refuse a write that workgroups along a grid dim would all make to one place, each with its own value."""
 
     def check(block: Block) -> None:
         for node in block.nodes:
@@ -76,4 +82,5 @@ def _check_one_writer(traced: Traced, dim: str) -> None:
 
 
 def _is_racing(node: Node, varying: set[Value]) -> bool:
-    return node.op == "write" and node.inputs[0] in varying and not varying.intersection(node.inputs[1:])
+    overwrites = node.op == "write" and not node.attrs.get("add")
+    return overwrites and node.inputs[0] in varying and not varying.intersection(node.inputs[1:])

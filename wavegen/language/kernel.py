@@ -60,8 +60,8 @@ class Kernel:
         """The same kernel under another schedule. On a GPU, what is given here is met or refused.
 
         `grid` and `loop` change the tiles of the dims that they name. `waves`, `stages`, `cluster`, `splits` and `band`
-        take an int. `producer`, `pipeline`, `turns`, `persistent`, `balance`, `staged_writes`, `ranges`, `interior` and
-        `lane_sums` take a bool. None hands a choice back to the compiler.
+        take an int. `producer`, `pipeline`, `turns`, `persistent`, `balance`, `staged_writes`, `ranges`, `skip`,
+        `interior` and `lane_sums` take a bool. None hands a choice back to the compiler.
         """
         return self._with_schedule(configured(self._schedule, grid, loop, options))
 

@@ -65,7 +65,7 @@ class Buffer:
 
     @property
     def alignment(self) -> int:
-        return 8 * self.swizzle or 64
+        return 8 * self.swizzle or 128
 
     @property
     def stage_bytes(self) -> int:

@@ -29,7 +29,7 @@ def assign_layouts(graph: Graph, job: Job) -> Graph:
 
 
 def _follows_inputs(node: Node) -> bool:
-    return node.op in POINTWISE or node.op == "read"
+    return node.op in POINTWISE or node.op in ("read", "pin")
 
 
 class _Homes:

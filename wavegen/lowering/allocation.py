@@ -68,7 +68,7 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     for buffer, paths in uses.items():
         # Asynchronous work outlasts the node that starts it, and other workgroups read at times of their own.
         if buffer.stages > 1 or any(
-            path[-1].op in ("fill", "copy", "staged_write") or "rank" in path[-1].attrs for path in paths
+            path[-1].op in ("fill", "copy", "staged_write", "share") or "rank" in path[-1].attrs for path in paths
         ):
             lives[buffer] = _ALWAYS
             continue

@@ -19,7 +19,7 @@ class _Touch:
     writes: bool
 
     def conflicts(self, other: _Touch) -> bool:
-        if not (self.writes or other.writes):
+        if not (self.writes or other.writes) or (self.node.attrs.get("add") and other.node.attrs.get("add")):
             return False
         if isinstance(self.place, Place) and isinstance(other.place, Place):
             return self.place.start < other.place.end and other.place.start < self.place.end

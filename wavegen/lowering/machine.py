@@ -26,6 +26,8 @@ class MachineBuilder(Builder):
     # The interface.
 
     def tensor(self, name: str) -> int:
+        if summary := self.job.summaries.get(name):
+            return _number_in(self.tensors, TensorSlot(name, i32, False, summary))
         dtype = self.job.traced.tensors[name].dtype
         assert dtype is not None
         return _number_in(self.tensors, TensorSlot(name, dtype, name in self.job.written))
@@ -44,7 +46,7 @@ class MachineBuilder(Builder):
         return self.scalar(ScalarSlot("size", dim, dtype)) if size is None else self.constant(size, dtype)
 
     def stride(self, tensor: str, axis: int) -> Value:
-        signature = self.job.tensors[tensor]
+        signature = self.job.signature(tensor)
         dtype = i64 if signature.wide else i32
         if axis == signature.unit_axis or axis in signature.broadcast:
             return self.constant(int(axis == signature.unit_axis), dtype)

@@ -36,11 +36,13 @@ class Rings:
         self.machine = machine
         self.bytes: Counter[Ring] = Counter()
         self.cluster: dict[Ring, int] = {}
+        self.read_by_lanes: set[Ring] = set()  # and not by asynchronous MMAs alone
+        loaded = {node.attrs["buffer"] for node in graph.walk() if node.op == "load"}
         for fill in (node for node in graph.walk() if node.op == "fill"):
             ring = fill.attrs["ring"]
+            self.read_by_lanes.update([ring] if fill.attrs["buffer"] in loaded else [])
             self.bytes[ring] += fill.attrs["buffer"].tile_bytes
             self.cluster[ring] = max(self.cluster.get(ring, 1), fill.attrs["shared_by"])
-        self.has_ordinary_readers = any(node.op == "load" and node.attrs["buffer"].swizzle for node in graph.walk())
         self.cursors = {cursor: machine.constant(0) for node in graph.body.nodes for cursor in cursors_in(node)}
 
     def full(self, ring: Ring, stage: Value | int) -> Value:
@@ -85,6 +87,6 @@ class Rings:
             node.attrs["ring"],
             self._advance(node, self.machine.cast(predicate, self.machine.thread.dtype)),
         )
-        if self.has_ordinary_readers:
+        if ring in self.read_by_lanes:
             self.machine.instruction(WaveSync())
         self.machine.instruction(MbarrierArrive(self.cluster[ring]), [self._empty(ring, stage), predicate])

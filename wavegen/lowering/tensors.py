@@ -21,7 +21,7 @@ class Address:
 
 def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], length: int) -> Address:
     access: Access = node.attrs["access"]
-    signature = machine.job.tensors[access.tensor]
+    signature = machine.job.signature(access.tensor)
     dtype = i64 if signature.wide else i32
 
     def in_range(number: int, extra: int = 0) -> Value:
@@ -60,7 +60,8 @@ def _access(
     def move(predicate: Value) -> list[Value]:
         inputs = [*value, address.offset, *([] if predicate.constant else [predicate])]
         attrs = {"tensor": machine.tensor(access.tensor), "shift": address.shift, "align": align}
-        return machine.node("store" if value else "load", inputs, [] if value else [type], **attrs).results
+        op = "atomic_add" if node.attrs.get("add") else "store" if value else "load"
+        return machine.node(op, inputs, [] if value else [type], **attrs).results
 
     if address.row is None and valid.length == 1:
         return move(machine.apply("and", address.inside, valid))

@@ -6,20 +6,21 @@ from collections.abc import Sequence
 
 from wavegen.ir import Node, TensorMap, Value, i32
 from wavegen.layout.buffer import Buffer
-from wavegen.schedule.tma import mapped_axes
+from wavegen.schedule.tma import TALLEST_BOX, mapped_axes
 from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
 
 from .machine import MachineBuilder
 from .shared import store
 
-_TALLEST_BOX = 256
 _FAR = 1 << 30  # outside every tensor that has a map
 
 
 def _box_rows(buffer: Buffer, shared_by: int) -> int:
     """Each box starts a new period of the swizzle. Workgroups that share a load take turns at the boxes."""
+    if buffer.rows == 1:
+        return 1
     tallest = min(
-        _TALLEST_BOX, buffer.rows // shared_by if buffer.extents[-1] // buffer.panel % shared_by else buffer.rows
+        TALLEST_BOX, buffer.rows // shared_by if buffer.extents[-1] // buffer.panel % shared_by else buffer.rows
     )
     return max(
         rows
@@ -36,7 +37,7 @@ def tensor_map(machine: MachineBuilder, node: Node) -> tuple[int, TensorMap]:
     access, buffer = node.attrs["access"], node.attrs["buffer"]
     axes = mapped_axes(access, machine.job)
     assert axes is not None
-    sides = {buffer.inner: buffer.panel, buffer.dims[0]: _box_rows(buffer, node.attrs.get("shared_by", 1))}
+    sides = {buffer.dims[0]: _box_rows(buffer, node.attrs.get("shared_by", 1)), buffer.inner: buffer.panel}
     box = tuple(sides.get(access.axes[axis].walk, 1) for axis in axes)
     description = TensorMap(machine.tensor(access.tensor), axes, box, buffer.swizzle)
     return machine.tensor_map(description), description

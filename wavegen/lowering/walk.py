@@ -18,7 +18,8 @@ from .reduce import lower_reduce
 from .rings import Rings, cursors_in
 
 _CONSUMER_BARRIER = 1
-_FIRST_TURN_BARRIER = 2
+_SHARING_BARRIER = 2
+_FIRST_TURN_BARRIER = 3
 
 # Ops that are one instruction, made from the node's attributes.
 _INSTRUCTIONS = {
@@ -125,6 +126,16 @@ class _Lowerer(Walker[Value]):
             self.builder.instruction(hardware.NamedBarrier(self.job.waves * self.job.target.lanes), [_CONSUMER_BARRIER])
         else:
             self.builder.node("barrier")
+
+    def on_share(self, node: Node) -> Value:
+        machine, place = self.builder, {"shift": self.builder.start_of(node.attrs["buffer"]), "align": 4}
+        meeting = hardware.NamedBarrier((self.job.waves + 1) * self.job.target.lanes)
+        if node.inputs:
+            machine.node("store_shared", [self[node.inputs[0]], machine.constant(0)], **place)
+        machine.instruction(meeting, [_SHARING_BARRIER])
+        word = machine.emit("load_shared", [machine.constant(0)], node.result.type, **place)
+        machine.instruction(meeting, [_SHARING_BARRIER])
+        return machine.emit("uniform", [word], word.type)
 
     def _turn(self, *, wait: bool) -> None:
         """Each warpgroup waits at a barrier of its own, at which the one before it arrives."""

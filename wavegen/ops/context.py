@@ -62,6 +62,7 @@ class Trace:
     open_blocks: list[Block] = field(default_factory=list)
     open_loops: list[str] = field(default_factory=list)
     terms: list[Value] = field(default_factory=list)  # of the enclosing `where` and `when` conditions
+    masked_reductions: dict[Value, list[Value]] = field(default_factory=dict)  # with the terms along each one's dim
 
     def tile(self, dtype: DType, dims: Sequence[str] | set[str]) -> Tile:
         return Tile(dtype, tuple(sorted(set(dims) - self.units)))

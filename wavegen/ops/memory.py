@@ -66,7 +66,7 @@ class Memory:
     __truediv__ = __rtruediv__ = __neg__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_value
 
 
-def _coordinates(memory: object, at: At) -> list[Value]:
+def coordinates_of(memory: object, at: At) -> list[Value]:
     """One integer value for each axis of the tensor."""
     if not isinstance(memory, Memory):
         hint = "; this argument was passed as None, so test it with `is None`" if memory is None else ""
@@ -85,14 +85,14 @@ def _coordinates(memory: object, at: At) -> list[Value]:
 
 def read(memory: Memory, at: At = None) -> Expression:
     """A tensor's elements. `at` puts integer values in the place of its dims; out of range they read as 0."""
-    trace, coordinates = current(), _coordinates(memory, at)
+    trace, coordinates = current(), coordinates_of(memory, at)
     tile = trace.tile(memory.dtype, {dim for coordinate in coordinates for dim in coordinate.dims})
     return Expression(trace.builder.emit("read", coordinates, tile, tensor=memory._parameter.name))
 
 
 def write(x: ValueLike, memory: Memory, at: At = None) -> None:
     """Store `x`, cast to the tensor's dtype. Positions that are invalid or out of range are dropped."""
-    trace, coordinates, value = current(), _coordinates(memory, at), operand(x).value
+    trace, coordinates, value = current(), coordinates_of(memory, at), operand(x).value
     name = memory._parameter.name
     dims = sorted({dim for coordinate in coordinates for dim in coordinate.dims})
     for dim in value.dims:

@@ -10,7 +10,7 @@ from . import arithmetic
 from .context import current, dim_name, listed, refuse
 from .expression import Expression, ValueLike, operand
 from .promotion import Operand, convert, promote, working_dtype
-from .reduce import check_reducible, reduce_value
+from .reduce import check_reducible, marked_if_partial, reduce_value
 
 
 def _contracted_dim(a: Value, b: Value) -> str:
@@ -38,7 +38,7 @@ def mma(a: ValueLike, b: ValueLike, acc: ValueLike | None = None, dim: sympy.Sym
     trace = current()
     builder, factors = trace.builder, [operand(a).value, operand(b).value]
     along = _contracted_dim(*factors) if dim is None else dim_name(dim)
-    check_reducible(along, "wg.mma")
+    check_reducible(along, "wg.mma with `acc`", may_be_partial=acc is None)
     dtype = _operand_dtype(factors[0].dtype, factors[1].dtype)
     left, right = (convert(builder, factor, dtype) for factor in factors)
     addend = None if acc is None else operand(acc).value
@@ -51,10 +51,12 @@ def mma(a: ValueLike, b: ValueLike, acc: ValueLike | None = None, dim: sympy.Sym
         result = reduce_value("add", product, None, along)
     else:
         _check_operands(left, right, along)
-        tile = trace.tile(result_dtype, {*left.dims, *right.dims} - {along})
+        tile, inside = trace.tile(result_dtype, {*left.dims, *right.dims} - {along}), []
         if addend and set(addend.dims) <= set(tile.dims) and promote(addend.dtype, result_dtype) == result_dtype:
-            return Expression(builder.emit("mma", [left, right, convert(builder, addend, tile.dtype)], tile, dim=along))
-        result = builder.emit("mma", [left, right], tile, dim=along)
+            inside, addend = [convert(builder, addend, tile.dtype)], None
+        result = builder.emit("mma", [left, right, *inside], tile, dim=along)
+        trace.masked_reductions[result] = trace.terms_along(along)
+    result = marked_if_partial(result, along, "wg.mma")
     return Expression(result if addend is None else arithmetic.binary("add", Operand(addend), Operand(result)))
 
 

@@ -13,13 +13,18 @@ from .promotion import Operand, common_dtype, convert, working_dtype
 from .shape import position
 
 
-def check_reducible(dim: str, what: str) -> None:
-    if dim in current().grid:
+def check_reducible(dim: str, what: str, *, may_be_partial: bool) -> None:
+    if dim in current().grid and not may_be_partial:
         raise refuse(
             f"{what} along {dim} would cover only one workgroup's part, since {dim} is a grid dim;"
             f" move {dim} to loop= and walk it with @wg.iterate({dim}), or leave it out of the grid"
         )
     position(dim)
+
+
+def marked_if_partial(result: Value, dim: str, what: str) -> Value:
+    trace = current()
+    return trace.builder.emit("partial", [result], result.type, dim=dim, of=what) if dim in trace.grid else result
 
 
 def reduce_value(kind: str, value: Value, init: Value | None, dim: str) -> Value:
@@ -32,7 +37,7 @@ def reduce_value(kind: str, value: Value, init: Value | None, dim: str) -> Value
         dims = {name for source in (value, *terms) for name in source.dims} - {dim}
         inside = [init] if init is not None and set(init.dims) <= dims else []
         result = builder.emit("reduce", [value, *inside], trace.tile(value.dtype, dims), kind=kind, dim=dim)
-        init = None if inside else init
+        init, trace.masked_reductions[result] = None if inside else init, terms
     return result if init is None else builder.apply(kind, init, result)
 
 
@@ -46,14 +51,16 @@ def _reduce(name: str, kind: str, x: ValueLike, init: ValueLike | None, dim: sym
         raise refuse(f"name the dim to reduce, as in wg.{name}(x, dim=N)")
     operands = [operand(x)] if init is None else [operand(x), operand(init)]
     along = dim_name(dim)
-    check_reducible(along, f"wg.{name}")
+    what = "wg.sum with `init`" if kind == "add" and init is not None else f"wg.{name}"
+    check_reducible(along, what, may_be_partial=kind == "add" and init is None)
     if init is not None and along in operands[1].value.dims:
         raise refuse(f"`init` counts once, so it cannot have the reduced dim {along}")
     dtype = _sum_dtype(operands) if kind == "add" else common_dtype(operands)
     if dtype == boolean:
         kind = "or" if kind == "max" else "and"
     value, *first = (convert(builder, each.value, working_dtype(dtype)) for each in operands)
-    return Expression(convert(builder, reduce_value(kind, value, first[0] if first else None, along), dtype))
+    result = reduce_value(kind, value, first[0] if first else None, along)
+    return Expression(convert(builder, marked_if_partial(result, along, what), dtype))
 
 
 def sum(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Symbol | None = None) -> Expression:

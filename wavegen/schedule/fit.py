@@ -25,6 +25,7 @@ _SWITCHES = (
     "balance",
     "staged_writes",
     "ranges",
+    "skip",
     "interior",
     "lane_sums",
 )
@@ -34,7 +35,9 @@ def fit(
     traced: Traced, signature: Signature, schedule: Schedule, target: Target, build: Callable[[Job], Graph]
 ) -> tuple[Job, Graph]:
     if target.serial:  # a GPU's schedule means nothing here, and binds nothing
-        schedule = Schedule(schedule.grid, schedule.loop, ranges=schedule.ranges, interior=schedule.interior)
+        schedule = Schedule(
+            schedule.grid, schedule.loop, ranges=schedule.ranges, skip=schedule.skip, interior=schedule.interior
+        )
     if schedule.waves and schedule.waves > target.max_waves:
         raise ScheduleError(f"waves={schedule.waves}, but a workgroup of {target.name} has at most {target.max_waves}")
     sizes = whole_sizes(traced, dict(signature.sizes))
@@ -56,15 +59,21 @@ def fit(
         if needed > target.shared_bytes:
             extents = _shrunk(job, tuple(extents)) or _refuse_memory(job, needed)
             continue
-        pressure = 0 if target.serial else register_pressure(graph)
-        if pressure and pressure + _REGISTERS_FOR_SCALARS > register_budget(graph, job):
+        if graph.attrs.get("rotated") and not schedule.turns and _spills(graph, job):
+            job = replace(job, rotates=False)
+            graph = build(job)
+        if _spills(graph, job):
             if smaller := _shrunk(job, _dims_in_registers(job)):
                 extents = smaller
                 continue
-            if pressure > _MOST_REGISTERS:
+            if register_pressure(graph) > _MOST_REGISTERS:
                 _refuse_unrolling(job)
         _check_demands(job, graph)
         return job, graph
+
+
+def _spills(graph: Graph, job: Job) -> bool:
+    return not job.target.serial and register_pressure(graph) + _REGISTERS_FOR_SCALARS > register_budget(graph, job)
 
 
 def _first_job(

@@ -6,22 +6,32 @@ take it alike, and an interior step pays one comparison.
 
 from __future__ import annotations
 
-from wavegen.ir import Graph, Node, Value
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from wavegen.ir import Block, Graph, Node, Value
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-from wavegen.layout.layout import layout_of
 
-_WORTH_A_BRANCH = 8  # registers
+_WORTH_A_BRANCH = 8  # elements for each thread
 
 
 def branch_around_masks(graph: Graph, job: Job) -> Graph:
-    return _Brancher(job).run(graph)
+    return _Brancher(graph, job).run(graph)
 
 
 class _Brancher(Rewriter):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
-        self.job = job
+        self.job, self.users = job, graph.users()
+        self.nodes: list[Node] = []  # of the block at hand
+
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
+        outer, self.nodes = self.nodes, block.nodes
+        results = super().inline(block, arguments)
+        self.nodes = outer
+        return results
 
     def _recomputed(self, valid: Value) -> Value:
         """A private copy of the comparisons. Pinned bounds keep LLVM from lifting them out, to hold registers."""
@@ -34,12 +44,36 @@ class _Brancher(Rewriter):
             inputs = list(map(self._recomputed, node.inputs))
         return builder.node(node.op, inputs, [valid.type], **node.attrs).result
 
+    def _at_edge(self, valid: Value, edge: Value, masks: list[Node]) -> Value:
+        """A mask tile that is loaded under this very edge, for these masks alone, is loaded where it is used."""
+        loading = valid.made_by("if")
+        if loading in self.nodes and loading and loading.inputs == [edge] and set(self.users[valid]) <= set(masks):
+            return self.inline(loading.blocks[0])[0]
+        return self._recomputed(self[valid])
+
     def on_mask(self, node: Node) -> Value:
-        builder, (value, valid, edge) = self.builder, self.all(node.inputs)
-        small = layout_of(value.tile).registers < _WORTH_A_BRANCH
-        if small or edge.constant is not None or not self.job.allows("interior"):
-            return builder.select(valid, value, node.attrs["fill"])
-        self.attrs["interior"] = True
-        return builder.branch(
-            edge, lambda: [builder.select(self._recomputed(valid), value, node.attrs["fill"])], lambda: [value]
-        )[0]
+        if node.result in self.images:
+            return self[node.result]
+        # Later masks under the same conditions share the branch, if what they mask is there already.
+        masks = [
+            other for other in self.nodes
+            if other.op == "mask" and other.inputs[1:] == node.inputs[1:]
+            if other.inputs[0] in self.images and other.result not in self.images
+        ]  # fmt: skip
+        job, values = self.job, self.all(mask.inputs[0] for mask in masks)
+        small = math.prod(node.result.tile.extents) < _WORTH_A_BRANCH * job.waves * job.target.lanes
+
+        def selected(valid: Value) -> list[Value]:
+            return [self.builder.select(valid, value, mask.attrs["fill"]) for value, mask in zip(values, masks)]
+
+        def at_edge(valid: Value, edge: Value) -> list[Value]:
+            return selected(self._at_edge(valid, edge, masks))
+
+        for valid, edge in zip(node.inputs[1::2], node.inputs[2::2]):
+            if small or edge.constant is not None or not job.allows("interior"):
+                values = selected(self[valid])
+            else:
+                self.attrs["interior"] = True
+                values = self.builder.branch(self[edge], partial(at_edge, valid, edge), values.copy)
+        self.bind([mask.result for mask in masks], values)
+        return self[node.result]

@@ -53,7 +53,7 @@ class _Orderer(Rewriter):
         if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
             return None, []
         shared = {
-            dim: [node for node in repeated if node.op == "fill" and not self._varies(dim, node.inputs)]
+            dim: [node for node in repeated if _is_matrix_fill(node) and not self._varies(dim, node.inputs)]
             for dim in self.tiled
             if not self._steers(dim)
         }
@@ -108,9 +108,17 @@ class _Orderer(Rewriter):
         builder.loop(first, total, stride, [], work, over="tiles")
 
     def _locate(self, piece: Value, counts: dict[str, Value]) -> dict[str, Value]:
-        """Tiled dims run fastest, the last two of them in bands."""
-        builder, numbers = self.builder, {}
-        remaining = [*(dim for dim in counts if dim not in self.tiled), *self.tiled]
+        """Later dims run faster, and the last two tiled ones in bands. Only unit dims named after those outrun them."""
+        builder, numbers, remaining = self.builder, {}, list(counts)
+
+        def take_last() -> Value:
+            dim = remaining.pop()
+            numbers[dim] = builder.apply("urem", piece, counts[dim]) if remaining else piece
+            return builder.apply("udiv", piece, counts[dim])
+
+        while remaining and remaining[-1] not in self.tiled:
+            piece = take_last()
+        remaining.sort(key=lambda dim: dim in self.tiled)
         if self.band > 1:
             columns, rows = remaining.pop(), remaining.pop()
             plane = builder.mul(counts[rows], counts[columns])
@@ -123,9 +131,7 @@ class _Orderer(Rewriter):
             numbers[rows] = builder.add(top, builder.apply("urem", within, height))
             numbers[columns] = builder.apply("udiv", within, height)
         while remaining:
-            dim = remaining.pop()
-            numbers[dim] = builder.apply("urem", piece, counts[dim]) if remaining else piece
-            piece = builder.apply("udiv", piece, counts[dim])
+            piece = take_last()
         return numbers
 
     def _longest_first(self, dim: str, body: Block) -> None:
@@ -147,6 +153,10 @@ class _Orderer(Rewriter):
 
     def on_fill(self, node: Node) -> None:
         self.builder.node("fill", self.all(node.inputs), **node.attrs | {"shared_by": 1 + (node in self.shared_fills)})
+
+
+def _is_matrix_fill(node: Node) -> bool:
+    return node.op == "fill" and node.attrs["buffer"].rows > 1
 
 
 def _is_tile_of(dim: str) -> Callable[[Value], bool]:

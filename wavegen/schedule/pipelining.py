@@ -1,89 +1,35 @@
 """Starts asynchronous MMAs early and waits for them late.
 
-The *tails* of a loop are the MMAs whose results it only carries; the others are its *heads*.
-
-- With no heads, a step's MMAs stay in flight while the next step's are started.
+- In a loop with no heads (see `step.py`), a step's MMAs stay in flight while the next step's are started.
 - With heads, the loop is rotated. A step starts its heads and then the tails of the step before, and does the
   elementwise work between the two while those tails run. Warpgroups may also take turns at starting MMAs, so that
   one's elementwise work falls under another's MMAs.
 
-Every other MMA is waited for at once.
+Every other MMA starts where it stands, and is waited for when its result, or its memory, is needed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Block, Graph, Node, Value
 from wavegen.ir.analysis import carried_values, defined_in
 from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
+from wavegen.layout.buffer import Ring
 
-_MOVABLE = {*PURE, "reduce", "read", "mma_chain", "wait", "release"}
+from .step import Step, dissect, is_movable
+
+_NOT_WORK = ("constant", "broadcast", "read", "load")
 
 
 def pipeline_mmas(graph: Graph, job: Job) -> Graph:
     return _Pipeliner(graph, job).run(graph)
 
 
-@dataclass(frozen=True)
-class _Step:
-    """A loop's body in the order in which a pipelined step runs it."""
-
-    heads: list[Node]
-    tails: list[Node]
-    before: list[Node]  # what the heads need
-    early: list[Node]  # runs under the tails
-    late: list[Node]  # needs the tails' results, or their registers
-    head_waits: list[Node]
-    tail_waits: list[Node]
-
-
-def _downstream(nodes: Iterable[Node], sources: Iterable[Value]) -> list[Node]:
-    reached, found = set(sources), []
-    for node in nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.results)
-            found.append(node)
-    return found
-
-
-def _dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> _Step | None:
-    nodes, carried = loop.blocks[0].nodes, carried_values(loop)
-    chains = [node for node in nodes if node.op == "mma_chain"]
-    if any(node.op not in _MOVABLE for node in nodes) or not all(
-        node.attrs["plan"].atom.asynchronous for node in chains
-    ):
-        return None
-    if any(node.op == "read" and node.attrs["access"].tensor in job.written for node in nodes):
-        return None
-    tails = [node for node in chains if users[node.result] == [loop]]
-    heads = [node for node in chains if node not in tails]
-    waits = [node for node in nodes if node.op == "wait"]
-    head_waits = [node for node in waits if all(user in heads for user in users[node.result])]
-    tail_waits = [node for node in waits if all(user in tails for user in users[node.result])]
-    if not tails or len(head_waits) + len(tail_waits) != len(waits) or job.stages < 2:
-        return None
-
-    work = [node for node in nodes if node.op not in ("wait", "release")]
-    dependent = _downstream(work, [*carried, *(node.result for node in heads)])
-    if any(node in dependent for node in heads):
-        return None
-    work = [node for node in work if node not in chains]
-    results = loop.blocks[0].results
-    late = set(_downstream(work, [carried[results.index(node.result)] for node in tails]))
-    for node in reversed(work):
-        if node.op in ("cast", "convert") and all(user in tails or user in late for user in users[node.result]):
-            late.add(node)
-    needed = {value for node in heads for value in node.inputs}
-    for node in reversed(work):
-        if node.result in needed:
-            needed.update(node.inputs)
-    before = [node for node in work if node.result in needed]
-    early = [node for node in work if node not in late and node not in before]
-    return _Step(heads, tails, before, early, [node for node in work if node in late], head_waits, tail_waits)
+def _rings_of(mma: Node) -> set[Ring]:
+    return {wait.attrs["ring"] for value in mma.inputs if (wait := value.made_by("wait"))}
 
 
 class _Pipeliner(Rewriter):
@@ -114,20 +60,64 @@ class _Pipeliner(Rewriter):
         for node in nodes:
             self.visit(node)
 
-    def on_mma_chain(self, node: Node) -> list[Value]:
-        return self._wait([self._start(node)], 0) if node.attrs["plan"].atom.asynchronous else self.default(node)
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
+        self.bind(block.arguments, arguments)
+        running: list[Node] = []  # MMAs, and the releases that have to wait for them
+        work: list[Node] = []  # since the last MMA was started or waited for
+        for node in block.nodes:
+            is_mma = node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous
+            used = set(node.uses())
+            needed = [place for place, other in enumerate(running, 1) if not used.isdisjoint(other.results)]
+            if needed or (running and not is_mma and not is_movable(node, self.job)):
+                self._finish(running, max(needed) if is_mma or is_movable(node, self.job) else len(running), work)
+            if is_mma:
+                self.bind(node.results, [self._start(node)])
+                running.append(node)
+                work.clear()
+                stages = [value for value, buffer in zip(node.inputs, node.attrs["buffers"]) if buffer]
+                # Only a ring keeps its stage safe for an MMA in flight.
+                if not self.job.allows("pipeline") or not all(stage.made_by("wait") for stage in stages):
+                    self._finish(running, len(running), work)
+            elif node.op == "release" and any(node.attrs["ring"] in _rings_of(other) for other in running):
+                last = max(place for place, other in enumerate(running) if node.attrs["ring"] in _rings_of(other))
+                running.insert(last + 1, node)
+            else:
+                self.visit(node)
+                work.append(node)
+        self._finish(running, len(running), work)
+        return self.all(block.results)
+
+    def _finish(self, running: list[Node], count: int, work: list[Node]) -> None:
+        """Wait for the first few of what is running."""
+        while count < len(running) and running[count].op == "release":
+            count += 1
+        done, running[:] = running[:count], running[count:]
+        mmas = [node for node in done if node.op == "mma_chain"]
+        if not mmas:
+            return
+        pending = sum(node.op == "mma_chain" for node in running)
+        if pending or len(mmas) > 1:
+            self.attrs["pipeline"] = True
+        inside = {inner for node in work for inner in node.walk()}
+        self._pin([value for node in work for value in node.results if not inside.issuperset(self.users[value])])
+        work.clear()
+        results = [node.result for node in mmas]
+        registers = dict.fromkeys(node.inputs[0] for node in mmas if node.inputs[0].dims)
+        self.bind(results, self._wait(self.all([*results, *registers]), pending))
+        self._visit_all(node for node in done if node.op == "release")
 
     def on_release(self, node: Node) -> list[Value]:
         return [] if node in self.moved else self.default(node)
 
     def on_for(self, loop: Node) -> list[Value]:
-        step = _dissect(loop, self.users, self.job) if self.job.allows("pipeline") else None
-        if step and step.heads:
-            self.attrs["pipeline"] = True
+        step = dissect(loop, self.users, self.job) if self.job.allows("pipeline") else None
+        if step and step.heads and self.job.rotates:
+            self.attrs.update(pipeline=True, rotated=True)
             return self._rotate(loop, step)
         carried = dict(zip(loop.blocks[0].results, carried_values(loop)))
         if (
             step
+            and not step.heads
             and not step.late
             and all(
                 node.inputs[2:] == [carried[node.result]]
@@ -140,13 +130,13 @@ class _Pipeliner(Rewriter):
             return self._overlap_steps(loop, step)
         return self.default(loop)
 
-    def _overlap_steps(self, loop: Node, step: _Step) -> list[Value]:
+    def _overlap_steps(self, loop: Node, step: Step) -> list[Value]:
         builder, body = self.builder, loop.blocks[0]
         start, stop, stride, *initial = self.all(loop.inputs)
 
         def run_step(index: Value, *carried: Value) -> list[Value]:
             self.bind(body.arguments, [index, *carried])
-            self._visit_all([*step.early, *step.tail_waits])
+            self._visit_all([*step.before, *step.early, *step.tail_waits])
             running = [self._start(node, in_flight=True) for node in step.tails]
             self.bind([node.result for node in step.tails], self._wait(running, len(running)))
             self._release(step.tail_waits, builder.apply("lt", start, index))
@@ -159,7 +149,7 @@ class _Pipeliner(Rewriter):
         self._release(step.tail_waits, builder.apply("lt", start, stop))
         return results
 
-    def _rotate(self, loop: Node, step: _Step) -> list[Value]:
+    def _rotate(self, loop: Node, step: Step) -> list[Value]:
         builder, body, inside = self.builder, loop.blocks[0], defined_in(loop)
         start, stop, stride, *initial = self.all(loop.inputs)
         turns = self.job.allows("turns") and self.job.waves > 4
@@ -167,9 +157,8 @@ class _Pipeliner(Rewriter):
         # The rotated loop carries the tails' operands in place of their results.
         accumulators = [carried_values(loop)[body.results.index(node.result)] for node in step.tails]
         others = {old: new for old, new in zip(carried_values(loop), body.results) if old not in accumulators}
-        operands = list(
-            dict.fromkeys(value for node in step.tails for value in node.inputs if value in inside and value.dims)
-        )
+        handed = (value for node in step.tails for value in node.inputs if value.node not in step.tail_waits)
+        operands = list(dict.fromkeys(value for value in handed if value in inside))
         state = [*others.values(), *operands]
         idle = self._releases_after(loop, step)
 
@@ -180,19 +169,23 @@ class _Pipeliner(Rewriter):
 
         def finish_tails(running: list[Value], registers: list[Value]) -> list[Value]:
             results = self._wait([*running, *registers], 0)[: len(running)]
-            self._release(step.tail_waits)
+            self._release([*step.shared_waits, *step.tail_waits])
             return results
 
         def left_registers() -> list[Value]:
-            return self.all(dict.fromkeys(node.inputs[0] for node in step.tails if node.inputs[0] in operands))
+            lefts = dict.fromkeys(node.inputs[0] for node in step.tails)
+            return self.all(left for left in lefts if left.dims and left in operands)
 
         def run_step(index: Value, *carried: Value, first: bool = False) -> list[Value]:
             self.bind([body.arguments[0], *others], [index, *carried])
             self._visit_all(step.before)
             if turns and not first:
                 builder.node("take_turn")
-            self._visit_all(step.head_waits)
-            heads = [self._start(node) for node in step.heads]
+            heads, waiting = [], [*step.head_waits, *step.shared_waits]
+            for node in step.heads:
+                self._visit_all(wait for wait in waiting if wait.result in node.inputs)
+                waiting = [wait for wait in waiting if wait.result not in node.inputs]
+                heads.append(self._start(node))
             kept = dict(self.images)
             tails = [] if first else start_tails(carried[len(others) :])
             registers = [] if first else left_registers()
@@ -203,7 +196,8 @@ class _Pipeliner(Rewriter):
             self._release(step.head_waits)
             self._visit_all(step.early)
             if not first:
-                self._pin(step, state)
+                wanted = {*state, *(value for node in step.late for value in node.uses())}
+                self._pin([value for node in step.early for value in node.results if value in wanted])
                 self.bind(accumulators, finish_tails(tails, registers))
             self._visit_all(step.late)
             return self.all(state)
@@ -223,18 +217,15 @@ class _Pipeliner(Rewriter):
 
         return builder.branch(builder.apply("lt", start, stop), run_all, run_none)
 
-    def _pin(self, step: _Step, state: list[Value]) -> None:
-        """Keep the early work above the wait for the tails, which is what makes the two overlap."""
-        wanted = {*state, *(value for node in step.late for value in node.inputs)}
-        early = [node.result for node in step.early if node.result in wanted and node.result.dims]
-        images = self.all(early)
-        self.bind(early, self.builder.node("pin", images, [image.type for image in images]).results)
+    def _pin(self, values: list[Value]) -> None:
+        """Keep the work on these above the next wait, which is what makes it overlap the MMAs in flight."""
+        tiles = [value for value in values if value.dims and value.dtype.is_float and not value.made_by(*_NOT_WORK)]
+        if images := self.all(tiles):
+            self.bind(tiles, self.builder.node("pin", images, [image.type for image in images]).results)
 
-    def _releases_after(self, loop: Node, step: _Step) -> list[Node]:
+    def _releases_after(self, loop: Node, step: Step) -> list[Node]:
         """Releases that need not wait for the last tails, so that the producer can go on to the next tile."""
-        held = {
-            source.attrs["ring"] for node in step.tails for value in node.inputs if (source := value.made_by("wait"))
-        }
+        held = {ring for node in step.tails for ring in _rings_of(node)}
         releases = []
         for node in self.following[loop]:
             if node.op == "release" and node.attrs["ring"] not in held:

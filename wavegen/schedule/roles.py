@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Block, Graph, Node
+from wavegen.ir import Block, Graph, Node, Value, i32
 from wavegen.ir.rewrite import Rewriter, has_effect, remove_dead_code
+from wavegen.layout.buffer import Buffer
 
 _PRODUCER_ONLY = ("acquire", "fill")
 
 
 def split_roles(graph: Graph) -> Graph:
     if not any(node.op == "fill" for node in graph.walk()):
-        return graph
-    producer, consumers = Rewriter().run(graph).body, Rewriter().run(graph).body
+        return _Sharer(graph, set()).run(graph)
+    producer = _Sharer(graph, None).run(graph).body
     remove_dead_code(producer, lambda node: node.op in (*_PRODUCER_ONLY, "cluster_barrier"))
-    remove_dead_code(consumers, lambda node: has_effect(node) and node.op not in _PRODUCER_ONLY)
+    awaited = {node.attrs["buffer"] for node in producer.walk() if node.op == "share"}
+    consumers = _Sharer(graph, awaited).run(graph).body
+    remove_dead_code(consumers, lambda node: node.op == "share" or (has_effect(node) and node.op not in _PRODUCER_ONLY))
     body = Block(nodes=[Node("roles", [], blocks=[producer, consumers])])
     return Graph(graph.name, graph.level, body, graph.attrs | {"producer": True})
+
+
+class _Sharer(Rewriter):
+    """Copies a graph for the producer, or for consumers that send it the scalars which it `awaits`."""
+
+    def __init__(self, graph: Graph, awaits: set[Buffer] | None) -> None:
+        super().__init__()
+        shares = [node for node in graph.walk() if node.op == "share"]
+        self.awaits = awaits
+        self.words = {node: Buffer(f"word{number}", i32, ("word",), (1,), 1) for number, node in enumerate(shares)}
+
+    def on_share(self, node: Node) -> Value:
+        word, inputs = self.words[node], self.all(node.inputs)
+        if self.awaits is not None and word not in self.awaits:
+            return inputs[0]
+        return self.builder.emit("share", [] if self.awaits is None else inputs, node.result.type, buffer=word)

@@ -2,13 +2,14 @@
 
 An operand that is read straight from a tensor goes to shared memory by the best means that can take it: TMA into a
 ring, asynchronous copies a few steps ahead, or a plain read and store. A computed left operand stays in registers.
+Reads that meet an MMA's result in its loop, such as a bias or a mask, ride along by the first two means.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
 from wavegen.ir.rewrite import Rewriter
@@ -18,7 +19,7 @@ from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
 
 from .fma import contract
 from .prefetch import Prefetcher, can_prefetch
-from .tma import find_tma_reads
+from .tma import TALLEST_BOX, find_tma_reads
 
 
 def stage_operands(graph: Graph, job: Job) -> Graph:
@@ -30,6 +31,14 @@ def _operands(node: Node, plan: MmaPlan) -> tuple[Value, Value]:
     return (a, b) if plan.rows in a.dims else (b, a)
 
 
+def _own_nodes(block: Block) -> Iterator[Node]:
+    """Those of a block and of its branches, but not of its loops."""
+    for node in block.nodes:
+        yield node
+        for child in node.blocks if node.op == "if" else ():
+            yield from _own_nodes(child)
+
+
 class _Stager(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
@@ -39,7 +48,11 @@ class _Stager(Rewriter):
         for node in graph.walk():
             if node.op == "mma":
                 self._plan(node)
-        self.by_tma = find_tma_reads(graph, [value for value in self.readers if self._feeds_atoms(value)], job)
+        self.riders = set(self._find_riders(graph))
+        operands = [value for value in self.readers if self._feeds_atoms(value)]
+        self.by_tma = find_tma_reads(graph, [*operands, *self.riders], job)
+        if self.by_tma <= self.riders:  # they are not worth a producer by themselves
+            self.by_tma = set()
         self.buffers: dict[Value, Buffer] = {}
         self.stages: dict[Value, Value] = {}
         self.prefetched: set[Value] = set()
@@ -56,16 +69,25 @@ class _Stager(Rewriter):
         for value in staged:
             self.readers[value].append(node)
 
+    def _find_riders(self, graph: Graph) -> Iterator[Value]:
+        for loop in (node for node in graph.walk() if node.op == "for"):
+            results = [node.result.tile for node in loop.walk() if node in self.plans]
+            for read in _own_nodes(loop.blocks[0]):
+                if read.op == "read" and read.result not in self.readers and read.attrs["access"].along:
+                    tile = read.result.tile
+                    if any(result.covers(tile) for result in results) and max(tile.extents) <= TALLEST_BOX:
+                        yield read.result
+
     def _feeds_atoms(self, value: Value) -> bool:
         return value.made_by("read") is not None and all(node in self.plans for node in self.readers[value])
 
     def _buffer(self, value: Value, stages: int = 1) -> Buffer:
-        read, readers = value.made_by("read"), self.readers[value]
+        read, readers = value.made_by("read"), self.readers.get(value, [])
         plans = [self.plans[node] for node in readers if node in self.plans]
-        depth = readers[0].attrs["dim"]
+        depth = readers[0].attrs["dim"] if readers else ""
         inner = (read and read.attrs["access"].along) or depth
         name = f"{read.attrs['access'].tensor if read else 'operand'}{len(self.buffers)}"
-        if plans:
+        if plans or value in self.riders:
             # An instruction that reads a transposed operand must start at the edge of a panel.
             granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.asynchronous))
             self.buffers[value] = Buffer.swizzled(name, value.tile, inner, granule, stages)
@@ -85,22 +107,43 @@ class _Stager(Rewriter):
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         self.bind(block.arguments, arguments)
         self._store(block.arguments)
-        # Reads that the same nodes use first and last share a ring.
-        groups: dict[tuple[Node, Node], list[Value]] = defaultdict(list)
-        for read in (node.result for node in block.nodes if node.op == "read" and node.result in self.by_tma):
-            users = [node for node in block.nodes if any(inner in self.readers[read] for inner in node.walk())]
-            groups[users[0], users[-1]].append(read)
-        rings: dict[Value, Ring] = {}
+        groups, rings = self._ring_groups(block), {}
         for node in block.nodes:
-            for (first, _), reads in groups.items():
-                if node is first:
-                    rings[reads[0]] = self._open_ring(reads)
+            for number, (reads, users) in enumerate(groups):
+                if node is users[0]:
+                    rings[number] = self._open_ring(reads)
             self.visit(node)
             self._store(node.results)
-            for (_, last), reads in groups.items():
-                if node is last:
-                    self.builder.node("release", [self.builder.constant(True, boolean)], ring=rings[reads[0]])
+            for number, (_, users) in enumerate(groups):
+                if node is users[-1]:
+                    self.builder.node("release", [self.builder.constant(True, boolean)], ring=rings[number])
         return self.all(block.results)
+
+    def _ring_groups(self, block: Block) -> list[tuple[list[Value], list[Node]]]:
+        """Reads that are first and last used at the same MMAs, or between the same two, share a ring."""
+        phases, phase = {}, 0
+        for node in block.nodes:
+            multiplies = any(inner.op == "mma" for inner in node.walk())
+            phases[node], phase = phase + multiplies, phase + 2 * multiplies
+        groups: list[tuple[list[Value], list[Node]]] = []
+        for read in (node for node in block.nodes if node.op == "read" and node.result in self.by_tma):
+            readers = self.readers.get(read.result, [read])
+            users = [node for node in block.nodes if any(inner in readers for inner in node.walk())]
+            for reads, shared in groups:
+                # All of a ring's tiles are asked for at its first use.
+                known = all(value.node not in block.nodes[block.nodes.index(shared[0]) :] for value in read.inputs)
+                if known and (phases[users[0]], phases[users[-1]]) == (phases[shared[0]], phases[shared[-1]]):
+                    reads.append(read.result)
+                    shared[:] = sorted({*shared, *users}, key=block.nodes.index)
+                    break
+            else:
+                groups.append(([read.result], users))
+        return groups
+
+    def on_read(self, node: Node) -> Value | list[Value]:
+        if node.result not in self.riders or node.result not in self.stages:
+            return self.default(node)
+        return self.builder.emit("load", [self.stages[node.result]], node.result.type, buffer=self.buffers[node.result])
 
     def _open_ring(self, reads: list[Value]) -> Ring:
         builder = self.builder
@@ -117,17 +160,25 @@ class _Stager(Rewriter):
         self.stages.update(dict.fromkeys(reads, builder.emit("wait", [], Tile(i32), ring=ring)))
         return ring
 
+    def _rides_on_copies(self, node: Node, loop: Node) -> bool:
+        if node.op != "read" or node.result not in self.riders or node.result in self.by_tma:
+            return False
+        row_bytes = node.result.tile.shape[node.attrs["access"].along] * node.result.dtype.bytes
+        return len(node.result.dims) == 2 and row_bytes % 32 == 0 and can_prefetch(node, loop, self.job)
+
     def on_for(self, node: Node) -> list[Value]:
         reads = [
             inner for inner in node.blocks[0].nodes
             if inner.op == "read" and inner.result in self.readers and inner.result not in self.by_tma
             if self._feeds_atoms(inner.result) and can_prefetch(inner, node, self.job)
         ]  # fmt: skip
+        if reads:
+            reads += [inner for inner in node.blocks[0].nodes if self._rides_on_copies(inner, node)]
         self.prefetched.update(read.result for read in reads)
         prefetcher = Prefetcher(
             self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job
         )
-        fenced = any(self.plans[mma].atom.asynchronous for read in reads for mma in self.readers[read.result])
+        fenced = any(self.plans[mma].atom.asynchronous for read in reads for mma in self.readers.get(read.result, ()))
 
         def step(index: Value, *carried: Value) -> list[Value]:
             if reads:

@@ -10,6 +10,7 @@ from wavegen.job import Job
 from wavegen.simplify.access import Access
 
 _MOST_AXES = 5
+TALLEST_BOX = 256
 
 
 def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
@@ -36,7 +37,7 @@ def find_tma_reads(graph: Graph, candidates: Iterable[Value], job: Job) -> set[V
         read = value.made_by("read")
         return bool(value.dims) or (read is not None and read.attrs["access"].tensor in job.written)
 
-    unknown, wanted, found = tainted(graph.body, needs_consumers), set(candidates), set()
+    unknown, wanted, found = tainted(graph.body, needs_consumers, ["share"]), set(candidates), set()
 
     def search(block: Block) -> None:
         for node in block.nodes:

@@ -33,7 +33,7 @@ class _WriteStager(Rewriter):
     def _buffer(self, node: Node) -> Buffer | None:
         value, valid, *bases = node.inputs
         access, layout, job = node.attrs["access"], layout_of(value.tile), self.job
-        if node in self.repeated or self.accesses[access.tensor] > 1 or not valid.constant:
+        if node in self.repeated or self.accesses[access.tensor] > 1 or not valid.constant or node.attrs.get("add"):
             return None
         if not (access.whole_vectors and mapped_axes(access, job) and value.dtype.bytes == 2 and len(value.dims) == 2):
             return None

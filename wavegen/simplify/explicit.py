@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from wavegen.ir import Graph, Node, Tile, Value, boolean, i32
-from wavegen.ir.analysis import carried_values, defined_in
+from wavegen.ir import Graph, Node, Tile, Value, i32
+from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
-from .access import find_access
-from .positions import Positions, Term
-from .ranges import Limit, find_limits, is_loop_constant
+from .access import clipped_dims, find_access, repeated_axes
+from .control import Control
+from .positions import Term, unbroadcast
 
 
 def make_explicit(graph: Graph, job: Job) -> Graph:
@@ -22,10 +22,7 @@ def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
     if node is None or dim not in value.dims:
         return False
     if node.op == "read":
-        return any(
-            coordinate.made_by("index") and coordinate.dims == (dim,) and job.traced.root(axis) == job.traced.root(dim)
-            for axis, coordinate in zip(job.traced.tensors[node.attrs["tensor"]].dims, node.inputs)
-        )
+        return dim in clipped_dims(node, job)
     if node.op == "rename":
         old = {new: old for old, new in node.attrs["names"]}.get(dim, dim)
         return _is_zero_past_end(node.inputs[0], old, job)
@@ -33,13 +30,14 @@ def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
     return keeps_zero and all(_is_zero_past_end(source, dim, job) for source in dict.fromkeys(node.inputs))
 
 
-class _Explicit(Positions):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.terms: list[Term] = []
-
+class _Explicit(Control):
     def default(self, node: Node) -> list[Value]:
-        return [self.builder.emit(node.op, self.all(node.inputs), self.job.shaped(node.result.tile), **node.attrs)]
+        builder, inputs, tile = self.builder, self.all(node.inputs), self.job.shaped(node.result.tile)
+        if node.op not in ELEMENTWISE or not inputs:
+            return [builder.emit(node.op, inputs, tile, **node.attrs)]
+        # Broadcast last, so that what is the same along a dim is computed once.
+        inputs = list(map(unbroadcast, inputs))
+        return [builder.broadcast(builder.emit(node.op, inputs, builder.joined_type(inputs).of(tile.dtype)), tile)]
 
     def on_size(self, node: Node) -> Value:
         return self.size(node.attrs["dim"])
@@ -52,19 +50,6 @@ class _Explicit(Positions):
         return self.builder.add(self.builder.cast(iota, self.index_type.dtype), self.origin(dim))
 
     # Validity.
-
-    def _limit_term(self, limit: Limit, dims: tuple[str, ...], dim: str) -> Term:
-        builder, origin = self.builder, self.origin(dim)
-        if dim in self.job.traced.units:
-            below = builder.apply("lt", origin, limit.threshold)
-        else:
-            below = self.before(limit.threshold, dim)
-        if limit.upper:
-            return Term(dims, below, self.reaches(limit.least, dim), covers_tail=dim)
-        return Term(dims, builder.negate(below), builder.apply("lt", origin, limit.greatest))
-
-    def _general_term(self, term: Value) -> Term:
-        return Term(term.dims, self[term], self.builder.constant(True, boolean))
 
     def _terms_along(self, dim: str) -> list[Term]:
         return [term for term in self.terms if dim in term.dims]
@@ -94,7 +79,15 @@ class _Explicit(Positions):
 
     def on_read(self, node: Node) -> Value:
         access, bases = find_access(self, node.attrs["tensor"], node.inputs)
-        return self.builder.emit("read", bases, self.job.shaped(node.result.tile), access=access)
+        axes, repeated = list(access.axes), repeated_axes(node, self.job)
+        for number in repeated:
+            axes[number], bases[number] = replace(axes[number], walk=None, checked=False), self.builder.constant(0)
+        dims = {
+            dim for number, coordinate in enumerate(node.inputs) if number not in repeated for dim in coordinate.dims
+        }
+        tile = self.job.shaped(Tile(node.result.dtype, tuple(dims)))
+        read = self.builder.emit("read", bases, tile, access=replace(access, axes=tuple(axes)))
+        return self.builder.broadcast(read, self.job.shaped(node.result.tile))
 
     def on_write(self, node: Node) -> None:
         value, *coordinates = node.inputs
@@ -112,55 +105,3 @@ class _Explicit(Positions):
         valid = self.builder.all([valid, *(term.valid for dim in value.dims for term in self.tail(dim))])
         dims = tuple(index.attrs["dim"] for position in node.inputs[2:] if (index := position.made_by("index")))
         self.builder.node("print", [value, valid, *positions], dims=dims)
-
-    # Control.
-
-    def _guarded(
-        self, scalars: Sequence[Value], terms: Sequence[Term], body: Callable[[], list[Value]], skipped: list[Value]
-    ) -> list[Value]:
-        outer, self.terms = self.terms, [*self.terms, *terms]
-        results = self.builder.branch(self.builder.all(self.all(scalars)), body, lambda: skipped)
-        self.terms = outer
-        return results
-
-    def on_when(self, node: Node) -> None:
-        terms = [self._general_term(term) for term in node.inputs if term.dims]
-        self._guarded([term for term in node.inputs if not term.dims], terms, lambda: self.inline(node.blocks[0]), [])
-
-    def on_iterate(self, node: Node) -> list[Value]:
-        builder, dim, body = self.builder, node.attrs["dim"], node.blocks[0]
-        split = next((place for place, inner in enumerate(body.nodes) if inner.op == "where"), -1)
-        conditions, varying = body.nodes[split].inputs if split >= 0 else [], defined_in(node)
-
-        start, stop = builder.constant(0, self.index_type), self.size(dim)
-        limits: dict[Value, list[Limit]] = {}
-        for term in conditions:
-            if is_loop_constant(term, varying):
-                stop, limits[term] = builder.select(self[term], stop, 0), []
-            elif self.job.allows("ranges") and (found := find_limits(self, term, dim, varying)):
-                limits[term], self.attrs["ranges"] = found, True
-                for limit in found:
-                    if limit.upper:
-                        stop = builder.apply("min", stop, limit.greatest)
-                    else:
-                        start = builder.apply("max", start, limit.least)
-
-        def rest_of_step() -> list[Value]:
-            for inner in body.nodes[split + 1 :]:
-                self.visit(inner)
-            return self.all(body.results)
-
-        def step(number: Value, *carried: Value) -> list[Value]:
-            self.steps[dim] = number
-            self.bind(carried_values(node), carried)
-            for inner in body.nodes[: max(split, 0)]:
-                self.visit(inner)
-            others = [term for term in conditions if term not in limits]
-            # A scalar term that became a limit holds in every step of the range.
-            terms = [self._limit_term(each, term.dims, dim) for term in limits if term.dims for each in limits[term]]
-            terms += [self._general_term(term) for term in others if term.dims]
-            return self._guarded([term for term in others if not term.dims], terms, rest_of_step, list(carried))
-
-        extent = self.job.extents[dim]
-        first, last = builder.apply("udiv", start, extent), builder.ceil_div(stop, extent)
-        return builder.loop(first, last, 1, self.all(node.inputs), step, dim=dim)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,11 @@ class Term:
     valid: Value
     edge: Value  # a scalar: whether any position of this tile may be invalid
     covers_tail: str | None = None  # a dim past whose end it is false
+    loads: bool = False  # at an edge it reads a tensor, which other terms' edges should not set off
+
+
+def unbroadcast(value: Value) -> Value:
+    return source.inputs[0] if (source := value.made_by("broadcast")) else value
 
 
 class Positions(Rewriter):
@@ -64,10 +70,12 @@ class Positions(Rewriter):
         value = builder.broadcast(value, self.job.shaped(Tile(value.dtype, tuple(names))))
         if not terms:
             return value
-        edge = terms[0].edge
-        for term in terms[1:]:
-            edge = builder.apply("or", edge, term.edge)
-        return builder.emit("mask", [value, builder.all([term.valid for term in terms]), edge], value.type, fill=fill)
+        computed = [term for term in terms if not term.loads]
+        conditions = [part for term in terms if term.loads for part in (term.valid, term.edge)]
+        if computed:
+            edge = functools.reduce(functools.partial(builder.apply, "or"), [term.edge for term in computed])
+            conditions = [builder.all([term.valid for term in computed]), edge, *conditions]
+        return builder.emit("mask", [value, *conditions], value.type, fill=fill)
 
     def reduce(self, kind: str, value: Value, dim: str, terms: Sequence[Term], init: Sequence[Value] = ()) -> Value:
         value = self.masked(value, terms, identity(kind, value.dtype), [dim])

@@ -99,14 +99,15 @@ class _Exponentials(Rewriter):
     def _zeroed(self, value: Value, mask: Node) -> Value:
         builder, image = self.builder, self[value]
         cast = value.made_by("cast")
-        if cast and cast.inputs[0].made_by("exp", "exp2"):
+        if cast and cast.inputs[0].dtype.bytes > value.dtype.bytes == 2:  # packed halves are slow to select
             return builder.cast(self._zeroed(cast.inputs[0], mask), value.dtype)
         exponential = value.made_by("exp", "exp2")
         shifted = _match(exponential.inputs[0]) if exponential else None
         earlier = shifted.maximised.made_by("mask") if shifted else None
-        if exponential and shifted and earlier and earlier.inputs[1] is mask.inputs[1]:
+        if exponential and shifted and earlier and earlier.inputs[1:] == mask.inputs[1:]:
             image = self._exp2(exponential, shifted, self[shifted.maximised])
             slowest, fastest = self._interval(shifted.rate) if shifted.rate else (1, 1)
-            if slowest > 0 and abs(self._interval(shifted.peak)[0]) * fastest < _SAFELY_FINITE:
+            lowest = abs(self._interval(shifted.peak)[0])
+            if slowest > 0 and (lowest * fastest < _SAFELY_FINITE if _is_unbiased(shifted.x) else lowest < math.inf):
                 return image
         return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)

@@ -24,6 +24,7 @@ _EVERYWHERE: dict[str, Handler] = {
     "shared_base": lambda wave, node: np.int32(SHARED_BASE),
     "load": memory_ops.load,
     "store": memory_ops.store,
+    "atomic_add": memory_ops.atomic_add,
     "load_shared": memory_ops.load_shared,
     "store_shared": memory_ops.store_shared,
     "barrier": sync_ops.barrier,

@@ -1,4 +1,4 @@
-"""Ordinary loads and stores. Like every handler, each takes the wave, the node, and the node's inputs."""
+"""Loads, stores and atomics. Like every handler, each takes the wave, the node, and the node's inputs."""
 
 from __future__ import annotations
 
@@ -52,6 +52,12 @@ def store(wave: Wave, node: Node, value: Register, offset: Register, predicate: 
     tensor, offsets, active = _addressed(wave, node, node.inputs[0], offset, predicate)
     elements = _by_lane(wave, value, node.inputs[0].length)[active]
     tensor.write(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node.attrs["tensor"]])
+
+
+def atomic_add(wave: Wave, node: Node, value: Register, offset: Register, predicate: Register = np.True_) -> None:
+    tensor, offsets, active = _addressed(wave, node, node.inputs[0], offset, predicate)
+    elements = _by_lane(wave, value, node.inputs[0].length)[active]
+    tensor.add(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node.attrs["tensor"]])
 
 
 def load_shared(wave: Wave, node: Node, offset: Register) -> Register:

@@ -79,17 +79,26 @@ class History:
         self.describe = describe
         self.reads: dict[Agent, _Trace] = {}
         self.writes: dict[Agent, _Trace] = {}
+        self.adds: dict[Agent, _Trace] = {}
         self.nodes: list[Node] = []
 
     def read(self, cells: np.ndarray, lanes: Lanes, access: Access) -> None:
         self._check(self.writes, cells, lanes, access, "reads")
+        self._check(self.adds, cells, lanes, access, "reads")
         self.record(self.reads, cells, lanes, access)
 
     def write(self, cells: np.ndarray, lanes: Lanes, access: Access, changed: np.ndarray) -> None:
         self._check(self.reads, cells, lanes, access, "overwrites")
+        self._check(self.adds, cells, lanes, access, "overwrites")
         # Copies of one value may all store it.
         self._check(self.writes, cells, lanes, access, "overwrites", changed)
         self.record(self.writes, cells, lanes, access)
+
+    def add(self, cells: np.ndarray, lanes: Lanes, access: Access) -> None:
+        """Atomic additions need no order among themselves."""
+        self._check(self.reads, cells, lanes, access, "adds to")
+        self._check(self.writes, cells, lanes, access, "adds to")
+        self.record(self.adds, cells, lanes, access)
 
     def check_fenced(self, cells: np.ndarray, clock: Clock) -> None:
         for agent, trace in self.writes.items():

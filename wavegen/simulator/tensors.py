@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from wavegen.ir import Error, TensorSlot
+from wavegen.ir import Error, TensorSlot, f32
 
 from .errors import Fault
 from .ordering import Access, History, Lanes
-from .registers import STORAGE
+from .registers import STORAGE, convert, widen
 
 
 class TensorMemory:
@@ -43,11 +43,26 @@ class TensorMemory:
         return self.data[offsets].view(STORAGE[self.slot.dtype])
 
     def write(self, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History) -> None:
-        if not self.slot.written:
-            raise Fault(f"writes to {self.slot.name}, which is not marked as written")
-        cells, bits = self._cells(offsets), elements.view(self.data.dtype)
+        cells, bits = self._written_cells(offsets), elements.view(self.data.dtype)
         history.write(cells, lanes, access, self.data[offsets] != bits)
         self.data[offsets] = bits
+
+    def add(self, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History) -> None:
+        history.add(self._written_cells(offsets), lanes, access)
+        dtype = self.slot.dtype
+        data = self.data.view(STORAGE[dtype])
+        if dtype.bytes > 2:
+            np.add.at(data, offsets, elements)
+            return
+        while len(offsets):  # each addition to one place is rounded by itself
+            places, firsts = np.unique(offsets, return_index=True)
+            data[places] = convert(widen(data[places], dtype) + widen(elements[firsts], dtype), f32, dtype)
+            offsets, elements = np.delete(offsets, firsts), np.delete(elements, firsts)
+
+    def _written_cells(self, offsets: np.ndarray) -> np.ndarray:
+        if not self.slot.written:
+            raise Fault(f"writes to {self.slot.name}, which is not marked as written")
+        return self._cells(offsets)
 
     def _cells(self, offsets: np.ndarray) -> np.ndarray:
         """Each offset's rank among those of the view."""

@@ -28,7 +28,7 @@ class Trial:
         self._written = {name: arguments.tensors[name] for name in sorted(traced.written)}
         self._saved = [tensor.detach().clone() for tensor in self._written.values()]
         nodes = list(traced.graph.walk())
-        inputs = {node.attrs["tensor"] for node in nodes if "tensor" in node.attrs and node.op != "write"}
+        inputs = {node.attrs["tensor"] for node in nodes if node.op == "read" or node.attrs.get("add")}
         addresses = {arguments.tensors[name].data_ptr() for name in inputs}
         self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
         dtypes = {value.dtype for node in nodes for value in node.results if value.dtype.is_float}

@@ -1,0 +1,91 @@
+"""The tiles of attention's kernels, as measured. They shrink by themselves where a device has less room."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+import wavegen as wg
+from wavegen.kernels.attention import B, G, M, N, R, attention
+from wavegen.kernels.attention_backward import Inner, Outer, key_gradients, query_gradients, row_statistics
+from wavegen.targets import Target
+
+_Kernel = Callable[..., None]
+_LONG = 8192  # from here on, what a tile wastes at its edge no longer counts
+
+statistics_kernel = wg.kernel(row_statistics, grid={B: 1, G: 1, R: 1, M: 32})
+
+
+class Problem(NamedTuple):
+    target: Target
+    head_dim: int
+    queries: int
+    keys: int
+    limited: bool  # causal or windowed
+    heavy: bool  # a mask, a bias or a cap takes registers and shared memory
+
+
+def suits_tma(x: torch.Tensor) -> bool:
+    *strides, last = x.stride()
+    return last == 1 and x.numel() > 0 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in strides)
+
+
+@cache
+def _by_queries(body: _Kernel, rows: int, keys: int, cluster: int | None = None) -> _Kernel:
+    """A group's heads run side by side, so that what they share is read from memory once."""
+    return wg.kernel(body, grid={B: 1, G: 1, M: rows, R: 1}, loop={N: keys}).configure(cluster=cluster)
+
+
+@cache
+def _by_keys(keys: int, rows: int) -> _Kernel:
+    return wg.kernel(key_gradients, grid={B: 1, G: 1, N: keys}, loop={Outer: 1, M: rows, Inner: 1})
+
+
+def _height(target: Target, length: int) -> int:
+    return (16 if length <= 16 else 128) if target.serial else 64 if length <= 64 else 128
+
+
+def forward_kernel(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> _Kernel:
+    target, head_dim, queries, keys, limited, heavy = problem
+    rows, long = _height(target, queries), keys >= _LONG
+    if target.serial:
+        return _by_queries(attention, rows, 128)
+    if heavy:
+        return _by_queries(attention, rows, 128 if head_dim <= 64 and target.tma else 64)
+    if not target.tma:
+        return _by_queries(attention, rows, 128 if 64 < head_dim <= 128 else 64)
+    if head_dim <= 64:
+        return _by_queries(attention, *((192, 128) if queries > 2048 else (256, 64) if queries > 128 else (rows, 128)))
+    # Two workgroups that see the same keys can share their loads, if TMA makes those.
+    paired = not limited and queries >= _LONG and k.itemsize == 2 and suits_tma(k) and suits_tma(v)
+    if head_dim <= 128:
+        return _by_queries(attention, rows, 176 if long and not limited else 128, 2 if paired else None)
+    return _by_queries(attention, rows, 96 if head_dim <= 192 else 80 if long else 64, 2 if paired else None)
+
+
+def query_kernel(problem: Problem) -> _Kernel:
+    rows = _height(problem.target, problem.queries)
+    if problem.target.serial:
+        return _by_queries(query_gradients, rows, 128)
+    if problem.heavy or not problem.target.tma:
+        return _by_queries(query_gradients, rows, 64)
+    return _by_queries(query_gradients, rows, 128 if problem.head_dim <= 128 else 48)
+
+
+def holds_both_gradients(problem: Problem) -> bool:
+    """Whether the accumulators of k's and of v's gradient fit in registers together."""
+    return problem.target.serial or problem.head_dim <= 128
+
+
+def key_kernel(problem: Problem, only_values: bool, heads_inside: bool) -> _Kernel:
+    keys = _height(problem.target, problem.keys)
+    if problem.target.serial:
+        return _by_keys(keys, 128)
+    if heads_inside or not problem.target.tma:
+        return _by_keys(keys, 32)
+    if problem.head_dim <= 64 and not problem.heavy:
+        return _by_keys(keys, 128)
+    return _by_keys(keys, 64 if problem.head_dim <= 128 or only_values else 48)

@@ -1,0 +1,87 @@
+"""Takes a loop's body apart for pipelining.
+
+The *tails* of a loop are the MMAs whose results it only carries; the others are its *heads*.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from wavegen.ir import Node, Value
+from wavegen.ir.analysis import carried_values
+from wavegen.ir.opcodes import PURE
+from wavegen.job import Job
+
+_MOVABLE = {*PURE, "reduce", "read", "load", "pin", "if", "wait", "release"}
+
+
+@dataclass(frozen=True)
+class Step:
+    heads: list[Node]
+    tails: list[Node]
+    before: list[Node]  # scalars, and what the heads need
+    early: list[Node]  # may run under the tails of the step before
+    late: list[Node]  # needs those tails' results, or their registers
+    head_waits: list[Node]  # for rings that only heads read,
+    shared_waits: list[Node]  # that both read,
+    tail_waits: list[Node]  # and that only tails read
+
+
+def is_movable(node: Node, job: Job) -> bool:
+    """Whether a node may run beside MMAs in flight, and in another order than the program's."""
+    return all(
+        inner.op in _MOVABLE
+        and (inner.op != "read" or inner.attrs["access"].tensor not in job.written)
+        and (inner.op != "load" or inner.inputs[0].made_by("wait"))
+        for inner in node.walk()
+    )
+
+
+def _downstream(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Node]:
+    reached, found = set(sources), set()
+    for node in nodes:
+        if not reached.isdisjoint(node.uses()):
+            reached.update(node.results)
+            found.add(node)
+    return found
+
+
+def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
+    """None unless the heads depend on nothing that the loop carries, nor on each other."""
+    nodes, carried, results = loop.blocks[0].nodes, carried_values(loop), loop.blocks[0].results
+    chains = [node for node in nodes if node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous]
+    tails = [node for node in chains if users[node.result] == [loop]]
+    heads = [node for node in chains if node not in tails]
+    if not tails or job.stages < 2 or not all(node in chains or is_movable(node, job) for node in nodes):
+        return None
+    tile_carries = [value for value in carried if value.dims]
+    if not _downstream(nodes, [*tile_carries, *(node.result for node in heads)]).isdisjoint(heads):
+        return None
+
+    waits = [node for node in nodes if node.op == "wait" and any(user in chains for user in users[node.result])]
+    if any(user not in chains for node in waits for user in users[node.result]):
+        return None
+    head_waits = [node for node in waits if all(user in heads for user in users[node.result])]
+    tail_waits = [node for node in waits if all(user in tails for user in users[node.result])]
+    shared_waits = [node for node in waits if node not in head_waits and node not in tail_waits]
+    if shared_waits and job.stages < 3:  # two stages are then in use at once, and none would be loading
+        return None
+
+    rings = {node.attrs["ring"] for node in waits}
+    work = [node for node in nodes if node not in chains and node.attrs.get("ring") not in rings]
+    late = _downstream(work, [carried[results.index(node.result)] for node in tails])
+    for node in reversed(work):
+        if node.op in ("cast", "convert") and node.result.dims:
+            if all(user in tails or user in late for user in users[node.result]):
+                late.add(node)
+    dependent = _downstream(work, [*tile_carries, *(node.result for node in heads)])
+    needed = {value for node in heads for value in node.inputs}
+    for node in reversed(work):
+        is_scalar = node.op in (*PURE, "read") and not node.result.dims and node not in dependent
+        if is_scalar or needed.intersection(node.results):
+            needed.update([*node.results, *node.uses()])
+    before = [node for node in work if needed.intersection(node.results)]
+    early = [node for node in work if node not in late and node not in before]
+    late_in_order = [node for node in work if node in late and node not in before]
+    return Step(heads, tails, before, early, late_in_order, head_waits, shared_waits, tail_waits)

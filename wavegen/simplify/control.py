@@ -1,0 +1,147 @@
+"""Loops and conditions: which steps run, and which terms hold inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from wavegen.ir import Node, Value, boolean
+from wavegen.ir.analysis import backward_slice, carried_values, defined_in
+from wavegen.job import Job
+
+from .access import clipped_dims
+from .positions import Positions, Term, unbroadcast
+from .ranges import Limit, find_limits, is_loop_constant
+from .skipping import TileList, find_tile_list, visit_live_steps
+
+
+class Control(Positions):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.terms: list[Term] = []
+
+    def general_term(self, term: Value) -> Term:
+        return Term(term.dims, self[term], self.builder.constant(True, boolean))
+
+    def guarded(
+        self, scalars: Sequence[Value], terms: Sequence[Term], body: Callable[[], list[Value]], skipped: list[Value]
+    ) -> list[Value]:
+        outer, self.terms = self.terms, [*self.terms, *terms]
+        results = self.builder.branch(self.builder.all(self.all(scalars)), body, lambda: skipped)
+        self.terms = outer
+        return results
+
+    def on_when(self, node: Node) -> None:
+        terms = [self.general_term(term) for term in node.inputs if term.dims]
+        self.guarded([term for term in node.inputs if not term.dims], terms, lambda: self.inline(node.blocks[0]), [])
+
+    def on_iterate(self, node: Node) -> list[Value]:
+        return _Loop(self, node).emit()
+
+
+class _Loop:
+    """Each term of the loop's `where` bounds its range, lists its tiles, or is left to be tested in every step."""
+
+    def __init__(self, control: Control, node: Node) -> None:
+        self.control, self.builder, self.node, self.dim = control, control.builder, node, node.attrs["dim"]
+        nodes, job, self.varying = node.blocks[0].nodes, control.job, defined_in(node)
+        split = next((place for place, inner in enumerate(nodes) if inner.op == "where"), -1)
+        self.condition, self.rest = nodes[: max(split, 0)], nodes[split + 1 :]
+
+        self.constants: list[Value] = []
+        self.limits: list[tuple[Value, Limit]] = []
+        self.tiles: TileList | None = None
+        self.others: list[Value] = []
+        for term in nodes[split].inputs if split >= 0 else ():
+            if is_loop_constant(term, self.varying):
+                self.constants.append(term)
+            elif job.allows("ranges") and (found := find_limits(control, term, self.dim, self.varying)):
+                self.limits += [(term, limit) for limit in found]
+                control.attrs["ranges"] = True
+            elif (
+                not self.tiles
+                and job.allows("skip")
+                and (tiles := find_tile_list(control, term, self.dim, self.varying))
+            ):
+                self.tiles, control.attrs["skip"] = tiles, True
+            else:
+                self.others.append(term)
+
+    def emit(self) -> list[Value]:
+        builder, control = self.builder, self.control
+        start, stop = builder.constant(0, control.index_type), control.size(self.dim)
+        for term in self.constants:
+            stop = builder.select(control[term], stop, 0)
+        for _, limit in self.limits:
+            if limit.upper:
+                stop = builder.apply("min", stop, limit.greatest)
+            else:
+                start = builder.apply("max", start, limit.least)
+        extent, initial = control.job.extents[self.dim], control.all(self.node.inputs)
+        first, last = builder.apply("udiv", start, extent), builder.ceil_div(stop, extent)
+        if self.tiles:
+            first, last = self.tiles.rank(first), self.tiles.rank(last)
+        if self._is_worth_scanning():
+            control.attrs["skip"] = True
+            return visit_live_steps(control, self.dim, first, last, initial, self._enter, self._step)
+        return builder.loop(first, last, 1, initial, self._step, dim=self.dim)
+
+    def _is_worth_scanning(self) -> bool:
+        """Whether a term loads tiles from tensors that keep still, so that it can be tested ahead of the steps."""
+        job, sources = self.control.job, backward_slice(term for term in self.others if term.dims)
+        if any(inner.blocks or inner.op in ("write", "print") for inner in self.condition):
+            return False
+        reads = [read for value in sources if value in self.varying and (read := value.made_by("read"))]
+        still = all(
+            job.storage(inner.attrs["tensor"]) not in job.written for inner in self.condition if inner.op == "read"
+        )
+        return bool(reads) and still and job.allows("skip")
+
+    def _enter(self, number: Value) -> list[Term]:
+        """Move to a step, and give the terms with dims that hold in it."""
+        control, partial = self.control, None
+        if self.tiles:
+            number, partial = self.tiles.entry(number)
+        control.steps[self.dim] = number
+        for inner in self.condition:
+            control.visit(inner)
+        # A scalar term that became a limit holds in every step of the range.
+        terms = [self._limit_term(limit, term.dims) for term, limit in self.limits if term.dims]
+        if self.tiles and partial and self.tiles.read.result.dims:
+            terms.append(self._listed_term(self.tiles.read, partial))
+        return terms + [control.general_term(term) for term in self.others if term.dims]
+
+    def _step(self, number: Value, *carried: Value) -> list[Value]:
+        control = self.control
+
+        def rest_of_step() -> list[Value]:
+            for inner in self.rest:
+                control.visit(inner)
+            return control.all(self.node.blocks[0].results)
+
+        control.bind(carried_values(self.node), carried)
+        terms = self._enter(number)
+        return control.guarded([term for term in self.others if not term.dims], terms, rest_of_step, list(carried))
+
+    def _limit_term(self, limit: Limit, dims: tuple[str, ...]) -> Term:
+        builder, control, dim = self.builder, self.control, self.dim
+        if dim in control.job.traced.units:
+            below = builder.apply("lt", control.origin(dim), limit.threshold)
+        else:
+            below = control.before(limit.threshold, dim)
+        if limit.upper:
+            return Term(dims, below, control.reaches(limit.least, dim), covers_tail=dim)
+        return Term(dims, builder.negate(below), builder.apply("lt", control.origin(dim), limit.greatest))
+
+    def _listed_term(self, read: Node, partial: Value) -> Term:
+        """A full tile loads no mask."""
+        builder, control = self.builder, self.control
+        outside = control[read.result]
+
+        def load() -> list[Value]:
+            control.visit(read)
+            return [unbroadcast(control[read.result])]
+
+        (valid,) = builder.branch(partial, load, lambda: [builder.constant(True, unbroadcast(outside).type)])
+        control.bind(read.results, [outside])
+        covers_tail = self.dim if self.dim in clipped_dims(read, control.job) else None
+        return Term(read.result.dims, valid, partial, covers_tail, loads=True)

@@ -1,0 +1,123 @@
+"""Skips the steps in which a condition that reads a tensor holds nowhere.
+
+Both ways end in a plain loop over the live steps alone, which is then staged and pipelined like any other.
+
+- A `BlockMask` brings a list of its live tiles.
+- Any other condition is scanned, a run of steps ahead: each step's tile is loaded, and its OR across the workgroup
+  sets one bit. The bits are one scalar, so all waves and the producer agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from wavegen.ir import Node, Tile, Value, i32
+from wavegen.ir.builder import TileBuilder
+
+from .access import Access, Axis, plain_dim
+from .positions import Positions, Term
+
+_STEPS_A_SCAN = 30
+
+
+@dataclass(frozen=True)
+class TileList:
+    """One line of a BlockMask's table; see `Summary`."""
+
+    positions: Positions
+    read: Node
+    access: Access
+    line: list[Value]
+
+    def _at(self, entry: Value) -> Value:
+        return self.positions.builder.emit("read", [*self.line, entry], Tile(i32), access=self.access)
+
+    def rank(self, number: Value) -> Value:
+        """How many live tiles come before this one."""
+        return self._at(self.positions.builder.mul(number, 2))
+
+    def entry(self, rank: Value) -> tuple[Value, Value]:
+        """A live tile's number, and whether it is less than full."""
+        builder = self.positions.builder
+        code = self._at(builder.mad(rank, 2, 1))
+        number = builder.cast(builder.apply("shr", code, 1), self.positions.index_type.dtype)
+        return number, builder.apply("ne", builder.apply("and", code, 1), 0)
+
+
+def find_tile_list(positions: Positions, term: Value, dim: str, varying: set[Value]) -> TileList | None:
+    """If the term reads a BlockMask tile by tile along its last axes, at one place along the others."""
+    job, builder, read = positions.job, positions.builder, term.made_by("read")
+    if read is None or not job.tensors[read.attrs["tensor"]].summarised:
+        return None
+    mask, leading = job.traced.tensors[read.attrs["tensor"]], read.inputs[:-2]
+    last = [plain_dim(read, axis, job) for axis in range(len(leading), len(read.inputs))]
+    others = [name for name in last if name != dim]
+    if None in last or len(others) != len(last) - 1 or dim in (job.traced.root(name) for name in others if name):
+        return None
+    if any(coordinate.dims or coordinate in varying for coordinate in leading):
+        return None
+    across = next((name for name in others if name), None)
+    if across and job.size(across) == 0:  # a whole dim has a tile even then, but the table has no line
+        return None
+    line = builder.apply("udiv", positions.origin(across), job.extents[across]) if across else builder.constant(0)
+    axes = [Axis(name, None, plain=False, checked=True) for name in mask.dims[:-2]]
+    unchecked = Axis(dim, None, plain=False, checked=False)
+    table = job.summary_name(mask.name, last.index(dim) - len(last))
+    access = Access(table, (*axes, unchecked, unchecked), None, 1, False)
+    return TileList(positions, read, access, [*positions.all(leading), line])
+
+
+def _count_bits(builder: TileBuilder, bits: Value) -> Value:
+    """Adds neighbouring fields, each time twice as wide."""
+    for width, field in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F)):
+        bits = builder.add(
+            builder.apply("and", bits, field), builder.apply("and", builder.apply("shr", bits, width), field)
+        )
+    return builder.apply("shr", builder.mul(bits, 0x01010101), 24)
+
+
+def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Callable[[Value], list[Term]]) -> Value:
+    """A bit for each step from `first` on that has a valid position."""
+    builder = positions.builder
+
+    def bits_of(number: Value) -> Value:
+        terms = enter(number)
+        dims = dict.fromkeys(name for term in terms for name in term.valid.dims)
+        valid = builder.all([term.valid for term in (*terms, *(end for name in dims for end in positions.tail(name)))])
+        return builder.select(valid, builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32)), 0)
+
+    with builder.inside():  # a trial, for the dims alone
+        shape = bits_of(first).tile.shape
+    inner = [name for name in shape if positions.job.traced.root(name) == dim]
+
+    def step(number: Value, found: Value) -> list[Value]:
+        bits = bits_of(number)
+        for name in inner[1:]:
+            bits = positions.reduce("or", bits, name, [])
+        return [positions.reduce("or", bits, inner[0], [], [found]) if inner else builder.apply("or", found, bits)]
+
+    nothing = builder.constant(0, Tile.shaped(i32, {name: shape[name] for name in shape if name not in inner}))
+    (found,) = builder.loop(first, last, 1, [nothing], step, scans=dim)
+    for name in found.dims:
+        found = positions.reduce("or", found, name, [])
+    return builder.emit("share", [found], found.type)
+
+
+def visit_live_steps(
+    positions: Positions, dim: str, first: Value, last: Value, initial: Sequence[Value],
+    enter: Callable[[Value], list[Term]], step: Callable[..., list[Value]],
+) -> list[Value]:  # fmt: skip
+    builder = positions.builder
+
+    def run(start: Value, *carried: Value) -> list[Value]:
+        live = _scan(positions, dim, start, builder.apply("min", builder.add(start, _STEPS_A_SCAN), last), enter)
+
+        def live_step(_: Value, left: Value, *carried: Value) -> list[Value]:
+            lowest = builder.apply("and", left, builder.sub(0, left))
+            number = builder.add(start, builder.cast(_count_bits(builder, builder.sub(lowest, 1)), start.dtype))
+            return [builder.sub(left, lowest), *step(number, *carried)]
+
+        return builder.loop(0, _count_bits(builder, live), 1, [live, *carried], live_step, dim=dim)[1:]
+
+    return builder.loop(first, last, _STEPS_A_SCAN, initial, run, runs=dim)
