@@ -25,8 +25,8 @@ def compile_body(body):
 
 EXPRESSIONS = [
     (lambda x, **_: wg.max(wg.read(x), dim=M), r"wg.max along M .* grid dim; move M to loop="),
-    (lambda x, **_: wg.sqrt(wg.sum(wg.read(x), dim=M)), r"wg.sum along M .* grid dim"),
-    (lambda x, **_: wg.mma(wg.read(x), wg.read(x), dim=M), r"wg.mma along M .* grid dim"),
+    (lambda x, **_: wg.sum(wg.read(x), 1.0, dim=M), r"wg.sum with `init` along M .* grid dim"),
+    (lambda x, **_: wg.mma(wg.read(x), wg.read(x), 1.0, dim=M), r"wg.mma with `acc` along M .* grid dim"),
     (lambda x, **_: wg.sum(wg.read(x)), r"name the dim"),
     (lambda x, **_: wg.sum(wg.read(x), wg.read(x), dim=N), r"`init` .* reduced dim N"),
     (lambda x, **_: wg.sum(wg.read(x), dim=1), r"expected a dim from wg.dims, not 1"),

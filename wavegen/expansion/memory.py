@@ -69,8 +69,8 @@ def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragment
         coordinates, shifts = _address(builder, access, bases, layout, piece[0])
         allowed = valid.take(builder, layout.dims, piece if access.along in valid.dims else piece[:1])
         allowed = builder.apply("and", allowed, builder.gather([(original, 0)] * allowed.length))
-        inputs = [value.take(builder, layout.dims, piece), allowed, *coordinates]
-        builder.node("write", inputs, **node.attrs, shifts=shifts)
+        vector = value.take(builder, layout.dims, piece)
+        builder.node("write", [vector, allowed, *coordinates], **node.attrs, shifts=shifts)
 
 
 def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:

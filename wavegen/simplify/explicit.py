@@ -9,6 +9,7 @@ from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
 from .access import clipped_dims, find_access, repeated_axes
+from .atomics import addend
 from .control import Control
 from .positions import Term, unbroadcast
 
@@ -95,10 +96,16 @@ class _Explicit(Control):
         access, _ = find_access(self, node.attrs["tensor"], coordinates)
         # A plain axis' own range check drops what lies past the end.
         clipped = {axis.walk for axis in access.axes if axis.plain}
-        terms = [*self.terms, *(term for dim in dims if dim not in clipped for term in self.tail(dim))]
-        valid = self.builder.all([term.valid for term in terms])
+        tails = [term for dim in dims if dim not in clipped for term in self.tail(dim)]
+        terms = [term for term in self.terms if set(term.dims) <= set(dims)]
+        tile, conditions = addend(self, node, self.terms) if node.attrs.get("add") else (self[value], [])
+        valid = self.builder.all([*(term.valid for term in (*terms, *tails)), *conditions])
         access, bases = find_access(self, node.attrs["tensor"], coordinates, valid.dims)
-        self.builder.node("write", [self.masked(self[value], [], 0, dims), valid, *bases], access=access)
+        attrs = {name: attr for name, attr in node.attrs.items() if name != "tensor"}
+        self.builder.node("write", [self.masked(tile, [], 0, dims), valid, *bases], access=access, **attrs)
+
+    def on_partial(self, node: Node) -> Value:
+        return self[node.inputs[0]]
 
     def on_print(self, node: Node) -> None:
         value, valid, *positions = self.all(node.inputs)

@@ -1,0 +1,35 @@
+"""What one workgroup contributes to an atomic addition."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from wavegen.ir import Node, Value
+from wavegen.ir.analysis import backward_slice
+
+from .positions import Positions, Term
+
+
+def addend(positions: Positions, write: Node, terms: Sequence[Term]) -> tuple[Value, list[Value]]:
+    """A traced write's value, summed over the dims that its destination lacks, and scalars that say whether it adds."""
+    builder, traced, (value, *coordinates) = positions.builder, positions.job.traced, write.inputs
+    kept = {dim for coordinate in coordinates for dim in coordinate.dims}
+    summed, present = [dim for dim in value.dims if dim not in kept], {*value.dims, *kept}
+    # A term with any other dim has masked the reduction that made the value.
+    terms = [term for term in terms if not kept.issuperset(term.dims) and present.issuperset(term.dims)]
+    total = positions.masked(positions[value], [*terms, *(term for dim in summed for term in positions.tail(dim))], 0)
+    for dim in summed:
+        total = positions.reduce("add", total, dim, [])
+
+    partial = {node.attrs["dim"] for source in backward_slice([value]) if (node := source.made_by("partial"))}
+    conditions = []
+    for dim in traced.grid:
+        if dim in traced.units or dim in map(traced.root, kept):
+            continue
+        if dim in partial or dim in map(traced.root, summed):  # a cluster may have a whole tile past the end
+            conditions.append(builder.apply("lt", positions.origin(dim), positions.size(dim)))
+        else:  # all tiles along the dim hold the same value
+            conditions.append(builder.apply("eq", positions.origin(dim), 0))
+    dtype = traced.tensors[write.attrs["tensor"]].dtype
+    assert dtype is not None
+    return builder.cast(total, dtype), conditions
