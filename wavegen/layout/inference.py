@@ -46,11 +46,23 @@ class _Homes:
             for place, result in enumerate(node.results):
                 if result.dims and result not in self.of_value:
                     first = self.of_value.get(initial_values(node)[place]) if node.op == "for" else None
-                    self.of_value[result] = first or self._coalesced(node.blocks[0].results[place])
+                    self.of_value[result] = (
+                        first or self._wished(result) or self._coalesced(node.blocks[0].results[place])
+                    )
                     self._spread()
         for node in self.nodes:
             if node.op in _SINKS and node not in self.of_sink:
                 self.of_sink[node] = self._coalesced(node.inputs[0], node)
+
+    def _wished(self, value: Value) -> Layout | None:
+        """The layout in which a value meets one that has a home."""
+        reached = {value}
+        for node in self.nodes:
+            if _follows_inputs(node) and not reached.isdisjoint(node.inputs):
+                if node.result in self.of_value:
+                    return self.of_value[node.result].restrict(value.dims)
+                reached.add(node.result)
+        return None
 
     def _coalesced(self, value: Value, sink: Node | None = None) -> Layout:
         if not value.dims:

@@ -29,9 +29,12 @@ def _descriptor(machine: MachineBuilder, view: View, stage: Value, row: Value) -
     address = machine.add(base, machine.mad(stage, buffer.stage_bytes, moving))
     # In units of 16 bytes: the address, the distance to the next panel, and the distance to the next eight rows.
     leading = panel_bytes if view.transposed else 16
-    fields = (leading >> 4) << 16 | (8 * buffer.row_bytes >> 4) << 32 | _SWIZZLE_CODES[buffer.swizzle] << 62
-    constant = fields + (machine.start_of(buffer) + fixed >> 4)
-    return machine.add(machine.cast(machine.apply("udiv", address, 16), i64), constant)
+    low = machine.add(
+        machine.apply("udiv", address, 16), (leading >> 4 << 16) + (machine.start_of(buffer) + fixed >> 4)
+    )
+    high = 8 * buffer.row_bytes >> 4 | _SWIZZLE_CODES[buffer.swizzle] << 30
+    # Kept apart, the constant half takes no register.
+    return machine.apply("or", machine.cast(low, i64), high << 32)
 
 
 def _wgmma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from wavegen.ir import Graph, ScheduleError
@@ -49,13 +49,8 @@ def fit(
             assert node is not None
             extents = _shrunk(job, node.results[0].dims) or _refuse_unrolling(job)
             continue
-        graph, needed = None, 0
-        for job in _thriftier(job):  # noqa: B020
-            graph = build(job)
-            needed = graph.attrs["shared_bytes"]
-            if needed <= target.shared_bytes:
-                break
-        assert graph is not None
+        job, graph = _within_memory(job, build)
+        needed = graph.attrs["shared_bytes"]
         if needed > target.shared_bytes:
             extents = _shrunk(job, tuple(extents)) or _refuse_memory(job, needed)
             continue
@@ -90,23 +85,32 @@ def _first_job(
     # Where several workgroups share a multiprocessor, they hide each other's loads, and memory is better spent on that.
     stages = 4 if target.tma else 3 if len(matrix_products(traced, target)) == 1 else 2
     write_stages = 2 if target.tma and schedule.staged_writes is not False else 0
-    outer_stages = 2 if waves >= 8 or schedule.persistent else 1
+    outer_stages = 2 if target.tma and (waves >= 8 or schedule.persistent) else 1
     return Job(
         traced, target, schedule, tensors, sizes, extents, waves, schedule.stages or stages, outer_stages, write_stages
     )
 
 
-def _thriftier(job: Job) -> Iterator[Job]:
-    """The job, and then versions that need less and less shared memory."""
-    yield job
+def _within_memory(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
+    """The job with as many stages as fit, or with the fewest."""
+    graph = build(job)
+    if job.outer_stages > 1 and not graph.attrs["persistent"]:  # there is no next tile to load for
+        graph = build(job := replace(job, outer_stages=1))
+    while graph.attrs["shared_bytes"] > job.target.shared_bytes and (thriftier := _thriftier(job)):
+        graph = build(job := thriftier)
+    return job, graph
+
+
+def _thriftier(job: Job) -> Job | None:
     if not matrix_products(job.traced, job.target):
-        return
-    while job.schedule.stages is None and job.stages > 2:
-        yield (job := replace(job, stages=job.stages - 1))
-    if job.target.tma and job.outer_stages > 1:
-        yield (job := replace(job, outer_stages=1))
-    while job.write_stages > bool(job.schedule.staged_writes):
-        yield (job := replace(job, write_stages=job.write_stages - 1))
+        return None
+    if job.schedule.stages is None and job.stages > 2:
+        return replace(job, stages=job.stages - 1)
+    if job.outer_stages > 1:
+        return replace(job, outer_stages=1)
+    return (
+        replace(job, write_stages=job.write_stages - 1) if job.write_stages > bool(job.schedule.staged_writes) else None
+    )
 
 
 def _dims_in_registers(job: Job) -> tuple[str, ...]:

@@ -66,7 +66,8 @@ class _Pipeliner(Rewriter):
         work: list[Node] = []  # since the last MMA was started or waited for
         for node in block.nodes:
             is_mma = node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous
-            used = set(node.uses())
+            # A load waits with its user, so that it does not hold registers meanwhile.
+            used = set((self.users[node.result][0] if node.op == "load" else node).uses())
             needed = [place for place, other in enumerate(running, 1) if not used.isdisjoint(other.results)]
             if needed or (running and not is_mma and not is_movable(node, self.job)):
                 self._finish(running, max(needed) if is_mma or is_movable(node, self.job) else len(running), work)

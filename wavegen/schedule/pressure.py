@@ -41,8 +41,10 @@ def register_pressure(graph: Graph) -> int:
 
 
 def _registers(value: Value) -> int:
-    if not value.dims or value.dtype.kind == "bool" or value.made_by("constant", "iota", "broadcast"):
+    if not value.dims or value.made_by("constant", "iota", "broadcast"):
         return 0
+    if value.dtype.kind == "bool":  # one is used as soon as it is made, unless it comes out of a branch
+        return layout_of(value.tile).registers if value.made_by("if") else 0
     return -(-layout_of(value.tile).registers * value.dtype.bytes // 4)
 
 
