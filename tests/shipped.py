@@ -1,0 +1,91 @@
+"""Finds the schedules that the library and the examples ship, by calling them and recording what they would launch."""
+
+import importlib
+import inspect
+import itertools
+import pkgutil
+from unittest import mock
+
+import torch
+from support import meta
+
+import examples
+import wavegen as wg
+from wavegen import functional
+from wavegen.language.kernel import Kernel
+
+_MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
+
+
+def launches(calls):
+    """Each kernel that these calls reach, with its arguments. None is run."""
+    found = []
+    with mock.patch.object(Kernel, "__call__", lambda kernel, *args, **flags: found.append((kernel, args, flags))):
+        calls()
+    return found
+
+
+def _empty(*shape, dtype=torch.bfloat16):
+    """On the CPU, where the simulated target picks the tiles. Its pages are never touched."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def _matmul():
+    sides = (16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
+    for m, n, k in itertools.product(sides, sides, (256, 1024, 2048, 4096, 16384)):
+        functional.matmul(_empty(m, k), _empty(k, n))
+    for dtype in (torch.float16, torch.float32, torch.int32):
+        functional.matmul(_empty(4096, 4096, dtype=dtype), _empty(4096, 4096, dtype=dtype))
+    functional.matmul(_empty(4096, 4096), _empty(4096, 4096).T)
+    functional.matmul(_empty(8, 2048, 2048), _empty(8, 2048, 2048))
+
+
+def _attention():
+    for dim, length, causal in itertools.product((64, 96, 128, 192, 256), (64, 128, 1024, 4096, 16384), (False, True)):
+        x = _empty(1, 2, length, dim)
+        functional.attention(x, x, x, causal=causal)
+    x = _empty(1, 2, 4096, 128)
+    for options in ({"window": (256, 0)}, {"softcap": 30.0}, {"return_lse": True}):
+        functional.attention(x, x, x, **options)
+
+
+def _softmax():
+    for length in (40, 128, 1000, 1024, 4096, 5120, 16384, 32768):
+        functional.softmax(_empty(64, length))
+    functional.softmax(_empty(512, 512), dim=0)
+
+
+def _rms_norm():
+    for length in (40, 128, 1000, 1024, 4096, 5120, 16384, 32768):
+        functional.rms_norm(_empty(64, length), _empty(length))
+
+
+def _examples():
+    """Every kernel in every file, with each of its flags on and off. Only the sizes of whole dims matter."""
+    for file in pkgutil.iter_modules(examples.__path__):
+        module = importlib.import_module(f"examples.{file.name}")
+        for kernel in (value for value in vars(module).values() if isinstance(value, Kernel)):
+            flags = [name for name, each in inspect.signature(kernel).parameters.items() if each.default is False]
+            for size, settings in itertools.product((64, 128), itertools.product((False, True), repeat=len(flags))):
+                args = [
+                    meta(*[size] * len(each.dims), dtype=torch.bfloat16) if each.kind == "memory" else 1
+                    for each in kernel._parameters.positional
+                ]
+                kernel(*args, **dict(zip(flags, settings)))
+
+
+CALLS = {"matmul": _matmul, "attention": _attention, "softmax": _softmax, "rms_norm": _rms_norm, "examples": _examples}
+
+
+def shipped(target, family):
+    """Each distinct program, under a name that says how to get it again."""
+    with wg.simulate(target) as simulation:
+        simulation.multiprocessors = _MULTIPROCESSORS[target]
+        launched = launches(CALLS[family])
+    found = {}
+    for kernel, args, flags in launched:
+        compiled = kernel.compile(*args, target=target, **flags)
+        if compiled._variant not in found:
+            shapes = [(*arg.shape, arg.dtype) for arg in args if isinstance(arg, torch.Tensor)]
+            found[compiled._variant] = f"{kernel.__name__} on {shapes} with {flags}, {compiled.schedule}", compiled
+    return dict({compiled.scheduled: (name, compiled) for name, compiled in found.values()}.values())

@@ -1,0 +1,61 @@
+"""No shipped schedule loses its speed in ptxas, which tells of that in mere notes and still succeeds."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+from shipped import CALLS, shipped
+from support import meta
+
+from examples.gemm import gemm
+from wavegen import functional
+
+# C75xx: serialised wgmma, or an ignored setmaxnreg.
+_COMPLAINT = re.compile(r"^.*(?:C75\d\d|\b[1-9]\d* bytes spill).*$", re.MULTILINE)
+
+
+@pytest.fixture
+def complaints(tmp_path):
+    """The lines in which ptxas reports lost speed."""
+    if shutil.which("ptxas") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no ptxas; nvidia-cuda-nvcc has one")
+
+    def assemble(ptx, target):
+        (tmp_path / "kernel.ptx").write_text(ptx)
+        command = ["ptxas", "-v", f"-arch={target}", "kernel.ptx"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0 and "bytes spill stores" in done.stderr, done.stderr
+        return [line.strip() for line in _COMPLAINT.findall(done.stderr)]
+
+    return assemble
+
+
+@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_shipped_schedules_assemble_cleanly(complaints, target, family):
+    programs = shipped(target, family)
+    assert programs
+    faults = [f"{name}: {lines}" for name, each in programs.items() if (lines := complaints(each.asm, target))]
+    assert not faults, "\n".join(faults)
+
+
+def test_every_public_function_is_covered():
+    assert set(functional.__all__) <= set(CALLS)
+
+
+def _gemm_ptx(target):
+    x = meta(512, 512, dtype=torch.bfloat16)
+    return gemm.compile(x, x, x, target=target).asm
+
+
+def test_an_ignored_setmaxnreg_is_noticed(complaints):
+    ptx = re.sub(r"\.(maxnreg|maxntid|reqntid|minnctapersm) .*", "", _gemm_ptx("sm_90a"))
+    assert any("setmaxnreg" in line for line in complaints(ptx, "sm_90a"))
+
+
+def test_spills_are_noticed(complaints):
+    ptx = re.sub(r"\.(maxntid|reqntid) .*", ".maxnreg 64", _gemm_ptx("sm_80"))
+    assert any("spill" in line for line in complaints(ptx, "sm_80"))
