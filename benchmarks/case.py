@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from .timing import Race, race_on_device
 
-Function = Callable[..., torch.Tensor]
+Function = Callable[..., Any]  # gives a tensor, or a tuple of them
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Result:
     peer_seconds: float | None = None
     flops: float | None = None
     bytes_moved: int | None = None
-    extra_bytes: int | None = None  # at the peak, beyond the inputs and the output
+    extra_bytes: int | None = None  # at the peak, beyond the inputs and the results
     error: str | None = None
+    others: dict[str, float] = field(default_factory=dict)  # seconds by name, where more than one peer ran
 
     @property
     def ratio(self) -> float | None:
@@ -67,7 +68,7 @@ class Contest:
         inputs = self._seeded_inputs()
         ours, peer = partial(self.ours, *inputs), partial(self.peer, *inputs)
         check(ours(), self.reference, inputs)
-        extra_bytes = _extra_bytes(ours) if self.counts_memory else None
+        extra_bytes = peak_beyond_results(ours) if self.counts_memory else None
         with self.setting():
             seconds, peer_seconds = self.race([ours, peer])
         return [Result(self.name, seconds, peer_seconds, self.flops, self.bytes_moved, extra_bytes)]
@@ -81,13 +82,22 @@ def normal(*shape: int, device: str = "cuda") -> torch.Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
 
 
-def check(actual: torch.Tensor, reference: Function, inputs: Sequence[torch.Tensor]) -> None:
+def check(actual: Any, reference: Function, inputs: Sequence[torch.Tensor]) -> None:
     """Every element, and their norm, may be off by twice what plain torch is in the same dtype, and a rounding step."""
-    wider = torch.float64 if actual.dtype == torch.float32 else torch.float32
-    exact = reference(*(x.to(wider) for x in inputs))
+    wider = torch.float64 if _each(actual)[0].dtype == torch.float32 else torch.float32
+    exact = reference(*(x.to(wider) if x.is_floating_point() else x for x in inputs))
+    for three in zip(_each(actual), _each(exact), _each(reference(*inputs)), strict=True):
+        _compare(*three)
+
+
+def _each(results: Any) -> tuple[torch.Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _compare(actual: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor) -> None:
     if actual.shape != exact.shape:
         raise ValueError(f"wrong result: its shape is {tuple(actual.shape)}, not {tuple(exact.shape)}")
-    error, plain_error = (actual - exact).abs(), (reference(*inputs) - exact).abs()
+    error, plain_error = (actual - exact).abs(), (plain - exact).abs()
     step = torch.finfo(actual.dtype).eps * exact.abs()
     wrong = ~(error <= 2 * plain_error.max() + step + 1e-4)
     if wrong.any():
@@ -96,8 +106,8 @@ def check(actual: torch.Tensor, reference: Function, inputs: Sequence[torch.Tens
         raise ValueError(f"wrong result: the error's norm is {error.norm() / exact.norm():.3g} of the result's")
 
 
-def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
+def peak_beyond_results(call: Function) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    output = call()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - output.nbytes
+    results = sum(x.nbytes for x in _each(call()))
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import attention, compile_time, fused, gemm, rows, spellings
+from . import attention, backward, compile_time, fused, gemm, masked, memory, rows, spellings
 from .case import Case
 
 
@@ -20,6 +20,9 @@ class Group:
 GROUPS = {
     "gemm": Group("matmul against torch.matmul (cuBLAS)", gemm.CASES),
     "attention": Group("attention against SDPA on cuDNN", attention.CASES),
+    "backward": Group("attention's gradients against SDPA on cuDNN", backward.CASES),
+    "masked": Group("attention with a mask and a bias against the faster of FlexAttention and SDPA", masked.CASES),
+    "memory": Group("attention's peak beyond inputs, outputs and gradients, with a per-key bias", memory.CASES),
     "rows": Group("softmax and rms_norm against a device copy", rows.CASES),
     "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
     "spellings": Group("a user's attention, written in several ways, against SDPA on cuDNN", spellings.CASES),

@@ -67,14 +67,18 @@ def _geometric_mean(results: Sequence[Result]) -> float | None:
 
 def _figures(result: Result) -> str:
     ours, peer = result.seconds, result.peer_seconds
+    if result.error:
+        return f"FAILED {result.error.splitlines()[0]}"
     if ours is None:
-        return f"FAILED {(result.error or '').splitlines()[0]}"
+        return f"{result.extra_bytes} extra bytes"
     if peer is None:
         return _duration(ours)
     text = f"{_duration(ours)} {_duration(peer)} {result.ratio:6.3f}"
     for amount, unit in ((result.flops, "TFLOP/s"), (result.bytes_moved, "TB/s")):
         if amount:
             text += f"  {amount / ours / 1e12:.3g} / {amount / peer / 1e12:.3g} {unit}"
+    for name, seconds in result.others.items():
+        text += f"; {name} {_duration(seconds).strip()} ({seconds / ours:.2f})"
     return text if result.extra_bytes is None else f"{text}, {result.extra_bytes} extra bytes"
 
 
