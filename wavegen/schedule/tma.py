@@ -24,6 +24,9 @@ def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
         return None
     if any(access.axes[axis].walk or access.axes[axis].checked for axis in signature.broadcast):
         return None
+    walks = [axis.walk for axis in access.axes if axis.walk]
+    if len(set(walks)) < len(walks):  # a diagonal is no box
+        return None
     others = [axis for axis in reversed(range(len(access.axes))) if axis != unit and axis not in signature.broadcast]
     return (unit, *others) if len(others) < _MOST_AXES else None
 

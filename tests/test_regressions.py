@@ -1,0 +1,22 @@
+"""Faults that random programs, or variations on them, have found."""
+
+import torch
+from support import assert_equal, blank, whole_numbers
+
+import wavegen as wg
+
+M, N, K, P = wg.dims("M N K P")
+
+
+def test_an_mma_operand_may_be_a_diagonal(machine):
+    @wg.kernel(grid={M: 64}, loop={K: 64})
+    def kernel(a: wg.Memory[M, P, K], b: wg.Memory[N, K], c: wg.Memory[M, N]):
+        @wg.iterate(K, init=0.0)
+        def product(acc):
+            return wg.mma(wg.read(a, at={P: wg.index(M)}), wg.read(b), acc)
+
+        wg.write(product, c)
+
+    a, b, c = whole_numbers(40, 40, 72, dtype=torch.float16), whole_numbers(16, 72, dtype=torch.float16), blank(40, 16)
+    machine.run(kernel, a, b, c)
+    assert_equal(c, a.diagonal().T.double() @ b.double().T)
