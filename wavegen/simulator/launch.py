@@ -91,4 +91,5 @@ def _deadlock(cluster: Cluster, waits: dict[Wave, Wait]) -> SimulationError:
             )
         for place, waves in places.items():
             lines.append(f"  workgroup {workgroup.index}, wave{'s' * (len(waves) > 1)} {', '.join(waves)}: {place}")
-    return SimulationError("\n".join(lines), next(iter(waits.values())).node.location)
+    locations = (wait.node.location for wait in waits.values() if wait.node.location)
+    return SimulationError("\n".join(lines), next(locations, None))
