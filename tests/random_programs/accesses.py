@@ -20,6 +20,9 @@ def read(draft, dims, dtype, values=range(-3, 4), units=()):
             at[draft.new_dim(max(draft.sizes[dim] + draft.pick(0, 0, 8, -3), 0))] = _position(draft, dim, dims)
     if draft.chance(0.05):
         at[draft.new_dim(3)] = draft.pick("0", "2", "3", draft.scalar(draft.pick(1, 1, -1)))
+    if dims and draft.chance(0.03):
+        diagonal = draft.pick(*sorted(dims))
+        at[draft.new_dim(min(draft.sizes[diagonal], 24))] = f"wg.index({diagonal})"
     return f"wg.read({draft.tensor({*axes, *at}, dtype, values)}{_at(at)})"
 
 
@@ -89,6 +92,15 @@ def write(draft, value, axes, dtype, exact):
     return f"wg.write({value}, {name})"
 
 
+def atomic_add(draft, value, axes, dtype):
+    """Positions may meet, and the destination may lack any of `axes`."""
+    plain, at = set(draft.some(axes, 0.7)), {}
+    for dim in sorted(draft.some(plain, 0.2)):
+        plain.remove(dim)
+        at[draft.new_dim(draft.sizes[dim])] = _position(draft, dim, draft.in_values(axes))
+    return f"wg.atomic_add({value}, {draft.tensor({*plain, *at}, dtype, _BEFORE_WRITING, written=True)}{_at(at)})"
+
+
 def scalar_condition(draft):
     choices = [f"(wg.index({dim}) {draft.pick('!=', '>=', '<=')} 1)" for dim in draft.open_units]
     match draft.pick("argument", "read", *choices):
@@ -104,7 +116,7 @@ def term(draft, dim, others):
     """One term of a condition that mentions `dim` and some of `others`: its text, and its dims."""
     others = draft.some(others, 0.6)
     dims, size = draft.in_values({dim, *others}), draft.sizes[dim]
-    kind = draft.weighted({"affine": 6, "lengths": 2, "mask": 2, "pattern": 1} | ({"affine": 15} if draft.fast else {}))
+    kind = draft.weighted({"affine": 6, "lengths": 2, "mask": 4, "pattern": 1} | ({"affine": 15} if draft.fast else {}))
     if kind == "mask":
         return read(draft, dims, "bool", draft.pick(range(-1, 2), range(-8, 2), range(0, 4)), {dim} - dims), dims
     if kind == "lengths":

@@ -111,6 +111,16 @@ def reduce(kind, x, axis, identity):
     return Bounded(value, error.max(axis, keepdims=True, initial=0))
 
 
+def add_at(memory, places, x):
+    """In place, at flat positions that may repeat."""
+    value, error = (part.reshape(-1) for part in memory)
+    magnitude, grain = np.abs(value), min(_grain(value), _grain(x.value))
+    for total, terms in ((value, x.value), (error, x.error), (magnitude, np.abs(x.value))):
+        np.add.at(total, places, terms)
+    if value.dtype.kind == "f":
+        error[:] = _total(value, magnitude, error, grain).error
+
+
 def contract(a, b, axis):
     def product(x, y):
         axes = list(range(x.ndim))

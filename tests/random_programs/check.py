@@ -33,9 +33,11 @@ def check(program, expected, machine):
     before = program.buffers()
     for schedule in program.schedules:
         buffers = {name: _copied(buffer, "cuda" if machine == "gpu" else "cpu") for name, buffer in before.items()}
+        arguments = program.arguments(buffers)
+        masks = {name: wg.BlockMask(arguments[name]) for name, tensor in program.tensors.items() if tensor.block_mask}
         try:
             with wg.simulate(machine) if machine in SIMULATED else nullcontext():
-                program.kernel(schedule)(**program.arguments(buffers))
+                program.kernel(schedule)(**arguments | masks)
         except ScheduleError:
             continue
         for name, tensor in program.tensors.items():

@@ -3,11 +3,13 @@
 import itertools
 import math
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+
+from wavegen.ir.source import Schedule
 
 from .program import DTYPES, Program, Tensor
 
-_SWITCHES = ("producer", "pipeline", "turns", "persistent", "balance", "staged_writes", "ranges", "interior", "lane_sums")  # fmt: skip
+_SWITCHES = [field.name for field in fields(Schedule) if field.type == "bool | None"]
 _LARGEST_TILE = 128 * 256
 _MOST_STEPS = 48
 _LARGEST_VALUE = 1 << 20
@@ -127,7 +129,11 @@ class Draft:
                 granule = 16 // DTYPES[dtype].itemsize
                 stride = -(-stride // granule) * granule + self.pick(0, 16) if aligned else stride + self.pick(0, 0, 3)
         name, offset = f"t{next(self.numbers)}", 0 if aligned else self.pick(0, 0, 1)
-        self.tensors[name] = Tensor(tuple(dims), dtype, tuple(shape), tuple(strides), offset, values)
+        is_mask = dtype == "bool" and bool(dims) and not written
+        patchy, block_mask = is_mask and self.chance(0.6), is_mask and self.chance(0.4)
+        self.tensors[name] = Tensor(
+            tuple(dims), dtype, tuple(shape), tuple(strides), offset, values, patchy, block_mask
+        )
         return name
 
     def scalar(self, value):

@@ -29,6 +29,10 @@ def as_array(tensor):
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
 
 
+def _steps(array):
+    return [stride // array.itemsize for stride in array.strides]
+
+
 class _Evaluator:
     def __init__(self, traced, arguments, sizes):
         self.traced, self.arguments = traced, arguments
@@ -105,6 +109,8 @@ class _Evaluator:
     def on_broadcast(self, node, x):
         return x
 
+    on_partial = on_broadcast  # here one workgroup has the whole of each tiled dim
+
     def on_rename(self, node, x):
         names = dict(node.attrs["names"])
         sources = [self.axes.index(old) for old in node.inputs[0].dims]
@@ -169,6 +175,11 @@ class _Evaluator:
         valid, places = self.locate(node, coordinates, dims)
         for term in self.terms:
             valid = valid & self.values[term].value
-        for stored, part in zip(self.memory[node.attrs["tensor"]], self.spread(x, dims)):
-            if valid.any():
-                stored[tuple(place[valid] for place in places)] = part[valid] if places else part.item()
+        memory = self.memory[node.attrs["tensor"]]
+        numbers = np.broadcast_to(sum(place * step for place, step in zip(places, _steps(memory.value))), valid.shape)
+        elements = Bounded(*(part[valid] for part in self.spread(x, dims)))
+        if node.attrs.get("add"):
+            bounded.add_at(memory, numbers[valid], elements)
+        else:
+            for stored, part in zip(memory, elements):
+                stored.flat[numbers[valid]] = part

@@ -71,9 +71,27 @@ class _Generator:
             with draft.function("_()", terms=[term for _, term in terms]):
                 self.write(axes, depth)
             return
+        if draft.chance(0.1):
+            self.add(axes, draft.pick("f32", "f32", *_INTEGERS), depth)
+            return
         exact = dtype not in _FLOATS or draft.chance(0.5)
         value = self.value(draft.some(dims) if draft.chance(0.08) else dims, dtype, depth, exact)
         draft.emit(accesses.write(draft, value, axes, dtype, exact))
+
+    def add(self, axes, dtype, depth):
+        """The value has each tiled dim, or is one workgroup's part of a sum along it, so nothing counts twice."""
+        draft, dims = self.draft, self.draft.in_values(axes)
+        split = [dim for dim in draft.grid if dim in dims and not draft.terms]
+        if not split or draft.chance(0.5):
+            draft.emit(accesses.atomic_add(draft, self.value(dims, dtype, depth), axes, dtype))
+            return
+        dim = draft.pick(*split)
+        if draft.chance(0.6) and (extra := self.whole_dim(dims, [dim], dims - {dim})):
+            operands = [dims - {dim}, {extra}]
+            part, axes = f"wg.mma({self.factors(operands, dim, dtype, depth, True)}, dim={dim})", {*axes, extra}
+        else:
+            part = f"wg.sum({self.value(dims, dtype, depth)}, dim={dim})"
+        draft.emit(accesses.atomic_add(draft, part, axes - {dim}, dtype))
 
     def scalar_terms(self):
         return [(accesses.scalar_condition(self.draft), frozenset())]
@@ -128,7 +146,9 @@ class _Generator:
         if draft.chance(0.05):
             return f"wg.full([{', '.join(sorted(dims))}], {draft.pick('0', '2', draft.scalar(1.0))})"
         if draft.chance(0.08):
-            return f"({' + '.join(f'wg.index({dim})' for dim in (*sorted(dims), *draft.open_units)) or 'wg.size(D)'}) % 5"
+            return (
+                f"({' + '.join(f'wg.index({dim})' for dim in (*sorted(dims), *draft.open_units)) or 'wg.size(D)'}) % 5"
+            )
         return accesses.read(draft, dims, dtype)
 
     def elementwise(self, dims, dtype, depth, exact):
@@ -148,7 +168,7 @@ class _Generator:
         if kind == "unary":
             forms = _FUNCTIONS if not exact else ("-{0}", "wg.abs({0})", "{0} ** 2", "{0} * 0.5", "{0} // 3", "{0} % 4")
             return draft.pick(*forms).format(self.value(dims, dtype, depth, exact))
-        forms = [*_ARITHMETIC, *(_ON_INTEGERS if dtype in _INTEGERS else ()), *(() if exact else ["{0} / (wg.abs({1}) + 1)"])]  # fmt: skip
+        forms = [*_ARITHMETIC, *(_ON_INTEGERS if dtype in _INTEGERS else () if exact else ["{0} / (wg.abs({1}) + 1)"])]
         operands = self.value(first, dtype, depth, exact), self.value(second, dtype, depth - 1, exact)
         return draft.pick(*forms).format(*draft.rng.sample(operands, 2))
 
@@ -237,8 +257,7 @@ class _Generator:
         inner = [other for other in self.free_loops(()) if all(draft.fits({*each, dim, other}) for each in operands)]
         if len(operands) == 2:
             if "T" in inner and draft.chance(0.1):
-                body = lambda acc: [self.fold(acc, operands, dim, dtype, depth - 1, exact)]  # noqa: E731
-                return self.loop("T", None, [acc], body)[0]
+                return self.loop("T", None, [acc], lambda acc: [self.fold(acc, operands, dim, dtype, 0, exact)])[0]
             forms = ["wg.mma({0}, {1}, dim={2})"] * 4 + ["{1} + wg.mma({0}, dim={2})", "{1} - 2 * wg.mma({0}, dim={2})"]
             return draft.let(draft.pick(*forms).format(self.factors(operands, dim, dtype, depth, exact), acc, dim))
         (dims,), kind = operands, draft.pick("sum", "sum", "max", "min")

@@ -11,6 +11,7 @@ DTYPES = {
     "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32,
     "i32": torch.int32, "i64": torch.int64, "bool": torch.bool,
 }  # fmt: skip
+_PATCH = 128  # positions along each axis
 _GUARD = 256  # elements before and after a tensor
 
 
@@ -22,9 +23,12 @@ class Tensor:
     strides: tuple
     offset: int
     values: range
+    patchy: bool = False  # whether it has patches of one value, so that some of a mask's tiles are empty or full
+    block_mask: bool = False
 
     def __str__(self):
-        return f"shape {self.shape}, strides {self.strides}, offset {self.offset}, values in {self.values}"
+        kind = ", in patches" * self.patchy + ", as a BlockMask" * self.block_mask
+        return f"shape {self.shape}, strides {self.strides}, offset {self.offset}, values in {self.values}{kind}"
 
     def view(self, buffer):
         return buffer.as_strided(self.shape, self.strides, _GUARD + self.offset)
@@ -36,6 +40,10 @@ class Tensor:
         buffer.view(torch.uint8).fill_(0xFF if buffer.is_floating_point() else 0x5B)
         distinct = self.view(buffer)[tuple(slice(None if stride else 1) for stride in self.strides)]
         numbers = torch.randint(self.values.start, self.values.stop, distinct.shape, generator=generator)
+        if self.patchy:
+            patches = torch.randint(-2, 3, [-(-size // _PATCH) for size in distinct.shape], generator=generator)
+            patches = patches[torch.meshgrid([torch.arange(size) // _PATCH for size in distinct.shape], indexing="ij")]
+            numbers = torch.where(patches == 0, numbers, patches)
         distinct.copy_(numbers > 0 if self.dtype == "bool" else numbers)
         return buffer
 
