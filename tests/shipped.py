@@ -60,6 +60,18 @@ def _rms_norm():
         functional.rms_norm(_empty(64, length), _empty(length))
 
 
+def _masks():
+    x, keep = _empty(1, 2, 1024, 128), torch.ones(1, 1, 1024, 1024, dtype=torch.bool)
+    for mask in (keep, functional.BlockMask(keep)):
+        functional.attention(x, x, x, mask, _empty(1, 2, 1024, 1024))
+
+
+def _gradients():
+    for dim, causal in itertools.product((64, 128, 256), (False, True)):
+        x = _empty(1, 2, 1024, dim).requires_grad_()
+        torch.autograd.grad(functional.attention(x, x, x, causal=causal), x, x)
+
+
 def _examples():
     """Every kernel in every file, with each of its flags on and off. Only the sizes of whole dims matter."""
     for file in pkgutil.iter_modules(examples.__path__):
@@ -74,7 +86,15 @@ def _examples():
                 kernel(*args, **dict(zip(flags, settings)))
 
 
-CALLS = {"matmul": _matmul, "attention": _attention, "softmax": _softmax, "rms_norm": _rms_norm, "examples": _examples}
+CALLS = {
+    "matmul": _matmul,
+    "attention": _attention,
+    "softmax": _softmax,
+    "rms_norm": _rms_norm,
+    "BlockMask": _masks,
+    "gradients": _gradients,
+    "examples": _examples,
+}
 
 
 def shipped(target, family):
