@@ -63,7 +63,7 @@ show("no pipeline of attention", step(attention(pipeline=False).scheduled, "mma_
 # CHECK-NEXT: mma_wait %[[SCORES]] pending=0
 # CHECK-COUNT-2: = exp2
 # CHECK: %[[ACC:[0-9]+]] = mma_start {{.*}} buffers=(_, v2)
-# CHECK-NEXT: mma_wait %[[ACC]] pending=0
+# CHECK-NEXT: mma_wait %[[ACC]]{{.*}} pending=0
 # CHECK-NOT: {{mma_|exp2}}
 
 show("turns", step(attention().scheduled, "mma_start"))

@@ -43,7 +43,7 @@ def test_shipped_schedules_assemble_cleanly(complaints, target, family):
 
 
 def test_every_public_function_is_covered():
-    assert set(functional.__all__) <= set(CALLS)
+    assert set(functional.__all__) - set(CALLS) <= {"prepare_dynamic_mask"}  # which launches no kernel
 
 
 def _gemm_ptx(target):
