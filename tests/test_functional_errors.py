@@ -18,7 +18,6 @@ SPOILERS = {
     "must be a dense tensor": torch.Tensor.to_sparse,
     "is torch.float64": torch.Tensor.double,
     "is torch.bool": torch.Tensor.bool,
-    "requires grad": lambda x: x.clone().requires_grad_(),
     "is .*meta": lambda x: x.to("meta"),
 }
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
 import wavegen as wg
-from wavegen.kernels import rows
+from wavegen.kernels import row_gradients, rows
+from wavegen.kernels.row_gradients import P, R
 from wavegen.kernels.rows import B, M, N
 
 from ._common import FLOATS, check_number, check_tensors, machine_for, power_of_two_above
@@ -17,6 +19,8 @@ from ._common import FLOATS, check_number, check_tensors, machine_for, power_of_
 _Body = Callable[..., None]
 _LONGEST_WHOLE_ROW = 16384
 _TILE_ELEMENTS = 4096
+_PART_ROWS, _PART_COLUMNS = 16, 256  # the tile that sums a weight's gradient
+_PARTS_A_PROCESSOR = 8
 
 
 def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -25,6 +29,8 @@ def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     rank = max(x.dim(), 1)
     if isinstance(dim, bool) or not isinstance(dim, int) or not -rank <= dim < rank:
         raise wg.Error(f"dim is {dim!r}, but x has {x.dim()} dims")
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Softmax.apply(x, dim % rank)
     out = x.new_empty(x.shape)
     source, destination = _as_rows(x, dim % rank), _as_rows(out, dim % rank)
     _kernel_for(destination, rows.softmax, rows.looped_softmax)(source, destination)
@@ -38,10 +44,79 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1
         raise wg.Error("x must have at least one dim")
     if weight is not None and weight.shape != x.shape[-1:]:
         raise wg.Error(f"weight has shape {tuple(weight.shape)}, but the last dim of x has size {x.shape[-1]}")
+    if (x.requires_grad or (weight is not None and weight.requires_grad)) and torch.is_grad_enabled():
+        return _RmsNorm.apply(x, weight, check_number("eps", eps))
     out = x.new_empty(x.shape)
     source, destination = _as_rows(x, x.dim() - 1), _as_rows(out, x.dim() - 1)
     _kernel_for(destination, rows.rms_norm, rows.looped_rms_norm)(source, weight, destination, check_number("eps", eps))
     return out
+
+
+# Grad mode is on in `backward` only under `create_graph`. Then it uses torch's ops, which autograd can follow.
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, dim: int) -> torch.Tensor:
+        out, ctx.dim = softmax(x, dim), dim
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (out,), dim = ctx.saved_tensors, ctx.dim
+        if torch.is_grad_enabled():
+            weights = out.float()
+            return (weights * (d_out - (weights * d_out).sum(dim, keepdim=True))).to(out.dtype), None
+        d_x = out.new_empty(out.shape)
+        views = [_as_rows(each, dim) for each in (out, d_out, d_x)]
+        _kernel_for(views[-1], row_gradients.softmax, row_gradients.looped_softmax)(*views)
+        return d_x, None
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return rms_norm(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
+        (x, weight), (wants_x, wants_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            return *_differentiable_rms_norm_gradients(x, weight, d_out, ctx.eps), None
+        source, upstream = (_as_rows(each, x.dim() - 1) for each in (x, d_out))
+        d_x = x.new_empty(x.shape) if wants_x else None
+        destination = None if d_x is None else _as_rows(d_x, x.dim() - 1)
+        scales = x.new_empty(source.shape[:2], dtype=torch.float32) if wants_weight else None
+        kernel = _kernel_for(source, row_gradients.rms_norm, row_gradients.looped_rms_norm)
+        kernel(source, weight, upstream, destination, scales, ctx.eps)
+        d_weight = None if scales is None else _weight_gradient(source[0], upstream[0], scales[0]).to(weight.dtype)
+        return d_x, d_weight, None
+
+
+def _differentiable_rms_norm_gradients(
+    x: torch.Tensor, weight: torch.Tensor | None, d_out: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    row, upstream = x.float(), d_out.float() if weight is None else d_out.float() * weight
+    scale = (row.square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit = row * scale
+    d_x = (upstream - unit * (unit * upstream).mean(-1, keepdim=True)) * scale
+    return d_x.to(x.dtype), None if weight is None else (unit * d_out).sum_to_size(weight.shape).to(weight.dtype)
+
+
+def _weight_gradient(x: torch.Tensor, d_out: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """In f32, from enough parts to occupy the device."""
+    count, length = x.shape
+    most = max(1, machine_for(x)[1] * _PARTS_A_PROCESSOR * _PART_COLUMNS // max(length, _PART_COLUMNS))
+    height = max(1, -(-count // (most * _PART_ROWS))) * _PART_ROWS
+    parts = scales.new_empty((-(-count // height), length))
+    _sum_parts(x, d_out, scales, parts, height)
+    return parts.sum(0)
+
+
+_sum_parts = wg.kernel(row_gradients.rms_norm_weight, grid={P: 1, N: _PART_COLUMNS}, loop={R: _PART_ROWS})
 
 
 def _as_rows(x: torch.Tensor, dim: int) -> torch.Tensor:

@@ -20,6 +20,8 @@ SETUP_LOCK = threading.RLock()  # IREE's flags and its registry of types are glo
 
 @cache
 def _instance() -> Any:
+    # torch never frees an autograd.Function, nor so the kernels that it calls, and IREE would list them all at exit.
+    runtime.disable_leak_checker()
     return runtime.VmInstance()
 
 
