@@ -23,6 +23,7 @@ class Job:
     stages: int  # of what an innermost loop loads
     outer_stages: int  # of what is loaded outside those, while the last piece of work is finished
     write_stages: int  # of each wave's staged writes
+    rider_stages: int = 0  # of the biases and masks that ride along, if fewer
     rotates: bool = True  # whether loops may start their next MMAs early, which takes registers
 
     def allows(self, option: str) -> bool:
@@ -46,7 +47,7 @@ class Job:
     @cached_property
     def summaries(self) -> dict[str, Summary]:
         """The tables that a call can make of its BlockMasks."""
-        found = {}
+        found: dict[str, Summary] = {}
         for name, parameter in self.traced.tensors.items():
             if self.tensors[name].summarised:
                 rows, columns = (1, *(self.extents.get(dim, 1) for dim in parameter.dims))[-2:]

@@ -27,6 +27,7 @@ from .schedule.staging import stage_operands
 from .schedule.writes import stage_writes
 from .simplify.accumulators import fuse_accumulators
 from .simplify.division import lower_division
+from .simplify.erf import simplify_erf
 from .simplify.explicit import make_explicit
 from .simplify.hoist import hoist_invariants
 from .simplify.softmax import simplify_exponentials
@@ -55,6 +56,7 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = make_explicit(graph, job)
     graph = fuse_accumulators(graph)
     graph = simplify_exponentials(graph)
+    graph = simplify_erf(graph)
     graph = lower_division(graph)
     graph = widen_fma_operands(graph, job)
     if job.target.serial:

@@ -54,7 +54,7 @@ def forward_kernel(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> _Kerne
     if target.serial:
         return _by_queries(attention, rows, 128)
     if heavy:
-        return _by_queries(attention, rows, 128 if head_dim <= 64 and target.tma else 64)
+        return _by_queries(attention, rows, 128 if head_dim <= 128 and target.tma else 64)
     if not target.tma:
         return _by_queries(attention, rows, 128 if 64 < head_dim <= 128 else 64)
     if head_dim <= 64:
@@ -72,7 +72,7 @@ def query_kernel(problem: Problem) -> _Kernel:
         return _by_queries(query_gradients, rows, 128)
     if problem.heavy or not problem.target.tma:
         return _by_queries(query_gradients, rows, 64)
-    return _by_queries(query_gradients, rows, 128 if problem.head_dim <= 128 else 48)
+    return _by_queries(query_gradients, rows, 128 if problem.head_dim <= 64 else 64 if problem.head_dim <= 128 else 48)
 
 
 def holds_both_gradients(problem: Problem) -> bool:
@@ -84,8 +84,10 @@ def key_kernel(problem: Problem, only_values: bool, heads_inside: bool) -> _Kern
     keys = _height(problem.target, problem.keys)
     if problem.target.serial:
         return _by_keys(keys, 128)
-    if heads_inside or not problem.target.tma:
+    if heads_inside or not problem.target.tma or (problem.heavy and problem.head_dim > 64):
         return _by_keys(keys, 32)
-    if problem.head_dim <= 64 and not problem.heavy:
-        return _by_keys(keys, 128)
-    return _by_keys(keys, 64 if problem.head_dim <= 128 or only_values else 48)
+    if problem.head_dim <= 64:
+        return _by_keys(keys, 64 if problem.heavy else 128)
+    if problem.head_dim <= 128:
+        return _by_keys(keys, 80 if problem.queries > 2048 else 64)
+    return _by_keys(keys, 64 if only_values else 48)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 
 import wavegen as wg
 from wavegen.kernels.gemm import A, B, K, M, N, batched_gemm, gemm
+from wavegen.language.kernel import Kernel
+from wavegen.runtime.launch import Prepared
+from wavegen.runtime.memo import Memo
+from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 
 from ._common import FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
@@ -18,18 +22,32 @@ _DTYPES = (*FLOATS, torch.int32, torch.int64)
 # With the share of the largest one's speed that each reaches.
 _HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
 _STEPS_WORTH_A_SPLIT = 8
+_LAUNCHES: Memo[tuple[Prepared, tuple[int, ...]]] = Memo(1024)  # a small product takes less time than its checks
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`a @ b`, for vectors, matrices and broadcast batches of them. Floats accumulate in f32."""
+    try:
+        launch, shape = _LAUNCHES[_geometry(a, b)]
+    except Exception:  # new, or bad: the checks tell which
+        launch = None
+    if launch:
+        c = a.new_empty(*shape)
+        launch((a, b, c))
+        return c
     check_tensors(_DTYPES, a=a, b=b)
     check_same_dtype(a=a, b=b)
     left, right = a.shape, b.shape
     if not left or not right or left[-1] != right[-min(2, len(right))]:
         raise wg.Error(f"cannot multiply a of shape {tuple(left)} by b of shape {tuple(right)}")
+    tracked = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
     if len(left) == len(right) == 2:
+        if tracked:
+            return _Product.apply(a, b)
         c = a.new_empty((left[0], right[1]))
-        _kernel_for(False, 1, *left, right[1], a.element_size(), *machine_for(a))(a, b, c)
+        kernel = _kernel_for(False, 1, *left, right[1], a.element_size(), *machine_for(a))
+        kernel(a, b, c)
+        _LAUNCHES.get_or_make(_geometry(a, b), lambda: (kernel._unchecked(a, b, c), tuple(c.shape)))
         return c
     if len(right) == 1:
         return matmul(a, b[:, None]).squeeze(-1)
@@ -37,7 +55,39 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return matmul(a[None], b).squeeze(-2)
     if len(right) == 2 and a.is_contiguous():
         return matmul(a.view(math.prod(left[:-1]), left[-1]), b).view(*left[:-1], right[1])
-    return _batched(a, b)
+    return _Product.apply(a, b) if tracked else _batched(a, b)
+
+
+def _geometry(a: torch.Tensor, b: torch.Tensor) -> tuple[object, ...]:
+    """All that the checks and the launch of two matrices depend on."""
+    first, second, simulation = a.data_ptr(), b.data_ptr(), active_simulation()
+    return (
+        type(a), a.dtype, a.shape, a.stride(), a.device, a.is_neg(), first and first & 15 | 16,
+        type(b), b.dtype, b.shape, b.stride(), b.device, b.is_neg(), second and second & 15 | 16,
+        torch.is_grad_enabled() and (a.requires_grad or b.requires_grad),
+        simulation and (simulation.target, simulation.multiprocessors),
+    )  # fmt: skip
+
+
+class _Product(torch.autograd.Function):
+    """Of operands that `matmul` takes as they are: a view made in `forward` could not be changed in place later."""
+
+    @staticmethod
+    def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        wants_a, wants_b = ctx.needs_input_grad
+        ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
+        ctx.shapes = a.shape, b.shape
+        return matmul(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, d_c: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
+        if 1 not in d_c.stride()[-2:]:  # as from a sum; a copy costs less than loading it element by element
+            d_c = d_c.contiguous()
+        d_a = None if b is None else matmul(d_c, b.mT).sum_to_size(a_shape)
+        if a is not None and len(b_shape) == 2:
+            a, d_c = a.flatten(0, -2), d_c.flatten(0, -2)
+        return d_a, None if a is None else matmul(a.mT, d_c).sum_to_size(b_shape)
 
 
 def _batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -55,7 +105,7 @@ def _batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 @lru_cache(maxsize=1024)
 def _kernel_for(
     batched: bool, batch: int, m: int, k: int, n: int, element_size: int, target: Target, parallel: int
-) -> Callable[..., None]:
+) -> Kernel:
     def count(rows: int, columns: int) -> int:
         return batch * -(-m // rows) * -(-n // columns)
 
@@ -92,7 +142,7 @@ def _kernel_for(
 @cache
 def _kernel(
     batched: bool, rows: int, columns: int, depth: int, splits: int | None = None, cluster: int | None = None
-) -> Callable[..., None]:
+) -> Kernel:
     grid = ({A: 1, B: 1} if batched else {}) | {M: rows, N: columns}
     kernel = wg.kernel(batched_gemm if batched else gemm, grid=grid, loop={K: depth})
     return kernel.configure(splits=splits, cluster=cluster)

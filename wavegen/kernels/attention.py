@@ -54,10 +54,10 @@ class Scores:
         s = capped if self.scoring.late_scale else capped * self.factor
         return s if bias is None else s + bias
 
-    def read_bias(self, member: wg.Value | int) -> wg.Value | None:
+    def read_bias(self, member: wg.Value) -> wg.Value | None:
         return None if self.bias is None else wg.read(self.bias, at={BiasHead: head_of(BiasHead, member)})
 
-    def kept(self, member: Callable[[], wg.Value | int]) -> Callable[[], wg.Value | bool]:
+    def kept(self, member: wg.Value) -> Callable[[], wg.Value | bool]:
         """Row i keeps the keys from `left` before its diagonal to `right` after it, on the sides that are limited."""
 
         def condition() -> wg.Value | bool:
@@ -65,7 +65,7 @@ class Scores:
             kept = (ahead >= -self.left if self.scoring.limit_left else True) & (
                 ahead <= self.right if self.scoring.limit_right else True
             )
-            return kept if self.mask is None else kept & wg.read(self.mask, at={MaskHead: head_of(MaskHead, member())})
+            return kept if self.mask is None else kept & wg.read(self.mask, at={MaskHead: head_of(MaskHead, member)})
 
         return condition
 
@@ -87,7 +87,7 @@ def attention(
     # A finite start, so that a row with nothing kept gives 0 and not NaN.
     lowest = _BELOW_ALL_PRODUCTS if bias is None else LEAST_FINITE
 
-    @wg.iterate(N, init=(lowest, 0.0, 0.0), where=scores.kept(lambda: wg.index(R)))
+    @wg.iterate(N, init=(lowest, 0.0, 0.0), where=scores.kept(wg.index(R)))
     def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
         s = scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
         new_peak = wg.max(s, peak, dim=N)

@@ -44,7 +44,7 @@ def query_gradients(
     scores, queries, d_rows = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q), wg.read(d_out)
     peak, shift, delta = None if peaks is None else wg.read(peaks), wg.read(shifts), wg.read(deltas)
 
-    @wg.iterate(N, init=0.0, where=scores.kept(lambda: wg.index(R)))
+    @wg.iterate(N, init=0.0, where=scores.kept(wg.index(R)))
     def total(acc: wg.Value) -> wg.Value:
         keys = wg.read(k)
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
@@ -90,7 +90,7 @@ def key_gradients(
     def totals(*by_head: wg.Value) -> tuple[wg.Value, ...]:
         member = wg.index(Outer)
 
-        @wg.iterate(M, init=(*by_head, 0.0), where=scores.kept(lambda: member))
+        @wg.iterate(M, init=(*by_head, 0.0), where=scores.kept(member))
         def by_queries(keys_acc: wg.Value, values_acc: wg.Value, per_key: wg.Value) -> tuple[wg.Value, ...]:
             if heads_inside:
                 biases = scores.read_bias(member)

@@ -13,6 +13,7 @@ from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
 from wavegen.runtime.compiled import Compiled, Variant
 from wavegen.runtime.devices import launcher_for, target_for
+from wavegen.runtime.launch import Prepared
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.overlap import find_aliases, views_of
 from wavegen.runtime.plans import Fingerprinter, Plan, Plans
@@ -72,6 +73,11 @@ class Kernel:
         arguments = check_arguments(self._parameters.positional, args)
         chosen = _default_target(arguments.device) if target is None else find_target(target)
         return Compiled(self._specialised(arguments, constants, chosen))
+
+    def _unchecked(self, *tensors: torch.Tensor) -> Prepared:
+        """A bare launch, for a caller that passes only tensors of this geometry and alignment, and new outputs."""
+        plan, scalar_bits = self._check_and_plan(tensors, {})
+        return plan.unchecked(tensors, scalar_bits)
 
     def _with_schedule(self, schedule: Schedule) -> Kernel:
         return self._configured.get_or_make(schedule, lambda: Kernel(self._function, self._parameters, schedule))

@@ -124,6 +124,13 @@ class Plan:
         # So that autograd notices if it had saved one of them.
         increment_version([args[place] for place in self._written])
 
+    def unchecked(self, args: Sequence[torch.Tensor], scalar_bits: bytes) -> Prepared:
+        if not self._workgroups:
+            return lambda args: None
+        places = self._tensors
+        prepared = self._prepare(args, [args[place] for place in places], scalar_bits)
+        return lambda args: prepared([args[place] for place in places])
+
     def _prepare(self, args: Sequence[Any], tensors: list[torch.Tensor], scalar_bits: bytes) -> Prepared:
         scalars = self._scalars.copy()
         for number, place, kind in self._values:

@@ -96,21 +96,24 @@ def _within_memory(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]
     graph = build(job)
     if job.outer_stages > 1 and not graph.attrs["persistent"]:  # there is no next tile to load for
         graph = build(job := replace(job, outer_stages=1))
-    while graph.attrs["shared_bytes"] > job.target.shared_bytes and (thriftier := _thriftier(job)):
-        graph = build(job := thriftier)
+    for thriftier in _thriftier(job) if matrix_products(job.traced, job.target) else ():
+        if graph.attrs["shared_bytes"] <= job.target.shared_bytes:
+            break
+        job, graph = thriftier, build(thriftier)
     return job, graph
 
 
-def _thriftier(job: Job) -> Job | None:
-    if not matrix_products(job.traced, job.target):
-        return None
-    if job.schedule.stages is None and job.stages > 2:
-        return replace(job, stages=job.stages - 1)
-    if job.outer_stages > 1:
-        return replace(job, outer_stages=1)
-    return (
-        replace(job, write_stages=job.write_stages - 1) if job.write_stages > bool(job.schedule.staged_writes) else None
-    )
+def _thriftier(job: Job) -> list[Job]:
+    """Versions of a job that need less shared memory, the fastest first."""
+    counts = [job.stages] if job.schedule.stages else list(range(job.stages, 1, -1))
+    jobs = [
+        replace(job, stages=count, outer_stages=outer) for count in counts for outer in range(job.outer_stages, 0, -1)
+    ]
+    writes = range(job.write_stages, bool(job.schedule.staged_writes) - 1, -1)
+    jobs += [replace(jobs[-1], write_stages=count) for count in writes[1:]]
+    if job.target.tma and not job.schedule.stages:  # one stage is enough for what goes to registers at once
+        jobs += [replace(jobs[-1], rider_stages=1, write_stages=count) for count in writes]
+    return jobs[1:]
 
 
 def _dims_in_registers(job: Job) -> tuple[str, ...]:

@@ -137,7 +137,7 @@ class _Pipeliner(Rewriter):
 
         def run_step(index: Value, *carried: Value) -> list[Value]:
             self.bind(body.arguments, [index, *carried])
-            self._visit_all([*step.before, *step.early, *step.tail_waits])
+            self._visit_all([*step.before, *step.loads, *step.early, *step.tail_waits])
             running = [self._start(node, in_flight=True) for node in step.tails]
             self.bind([node.result for node in step.tails], self._wait(running, len(running)))
             self._release(step.tail_waits, builder.apply("lt", start, index))
@@ -193,6 +193,7 @@ class _Pipeliner(Rewriter):
             self.images = kept
             if turns and not first:
                 builder.node("pass_turn")
+            self._visit_all(step.loads)
             self.bind([node.result for node in step.heads], self._wait(heads, len(tails)))
             self._release(step.head_waits)
             self._visit_all(step.early)

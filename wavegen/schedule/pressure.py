@@ -45,6 +45,12 @@ def _registers(value: Value) -> int:
         return 0
     if value.dtype.kind == "bool":  # one is used as soon as it is made, unless it comes out of a branch
         return layout_of(value.tile).registers if value.made_by("if") else 0
+    if (
+        (cast := value.made_by("cast"))
+        and cast.inputs[0].dtype.bytes < value.dtype.bytes
+        and cast.inputs[0].made_by("load")
+    ):
+        return _registers(cast.inputs[0])  # it is widened bit by bit, as it is used
     return -(-layout_of(value.tile).registers * value.dtype.bytes // 4)
 
 

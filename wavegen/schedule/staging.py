@@ -70,12 +70,14 @@ class _Stager(Rewriter):
             self.readers[value].append(node)
 
     def _find_riders(self, graph: Graph) -> Iterator[Value]:
-        for loop in (node for node in graph.walk() if node.op == "for"):
-            results = [node.result.tile for node in loop.walk() if node in self.plans]
-            for read in _own_nodes(loop.blocks[0]):
+        """Outside loops only vectors ride: a whole tile there would take the stages' room, for one use."""
+        for block in (graph.body, *(node.blocks[0] for node in graph.walk() if node.op == "for")):
+            results = [node.result.tile for node in block.walk() if node in self.plans]
+            for read in _own_nodes(block):
                 if read.op == "read" and read.result not in self.readers and read.attrs["access"].along:
                     tile = read.result.tile
-                    if any(result.covers(tile) for result in results) and max(tile.extents) <= TALLEST_BOX:
+                    small = max(tile.extents) <= TALLEST_BOX and (block is not graph.body or len(tile.dims) == 1)
+                    if small and any(result.covers(tile) for result in results):
                         yield read.result
 
     def _feeds_atoms(self, value: Value) -> bool:
@@ -147,7 +149,10 @@ class _Stager(Rewriter):
 
     def _open_ring(self, reads: list[Value]) -> Ring:
         builder = self.builder
-        ring = Ring(f"ring{self.ring_count}", self.job.stages if self.loop_depth else self.job.outer_stages)
+        stages = self.job.stages if self.loop_depth else self.job.outer_stages
+        if self.job.rider_stages and all(read in self.riders and len(read.dims) > 1 for read in reads):
+            stages = self.job.rider_stages
+        ring = Ring(f"ring{self.ring_count}", stages)
         self.ring_count += 1
         free = builder.emit("acquire", [], Tile(i32), ring=ring)
         for read in reads:

@@ -21,6 +21,7 @@ class Step:
     heads: list[Node]
     tails: list[Node]
     before: list[Node]  # scalars, and what the heads need
+    loads: list[Node]  # from other rings; they may run under the heads
     early: list[Node]  # may run under the tails of the step before
     late: list[Node]  # needs those tails' results, or their registers
     head_waits: list[Node]  # for rings that only heads read,
@@ -82,6 +83,7 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
         if is_scalar or needed.intersection(node.results):
             needed.update([*node.results, *node.uses()])
     before = [node for node in work if needed.intersection(node.results)]
-    early = [node for node in work if node not in late and node not in before]
+    loads = [node for node in work if node.op in ("wait", "load", "release") and node not in before]
+    early = [node for node in work if node not in late and node not in before and node not in loads]
     late_in_order = [node for node in work if node in late and node not in before]
-    return Step(heads, tails, before, early, late_in_order, head_waits, shared_waits, tail_waits)
+    return Step(heads, tails, before, loads, early, late_in_order, head_waits, shared_waits, tail_waits)

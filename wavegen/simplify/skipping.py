@@ -60,7 +60,10 @@ def find_tile_list(positions: Positions, term: Value, dim: str, varying: set[Val
     across = next((name for name in others if name), None)
     if across and job.size(across) == 0:  # a whole dim has a tile even then, but the table has no line
         return None
-    line = builder.apply("udiv", positions.origin(across), job.extents[across]) if across else builder.constant(0)
+    line = builder.constant(0)
+    if across:  # a cluster's second tile may lie past the end
+        first = builder.apply("min", positions.origin(across), builder.sub(positions.size(across), 1))
+        line = builder.apply("udiv", first, job.extents[across])
     axes = [Axis(name, None, plain=False, checked=True) for name in mask.dims[:-2]]
     unchecked = Axis(dim, None, plain=False, checked=False)
     table = job.summary_name(mask.name, last.index(dim) - len(last))

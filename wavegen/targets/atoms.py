@@ -26,6 +26,9 @@ class Atom:
     def __str__(self) -> str:
         return self.name
 
+    def __hash__(self) -> int:  # a target is part of many keys, and layouts are slow to hash
+        return hash(self.name)
+
     @property
     def m(self) -> int:
         return self.result.extent("m")
