@@ -70,6 +70,18 @@ def _gradients():
     for dim, causal in itertools.product((64, 128, 256), (False, True)):
         x = _empty(1, 2, 1024, dim).requires_grad_()
         torch.autograd.grad(functional.attention(x, x, x, causal=causal), x, x)
+    x = _empty(1, 2, 4096, 128).requires_grad_()
+    torch.autograd.grad(functional.attention(x, x, x, causal=True), x, x)
+    for length in (1000, 8192):
+        x, weight = _empty(64, length).requires_grad_(), _empty(length).requires_grad_()
+        torch.autograd.grad([functional.softmax(x), functional.rms_norm(x, weight)], [x, weight], [x, x])
+
+
+def _masked_gradients():
+    keep = torch.ones(1, 1, 1024, 1024, dtype=torch.bool)
+    for dim, bias_shape in ((64, (2, 1024, 1024)), (128, (1, 1024, 1024)), (128, (1, 1, 1024)), (256, (2, 1024, 1024))):
+        q, k, bias = (_empty(1, *shape).requires_grad_() for shape in ((2, 1024, dim), (1, 1024, dim), bias_shape))
+        torch.autograd.grad(functional.attention(q, k, k, keep, bias), [q, k, bias], q)
 
 
 def _examples():
@@ -93,6 +105,7 @@ CALLS = {
     "rms_norm": _rms_norm,
     "BlockMask": _masks,
     "gradients": _gradients,
+    "masked gradients": _masked_gradients,
     "examples": _examples,
 }
 

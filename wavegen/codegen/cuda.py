@@ -49,6 +49,8 @@ class CudaEmitter(GpuEmitter):
             attributes.append(f"nvvm.cluster_dim = array<i32: {self.interface.cluster}, 1, 1>")
         if cap := self.register_cap():
             attributes.append(f"nvvm.maxnreg = {cap} : i32")
+        elif any(node.op == "for" for node in self.graph.walk()):  # or ptxas spills in a loop to fit more workgroups
+            attributes.append("nvvm.minctasm = 1 : i32")
         signature = ", ".join(f"%p{index}: {parameter}" for index, parameter in enumerate(parameters))
         function = f"llvm.func @{self.name}({signature}) attributes {{{', '.join(attributes)}}} {{ llvm.return }}"
         return f"{self.shared_declaration()}\n{function}"

@@ -20,8 +20,11 @@ class MachineBuilder(Builder):
         self.maps: list[TensorMap] = []
         self.thread = self.emit("thread_id", [], Vector(i32)) if not job.target.serial else self.constant(0)
         self.lane = self.apply("urem", self.thread, job.target.lanes)
-        wave = self.apply("udiv", self.thread, job.target.lanes)
-        self.wave = wave if job.target.serial else self.emit("uniform", [wave], wave.type)
+        self.identify_wave(self.thread)
+
+    def identify_wave(self, thread: Value) -> None:
+        wave = self.apply("udiv", thread, self.job.target.lanes)
+        self.wave = wave if self.job.target.serial else self.emit("uniform", [wave], wave.type)
 
     # The interface.
 

@@ -217,6 +217,8 @@ class _Lowerer(Walker[Value]):
             if is_producer:
                 machine.branch(is_worker, lambda: self.inline(producer), idle)
             else:
+                # Afresh, or ptxas may spill it for being live where registers change hands.
+                machine.identify_wave(*machine.instruction(hardware.Pin(), [machine.thread], [machine.thread.type]))
                 self._consume(consumers)
             if clustered:  # a workgroup must outlive the other's arrivals at its barriers
                 machine.instruction(hardware.ClusterSync())
