@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import attention, backward, compile_time, fused, gemm, masked, memory, rows, spellings
+from . import attention, backward, compile_time, fused, gemm, masked, memory, rows, spellings, switches
 from .case import Case
 
 
@@ -26,6 +26,7 @@ GROUPS = {
     "rows": Group("softmax and rms_norm against a device copy", rows.CASES),
     "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
     "spellings": Group("a user's attention, written in several ways, against SDPA on cuDNN", spellings.CASES),
+    "switches": Group("a transformation switched off, against the same kernel with it on", switches.CASES),
     "ampere": Group("attention for sm_80 against SDPA on FlashAttention-2", attention.AMPERE_CASES, target="sm_80"),
     "call": Group("host time of a warm matmul against torch.mm", [gemm.CALL_CASE]),
     "compile": Group("the first call of causal attention, dim 128", [compile_time.FirstCall()], needs_gpu=False),
