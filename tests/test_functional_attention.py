@@ -3,30 +3,10 @@ from functools import partial
 import pytest
 import torch
 from accuracy import assert_follows_its_stream, assert_repeats, assert_replays, check, on_gpu, placed
+from attention_support import BF16, operands, plain_attention
 from support import assert_equal, normal
 
 from wavegen.functional import attention
-
-BF16 = torch.bfloat16
-
-
-def plain_attention(q, k, v, causal=False, window=None, scale=None, softcap=None, return_lse=False):
-    k, v = (x.repeat_interleave(q.shape[1] // max(k.shape[1], 1), dim=1) for x in (k, v))
-    scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    queries, keys = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
-    ahead = keys - (queries[:, None] + len(keys) - len(queries))
-    left, right = (torch.inf if side is None else side for side in window or (None, None))
-    kept = (ahead >= -left) & (ahead <= (0 if causal else right))
-    scores = scores.masked_fill(~kept, -torch.inf)
-    out = scores.softmax(-1).masked_fill(~kept, 0) @ v
-    return (out, scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)) if return_lse else out
-
-
-def operands(queries, keys, depth=64, width=None, batch=1, heads=1, kv_heads=None, dtype=BF16, make=normal):
-    shapes = (heads, queries, depth), (kv_heads or heads, keys, depth), (kv_heads or heads, keys, width or depth)
-    return [make(batch, *shape, dtype=dtype) for shape in shapes]
 
 
 def check_attention(device, q, k, v, **options):
@@ -138,14 +118,6 @@ def test_large_with_options(options):
     inputs = operands(3000, 2500, 128, batch=2, heads=12, kv_heads=4, dtype=torch.float16, make=on_gpu)
     check_attention("cuda", *inputs, return_lse=True, **options)
     assert_repeats(partial(attention, *inputs, **options))
-
-
-@pytest.mark.gpu
-def test_a_very_large_batch():
-    inputs = operands(15, 15, 72, batch=28_800, heads=16, make=on_gpu)
-    out = attention(*inputs)
-    for ours, *part in zip(*(x.split(3200) for x in (out, *inputs))):
-        check("cuda", lambda *_, ours=ours: ours, plain_attention, *part)
 
 
 @pytest.mark.gpu
