@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
@@ -108,7 +109,12 @@ class _Loop:
         terms = [self._limit_term(limit, term.dims) for term, limit in self.limits if term.dims]
         if self.tiles and partial and self.tiles.read.result.dims:
             terms.append(self._listed_term(self.tiles.read, partial))
-        return terms + [control.general_term(term) for term in self.others if term.dims]
+        others = [term for term in self.others if term.dims]
+        return terms + [replace(control.general_term(term), covers_tail=self._covered_tail(term)) for term in others]
+
+    def _covered_tail(self, term: Value) -> str | None:
+        read = term.made_by("read")
+        return self.dim if read and self.dim in clipped_dims(read, self.control.job) else None
 
     def _step(self, number: Value, *carried: Value) -> list[Value]:
         control = self.control
@@ -143,5 +149,4 @@ class _Loop:
 
         (valid,) = builder.branch(partial, load, lambda: [builder.constant(True, unbroadcast(outside).type)])
         control.bind(read.results, [outside])
-        covers_tail = self.dim if self.dim in clipped_dims(read, control.job) else None
-        return Term(read.result.dims, valid, partial, covers_tail, loads=True)
+        return Term(read.result.dims, valid, partial, self._covered_tail(read.result), loads=True)
