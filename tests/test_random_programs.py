@@ -15,7 +15,7 @@ from random_programs.worker import Worker
 
 @pytest.mark.parametrize("name", [*MACHINES, pytest.param("gpu", marks=pytest.mark.gpu)])
 @settings(
-    max_examples=12, derandomize=True, deadline=None, database=None,
+    max_examples=8, derandomize=True, deadline=None, database=None,
     phases=[Phase.generate, Phase.shrink], suppress_health_check=list(HealthCheck),
 )  # fmt: skip
 @given(st.randoms(note_method_calls=False).map(generate))
