@@ -14,7 +14,7 @@ from .case import Contest, Function, Result, check
 from .timing import Call, race_on_device
 
 
-def backward_of(function: Function, *inputs: torch.Tensor) -> Call:
+def backward_of(function: Function, *inputs: torch.Tensor) -> Function:
     """Runs the forward pass now, and gives a call that runs the backward pass. The last input is the upstream one."""
     leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs[:-1]]
     wanted = [x for x in leaves if x.requires_grad]

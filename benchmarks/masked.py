@@ -57,10 +57,10 @@ class Forward:
     def _races(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor) -> dict[str, Sequence[Call]]:
         build = partial(_flex_mask, _compiled(create_block_mask), mask)
         # SDPA gets its one additive mask for free. With key heads as its batch, a group's heads share that mask too.
-        *by_key_head, merged = (
+        queries, keys, values, merged = (
             x.view(k.shape[1], -1, *x.shape[2:]) for x in (q, k, v, bias.masked_fill(~mask, -torch.inf))
         )
-        sdpa = partial(scaled_dot_product_attention, *by_key_head, merged, enable_gqa=True)
+        sdpa = partial(scaled_dot_product_attention, queries, keys, values, merged, enable_gqa=True)
         return {
             "given a BlockMask": [
                 partial(attention, q, k, v, wg.BlockMask(mask), bias), partial(_flex, q, k, v, build(), bias), sdpa,
