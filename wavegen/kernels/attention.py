@@ -1,10 +1,8 @@
-"""Flash attention. G counts key heads, and R the query heads that share each.
-
-Each kernel takes `Scoring` as a constant, and the same run-time arguments after its own tensors.
-"""
+"""Flash attention. G counts key heads, and R the query heads that share each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import wavegen as wg
 
@@ -75,6 +73,27 @@ def head_of(heads: object, member: wg.Value | int) -> wg.Value:
     return (wg.index(G) * wg.size(R) + member) // (wg.size(G) * wg.size(R) // wg.size(heads))
 
 
+def online_softmax(
+    keys: Any, scores: Callable[[], wg.Value], values: Callable[[], wg.Value], kept: Callable[[], wg.Value | bool],
+    rate: wg.Value | float, biased: bool,
+) -> tuple[wg.Value, wg.Value, wg.Value]:  # fmt: skip
+    """Each row's peak score, the sum of its weights `exp(rate * (score - peak))`, and the weighted sum of values."""
+
+    # A finite start, so that a row with nothing kept gives 0 and not NaN.
+    @wg.iterate(keys, init=(LEAST_FINITE if biased else _BELOW_ALL_PRODUCTS, 0.0, 0.0), where=kept)
+    def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
+        s = scores()
+        new_peak = wg.max(s, peak, dim=keys)
+        p, alpha, v = wg.exp((s - new_peak) * rate), wg.exp((peak - new_peak) * rate), values()
+        return new_peak, wg.sum(p, total * alpha, dim=keys), wg.mma(p.to(v.dtype), v, acc * alpha)
+
+    return state
+
+
+def normalised(acc: wg.Value, total: wg.Value) -> wg.Value:
+    return acc * wg.where(total == 0, 0.0, 1 / total)
+
+
 def attention(
     q: wg.Memory[B, G, R, M, D], k: wg.Memory[B, G, N, D], v: wg.Memory[B, G, N, E], out: wg.Memory[B, G, R, M, E],
     peaks: wg.Memory[B, G, R, M], log_totals: wg.Memory[B, G, R, M],
@@ -84,18 +103,12 @@ def attention(
     """A row's log-sum-exp is its peak plus its log total. With no `peaks`, the log total has it all."""
     scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q)
     rate = scores.rate
-    # A finite start, so that a row with nothing kept gives 0 and not NaN.
-    lowest = _BELOW_ALL_PRODUCTS if bias is None else LEAST_FINITE
 
-    @wg.iterate(N, init=(lowest, 0.0, 0.0), where=scores.kept(wg.index(R)))
-    def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
-        s = scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
-        new_peak = wg.max(s, peak, dim=N)
-        p, alpha = wg.exp((s - new_peak) * rate), wg.exp((peak - new_peak) * rate)
-        return new_peak, wg.sum(p, total * alpha, dim=N), wg.mma(p.to(v.dtype), wg.read(v), acc * alpha)
+    def scored() -> wg.Value:
+        return scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
 
-    peak, total, acc = state
-    wg.write(acc * wg.where(total == 0, 0.0, 1 / total), out)
+    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), scores.kept(wg.index(R)), rate, bias is not None)
+    wg.write(normalised(acc, total), out)
     if peaks is not None:
         wg.write(peak * rate, peaks)
     if log_totals is not None:
