@@ -67,11 +67,24 @@ class _Explicit(Control):
         terms = self._zeroing_terms(value, dim, terms) if kind == "add" else self._with_tail(dim, terms)
         return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]))
 
+    def _gathered_where_valid(self, value: Value, terms: list[Term]) -> Value | None:
+        """A gather gives 0 where its position is out of range. So masked, it is still a read, and can be staged."""
+        read, dims = value.made_by("read"), {dim for term in terms for dim in term.dims}
+        if not terms or read is None or (access := read.attrs["access"]).tensor in self.job.written:
+            return None
+        for number, (axis, base) in enumerate(zip(access.axes, read.inputs)):
+            if axis.walk is None and dims <= set(base.dims):
+                bases = list(read.inputs)
+                bases[number] = self.builder.select(self.builder.all([term.valid for term in terms]), base, -1)
+                return self.builder.emit("read", bases, value.type, access=access)
+        return None
+
     def on_mma(self, node: Node) -> Value:
         dim, operands = node.attrs["dim"], []
         for factor in node.inputs[:2]:
             terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
-            operands.append(self.masked(self[factor], self._zeroing_terms(factor, dim, terms), 0))
+            terms = self._zeroing_terms(factor, dim, terms)
+            operands.append(self._gathered_where_valid(self[factor], terms) or self.masked(self[factor], terms, 0))
         tile = self.job.shaped(node.result.tile)
         accumulator = [self.builder.broadcast(self[value], tile) for value in node.inputs[2:]]
         return self.builder.emit("mma", [*operands, *accumulator], tile, dim=dim)
