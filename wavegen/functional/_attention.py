@@ -11,6 +11,7 @@ import wavegen as wg
 
 from ._attention_passes import Attention, Options, forward
 from ._common import FLOATS, check_number, check_same_dtype, check_tensors
+from ._decode_passes import decode_forward, suits_decoding
 
 _LARGEST_HEAD_DIM = 256
 
@@ -27,25 +28,34 @@ def attention(
     `softcap=c` turns a score s into `c * tanh(s / c)`, before the bias. A row with no key gives zeros. With
     `return_lse`, the result is a pair whose second part is each row's log-sum-exp, in f32.
     """
-    _check_operands(q, k, v)
-    for name, flag in (("causal", causal), ("return_lse", return_lse)):
-        if not isinstance(flag, bool):
-            raise wg.Error(f"{name} must be True or False, not {flag!r}")
-    left, right = _window_sides(window, max(q.shape[2], k.shape[2]))
-    scale = max(q.shape[3], 1) ** -0.5 if scale is None else check_number("scale", scale)
-    if softcap is not None and not 0 < check_number("softcap", softcap) < math.inf:
-        raise wg.Error(f"softcap must be positive and finite, not {softcap}")
+    check_operands(q, k, v)
+    options = checked_options(q.shape[3], max(q.shape[2], k.shape[2]), causal, window, scale, softcap, return_lse)
     if bias is not None:
         check_tensors((q.dtype, torch.float32), q=q, bias=bias)
         bias = bias.view(_score_shape("bias", bias, q, k))
     summary = None if mask is None else _summarised(mask, q, k)
 
-    options = Options(scale, softcap and float(softcap), left, 0 if causal else right)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias)):
         out, lse = Attention.apply(q, k, v, bias, summary, options)
+    elif mask is None and bias is None and suits_decoding(q, k):
+        out, lse = decode_forward(q, k, v, options, with_lse=return_lse)
     else:
         out, lse, _ = forward(q, k, v, bias, summary, options, return_lse)
     return (out, lse) if return_lse else out
+
+
+def checked_options(
+    head_dim: int, longest: int, causal: bool, window: object, scale: float | None, softcap: float | None = None,
+    return_lse: bool = False,
+) -> Options:  # fmt: skip
+    for name, flag in (("causal", causal), ("return_lse", return_lse)):
+        if not isinstance(flag, bool):
+            raise wg.Error(f"{name} must be True or False, not {flag!r}")
+    left, right = _window_sides(window, longest)
+    scale = max(head_dim, 1) ** -0.5 if scale is None else check_number("scale", scale)
+    if softcap is not None and not 0 < check_number("softcap", softcap) < math.inf:
+        raise wg.Error(f"softcap must be positive and finite, not {softcap}")
+    return Options(scale, softcap and float(softcap), left, 0 if causal else right)
 
 
 def _summarised(mask: object, q: torch.Tensor, k: torch.Tensor) -> wg.BlockMask:
@@ -74,20 +84,24 @@ def _score_shape(name: str, x: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -
     return shape
 
 
-def _check_operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+def check_operands(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, axes: tuple[str, ...] = ("batch", "heads", "length"),
+    same_batch: bool = True,
+) -> None:  # fmt: skip
+    """`axes` names those before the head dim."""
     check_tensors(FLOATS, q=q, k=k, v=v)
     check_same_dtype(q=q, k=k, v=v)
     if q.dtype == torch.float32 and not q.is_cpu:
         raise wg.Error("q is float32, which attention takes on the CPU only; cast q, k and v to bfloat16 or float16")
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dim() != 4:
-            raise wg.Error(f"{name} must be [batch, heads, length, dim], but has shape {tuple(x.shape)}")
-        if x.shape[3] > _LARGEST_HEAD_DIM:
-            raise wg.Error(f"{name} has head dim {x.shape[3]}, but the largest is {_LARGEST_HEAD_DIM}")
-    if k.shape[:3] != v.shape[:3]:
-        raise wg.Error(f"k {tuple(k.shape)} and v {tuple(v.shape)} must agree in batch, heads and length")
-    if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
-        raise wg.Error(f"q {tuple(q.shape)} and k {tuple(k.shape)} must agree in batch and head dim")
+        if x.dim() != len(axes) + 1:
+            raise wg.Error(f"{name} must be [{', '.join(axes)}, dim], but has shape {tuple(x.shape)}")
+        if x.shape[-1] > _LARGEST_HEAD_DIM:
+            raise wg.Error(f"{name} has head dim {x.shape[-1]}, but the largest is {_LARGEST_HEAD_DIM}")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise wg.Error(f"k {tuple(k.shape)} and v {tuple(v.shape)} must agree in {', '.join(axes[:-1])} and {axes[-1]}")
+    if q.shape[-1] != k.shape[-1] or (same_batch and len(q) != len(k)):
+        raise wg.Error(f"q {tuple(q.shape)} and k {tuple(k.shape)} must agree in {'batch and ' * same_batch}head dim")
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
         raise wg.Error(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} that k and v have")
 

@@ -25,6 +25,14 @@ class Options:
     left: int | None
     right: int | None
 
+    @property
+    def scalars(self) -> tuple[float, float, int, int]:
+        return self.scale, self.softcap or 1.0, self.left or 0, self.right or 0
+
+    def scoring(self, biased: bool = False) -> Scoring:
+        late_scale = not biased and MILD_SCALES[0] < (self.softcap or self.scale) < MILD_SCALES[1]
+        return Scoring(self.softcap is not None, self.left is not None, self.right is not None, late_scale)
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -61,15 +69,10 @@ class _Call:
 
     def launch(self, kernel: Any, *own: object, **constants: bool) -> None:
         q, options, bias = self.q, self.options, self.bias
-        factor = options.softcap or options.scale
-        scoring = Scoring(
-            options.softcap is not None, options.left is not None, options.right is not None,
-            late_scale=bias is None and MILD_SCALES[0] < factor < MILD_SCALES[1],
-        )  # fmt: skip
         kernel(
             self.grouped(q), self.k, self.v, *own,
             self.mask, None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], -1),
-            options.scale, options.softcap or 1.0, options.left or 0, options.right or 0, scoring=scoring, **constants,
+            *options.scalars, scoring=options.scoring(bias is not None), **constants,
         )  # fmt: skip
 
 

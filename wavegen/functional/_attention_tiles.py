@@ -48,31 +48,42 @@ def _height(target: Target, length: int) -> int:
     return (16 if length <= 16 else 128) if target.serial else 64 if length <= 64 else 128
 
 
-def forward_kernel(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> _Kernel:
+def forward_tiles(problem: Problem) -> tuple[int, int]:
+    """A workgroup's queries, and a step's keys."""
     target, head_dim, queries, keys, limited, heavy = problem
     rows, long = _height(target, queries), keys >= _LONG
     if target.serial:
-        return _by_queries(attention, rows, 128)
+        return rows, 128
     if heavy:
-        return _by_queries(attention, rows, 128 if head_dim <= 128 and target.tma else 64)
+        return rows, 128 if head_dim <= 128 and target.tma else 64
     if not target.tma:
-        return _by_queries(attention, rows, 128 if 64 < head_dim <= 128 else 64)
+        return rows, 128 if 64 < head_dim <= 128 else 64
     if head_dim <= 64:
-        return _by_queries(attention, *((192, 128) if queries > 2048 else (256, 64) if queries > 128 else (rows, 128)))
-    # Two workgroups that see the same keys can share their loads, if TMA makes those.
-    paired = not limited and queries >= _LONG and k.itemsize == 2 and suits_tma(k) and suits_tma(v)
+        return (192, 128) if queries > 2048 else (256, 64) if queries > 128 else (rows, 128)
     if head_dim <= 128:
-        return _by_queries(attention, rows, 176 if long and not limited else 128, 2 if paired else None)
-    return _by_queries(attention, rows, 96 if head_dim <= 192 else 80 if long else 64, 2 if paired else None)
+        return rows, 176 if long and not limited else 128
+    return rows, 96 if head_dim <= 192 else 80 if long else 64
+
+
+def forward_kernel(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> _Kernel:
+    target, head_dim, queries, _, limited, heavy = problem
+    # Two workgroups that see the same keys can share their loads, if TMA makes those.
+    same_keys = target.tma and not heavy and not limited and head_dim > 64 and queries >= _LONG
+    paired = same_keys and k.itemsize == 2 and suits_tma(k) and suits_tma(v)
+    return _by_queries(attention, *forward_tiles(problem), 2 if paired else None)
+
+
+def query_tiles(problem: Problem) -> tuple[int, int]:
+    rows = _height(problem.target, problem.queries)
+    if problem.target.serial:
+        return rows, 128
+    if problem.heavy or not problem.target.tma:
+        return rows, 64
+    return rows, 128 if problem.head_dim <= 64 else 64 if problem.head_dim <= 128 else 48
 
 
 def query_kernel(problem: Problem) -> _Kernel:
-    rows = _height(problem.target, problem.queries)
-    if problem.target.serial:
-        return _by_queries(query_gradients, rows, 128)
-    if problem.heavy or not problem.target.tma:
-        return _by_queries(query_gradients, rows, 64)
-    return _by_queries(query_gradients, rows, 128 if problem.head_dim <= 64 else 64 if problem.head_dim <= 128 else 48)
+    return _by_queries(query_gradients, *query_tiles(problem))
 
 
 def holds_both_gradients(problem: Problem) -> bool:
@@ -80,14 +91,19 @@ def holds_both_gradients(problem: Problem) -> bool:
     return problem.target.serial or problem.head_dim <= 128
 
 
-def key_kernel(problem: Problem, only_values: bool, heads_inside: bool) -> _Kernel:
+def key_tiles(problem: Problem, only_values: bool, heads_inside: bool = False) -> tuple[int, int]:
+    """A workgroup's keys, and a step's queries."""
     keys = _height(problem.target, problem.keys)
     if problem.target.serial:
-        return _by_keys(keys, 128)
+        return keys, 128
     if heads_inside or not problem.target.tma or (problem.heavy and problem.head_dim > 64):
-        return _by_keys(keys, 32)
+        return keys, 32
     if problem.head_dim <= 64:
-        return _by_keys(keys, 64 if problem.heavy else 128)
+        return keys, 64 if problem.heavy else 128
     if problem.head_dim <= 128:
-        return _by_keys(keys, 80 if problem.queries > 2048 else 64)
-    return _by_keys(keys, 64 if only_values else 48)
+        return keys, 80 if problem.queries > 2048 else 64
+    return keys, 64 if only_values else 48
+
+
+def key_kernel(problem: Problem, only_values: bool, heads_inside: bool) -> _Kernel:
+    return _by_keys(*key_tiles(problem, only_values, heads_inside))

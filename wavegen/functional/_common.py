@@ -29,6 +29,13 @@ def check_tensors(dtypes: Collection[torch.dtype], **tensors: object) -> None:
             raise Error(f"{name} is on {x.device}, but {next(iter(tensors))} is on {device}")
 
 
+def check_indices(q: torch.Tensor, **tensors: torch.Tensor) -> None:
+    check_tensors((torch.int32,), **tensors)
+    for name, x in tensors.items():
+        if x.device != q.device:
+            raise Error(f"{name} is on {x.device}, but q is on {q.device}")
+
+
 def check_same_dtype(**tensors: torch.Tensor) -> None:
     (first_name, first), *others = tensors.items()
     for name, x in others:

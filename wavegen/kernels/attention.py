@@ -55,14 +55,15 @@ class Scores:
     def read_bias(self, member: wg.Value) -> wg.Value | None:
         return None if self.bias is None else wg.read(self.bias, at={BiasHead: head_of(BiasHead, member)})
 
-    def kept(self, member: wg.Value) -> Callable[[], wg.Value | bool]:
-        """Row i keeps the keys from `left` before its diagonal to `right` after it, on the sides that are limited."""
+    def in_window(self, ahead: wg.Value) -> wg.Value | bool:
+        """A row keeps the keys from `left` before its diagonal to `right` after it, on the sides that are limited."""
+        return (ahead >= -self.left if self.scoring.limit_left else True) & (
+            ahead <= self.right if self.scoring.limit_right else True
+        )
 
+    def kept(self, member: wg.Value) -> Callable[[], wg.Value | bool]:
         def condition() -> wg.Value | bool:
-            ahead = wg.index(N) - (wg.index(M) + wg.size(N) - wg.size(M))
-            kept = (ahead >= -self.left if self.scoring.limit_left else True) & (
-                ahead <= self.right if self.scoring.limit_right else True
-            )
+            kept = self.in_window(wg.index(N) - (wg.index(M) + wg.size(N) - wg.size(M)))
             return kept if self.mask is None else kept & wg.read(self.mask, at={MaskHead: head_of(MaskHead, member)})
 
         return condition

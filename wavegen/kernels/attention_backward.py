@@ -20,7 +20,7 @@ def row_statistics(
     wg.write(delta if d_lse is None else delta - wg.read(d_lse), deltas)
 
 
-def _probabilities(
+def probabilities(
     scores: Scores, capped: wg.Value, bias: wg.Value | None, peak: wg.Value | None, shift: wg.Value
 ) -> wg.Value:
     """A peak that is kept apart comes off first, and exactly: added to a huge bias, the log total would be lost."""
@@ -29,7 +29,7 @@ def _probabilities(
     return wg.exp2((scores.biased(capped, bias) - peak) * LOG2_E - shift)
 
 
-def _through_cap(scores: Scores, capped: wg.Value, d_scores: wg.Value) -> wg.Value:
+def through_cap(scores: Scores, capped: wg.Value, d_scores: wg.Value) -> wg.Value:
     """The gradient of the products, but for the scale."""
     return d_scores * (1 - capped * capped) if scores.scoring.capped else d_scores
 
@@ -49,8 +49,8 @@ def query_gradients(
         keys = wg.read(k)
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
-        p = _probabilities(scores, capped, scores.read_bias(wg.index(R)), peak, shift)
-        return wg.mma(_through_cap(scores, capped, p * (d_p - delta)).to(k.dtype), keys, acc)
+        p = probabilities(scores, capped, scores.read_bias(wg.index(R)), peak, shift)
+        return wg.mma(through_cap(scores, capped, p * (d_p - delta)).to(k.dtype), keys, acc)
 
     wg.write(total * scale, d_q)
 
@@ -79,11 +79,11 @@ def key_gradients(
         products, d_p = wg.mma(keys, queries), wg.mma(values, d_rows)
         capped = scores.capped(products)
         biases = biases if heads_inside else scores.read_bias(member)
-        p = _probabilities(
+        p = probabilities(
             scores, capped, biases, None if peaks is None else wg.read(peaks, at=at), wg.read(shifts, at=at)
         )
         d_scores = p * (d_p - wg.read(deltas, at=at))
-        weights, d_products = p.to(v.dtype), _through_cap(scores, capped, d_scores).to(q.dtype)
+        weights, d_products = p.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
         return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc), d_scores
 
     @wg.iterate(Outer, init=(0.0, 0.0))
