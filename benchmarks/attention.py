@@ -25,7 +25,7 @@ def against_sdpa(dim: int, length: int, causal: bool, backend: SDPBackend = SDPB
         lambda: [normal(_TOKENS // length, _WIDTH // dim, length, dim) for _ in range(3)],
         ours=partial(attention, causal=causal),
         peer=partial(scaled_dot_product_attention, is_causal=causal),
-        reference=head_by_head(partial(_plain_attention, causal=causal)),
+        reference=head_by_head(partial(plain_attention, causal=causal)),
         flops=(2 if causal else 4) * _TOKENS * length * _WIDTH,
         setting=partial(sdpa_kernel, backend),
         counts_memory=True,
@@ -37,7 +37,7 @@ def head_by_head(function: Function) -> Function:
     return lambda *inputs: torch.stack([function(*head) for head in zip(*(x.unbind(1) for x in inputs))], dim=1)
 
 
-def _plain_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+def plain_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
     scores = (q @ k.mT).mul_(q.shape[-1] ** -0.5)
     if causal:
         positions = torch.arange(q.shape[-2], device=q.device)
