@@ -132,3 +132,23 @@ def test_a_plain_masks_empty_tiles_cost_only_their_scan(target, along):
     )
     assert two[0] == four[0] == 0 < live[0] == padded[0]
     assert padded[1] - live[1] == four[1] - two[1] and padded[1] > four[1]
+
+
+def test_a_step_within_the_affine_side_of_an_or_needs_no_mask(machine):
+    @wg.kernel(grid={M: 64}, loop={N: 64})
+    def band_or_mask(x: wg.Memory[M, N], mask: wg.Memory[M, N], out: wg.Memory[M], stop: int):
+        def kept():
+            return ((wg.index(N) >= wg.index(M)) & (wg.index(N) < stop)) | wg.read(mask)
+
+        @wg.iterate(N, init=0.0, where=kept)
+        def total(acc):
+            return wg.sum(wg.read(x) + 1, acc, dim=N)
+
+        wg.write(total, out)
+
+    x, mask, columns = whole_numbers(100, 300), torch.rand(100, 300) < 0.3, torch.arange(300)
+    for stop in (-5, 191, 192, 193, 1000):
+        machine.run(band_or_mask, x, mask, out := blank(100), stop)
+        kept = ((columns >= torch.arange(100)[:, None]) & (columns < stop)) | mask
+        assert_equal(out, ((x + 1) * kept).sum(1), stop)
+    assert band_or_mask.compile(x, mask, out, 0, target="sm_80").schedule.interior

@@ -35,7 +35,7 @@ class _Brancher(Rewriter):
 
     def _recomputed(self, valid: Value) -> Value:
         """A private copy of the comparisons. Pinned bounds keep LLVM from lifting them out, to hold registers."""
-        builder, node = self.builder, valid.made_by("and", "xor", "before")
+        builder, node = self.builder, valid.made_by("and", "or", "xor", "lt", "le", "before")
         if node is None:
             return valid
         if node.op == "before" and not self.job.target.serial:

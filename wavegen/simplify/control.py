@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
@@ -66,6 +67,19 @@ class _Loop:
                 self.tiles, control.attrs["skip"] = tiles, True
             else:
                 self.others.append(term)
+        self.sufficient = {term: self._sufficient_limits(term) for term in self.others}
+
+    def _sufficient_limits(self, term: Value) -> list[Limit]:
+        """In `a | b`, where a is affine terms joined by `&`, a step that lies within their limits needs no mask."""
+
+        def limits(part: Value) -> list[Limit] | None:
+            if both := unbroadcast(part).made_by("and"):
+                first, second = map(limits, both.inputs)
+                return first and second and first + second
+            return find_limits(self.control, unbroadcast(part), self.dim, self.varying)
+
+        either = term.made_by("or") if term.dims and self.control.job.allows("interior") else None
+        return next(filter(None, map(limits, either.inputs)), []) if either else []
 
     def emit(self) -> list[Value]:
         builder, control = self.builder, self.control
@@ -109,8 +123,12 @@ class _Loop:
         terms = [self._limit_term(limit, term.dims) for term, limit in self.limits if term.dims]
         if self.tiles and partial and self.tiles.read.result.dims:
             terms.append(self._listed_term(self.tiles.read, partial))
-        others = [term for term in self.others if term.dims]
-        return terms + [replace(control.general_term(term), covers_tail=self._covered_tail(term)) for term in others]
+        return terms + [self._other_term(term) for term in self.others if term.dims]
+
+    def _other_term(self, term: Value) -> Term:
+        general = replace(self.control.general_term(term), covers_tail=self._covered_tail(term))
+        edges = [self._limit_term(limit, term.dims).edge for limit in self.sufficient[term]]
+        return replace(general, edge=reduce(lambda a, b: self.builder.apply("or", a, b), edges)) if edges else general
 
     def _covered_tail(self, term: Value) -> str | None:
         read = term.made_by("read")
