@@ -26,15 +26,15 @@ from .ops.elementwise import (
 from .ops.expression import Expression as Value
 from .ops.memory import Memory, print, read, write
 from .ops.mma import mma
-from .ops.reduce import max, min, sum
+from .ops.reduce import cumsum, max, min, sum
 from .ops.shape import full, index, rename, size
 from .runtime.block_mask import BlockMask
 from .simulator import simulate
 from .tuning import autotune
 
 __all__ = [
-    "BlockMask", "Error", "Memory", "Size", "Value", "abs", "atomic_add", "autotune", "bf16", "bool", "cos", "dims",
-    "erf", "exp", "exp2", "f16", "f32", "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2", "max",
-    "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size",
+    "BlockMask", "Error", "Memory", "Size", "Value", "abs", "atomic_add", "autotune", "bf16", "bool", "cos", "cumsum",
+    "dims", "erf", "exp", "exp2", "f16", "f32", "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2",
+    "max", "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size",
     "sqrt", "sum", "tanh", "when", "where", "write",
 ]  # fmt: skip

@@ -8,9 +8,10 @@ from wavegen.ir import DType, Value, boolean, f32, i64
 from wavegen.ir.folding import identity
 
 from .context import current, dim_name, refuse
+from .elementwise import where
 from .expression import Expression, ValueLike, operand
 from .promotion import Operand, common_dtype, convert, working_dtype
-from .shape import position
+from .shape import index, position, rename
 
 
 def check_reducible(dim: str, what: str, *, may_be_partial: bool) -> None:
@@ -76,3 +77,20 @@ def max(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Symbol | None
 def min(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Symbol | None = None) -> Expression:
     """The least of `init` and the valid elements along a dim, or NaN if one is."""
     return _reduce("min", "min", x, init, dim)
+
+
+def cumsum(x: ValueLike, *, dim: sympy.Symbol | None = None) -> Expression:
+    """For each position of a whole dim, the sum of the valid elements up to it: f32 for floats, else i64."""
+    trace = current()
+    if dim is None:
+        raise refuse("name the dim to scan, as in wg.cumsum(x, dim=N)")
+    along = dim_name(dim)
+    if along in (*trace.grid, *trace.loops):
+        raise refuse(
+            f"wg.cumsum scans a whole dim, but {along} is split into tiles; leave it out of grid= and loop=, or scan"
+            " chunks of a whole dim and carry their total through a loop"
+        )
+    last = sympy.Symbol(f"{along}_last")
+    # A select, since a product with a triangle of ones would spread an infinity to the positions before it.
+    prefixes = where(index(dim) <= rename(index(dim), {dim: last}), x, 0)
+    return rename(sum(prefixes, dim=dim), {last: dim})
