@@ -15,6 +15,7 @@ from wavegen import functional
 from wavegen.language.kernel import Kernel
 
 _MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
+_DTYPES = {wg.i32: torch.int32}  # of parameters that take no bf16
 
 
 def launches(calls):
@@ -47,6 +48,23 @@ def _attention():
     x = _empty(1, 2, 4096, 128)
     for options in ({"window": (256, 0)}, {"softcap": 30.0}, {"return_lse": True}):
         functional.attention(x, x, x, **options)
+
+
+def _varlen():
+    offsets = _empty(3, dtype=torch.int32)
+    for dim, longest, causal in ((64, 1024, True), (64, 4096, False), (128, 4096, True), (256, 1024, True)):
+        x = _empty(2 * longest, 2, dim).requires_grad_()
+        out = functional.attention_varlen(x, x, x, offsets, offsets, longest, longest, causal=causal)
+        torch.autograd.grad(out, x, x)
+
+
+def _decode():
+    for dim, batch, queries in ((64, 1, 1), (64, 1, 16), (128, 1, 1), (128, 64, 1), (128, 1, 16), (256, 1, 16)):
+        q, cache = _empty(batch, 16, queries, dim), _empty(batch, 4, 2048, dim)
+        lengths, table = _empty(batch, dtype=torch.int32), _empty(batch, 128, dtype=torch.int32)
+        functional.attention_decode(q, cache, cache, lengths)
+        functional.attention_decode(q, *[cache.view(-1, 4, 16, dim)] * 2, lengths, block_table=table)
+    functional.attention(q, cache, cache)
 
 
 def _softmax():
@@ -84,6 +102,15 @@ def _masked_gradients():
         torch.autograd.grad(functional.attention(q, k, k, keep, bias), [q, k, bias], q)
 
 
+def _topk_attention():
+    for dim in (64, 96, 128, 192, 256):
+        q, k, importance = (_empty(1, *shape).requires_grad_() for shape in ((2, 1024, dim), (1, 1024, dim), (1, 1024)))
+        torch.autograd.grad(functional.topk_attention(q, k, k, importance, 256, causal=True), [q, k, importance], q)
+        if dim == 128:
+            for causal in (False, True):
+                functional.topk_attention(q.detach(), k.detach(), k.detach(), importance.detach(), 256, causal=causal)
+
+
 def _examples():
     """Every kernel in every file, with each of its flags on and off. Only the sizes of whole dims matter."""
     for file in pkgutil.iter_modules(examples.__path__):
@@ -92,7 +119,9 @@ def _examples():
             flags = [name for name, each in inspect.signature(kernel).parameters.items() if each.default is False]
             for size, settings in itertools.product((64, 128), itertools.product((False, True), repeat=len(flags))):
                 args = [
-                    meta(*[size] * len(each.dims), dtype=torch.bfloat16) if each.kind == "memory" else 1
+                    meta(*[size] * len(each.dims), dtype=_DTYPES.get(each.dtype, torch.bfloat16))
+                    if each.kind == "memory"
+                    else 1
                     for each in kernel._parameters.positional
                 ]
                 kernel(*args, **dict(zip(flags, settings)))
@@ -101,11 +130,14 @@ def _examples():
 CALLS = {
     "matmul": _matmul,
     "attention": _attention,
+    "attention_varlen": _varlen,
+    "attention_decode": _decode,
     "softmax": _softmax,
     "rms_norm": _rms_norm,
     "BlockMask": _masks,
     "gradients": _gradients,
     "masked gradients": _masked_gradients,
+    "topk_attention": _topk_attention,
     "examples": _examples,
 }
 

@@ -3,8 +3,21 @@
 from wavegen.runtime.block_mask import BlockMask
 
 from ._attention import attention
+from ._attention_decode import attention_decode
+from ._attention_varlen import attention_varlen
 from ._dynamic_mask import prepare_dynamic_mask
 from ._matmul import matmul
 from ._rows import rms_norm, softmax
+from ._topk_attention import topk_attention
 
-__all__ = ["BlockMask", "attention", "matmul", "prepare_dynamic_mask", "rms_norm", "softmax"]
+__all__ = [
+    "BlockMask",
+    "attention",
+    "attention_decode",
+    "attention_varlen",
+    "matmul",
+    "prepare_dynamic_mask",
+    "rms_norm",
+    "softmax",
+    "topk_attention",
+]

@@ -22,8 +22,8 @@ def prepare_dynamic_mask(
     shape = _checked_shape(importance, keep, allowed, queries)
     bias, keys = importance[:, :, None], shape[3]
     scores, keep = bias.detach(), min(keep, keys)
-    order = (scores + 0).argsort(dim=-1, descending=True, stable=True)  # a radix sort may tell -0 from 0
-    ranks = order.argsort(dim=-1).int().masked_fill_(scores <= torch.finfo(scores.dtype).min, keys)
+    order = by_importance(scores)[1]
+    ranks = order.argsort(dim=-1).int().masked_fill_(is_never_kept(scores), keys)
     if allowed is None:
         return (ranks < keep).expand(shape), bias
     allowed = allowed.expand(shape)
@@ -32,6 +32,15 @@ def prepare_dynamic_mask(
     rows = max(1, _COUNTED_AT_ONCE // max(order.numel(), 1))
     cutoffs = torch.cat([_cutoffs(part, order, keep) for part in allowed.split(rows, dim=2)], dim=2)
     return (ranks < cutoffs).logical_and_(allowed).expand(shape), bias
+
+
+def by_importance(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scores from the highest down, and their keys. On a tie the earlier key comes first."""
+    return (scores + 0).sort(dim=-1, descending=True, stable=True)  # a radix sort may tell -0 from 0
+
+
+def is_never_kept(scores: torch.Tensor) -> torch.Tensor:
+    return scores <= torch.finfo(scores.dtype).min
 
 
 def _cutoffs(allowed: torch.Tensor, order: torch.Tensor, keep: int) -> torch.Tensor:
