@@ -5,7 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import attention, backward, compile_time, fused, gemm, masked, memory, rows, spellings, switches
+from . import (
+    attention,
+    backward,
+    compile_time,
+    decode,
+    fused,
+    gemm,
+    masked,
+    memory,
+    rows,
+    spellings,
+    switches,
+    topk,
+    varlen,
+)
 from .case import Case
 
 
@@ -22,6 +36,9 @@ GROUPS = {
     "attention": Group("attention against SDPA on cuDNN", attention.CASES),
     "backward": Group("attention's gradients against SDPA on cuDNN", backward.CASES),
     "masked": Group("attention with a mask and a bias against the faster of FlexAttention and SDPA", masked.CASES),
+    "varlen": Group("attention_varlen against our dense causal attention at length 4096, by rate", varlen.CASES),
+    "decode": Group("attention_decode against a device copy, by bytes moved", decode.CASES),
+    "topk": Group("topk_attention, selection included, against dense causal SDPA on cuDNN", topk.CASES),
     "memory": Group("attention's peak beyond inputs, outputs and gradients, with a per-key bias", memory.CASES),
     "rows": Group("softmax and rms_norm against a device copy", rows.CASES),
     "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
