@@ -1,11 +1,13 @@
 """The long mode: `python -m tests.random_programs --count 2000 --jobs 4`."""
 
 import argparse
+import math
 import os
 import random
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter, deque
 
 from .check import MACHINES
@@ -22,19 +24,20 @@ def _options():
     parser.add_argument("--machines", nargs="+", choices=[*MACHINES, "gpu"], default=MACHINES)
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one program on one machine")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
     return parser.parse_args()
 
 
 def main():
     options = _options()
     seeds, outcomes = deque(range(options.seed, options.seed + options.count)), {}
-    lock = threading.Lock()
+    lock, deadline = threading.Lock(), time.monotonic() + options.seconds
 
     def work():
         worker = Worker(options.timeout)
         while True:
             with lock:
-                if not seeds:
+                if not seeds or time.monotonic() > deadline:
                     return worker.stop()
                 seed = seeds.popleft()
             for machine in options.machines:
@@ -59,7 +62,7 @@ def main():
         print(f"{machine}: " + ", ".join(f"{counts[machine, outcome]} {outcome}" for outcome in _OUTCOMES))
     passes = Counter(seed for (seed, _), outcome in outcomes.items() if outcome == "passed")
     print(f"{sum(count == len(options.machines) for count in passes.values())} programs passed on every machine")
-    return "failed" in outcomes.values() or len(outcomes) < options.count * len(options.machines)
+    return "failed" in outcomes.values() or len(outcomes) < (options.count - len(seeds)) * len(options.machines)
 
 
 if __name__ == "__main__":

@@ -170,9 +170,8 @@ def _launch_keys(
     if d_k is None and d_v is None and d_bias is None and d_key_bias is None:
         return
     members = call.q.shape[1] // max(call.k.shape[1], 1)
-    only_values = d_k is None and d_bias is None and d_key_bias is None
     call.launch(
-        tiles.key_kernel(call.problem, only_values, heads_inside), *map(call.grouped, rows), d_k, d_v, d_bias,
+        tiles.key_kernel(call.problem, heads_inside), *map(call.grouped, rows), d_k, d_v, d_bias,
         call.grouped(d_key_bias), *((1, members) if heads_inside else (members, 1)),
         heads_inside=heads_inside, adds_bias=adds_bias,
     )  # fmt: skip

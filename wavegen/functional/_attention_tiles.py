@@ -80,14 +80,16 @@ def holds_both_gradients(problem: Problem) -> bool:
     return problem.target.serial or problem.head_dim <= 128
 
 
-def key_kernel(problem: Problem, only_values: bool, heads_inside: bool) -> _Kernel:
+def key_kernel(problem: Problem, heads_inside: bool) -> _Kernel:
     keys = _height(problem.target, problem.keys)
     if problem.target.serial:
         return _by_keys(keys, 128)
-    if heads_inside or not problem.target.tma or (problem.heavy and problem.head_dim > 64):
+    if not problem.target.tma:
+        return _by_keys(keys, 16 if problem.heavy and problem.head_dim > 64 else 32)
+    if heads_inside or (problem.heavy and problem.head_dim > 64):
         return _by_keys(keys, 32)
     if problem.head_dim <= 64:
         return _by_keys(keys, 64 if problem.heavy else 128)
     if problem.head_dim <= 128:
         return _by_keys(keys, 80 if problem.queries > 2048 else 64)
-    return _by_keys(keys, 64 if only_values else 48)
+    return _by_keys(keys, 48)
