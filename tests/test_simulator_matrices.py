@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from simulated_graphs import FROM_TORCH, Machine, fault, small_integers, warpgroup_rows
 
-from tests.machine_graphs import FROM_TORCH, Machine, fault, small_integers, warpgroup_rows
 from wavegen.ir import TensorMap, Vector, bf16, f32, i32, i64
 from wavegen.targets import instructions as op
 

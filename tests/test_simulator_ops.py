@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+from simulated_graphs import FROM_TORCH, Machine, fault
 
-from tests.machine_graphs import FROM_TORCH, Machine, fault
 from wavegen.ir import Error, Location, Value, Vector, f32, i32
 from wavegen.simulator import active_simulation, simulate
 from wavegen.targets.instructions import WgmmaCommit

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from simulated_graphs import Machine, fault, small_integers, warpgroup_rows
 
-from tests.machine_graphs import Machine, fault, small_integers, warpgroup_rows
 from wavegen.ir import Location, TensorMap, Vector, bf16, boolean, f32, i32
 from wavegen.targets import instructions as op
 
