@@ -20,3 +20,21 @@ def test_an_mma_operand_may_be_a_diagonal(machine):
     a, b, c = whole_numbers(40, 40, 72, dtype=torch.float16), whole_numbers(16, 72, dtype=torch.float16), blank(40, 16)
     machine.run(kernel, a, b, c)
     assert_equal(c, a.diagonal().T.double() @ b.double().T)
+
+
+def test_workgroups_that_skip_different_steps_share_no_loads(machine):
+    """The scan's result passes through shared memory, which once hid that it differs along M."""
+
+    @wg.kernel(grid={M: 128, N: 128}, loop={K: 16})
+    def kernel(a: wg.Memory[M, K], b: wg.Memory[N, K], keep: wg.Memory[K, M], c: wg.Memory[M, N]):
+        @wg.iterate(K, init=0.0, where=lambda: wg.read(keep))
+        def product(acc):
+            return wg.mma(wg.read(a), wg.read(b), acc)
+
+        wg.write(product, c)
+
+    a, b = whole_numbers(256, 96, dtype=torch.float16), whole_numbers(128, 96, dtype=torch.float16)
+    keep, c = torch.ones(96, 256, dtype=torch.bool), blank(256, 128)
+    keep[16:, :128] = False
+    machine.run(kernel, a, b, keep, c)
+    assert_equal(c, (a * keep.T).double() @ b.double().T)

@@ -279,7 +279,7 @@ class _Generator:
     def chained(self, dims, dtype, depth, exact):
         """Products that feed others through elementwise ops, as in attention's backward pass."""
         draft = self.draft
-        rows, columns = ({dim} for dim in sorted(dims, key=lambda dim: dim not in draft.grid))
+        rows, columns = ({dim} for dim in sorted(dims, key=lambda dim: (dim not in draft.grid, dim)))
         loops = [dim for dim in self.free_loops(rows) if dim != "T" and draft.fits({*columns, dim})]
         if not loops:
             return None

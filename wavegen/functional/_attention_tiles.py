@@ -40,8 +40,9 @@ def _by_queries(body: _Kernel, rows: int, keys: int, cluster: int | None = None)
 
 
 @cache
-def _by_keys(keys: int, rows: int) -> _Kernel:
-    return wg.kernel(key_gradients, grid={B: 1, G: 1, N: keys}, loop={Outer: 1, M: rows, Inner: 1})
+def _by_keys(keys: int, rows: int, stages: int | None = None) -> _Kernel:
+    kernel = wg.kernel(key_gradients, grid={B: 1, G: 1, N: keys}, loop={Outer: 1, M: rows, Inner: 1})
+    return kernel.configure(stages=stages)
 
 
 def _height(target: Target, length: int) -> int:
@@ -86,8 +87,10 @@ def key_kernel(problem: Problem, heads_inside: bool) -> _Kernel:
         return _by_keys(keys, 128)
     if not problem.target.tma:
         return _by_keys(keys, 16 if problem.heavy and problem.head_dim > 64 else 32)
-    if heads_inside or (problem.heavy and problem.head_dim > 64):
+    if heads_inside:
         return _by_keys(keys, 32)
+    if problem.heavy and problem.head_dim > 64:  # with more stages the loop would be rotated, and spill
+        return _by_keys(keys, 32, stages=2)
     if problem.head_dim <= 64:
         return _by_keys(keys, 64 if problem.heavy else 128)
     if problem.head_dim <= 128:

@@ -34,17 +34,28 @@ def defined_in(node: Node) -> set[Value]:
     return inner | {value for child in node.walk() for block in child.blocks for value in block.arguments}
 
 
+def _memory_of(node: Node) -> set[object]:
+    """The buffers and the tensor that a scheduled node touches."""
+    access = node.attrs.get("access")
+    return {node.attrs.get("buffer"), *node.attrs.get("buffers", ()), access and access.tensor} - {None}
+
+
 def tainted(body: Block, is_source: Callable[[Value], bool], cleansing: Sequence[str] = ()) -> set[Value]:
-    """The values that depend on a source, through data, loop bounds or conditions, but not through `cleansing` ops."""
+    """The values that depend on a source, through data, memory or control, but not through `cleansing` ops."""
     found: set[Value] = set()
+    memory: set[object] = set()
 
     def mark(value: Value, causes: Iterable[Value]) -> None:
         if is_source(value) or any(cause in found for cause in causes):
             found.add(value)
 
-    def visit(block: Block) -> None:
+    def visit(block: Block, outer_control: Sequence[Value]) -> None:
         for node in block.nodes:
             if not node.blocks:
+                if not node.results and not found.isdisjoint([*node.inputs, *outer_control]):
+                    memory.update(_memory_of(node))
+                if node.op not in cleansing and memory and not memory.isdisjoint(_memory_of(node)):
+                    found.update(node.results)
                 for result in node.results:
                     mark(result, () if node.op in cleansing else node.inputs)
                 continue
@@ -56,13 +67,13 @@ def tainted(body: Block, is_source: Callable[[Value], bool], cleansing: Sequence
                 for carried, *causes in zip(carried_values(node), initial_values(node), node.blocks[0].results):
                     mark(carried, causes)
             for child in node.blocks:
-                visit(child)
+                visit(child, [*outer_control, *control])
             for place, result in enumerate(node.results):
                 first = [initial_values(node)[place]] if is_loop else []
                 mark(result, [*control, *first, *(child.results[place] for child in node.blocks)])
 
     count = -1
-    while count != len(found):
-        count = len(found)
-        visit(body)
+    while count != len(found) + len(memory):
+        count = len(found) + len(memory)
+        visit(body, [])
     return found

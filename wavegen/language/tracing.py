@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wavegen.ir import DType, Error, Graph, Location, Tile, boolean, i32
+from wavegen.ir.rewrite import remove_dead_code
 from wavegen.ir.source import Parameter, Schedule, Traced
 from wavegen.ops.context import ACTIVE, Trace
 from wavegen.ops.expression import Expression
@@ -47,6 +48,7 @@ def trace_kernel(
         grid, loops, units, tuple(sorted(held & sized - {*grid, *loops})), twins, index_dtype,
     )  # fmt: skip
     check_dims(traced, sized)
+    remove_dead_code(graph.body)  # so that what nothing uses has no say in the tiles
     return traced
 
 

@@ -16,7 +16,6 @@ from .tiles import choose_waves, first_extents, largest_tile, matrix_dims, matri
 
 _LARGEST_TILE = 1 << 17  # elements
 _REGISTERS_FOR_SCALARS = 16
-_REGISTERS_FOR_A_RING = 5  # its cursors and addresses
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
 _SWITCHES = (
     "producer",
@@ -69,9 +68,7 @@ def fit(
 
 
 def _spills(graph: Graph, job: Job) -> bool:
-    rings = {node.attrs["ring"] for node in graph.walk() if node.op == "wait"}
-    scalars = max(_REGISTERS_FOR_SCALARS, _REGISTERS_FOR_A_RING * len(rings))
-    return not job.target.serial and register_pressure(graph) + scalars > register_budget(graph, job)
+    return not job.target.serial and register_pressure(graph) + _REGISTERS_FOR_SCALARS > register_budget(graph, job)
 
 
 def _first_job(
