@@ -1,6 +1,6 @@
 """wavegen: GPU and CPU kernels from a few lines of Python on named dimensions."""
 
-from .ir import Error, bf16, f16, f32, i32, i64
+from .ir import Error, bf16, f8e4m3, f16, f32, i8, i32, i64
 from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
@@ -25,7 +25,7 @@ from .ops.elementwise import (
 )
 from .ops.expression import Expression as Value
 from .ops.memory import Memory, print, read, write
-from .ops.mma import mma
+from .ops.mma import mma, sparse_mma
 from .ops.reduce import max, min, sum
 from .ops.shape import full, index, rename, size
 from .runtime.block_mask import BlockMask
@@ -37,4 +37,5 @@ __all__ = [
     "erf", "exp", "exp2", "f16", "f32", "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2", "max",
     "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size",
     "sqrt", "sum", "tanh", "when", "where", "write",
+    "f8e4m3", "i8", "sparse_mma",
 ]  # fmt: skip

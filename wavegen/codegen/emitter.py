@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 
 from iree.compiler import ir
 
-from wavegen.ir import Block, CompilerError, DType, Error, Node, Program, Value, boolean, f32
+from wavegen.ir import Block, CompilerError, DType, Error, Node, Program, Value, boolean, f8e4m3, f32
 from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
 from wavegen.targets import Target
 
 from .binary import LauncherName, argument_offsets
+from .cpu_math import Lanes
+from .float8 import narrow_to_float8, widen_float8
 from .host import module_text
 from .writer import Ssa, Writer, length_of, shaped
 
@@ -86,7 +88,7 @@ class Emitter(ABC):
         return assembly
 
     def element(self, dtype: DType) -> str:
-        return "i1" if dtype == boolean else dtype.name
+        return "i1" if dtype == boolean else "i8" if dtype == f8e4m3 else dtype.name
 
     def stored(self, dtype: DType) -> str:
         return "i8" if dtype == boolean else self.element(dtype)
@@ -151,6 +153,9 @@ class Emitter(ABC):
         return writer.value(_ON_FLOATS[op], operands)
 
     def emit_constant(self, node: Node) -> Ssa:
+        if node.result.dtype == f8e4m3:
+            wide = self.writer.constant(node.attrs["value"], shaped("f32", node.result.length))
+            return narrow_to_float8(Lanes(self.writer, wide)).value
         return self.writer.constant(node.attrs["value"], self.type_of(node.result))
 
     def emit_select(self, node: Node, condition: Ssa, a: Ssa, b: Ssa) -> Ssa:
@@ -160,6 +165,8 @@ class Emitter(ABC):
         source, result = node.inputs[0].dtype, node.result.dtype
         if source == result:
             return value
+        if f8e4m3 in (source, result):
+            return (widen_float8 if result == f32 else narrow_to_float8)(Lanes(self.writer, value)).value
         if source.is_float and result.is_float:
             return self.widen(value, source) if result == f32 else self.narrow(value, result)
         if source.is_float:

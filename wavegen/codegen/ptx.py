@@ -9,6 +9,7 @@ from iree.compiler import ir
 from .writer import Ssa, Writer, element_of, length_of, shaped
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "!llvm.ptr": "l", "!llvm.ptr<1>": "l"}
+_NARROW_BYTES = {"i8": 1, "f16": 2, "bf16": 2}
 
 
 def braces(first: int, count: int) -> str:
@@ -50,15 +51,22 @@ class Assembler:
         self.run(f"{{ .reg .pred leader; elect.sync _|leader, 0xffffffff; {text} }}", inputs)
 
     def registers(self, value: Ssa) -> Sequence[Ssa]:
-        """A value as PTX holds it, with 16-bit floats in pairs."""
-        length = length_of(value)
-        if str(element_of(value.type)) in ("f16", "bf16"):
-            value = self.writer.reinterpret(value, shaped("i16", length) if length % 2 else shaped("i32", length // 2))
+        """A value as PTX holds it, with narrow numbers packed into words. No register is a single byte."""
+        length, size = length_of(value), _NARROW_BYTES.get(str(element_of(value.type)))
+        if size and length * size % 4 == 0:
+            value = self.writer.reinterpret(value, shaped("i32", length * size // 4))
+        elif size == 2:
+            value = self.writer.reinterpret(value, shaped("i16", length))
+        elif size:
+            value = self.writer.convert("arith.extui", value, "i16")
         return self.writer.split(value)
 
     def assemble(self, registers: Sequence[Ssa], type: object) -> Ssa:
         """The inverse of `registers`."""
-        return self.writer.reinterpret(self.writer.join(registers), type)
+        value = self.writer.join(registers)
+        if str(registers[0].type) == "i16" and str(type).rstrip(">").endswith("i8"):
+            value = self.writer.convert("arith.trunci", value, "i8")
+        return self.writer.reinterpret(value, type)
 
     def pin(self, text: str, values: Sequence[Ssa]) -> list[Ssa]:
         """Run `text` with the values tied through it, so that LLVM moves neither their making nor their use across."""

@@ -17,10 +17,18 @@ _END_OF_BLOCK = (
     "{ .reg .pred idle; .reg .b32 lanes; "
     "again: activemask.b32 lanes; setp.eq.b32 idle, lanes, 0; @idle bra.uni again; }"
 )
+_FACTOR_TYPES = {"i8": "s8", "f8e4m3": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 
 
 def _matrices(record: isa.LoadMatrix | isa.StoreMatrix) -> str:
     return f"sync.aligned.m8n8.x{record.count}{'.trans' if record.transpose else ''}.shared.b16"
+
+
+def _product_suffixes(record: isa.MmaSync | isa.Wgmma) -> tuple[int, str, str]:
+    """The instruction's k, its accumulator's type, and its operands' types."""
+    factor = _FACTOR_TYPES[record.dtype.name]
+    depth = (64 if record.sparse else 32) // record.dtype.bytes
+    return depth, "f32" if record.dtype.is_float else "s32", f"{factor}.{factor}"
 
 
 def _without_operands(record: isa.Instruction) -> str | None:
@@ -78,15 +86,13 @@ class InstructionEmitter:
                 return assembler.pin(f"wgmma.wait_group.sync.aligned {pending};", operands)
             case isa.Pin():
                 return assembler.pin(_END_OF_BLOCK, operands)
-            case isa.MmaSync(dtype):
-                name = f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32"
-                text = f"{name} {braces(0, 4)}, {braces(4, 4)}, {braces(8, 2)}, {braces(10, 4)};"
-                inputs = [register for operand in operands for register in assembler.registers(operand)]
-                return [assembler.writer.join(assembler.run(text, inputs, results=["f32"] * 4))]
+            case isa.MmaSync():
+                return [self.mma_sync(record, operands)]
             case isa.LoadMatrix(count):
                 text = f"ldmatrix.{_matrices(record)} {braces(0, count)}, [${count}];"
                 loaded = assembler.run(text, [self.shared(operands[0])], results=["i32"] * count)
-                return [assembler.assemble(loaded, shaped(node.result.dtype.name, 2 * count))]
+                element = "i8" if node.result.dtype.bytes == 1 else node.result.dtype.name
+                return [assembler.assemble(loaded, shaped(element, node.result.length))]
             case isa.StoreMatrix(count):
                 value, offset = operands
                 text = f"stmatrix.{_matrices(record)} [$0], {braces(1, count)};"
@@ -100,19 +106,32 @@ class InstructionEmitter:
                 ]
         return None
 
-    def wgmma(self, record: isa.Wgmma, a: Ssa, b: Ssa, accumulator: Ssa = None) -> Ssa:
-        assembler, count, adds = self.assembler, record.n // 2, accumulator is not None
-        tied = assembler.registers(accumulator) if adds else []
+    def mma_sync(self, record: isa.MmaSync, operands: Sequence[Ssa]) -> Ssa:
+        a, b, *metadata, accumulator = map(self.assembler.registers, operands)
+        depth, total, factors = _product_suffixes(record)
+        name = f"mma{'.sp' * record.sparse}.sync.aligned.m16n8k{depth}.row.col.{total}.{factors}.{total}"
+        last = 8 + len(b)
+        text = f"{name} {braces(0, 4)}, {braces(4, 4)}, {braces(8, len(b))}, {braces(last, 4)}"
+        text += f", ${last + 4}, 0;" if metadata else ";"
+        inputs = [register for group in (a, b, accumulator, *metadata) for register in group]
+        return self.assembler.writer.join(self.assembler.run(text, inputs, results=[str(accumulator[0].type)] * 4))
+
+    def wgmma(self, record: isa.Wgmma, a: Ssa, b: Ssa, *rest: Ssa) -> Ssa:
+        assembler, count, is_float = self.assembler, record.n // 2, record.dtype.is_float
+        metadata, accumulator = rest[: record.sparse], rest[record.sparse :]
+        tied = assembler.registers(*accumulator) if accumulator else []
         left, first = assembler.registers(a), count + len(tied)
         in_registers = length_of(a) > 1
         transposes = [record.transpose_b] if in_registers else [record.transpose_a, record.transpose_b]
-        immediates = ", ".join(str(int(number)) for number in [adds, 1, 1, *transposes])  # the 1s scale A and B
-        text = (
-            f"wgmma.mma_async.sync.aligned.m64n{record.n}k16.f32.{record.dtype}.{record.dtype} {braces(0, count)}, "
-            f"{braces(first, len(left)) if in_registers else f'${first}'}, ${first + len(left)}, {immediates};"
-        )
-        results = assembler.run(text, [*left, b], results=[] if adds else ["f32"] * count, tied=tied)
-        return assembler.writer.join(results)
+        scales = [1, 1] if is_float else []  # of A and B
+        immediates = [bool(accumulator), *scales, *(transposes if record.dtype.bytes == 2 else [])]
+        fields = [braces(0, count), braces(first, len(left)) if in_registers else f"${first}", f"${first + len(left)}"]
+        fields += [f"${first + len(left) + 1}", "0"] if metadata else []
+        depth, total, factors = _product_suffixes(record)
+        name = f"wgmma.mma_async{'.sp' * record.sparse}.sync.aligned.m64n{record.n}k{depth}.{total}.{factors}"
+        text = f"{name} {', '.join([*fields, *(str(int(number)) for number in immediates)])};"
+        fresh = [] if accumulator else ["f32" if is_float else "i32"] * count
+        return assembler.writer.join(assembler.run(text, [*left, b, *metadata], results=fresh, tied=tied))
 
     def copy(self, record: isa.Instruction, operands: Sequence[Ssa]) -> bool:
         assembler, writer = self.assembler, self.assembler.writer

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
+from wavegen.ir.divided import FIRST_TWO_KEPT
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Coordinate, Layout
 from wavegen.layout.mma_plan import MmaPlan
@@ -40,15 +41,16 @@ class _Operand:
     """Hands out one operand's part of each link."""
 
     def __init__(
-        self, builder: FragmentBuilder, plan: MmaPlan, source: Fragments, buffer: Buffer | None, left: bool
+        self, builder: FragmentBuilder, plan: MmaPlan, source: Fragments, buffer: Buffer | None, role: str
     ) -> None:
         self.builder, self.plan, self.source, self.buffer = builder, plan, source, buffer
-        self.dim, self.layout = (plan.rows, plan.left) if left else (plan.columns, plan.right)
-        atom_layout = plan.atom.left if left else plan.atom.right
-        self.spans = (
-            {self.dim: atom_layout.span("m" if left else "n"), plan.depth: atom_layout.span("k")} if atom_layout else {}
-        )
-        self.in_place = buffer is not None and plan.atom.asynchronous
+        self.layout: Layout | None = getattr(plan, role)
+        self.dim, axis = (plan.columns, "n") if role == "right" else (plan.rows, "m")
+        self.depth = next(dim for dim in self.layout.dims if dim != self.dim) if self.layout else plan.depth
+        atom_layout = getattr(plan.atom, role)
+        self.spans = {self.dim: atom_layout.span(axis), self.depth: atom_layout.span("k")} if atom_layout else {}
+        self.link_depth = atom_layout.extent("k") if atom_layout else plan.atom.k
+        self.in_place = buffer is not None and plan.atom.asynchronous and role != "metadata"
         self.registers = Fragments(self.layout.dims, {}) if buffer and self.layout else source
 
     def part(self, fragment: Sequence[Coordinate], link: int) -> tuple[list[Value], View | None]:
@@ -60,12 +62,12 @@ class _Operand:
             if self.dim == plan.rows:  # the waves that issue one instruction name the same rows
                 row = builder.mul(builder.apply("udiv", row, plan.atom.m), plan.atom.m)
             view = View(
-                self.buffer, self.buffer.inner == self.dim, result.offsets(self.dim)[register], link * plan.atom.k
+                self.buffer, self.buffer.inner == self.dim, result.offsets(self.dim)[register], link * self.link_depth
             )
             return [self.source.take(builder), row], view
         assert self.layout is not None
         number = register // result.span(self.dim)
-        corner = {self.dim: number * self.spans[self.dim], plan.depth: link * self.spans[plan.depth]}
+        corner = {self.dim: number * self.spans[self.dim], self.depth: link * self.spans[self.depth]}
         piece = _piece(self.layout, corner, self.spans)
         if self.buffer and piece[0] not in self.registers.elements:  # loaded as late as can be, to spare registers
             whole = next(whole for whole in self.layout.fragments if piece[0] in whole)
@@ -74,32 +76,70 @@ class _Operand:
         return [self.registers.take(builder, self.layout.dims, piece)], None
 
 
+def _metadata_register(builder: FragmentBuilder, words: Value) -> Value:
+    """From one word; or from two, of which even lanes take the low halves and odd lanes the high ones."""
+    legal = []
+    for word in (builder.gather([(words, index)]) for index in range(words.length)):
+        # Past a matrix's edge words read as 0, which is no code at all.
+        legal.append(builder.select(builder.apply("ult", word, FIRST_TWO_KEPT), FIRST_TWO_KEPT, word))
+    if len(legal) == 1:
+        return legal[0]
+    shift = builder.mul(builder.apply("urem", builder.id_of("lane"), 2), 16)
+    upper_row, lower_row = (builder.apply("shr", word, shift) for word in legal)
+    return builder.apply("or", builder.apply("and", upper_row, 0xFFFF), builder.apply("shl", lower_row, 16))
+
+
 def expand_mma(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> Fragments:
     plan: MmaPlan = node.attrs["plan"]
-    result, buffers = plan.result, node.attrs["buffers"]
-    left, right = (_Operand(builder, plan, inputs[side], buffers[side], side == 0) for side in (0, 1))
+    result, buffers, in_flight = plan.result, node.attrs["buffers"], node.attrs.get("in_flight")
+    left, right, *sparse = (
+        _Operand(builder, plan, source, buffer, role)
+        for source, buffer, role in zip([*inputs[:2], *inputs[3:]], buffers, ("left", "right", "metadata"))
+    )
     chains: list[Value | None] = (
         list(inputs[2].vectors(builder, result)) if len(inputs) > 2 else [None] * len(result.fragments)
     )
 
-    if plan.atom.asynchronous:
-        ready = [] if buffers[0] else inputs[0].vectors(builder, plan.left)
-        starts = [] if node.attrs.get("in_flight") else [start for start in chains if start]
-        fenced = builder.node("mma_fence", [*ready, *starts], [value.type for value in (*ready, *starts)]).results
-        left.registers = Fragments.of(plan.left.dims, plan.left.fragments, fenced[: len(ready)])
-        chains = list(fenced[len(ready) :]) or chains
+    def fence(*groups: Sequence[Value]) -> list[list[Value]]:
+        values = [value for group in groups for value in group]
+        fenced = iter(builder.node("mma_fence", values, [value.type for value in values]).results)
+        return [[next(fenced) for _ in group] for group in groups]
 
-    for link in range(plan.left.extent(plan.depth) // plan.atom.k):
-        for number, fragment in enumerate(result.fragments):
-            (a, a_view), (b, b_view), before = left.part(fragment, link), right.part(fragment, link), chains[number]
+    def issue(links: Sequence[tuple[int, int]]) -> None:
+        metadata = [
+            _metadata_register(builder, *operand.part(result.fragments[number], link)[0])
+            for operand in sparse
+            for link, number in links
+        ]
+        if plan.atom.asynchronous:
+            ready = [] if buffers[0] else inputs[0].vectors(builder, plan.left)
+            distinct = list(dict.fromkeys(metadata))
+            ready, starts, fenced = fence(ready, [] if in_flight else [start for start in chains if start], distinct)
+            left.registers = Fragments.of(plan.left.dims, plan.left.fragments, ready)
+            chains[:] = starts or chains
+            metadata = [fenced[distinct.index(register)] for register in metadata]
+        for place, (link, number) in enumerate(links):
+            fragment, before = result.fragments[number], chains[number]
+            (a, a_view), (b, b_view) = left.part(fragment, link), right.part(fragment, link)
             views = {"views": (a_view, b_view)} if b_view else {}
             chains[number] = builder.node(
                 "mma",
-                [*a, *b, *([before] if before else [])],
+                [*a, *b, *metadata[place : place + 1], *([before] if before else [])],
                 [Vector(node.result.dtype, len(fragment))],
                 atom=plan.atom,
                 **views,
             ).result
-    if plan.atom.asynchronous:
-        builder.node("mma_commit")
+        if plan.atom.asynchronous:
+            builder.node("mma_commit")
+
+    depth = plan.left.extent(left.depth) // left.link_depth
+    links = [(link, number) for link in range(depth) for number in range(len(result.fragments))]
+    if sparse and in_flight:
+        # A running MMA still reads its metadata register, and ptxas lets the next step overwrite it. So a step is two
+        # groups, and each one's registers are filled while only the other runs.
+        first = min(len(result.fragments), len(links) // 2)
+        issue(links[:first])
+        builder.node("mma_wait", pending=1)
+        links = links[first:]
+    issue(links)
     return Fragments.of(result.dims, result.fragments, (end for end in chains if end))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .graph import Value
-from .types import DType, Type, bf16, f16, f32
+from .types import LARGEST_F8, DType, Type, bf16, f8e4m3, f16, f32
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "udiv": operator.floordiv, "urem": operator.mod,
@@ -30,6 +30,10 @@ def as_dtype(number: float, dtype: DType) -> float:
     if dtype.kind == "int":
         low = int(dtype.limits[0])
         return (int(number) - low) % (-2 * low) + low
+    if dtype == f8e4m3 and not math.isnan(number):
+        magnitude = min(abs(as_dtype(number, f32)), LARGEST_F8)
+        step = 2.0 ** max(math.frexp(magnitude)[1] - 4, -9)
+        return math.copysign(round(magnitude / step) * step, number)
     try:
         (single,) = struct.unpack("<f", struct.pack("<f", float(number)))
         if dtype == f16:

@@ -5,7 +5,7 @@ An entry reads `inputs; attributes: meaning`. A `?` marks an input that may be l
 
 from __future__ import annotations
 
-# Inputs and result have one type. Floats are f32: 16-bit floats are only moved, selected and cast.
+# Inputs and result have one type. Floats are f32: narrower floats are only moved, selected and cast.
 ARITHMETIC = {
     "add": "a, b: integers wrap",
     "sub": "a, b",
@@ -49,7 +49,8 @@ ELEMENTWISE = {
     "select": "condition, a, b",
     "cast": (
         "a: rounds to nearest even; to an integer it truncates, saturates and takes NaN to 0; between integers it"
-        " wraps; bools count as 0 and 1, and nothing is cast to bool. 16-bit floats go to and from f32 only"
+        " wraps; bools count as 0 and 1, and nothing is cast to bool. Narrow floats go to and from f32 only;"
+        " f8e4m3 saturates"
     ),
 }
 
@@ -97,7 +98,8 @@ _ON_TILES = {
     "floordiv": "a, b: Python's //; an integer divided by 0 gives 0",
     "mod": "a, b: Python's %; an integer modulo 0 gives 0",
     "reduce": "a, init?; kind, dim",
-    "mma": "a, b, accumulator?; dim",
+    "mma": "a, b, accumulator?; dim, tf32?",
+    "decompress": "values, metadata; dim: the 2:4 matrix that they stand for. Only an `mma` takes it, as its `a`",
 }
 
 TRACED = {
@@ -149,7 +151,7 @@ TILE = {
     "copy": "stage, *bases; access, buffer, layout: an asynchronous copy of one tile",
     "convert": "a: the same elements in the result's layout",
     "reduce": "a, init?; kind, dim: a result that still has the dim is partial, and keeps the digits in its layout",
-    "mma_chain": "a, b, accumulator?; plan, buffers: an operand with a buffer is given by its stage",
+    "mma_chain": "a, b, accumulator?, metadata?; plan, buffers: an operand with a buffer is given by its stage",
     "mma_start": "the same, and in_flight?: only `mma_wait` may take the result",
 }
 
@@ -169,7 +171,7 @@ FRAGMENT = {
     "store": "value, stage, *place; buffer, spots",
     "staged_write": "value, *place, *corner; access, buffer, spots, number: one wave's rows of one panel",
     "reduce": "*sources, init?; kind, sources, groups, lanes: one output fragment, from every fragment along the dim",
-    "mma": "a, b, accumulator?; atom, views: one link of a chain; an operand with a view is (stage, row)",
+    "mma": "a, b, metadata?, accumulator?; atom, views: one link of a chain; an operand with a view is (stage, row)",
     "mma_fence": "*registers: the same, ready for asynchronous MMAs",
     "mma_commit": ": closes a group of asynchronous MMAs",
     "print": "values, valid, *positions; dims",
@@ -189,5 +191,5 @@ PURE = {
 # These may be dropped when nothing takes their results.
 REMOVABLE = {
     *PURE, "read", "load", "load_shared", "reduce", "mma", "mma_chain", "shuffle", "uniform", "pin", "partial",
-    "share",
+    "share", "decompress",
 }  # fmt: skip

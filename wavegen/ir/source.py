@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from .divided import undivided
 from .graph import Graph
 from .types import DType
 
@@ -33,6 +34,10 @@ class Traced:
 
     def root(self, dim: str) -> str:
         return self.twins.get(dim, dim)
+
+    def leader(self, dim: str) -> str:
+        """The dim whose tile decides where this one's lies."""
+        return self.root(undivided(dim))
 
 
 @dataclass(frozen=True)

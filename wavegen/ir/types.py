@@ -28,6 +28,11 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it is a number that is computed with in 32 bits."""
+        return self.kind != "bool" and self.bytes < 4
+
+    @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value."""
         if self.kind == "int":
@@ -36,12 +41,15 @@ class DType:
 
 
 boolean = DType("bool", "bool", 1, "bool")
+i8 = DType("i8", "int", 1, "int8")
 i32 = DType("i32", "int", 4, "int32")
 i64 = DType("i64", "int", 8, "int64")
+f8e4m3 = DType("f8e4m3", "float", 1, "float8_e4m3fn")
 f16 = DType("f16", "float", 2, "float16")
 bf16 = DType("bf16", "float", 2, "bfloat16")
 f32 = DType("f32", "float", 4, "float32")
-DTYPES = {dtype.name: dtype for dtype in (boolean, i32, i64, f16, bf16, f32)}
+DTYPES = {dtype.name: dtype for dtype in (boolean, i8, i32, i64, f8e4m3, f16, bf16, f32)}
+LARGEST_F8 = 448.0  # it has no infinity, so casts saturate
 
 
 @dataclass(frozen=True)

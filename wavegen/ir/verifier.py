@@ -54,8 +54,8 @@ def _elementwise_fault(node: Node) -> str | None:
     expected = boolean if node.op in COMPARISONS else operands[0].dtype
     if len({value.dtype for value in operands}) > 1 or (node.op != "cast" and result.dtype != expected):
         return "its dtypes disagree"
-    if (node.op in ARITHMETIC or node.op in COMPARISONS) and operands[0].dtype.bytes == 2:
-        return "it computes in 16 bits"
+    if (node.op in ARITHMETIC or node.op in COMPARISONS) and operands[0].dtype.is_narrow:
+        return "it computes in fewer than 32 bits"
     for value in node.inputs:
         if not (result.tile.covers(value.tile) if isinstance(result.type, Tile) else value.length == result.length):
             return f"{value.type} does not fit {result.type}"

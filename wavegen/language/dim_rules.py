@@ -43,14 +43,14 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
             if traced.root(dim) not in sized:
                 raise Error(f"nothing gives {dim} a size: no wg.Memory or wg.Size parameter has it", node.location)
         for dim in held:
-            if traced.root(dim) in traced.loops and traced.root(dim) not in open_loops:
+            if traced.leader(dim) in traced.loops and traced.leader(dim) not in open_loops:
                 raise Error(
-                    f"a value with dim {dim} exists only within one step of @wg.iterate({traced.root(dim)}), and"
+                    f"a value with dim {dim} exists only within one step of @wg.iterate({traced.leader(dim)}), and"
                     f" cannot be carried by it; reduce along {dim}, or write the value, inside the loop",
                     node.location,
                 )
-        if node.op in ("reduce", "mma") and traced.twins.get(named[0]) in traced.grid:
-            raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {traced.root(named[0])}", node.location)
+        if node.op in ("reduce", "mma") and named[0] != (leader := traced.leader(named[0])) and leader in traced.grid:
+            raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {leader}", node.location)
         for inner in node.blocks:
             _check_scopes(traced, inner, sized, open_loops | set(named))
 
@@ -58,7 +58,7 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
 def _varying_along(traced: Traced, dim: str) -> set[Value]:
     def is_position(value: Value) -> bool:
         index = value.made_by("index")
-        return index is not None and traced.root(index.attrs["dim"]) == dim
+        return index is not None and traced.leader(index.attrs["dim"]) == dim
 
     return tainted(traced.graph.body, is_position)
 

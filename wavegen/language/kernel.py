@@ -74,9 +74,9 @@ class Kernel:
         chosen = _default_target(arguments.device) if target is None else find_target(target)
         return Compiled(self._specialised(arguments, constants, chosen))
 
-    def _unchecked(self, *tensors: torch.Tensor) -> Prepared:
+    def _unchecked(self, *tensors: torch.Tensor, **constants: Any) -> Prepared:
         """A bare launch, for a caller that passes only tensors of this geometry and alignment, and new outputs."""
-        plan, scalar_bits = self._check_and_plan(tensors, {})
+        plan, scalar_bits = self._check_and_plan(tensors, constants)
         return plan.unchecked(tensors, scalar_bits)
 
     def _with_schedule(self, schedule: Schedule) -> Kernel:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wavegen.ir import DType, Error, Graph, Location, Tile, boolean, i32
+from wavegen.ir.divided import undivided
 from wavegen.ir.rewrite import remove_dead_code
 from wavegen.ir.source import Parameter, Schedule, Traced
 from wavegen.ops.context import ACTIVE, Trace
@@ -38,14 +39,15 @@ def trace_kernel(
     graph = Graph(function.__name__, "traced", trace.builder.block)
     tensors = {each.name: each for each in parameters if each.kind == "memory" and each.dtype is not None}
     sized = {dim for each in parameters if each.kind == "size" or each.name in tensors for dim in each.dims}
-    for dim in (*grid, *loops):
+    for dim in (*grid, *loops, *map(undivided, sized)):
         if dim not in sized:
             raise Error(f"nothing gives {dim} a size; put it in a wg.Memory, or add a wg.Size[{dim}]", location)
     twins = find_twins(graph, sized, {*grid, *loops})
     held = {dim for node in graph.walk() for value in node.results for dim in value.dims}
+    whole = {name for dim in held if undivided(dim) not in (*grid, *loops) for name in (dim, undivided(dim))}
     traced = Traced(
         graph, tensors, frozenset(node.attrs["tensor"] for node in graph.walk() if node.op == "write"),
-        grid, loops, units, tuple(sorted(held & sized - {*grid, *loops})), twins, index_dtype,
+        grid, loops, units, tuple(sorted(whole & sized)), twins, index_dtype,
     )  # fmt: skip
     check_dims(traced, sized)
     remove_dead_code(graph.body)  # so that what nothing uses has no say in the tiles

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from wavegen.ir import DType, Tile
 
 SWIZZLE_PERIOD = 1024  # bytes after which every swizzle repeats
+_BOX_ALIGNMENT = 128  # bytes
+TALLEST_BOX = 256  # elements along each side of what TMA moves at once
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,20 @@ class Buffer:
 
     @property
     def alignment(self) -> int:
-        return 8 * self.swizzle or 128
+        return 8 * self.swizzle or _BOX_ALIGNMENT
+
+    def box_rows(self, shared_by: int = 1) -> int:
+        """The height of the boxes by which TMA moves a stage, for workgroups that take turns at them; 0 if it cannot.
+
+        Each box starts a new period of the swizzle.
+        """
+        panels = self.extents[-1] // self.panel
+        heights = (
+            rows for rows in range(1, TALLEST_BOX + 1)
+            if self.rows % rows == 0 and (count := panels * self.rows // rows) % shared_by == 0
+            if count == 1 or rows * self.row_bytes % self.alignment == 0
+        )  # fmt: skip
+        return max(heights, default=0) if self.row_bytes % 16 == 0 else 0
 
     @property
     def stage_bytes(self) -> int:

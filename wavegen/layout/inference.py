@@ -148,7 +148,7 @@ class _Placer(Walker[dict[Layout, Value]]):
         if node.op == "rename":
             return [layout.rename({new: old for old, new in node.attrs["names"]})]
         if node.op == "mma_chain":
-            return [node.attrs["plan"].left if node.inputs[0].dims else SCALAR, SCALAR, layout]
+            return [node.attrs["plan"].left if node.inputs[0].dims else SCALAR, SCALAR, layout, SCALAR]
         return [layout.restrict(value.dims) for value in node.inputs]
 
     def _collect_wishes(self, block: Block, results: Sequence[Value]) -> None:

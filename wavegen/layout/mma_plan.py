@@ -6,13 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from wavegen.ir import Node
+from wavegen.ir import DType, Node, f8e4m3, f16, f32
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided
 from wavegen.ir.source import TensorSignature, Traced
 from wavegen.targets import Atom, Target
 
 from .layout import Digit, Layout
 
-MMA_GRANULE = 16  # every atom takes tiles that are multiples of this
+MMA_GRANULE = 16  # every atom takes rows and columns that are multiples of this
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Orientation:
     rows: str
     columns: str
     depth: str
+    atoms: tuple[Atom, ...]  # to choose from
 
 
 @dataclass(frozen=True)
@@ -32,39 +34,53 @@ class MmaPlan:
     result: Layout  # a fragment of each of these is one instruction's
     left: Layout
     right: Layout | None
+    metadata: Layout | None
 
     def __str__(self) -> str:
         return f"{self.atom}.m{self.atom.m}n{self.width}k{self.atom.k}({self.rows},{self.columns},{self.depth})"
 
 
+def atoms_for(node: Node, target: Target) -> tuple[Atom, ...]:
+    """Those that can compute an MMA, the best first. f16 holds every f8e4m3, so its atoms stand in for missing ones."""
+    a = node.inputs[0]
+    if a.dtype == f32 and not node.attrs.get("tf32"):
+        return ()
+    dtypes: list[DType] = [a.dtype, f16] if a.dtype == f8e4m3 else [a.dtype]
+    return tuple(
+        atom for dtype in dtypes for atom in target.atoms
+        if dtype in atom.dtypes and bool(atom.metadata) == bool(a.made_by("decompress"))
+    )  # fmt: skip
+
+
 def is_matrix_product(node: Node, target: Target) -> bool:
     """Whether an MMA is one that the target has instructions for. The others become loops of FMAs."""
     a, b = node.inputs[:2]
-    has_atom = any(a.dtype in atom.dtypes for atom in target.atoms)
-    return has_atom and len(a.dims) == len(b.dims) == len(node.result.dims) == 2
+    return bool(atoms_for(node, target)) and len(a.dims) == len(b.dims) == len(node.result.dims) == 2
 
 
 def orient(
     node: Node, traced: Traced, tensors: Mapping[str, TensorSignature], extents: Mapping[str, int], target: Target
 ) -> Orientation:
     """Rows go along a grid dim if there is one. Nothing reduces along it, so one result can feed the next MMA."""
+    atoms = atoms_for(node, target)
     stored_along = {
         traced.tensors[name].dims[axis] for name in traced.written if (axis := tensors[name].unit_axis) is not None
     }
 
     def merit(dim: str) -> tuple[bool, ...]:
         operand = next(operand for operand in node.inputs[:2] if dim in operand.dims)
-        fits_best_atom = extents[dim] % target.atoms[0].m == 0
-        return dim in traced.grid, fits_best_atom, not operand.made_by("read"), dim not in stored_along
+        fits_best_atom = extents[dim] % atoms[0].m == 0
+        is_sparse = bool(operand.made_by("decompress"))
+        return is_sparse, dim in traced.grid, fits_best_atom, not operand.made_by("read"), dim not in stored_along
 
     rows = max(node.result.dims, key=merit)
-    return Orientation(rows, next(dim for dim in node.result.dims if dim != rows), node.attrs["dim"])
+    return Orientation(rows, next(dim for dim in node.result.dims if dim != rows), node.attrs["dim"], atoms)
 
 
-def choose_atom(orientation: Orientation, extents: Mapping[str, int], waves: int, target: Target) -> Atom:
+def choose_atom(orientation: Orientation, extents: Mapping[str, int], waves: int) -> Atom:
     rows, columns = extents[orientation.rows], extents[orientation.columns]
     return next(
-        atom for atom in target.atoms if rows % atom.m == 0 and columns % atom.n == 0 and waves % atom.waves == 0
+        atom for atom in orientation.atoms if rows % atom.m == 0 and columns % atom.n == 0 and waves % atom.waves == 0
     )
 
 
@@ -88,7 +104,7 @@ def _share(atom: Atom, rows: int, columns: int, teams: int, square: bool) -> tup
 def plan_mma(
     orientation: Orientation, extents: Mapping[str, int], waves: int, target: Target, grid: tuple[str, ...]
 ) -> MmaPlan:
-    atom = choose_atom(orientation, extents, waves, target)
+    atom = choose_atom(orientation, extents, waves)
     names = {"m": orientation.rows, "n": orientation.columns, "k": orientation.depth}
     m, n, k = (extents[names[axis]] for axis in "mnk")
     down, across = _share(atom, m, n, waves // atom.waves, orientation.columns in grid and not atom.asynchronous)
@@ -99,17 +115,21 @@ def plan_mma(
         width = max(
             width for width in range(MMA_GRANULE, max(widest, MMA_GRANULE) + 1, MMA_GRANULE) if n // across % width == 0
         )
+    assert k % atom.k == 0
     outer = {
         "m": [Digit(down, "wave", atom.waves), Digit(m // down // atom.m)],
         "n": [Digit(across, "wave", atom.waves * down), Digit(n // across // atom.n)],
         "k": [Digit(k // atom.k)],
     }
 
-    def tiled(layout: Layout, repeats: int = 1) -> Layout:
+    def tiled(layout: Layout, repeats: int = 1, divisor: int = 1) -> Layout:
         digits = {axis: [*outer[axis], *layout[axis]] for axis in layout.dims}
-        return Layout.of(digits, [("n", repeats), *layout.fragment]).rename(names)
+        depth = divided(names["k"], divisor) if divisor > 1 else names["k"]
+        return Layout.of(digits, [("n", repeats), *layout.fragment]).rename(names | {"k": depth})
 
     result = tiled(atom.result, width // atom.n)
     # Right operands are loaded 16 x 16 at a time.
     right = atom.right and tiled(atom.right, MMA_GRANULE // math.gcd(MMA_GRANULE, atom.n))
-    return MmaPlan(atom, names["m"], names["n"], names["k"], width, result, tiled(atom.left), right)
+    left = tiled(atom.left, divisor=COLUMNS_PER_VALUE if atom.metadata else 1)
+    metadata = atom.metadata and tiled(atom.metadata, divisor=COLUMNS_PER_WORD)
+    return MmaPlan(atom, names["m"], names["n"], names["k"], width, result, left, right, metadata)

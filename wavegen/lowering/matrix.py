@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from wavegen.expansion.mma import View
 from wavegen.ir import Node, Value, Vector, i32, i64
-from wavegen.targets.atoms import MFMA_16, MFMA_32, MMA_SYNC, WGMMA
 from wavegen.targets.instructions import Mfma, MmaSync, Wgmma
 
 from .machine import MachineBuilder
@@ -42,13 +41,15 @@ def _wgmma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list
     for view in node.attrs["views"]:
         operands.append(_descriptor(machine, view, rest.pop(0), rest.pop(0)) if view else rest.pop(0))
     left, right = node.attrs["views"]
-    record = Wgmma(2 * node.result.length, right.buffer.dtype, bool(left and left.transposed), right.transposed)
+    transposes, sparse = (bool(left and left.transposed), right.transposed), bool(node.attrs["atom"].metadata)
+    record = Wgmma(2 * node.result.length, right.buffer.dtype, *transposes, sparse)
     return machine.instruction(record, [*operands, *rest], [node.result.type])
 
 
 def _mma_sync(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    left, right, accumulator = (*inputs, machine.constant(0, node.result.type))[:3]
-    return machine.instruction(MmaSync(left.dtype), [left, right, accumulator], [node.result.type])
+    sparse = bool(node.attrs["atom"].metadata)
+    operands = (*inputs, machine.constant(0, node.result.type))[: 3 + sparse]
+    return machine.instruction(MmaSync(inputs[0].dtype, sparse), operands, [node.result.type])
 
 
 def _mfma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
@@ -56,8 +57,8 @@ def _mfma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[
     return machine.instruction(Mfma(node.attrs["atom"].m, left.dtype), [right, left, accumulator], [node.result.type])
 
 
-_RULES = {WGMMA.name: _wgmma, MMA_SYNC.name: _mma_sync, MFMA_16.name: _mfma, MFMA_32.name: _mfma}
+_RULES = {"wgmma": _wgmma, "mma.sync": _mma_sync, "mfma16": _mfma, "mfma32": _mfma}
 
 
 def lower_mma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    return _RULES[node.attrs["atom"].name](machine, node, inputs)
+    return _RULES[node.attrs["atom"].name.removesuffix(".sp")](machine, node, inputs)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from wavegen.expansion.memory import Spots
-from wavegen.ir import Node, Value, Vector
+from wavegen.ir import Node, Value, Vector, boolean
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Digit
 from wavegen.targets.instructions import CopyAsync, LoadFromCluster, LoadMatrix, StoreMatrix
@@ -75,31 +75,34 @@ def _runs(machine: MachineBuilder, buffer: Buffer, spots: Spots) -> Iterator[tup
 def _matrices(
     machine: MachineBuilder, buffer: Buffer, place: Sequence[Value], spots: Spots
 ) -> Iterator[tuple[int, int, bool, list[Value], Offsets]] | None:
-    """For elements that form 8x8 matrices, a pair in each lane: each group's start, count, transposition and row."""
-    layout, offsets = spots.layout, spots.offsets
+    """For matrices of 8 rows of 16 bytes, a word in each lane: each group's start, count, transposition and row."""
+    layout, offsets, packed = spots.layout, spots.offsets, 4 // buffer.dtype.bytes
     if (
-        buffer.dtype.bytes != 2
+        not packed
+        or buffer.dtype == boolean
         or len(buffer.dims) != 2
         or set(layout.dims) != set(buffer.dims)
-        or buffer.panel % 8
-        or len(offsets) % 2
+        or buffer.row_bytes % 16
+        or len(offsets) % packed
     ):
         return None
-    paired = int(offsets[0][0] == offsets[1][0])  # the axis of the buffer along which a lane holds neighbours
+    # The axis of the buffer along which a lane holds neighbours. Only 16-bit elements can be transposed.
+    paired = int(packed != 2 or offsets[0][0] == offsets[1][0])
     across, down = layout[buffer.dims[paired]], layout[buffer.dims[1 - paired]]
-    step = (1 - paired, paired)
-    if across[-2:] != (Digit(4, "lane", 1), Digit(2)) or down[-1:] != (Digit(8, "lane", 4),):
+    word = (Digit(4, "lane", 1), Digit(packed))[: min(packed, 2)]
+    if across[-len(word) :] != word or down[-1:] != (Digit(8, "lane", 4),):
         return None
     if any(
-        second != (first[0] + step[0], first[1] + step[1]) or first[paired] % 2
-        for first, second in zip(offsets[::2], offsets[1::2])
+        other != (first[0] + step * (1 - paired), first[1] + step * paired) or first[paired] % packed
+        for step in range(packed)
+        for first, other in zip(offsets[::packed], offsets[step::packed])
     ):
         return None
 
     def groups() -> Iterator[tuple[int, int, bool, list[Value], Offsets]]:
-        lane, corners = machine.lane, offsets[::2]
+        lane, corners = machine.lane, offsets[::packed]
         lane_parts = {
-            paired: machine.mul(machine.apply("urem", lane, 4), 2),
+            paired: machine.mul(machine.apply("urem", lane, 4), packed),
             1 - paired: machine.apply("udiv", lane, 4),
         }
         count = math.gcd(len(corners), 4)
@@ -114,7 +117,7 @@ def _matrices(
                     position = machine.select(machine.apply("eq", matrix, number), distance, position)
                 row.append(machine.add(machine.sub(place[axis], lane_parts[axis]), position))
             row[0] = machine.add(row[0], machine.apply("urem", lane, 8))
-            yield 2 * start, count, paired == 0, row, corners[start]
+            yield packed * start, count, paired == 0, row, corners[start]
 
     return groups()
 
@@ -126,10 +129,12 @@ def _alignment(machine: MachineBuilder, buffer: Buffer, length: int) -> int:
 def lower_load(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> Value:
     (stage, *place), buffer, spots = inputs, node.attrs["buffer"], node.attrs["spots"]
     parts = []
-    if machine.job.target.load_matrix and (groups := _matrices(machine, buffer, place, spots)):
+    is_local = "rank" not in node.attrs
+    if machine.job.target.load_matrix and is_local and (groups := _matrices(machine, buffer, place, spots)):
         for _, count, transpose, row, corner in groups:
             offset = machine.add(*address(machine, buffer, stage, row, corner))
-            parts += machine.instruction(LoadMatrix(count, transpose), [offset], [Vector(buffer.dtype, 2 * count)])
+            type = Vector(buffer.dtype, 4 * count // buffer.dtype.bytes)
+            parts += machine.instruction(LoadMatrix(count, transpose), [offset], [type])
     else:
         for start, length in _runs(machine, buffer, spots):
             (offset, shift), type = (
@@ -151,7 +156,7 @@ def store(
     machine: MachineBuilder, buffer: Buffer, value: Value, stage: Value, place: Sequence[Value], spots: Spots
 ) -> None:
     elements = machine.elements(value)
-    if machine.job.target.tma and (groups := _matrices(machine, buffer, place, spots)):
+    if machine.job.target.tma and buffer.dtype.bytes == 2 and (groups := _matrices(machine, buffer, place, spots)):
         for start, count, transpose, row, corner in groups:
             offset = machine.add(*address(machine, buffer, stage, row, corner))
             machine.instruction(

@@ -6,27 +6,13 @@ from collections.abc import Sequence
 
 from wavegen.ir import Node, TensorMap, Value, i32
 from wavegen.layout.buffer import Buffer
-from wavegen.schedule.tma import TALLEST_BOX, mapped_axes
+from wavegen.schedule.tma import mapped_axes
 from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
 
 from .machine import MachineBuilder
 from .shared import store
 
 _FAR = 1 << 30  # outside every tensor that has a map
-
-
-def _box_rows(buffer: Buffer, shared_by: int) -> int:
-    """Each box starts a new period of the swizzle. Workgroups that share a load take turns at the boxes."""
-    if buffer.rows == 1:
-        return 1
-    tallest = min(
-        TALLEST_BOX, buffer.rows // shared_by if buffer.extents[-1] // buffer.panel % shared_by else buffer.rows
-    )
-    return max(
-        rows
-        for rows in range(8, tallest + 1, 8)
-        if buffer.rows % rows == 0 and _box_count(buffer, rows) % shared_by == 0
-    )
 
 
 def _box_count(buffer: Buffer, rows: int) -> int:
@@ -37,7 +23,7 @@ def tensor_map(machine: MachineBuilder, node: Node) -> tuple[int, TensorMap]:
     access, buffer = node.attrs["access"], node.attrs["buffer"]
     axes = mapped_axes(access, machine.job)
     assert axes is not None
-    sides = {buffer.dims[0]: _box_rows(buffer, node.attrs.get("shared_by", 1)), buffer.inner: buffer.panel}
+    sides = {buffer.dims[0]: buffer.box_rows(node.attrs.get("shared_by", 1)), buffer.inner: buffer.panel}
     box = tuple(sides.get(access.axes[axis].walk, 1) for axis in axes)
     description = TensorMap(machine.tensor(access.tensor), axes, box, buffer.swizzle)
     return machine.tensor_map(description), description
@@ -57,7 +43,7 @@ def _coordinates(
 def lower_fill(machine: MachineBuilder, node: Node, inputs: Sequence[Value], barrier: Value) -> None:
     (stage, *bases), buffer, shared_by = inputs, node.attrs["buffer"], node.attrs["shared_by"]
     number, description = tensor_map(machine, node)
-    rows = _box_rows(buffer, shared_by)
+    rows = buffer.box_rows(shared_by)
     rank = machine.apply("urem", machine.emit("workgroup_id", [], stage.type), shared_by)
     for first in range(0, _box_count(buffer, rows), shared_by):
         box, stack = machine.add(rank, first), buffer.rows // rows

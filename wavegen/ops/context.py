@@ -15,6 +15,7 @@ import sympy
 from wavegen.ir import DTYPES, Block, DType, Error, Location, Tile, Type, Value
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.builder import TileBuilder
+from wavegen.ir.divided import divided
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = tuple(
@@ -39,6 +40,16 @@ def dim_name(dim: object) -> str:
     if not isinstance(dim, sympy.Symbol):
         raise refuse(f"expected a dim from wg.dims, not {dim!r}")
     return dim.name
+
+
+def axis_name(axis: object) -> str:
+    """A dim, or a dim divided by a power of two."""
+    if not isinstance(axis, sympy.Mul):
+        return dim_name(axis)
+    share, dim = axis.as_coeff_Mul()
+    if not (share.is_Rational and share.p == 1 and share.q.bit_count() == 1):
+        raise refuse(f"an axis is a dim, or a dim divided by a power of two as in K / 2, not {axis}")
+    return divided(dim_name(dim), share.q)
 
 
 def as_wavegen_dtype(dtype: object) -> DType:

@@ -11,9 +11,9 @@ import sympy
 from wavegen.ir import DType, Value, boolean
 from wavegen.ir.source import Parameter
 
-from .context import as_wavegen_dtype, current, dim_name, listed, refuse
+from .context import as_wavegen_dtype, axis_name, current, dim_name, listed, refuse
 from .expression import Expression, ValueLike, operand
-from .promotion import convert
+from .promotion import convert, working_dtype
 from .shape import position
 
 At = Mapping[sympy.Symbol, ValueLike] | None
@@ -45,7 +45,7 @@ class Memory:
         items = list(items) if isinstance(items, tuple) else [items]
         has_dtype = bool(items) and not isinstance(items[-1], sympy.Basic | int | str)
         dtype = as_wavegen_dtype(items.pop()) if has_dtype else None
-        dims = tuple(map(dim_name, items))
+        dims = tuple(map(axis_name, items))
         if len(set(dims)) < len(dims):
             raise refuse(f"wg.Memory{listed(dims)} names a dim twice; give each axis a dim of its own")
         return MemoryType(dims, dtype)
@@ -80,6 +80,7 @@ def coordinates_of(memory: object, at: At) -> list[Value]:
             raise refuse(f"`at` names {dim}, but {name} has dims {listed(dims)}")
         if value.dtype.kind != "int":
             raise refuse(f"the position along {dim} must be an integer, not {value.dtype}; use // or .to(wg.i32)")
+        given[dim] = convert(current().builder, value, working_dtype(value.dtype))
     return [given[dim] if dim in given else position(dim) for dim in dims]
 
 

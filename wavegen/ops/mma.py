@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import sympy
 
-from wavegen.ir import DType, Value, boolean, f32
+from wavegen.ir import DType, Value, bf16, boolean, f8e4m3, f16, f32, i8, i32
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided
 
 from . import arithmetic
 from .context import current, dim_name, listed, refuse
 from .expression import Expression, ValueLike, operand
 from .promotion import Operand, convert, promote, working_dtype
 from .reduce import check_reducible, marked_if_partial, reduce_value
+
+_SPARSE_DTYPES = (f16, bf16, i8, f8e4m3)
 
 
 def _contracted_dim(a: Value, b: Value) -> str:
@@ -33,28 +38,67 @@ def _operand_dtype(a: DType, b: DType) -> DType:
     return promote(a, b)
 
 
-def mma(a: ValueLike, b: ValueLike, acc: ValueLike | None = None, dim: sympy.Symbol | None = None) -> Expression:
-    """`acc` plus the sum along `dim` of `a * b`, in f32 for floats. `dim` is by default the one shared dim."""
+def mma(
+    a: ValueLike, b: ValueLike, acc: ValueLike | None = None, dim: sympy.Symbol | None = None, *,
+    precision: Literal["tf32"] | None = None,
+) -> Expression:  # fmt: skip
+    """`acc` plus the sum along `dim` of `a * b`, in f32 for floats. `dim` is by default the one shared dim.
+
+    With `precision="tf32"`, a target may ignore the last 13 bits of f32 operands.
+    """
     trace = current()
     builder, factors = trace.builder, [operand(a).value, operand(b).value]
     along = _contracted_dim(*factors) if dim is None else dim_name(dim)
     check_reducible(along, "wg.mma with `acc`", may_be_partial=acc is None)
     dtype = _operand_dtype(factors[0].dtype, factors[1].dtype)
     left, right = (convert(builder, factor, dtype) for factor in factors)
-    addend = None if acc is None else operand(acc).value
+    if precision not in (None, "tf32") or (precision and dtype != f32):
+        raise refuse(f'precision is None, or "tf32" for f32 operands; here it is {precision!r} for {dtype}')
+    return _product(left, right, acc, along, **({"tf32": True} if precision else {}))
+
+
+def sparse_mma(values: ValueLike, metadata: ValueLike, b: ValueLike, acc: ValueLike | None = None) -> Expression:
+    """`wg.mma(a, b, acc)` for a 2:4 matrix `a[M, K]`, given as `values[M, K / 2]` and `metadata[M, K / 32]`."""
+    trace = current()
+    kept, words, right = (operand(x).value for x in (values, metadata, b))
+    along = next((dim for dim in right.dims if divided(dim, COLUMNS_PER_VALUE) in kept.dims), "")
+    rows = set(kept.dims) - {divided(along, COLUMNS_PER_VALUE)}
+    if not along or len(rows) != 1 or len(right.dims) != 2 or not rows.isdisjoint(right.dims):
+        raise refuse(
+            f"wg.sparse_mma takes values with dims like [M, K/2] and b with dims like [N, K], not {listed(kept.dims)}"
+            f" and {listed(right.dims)}; give batch dims a tile of 1"
+        )
+    if words.type != (expected := trace.tile(i32, {*rows, divided(along, COLUMNS_PER_WORD)})):
+        raise refuse(f"the metadata of wg.sparse_mma must be {expected}, not {words.type}")
+    if kept.dtype != right.dtype or kept.dtype not in _SPARSE_DTYPES:
+        raise refuse(
+            f"wg.sparse_mma cannot multiply {kept.dtype} by {right.dtype}; cast both to one of"
+            f" {', '.join(map(str, _SPARSE_DTYPES))}"
+        )
+    check_reducible(along, "wg.sparse_mma with `acc`", may_be_partial=acc is None)
+    for term in trace.terms_along(along):
+        if not set(term.dims) <= set(right.dims):
+            raise refuse(f"an enclosing condition varies along {listed(term.dims)}, but only b can be zeroed by one")
+    left = trace.builder.emit("decompress", [kept, words], trace.tile(kept.dtype, {*rows, along}), dim=along)
+    return _product(left, right, acc, along)
+
+
+def _product(left: Value, right: Value, acc: ValueLike | None, along: str, **attrs: bool) -> Expression:
+    trace, dtype = current(), left.dtype
+    builder, addend = trace.builder, None if acc is None else operand(acc).value
     if addend is not None and along in addend.dims:
         raise refuse(f"`acc` counts once, so it cannot have the contracted dim {along}")
 
-    result_dtype = f32 if dtype.is_float else dtype
+    result_dtype = working_dtype(dtype)
     if along in trace.units:
-        product = builder.mul(*(builder.cast(factor, working_dtype(dtype)) for factor in (left, right)))
+        product = builder.mul(*(builder.cast(factor, result_dtype) for factor in (left, right)))
         result = reduce_value("add", product, None, along)
     else:
         _check_operands(left, right, along)
         tile, inside = trace.tile(result_dtype, {*left.dims, *right.dims} - {along}), []
         if addend and set(addend.dims) <= set(tile.dims) and promote(addend.dtype, result_dtype) == result_dtype:
             inside, addend = [convert(builder, addend, tile.dtype)], None
-        result = builder.emit("mma", [left, right, *inside], tile, dim=along)
+        result = builder.emit("mma", [left, right, *inside], tile, dim=along, **attrs)
         trace.masked_reductions[result] = trace.terms_along(along)
     result = marked_if_partial(result, along, "wg.mma")
     return Expression(result if addend is None else arithmetic.binary("add", Operand(addend), Operand(result)))

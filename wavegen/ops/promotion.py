@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wavegen.ir import DType, Value, boolean, f32
+from wavegen.ir import DType, Value, boolean, f32, i32
 from wavegen.ir.builder import Builder
 
 _RANK = {"bool": 0, "int": 1, "float": 2}
@@ -37,8 +37,8 @@ def common_dtype(operands: Sequence[Operand]) -> DType:
 
 
 def working_dtype(dtype: DType) -> DType:
-    """16-bit floats are computed with as f32, and rounded after each op."""
-    return f32 if dtype.is_float else dtype
+    """Narrow numbers are computed with in 32 bits, and rounded or wrapped after each op."""
+    return f32 if dtype.is_float else i32 if dtype.is_narrow else dtype
 
 
 def convert(builder: Builder, value: Value, dtype: DType) -> Value:

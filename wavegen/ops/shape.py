@@ -6,17 +6,22 @@ from collections.abc import Mapping, Sequence
 
 import sympy
 
-from wavegen.ir import Tile, Value
+from wavegen.ir import ScheduleError, Tile, Value
+from wavegen.ir.divided import undivided
 
-from .context import as_wavegen_dtype, current, dim_name, listed, refuse
+from .context import as_wavegen_dtype, current, dim_name, listed, refuse, user_location
 from .expression import Expression, ValueLike, operand
 from .promotion import Operand, convert
 
 
 def position(dim: str) -> Value:
-    trace = current()
-    if dim in trace.loops and dim not in trace.open_loops:
-        raise refuse(f"{dim} is a loop dim, so it has positions only inside @wg.iterate({dim}) and its `where` lambda")
+    trace, full = current(), undivided(dim)
+    if full in trace.loops and full not in trace.open_loops:
+        raise refuse(
+            f"{full} is a loop dim, so it has positions only inside @wg.iterate({full}) and its `where` lambda"
+        )
+    if full != dim and full in trace.units:
+        raise ScheduleError(f"{full} tile size 1 cannot be divided into tiles of {dim}", user_location())
     return trace.builder.emit("index", [], trace.tile(trace.index_dtype, [dim]), dim=dim)
 
 

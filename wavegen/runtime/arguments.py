@@ -12,6 +12,7 @@ import numpy
 import torch
 
 from wavegen.ir import DTYPES, DType, boolean, f32, i32, i64
+from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
@@ -57,7 +58,15 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
                 )
         typed.append(Parameter(name, parameter.kind, parameter.dims, dtype))
     known_sizes = {dim: size for dim, (size, _) in sources.items()}
+    _check_divided_dims(sources)
     return Arguments(tuple(typed), tensors, known_sizes, _device(tensors), frozenset(block_masks))
+
+
+def _check_divided_dims(sources: dict[str, tuple[int, str]]) -> None:
+    for dim, (size, name) in sources.items():
+        full, source = sources.get(undivided(dim), (size * divisor_of(dim), name))
+        if size != (expected := -(-full // divisor_of(dim))):
+            raise refuse(f"{undivided(dim)} is {full} in {source}, so {dim} must be {expected} in {name}, not {size}")
 
 
 def check_runnable(arguments: Arguments) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from wavegen.ir import Graph, ScheduleError
+from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
-from wavegen.layout.mma_plan import MMA_GRANULE
 from wavegen.targets import Target
 
 from .pressure import register_budget, register_pressure
-from .tiles import choose_waves, first_extents, largest_tile, matrix_dims, matrix_products, whole_sizes
+from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, matrix_products, whole_sizes
 
 _LARGEST_TILE = 1 << 17  # elements
 _REGISTERS_FOR_SCALARS = 16
@@ -40,6 +40,7 @@ def fit(
         )
     if schedule.waves and schedule.waves > target.max_waves:
         raise ScheduleError(f"waves={schedule.waves}, but a workgroup of {target.name} has at most {target.max_waves}")
+    check_sparse_tiles(traced, schedule, target)
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
     while True:
@@ -81,6 +82,8 @@ def _first_job(
 ) -> Job:
     tensors = dict(signature.tensors)
     extents = roots | {twin: roots[root] for twin, root in traced.twins.items() if root in roots}
+    for dim in (dim for tensor in traced.tensors.values() for dim in tensor.dims if undivided(dim) in extents):
+        extents[dim] = max(extents[undivided(dim)] // divisor_of(dim), 1)
     waves = schedule.waves or choose_waves(traced, tensors, extents, target)
     # Where several workgroups share a multiprocessor, they hide each other's loads, and memory is better spent on that.
     stages = 4 if target.tma else 3 if len(matrix_products(traced, target)) == 1 else 2
@@ -123,7 +126,7 @@ def _dims_in_registers(job: Job) -> tuple[str, ...]:
         {
             dim: None
             for node in nodes
-            if node.op not in ("read", "index")
+            if node.op not in ("read", "index", "decompress")
             for value in node.results
             for dim in value.dims
         }
@@ -133,8 +136,8 @@ def _dims_in_registers(job: Job) -> tuple[str, ...]:
 
 def _shrunk(job: Job, dims: tuple[str, ...]) -> dict[str, int] | None:
     """The extents with the largest free tile among these dims halved. A shorter step costs less than a smaller tile."""
-    traced, matrix = job.traced, matrix_dims(job.traced, job.target)
-    floors = {dim: MMA_GRANULE if dim in matrix else 1 for dim in map(traced.root, dims)}
+    traced, least = job.traced, granules(job.traced, job.target)
+    floors = {dim: least.get(dim, 1) for dim in map(traced.leader, dims)}
     free = [
         dim for dim in (*traced.loops, *traced.grid)
         if dim in floors and dim not in job.schedule.bound and job.extents[dim] > floors[dim]
@@ -151,7 +154,7 @@ def _tiles(job: Job) -> str:
 
 
 def _advice(job: Job, dims: tuple[str, ...]) -> str:
-    dim = job.traced.root(max(dims, key=job.extents.__getitem__))
+    dim = job.traced.leader(max(dims, key=job.extents.__getitem__))
     if dim in job.sizes:
         return f"{dim} is held whole, with {job.sizes[dim]} elements: loop over it, with @wg.iterate({dim})"
     return f"configure a smaller tile for {dim}"

@@ -5,24 +5,36 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import DType, Graph, Node, Value, f16
 from wavegen.ir.builder import TileBuilder
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
-from wavegen.layout.mma_plan import is_matrix_product
+from wavegen.layout.mma_plan import choose_atom, is_matrix_product, orient
+from wavegen.ops.promotion import convert
 
 _UNROLL = 4
 
 
 def widen_fma_operands(graph: Graph, job: Job) -> Graph:
-    """Cast such an MMA's operands to the dtype of its result, once for each element."""
+    """Cast such an MMA's operands to the dtype of its result, once for each element; or to that of a wider atom."""
+
+    def dtype_for(node: Node) -> DType:
+        if not is_matrix_product(node, job.target):
+            return node.result.dtype
+        atom = choose_atom(orient(node, job.traced, job.tensors, job.extents, job.target), job.extents, job.waves)
+        return node.inputs[0].dtype if node.inputs[0].dtype in atom.dtypes else f16
 
     class Widener(Rewriter):
-        def on_mma(self, node: Node) -> Value | list[Value]:
-            if is_matrix_product(node, job.target):
-                return self.default(node)
-            factors = [self.builder.cast(self[factor], node.result.dtype) for factor in node.inputs[:2]]
+        def widened(self, factor: Value, dtype: DType) -> Value:
+            if source := factor.made_by("decompress"):
+                values, metadata = self.all(source.inputs)
+                inputs = [convert(self.builder, values, dtype), metadata]
+                return self.builder.emit("decompress", inputs, factor.type.of(dtype), **source.attrs)
+            return convert(self.builder, self[factor], dtype)
+
+        def on_mma(self, node: Node) -> Value:
+            factors = [self.widened(factor, dtype_for(node)) for factor in node.inputs[:2]]
             return self.builder.emit("mma", [*factors, *self.all(node.inputs[2:])], node.result.type, **node.attrs)
 
     return Widener().run(graph)

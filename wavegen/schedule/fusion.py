@@ -41,7 +41,8 @@ class Fusion:
         value, users = node.result, self.users[node.result]
         # An MMA's factors and a block's results are always in a buffer.
         if any(
-            (user.op == "mma" and value in user.inputs[:2]) or any(value in block.results for block in user.blocks)
+            (user.op in ("mma", "decompress") and value in user.inputs[:2])
+            or any(value in block.results for block in user.blocks)
             for user in users
         ):
             return

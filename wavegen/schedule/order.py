@@ -156,7 +156,7 @@ class _Orderer(Rewriter):
 
 
 def _is_matrix_fill(node: Node) -> bool:
-    return node.op == "fill" and node.attrs["buffer"].rows > 1
+    return node.op == "fill" and node.attrs["buffer"].rows > 1 and node.attrs["buffer"].box_rows(shared_by=2) > 0
 
 
 def _is_tile_of(dim: str) -> Callable[[Value], bool]:

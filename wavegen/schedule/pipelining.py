@@ -121,7 +121,7 @@ class _Pipeliner(Rewriter):
             and not step.heads
             and not step.late
             and all(
-                node.inputs[2:] == [carried[node.result]]
+                node.inputs[2:3] == [carried[node.result]]
                 and len(self.users[node.inputs[2]]) == 1
                 and node.attrs["buffers"][0]
                 for node in step.tails

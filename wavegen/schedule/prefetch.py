@@ -28,6 +28,15 @@ def _is_asynchronous(read: Node, job: Job) -> bool:
     return job.target.copy_async and read.attrs["access"].whole_vectors
 
 
+def _takes_copies(buffer: Buffer, read: Node, job: Job) -> bool:
+    """Copies do not transpose, and all lanes of a wave make one."""
+    access = read.attrs["access"]
+    if not _is_asynchronous(read, job) or buffer.inner != access.along or buffer.panel % access.width:
+        return False
+    layout = coalesced_layout(read.result.tile.shape, access.along, access.width, job.target.lanes, job.waves)
+    return layout.owners("lane") == job.target.lanes
+
+
 def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
     def is_known_early(node: Node) -> bool:
         return node.op in PURE or (node.op == "read" and node.attrs["access"].tensor not in job.written)
@@ -43,7 +52,7 @@ def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
 class Prefetcher:
     def __init__(self, rewriter: Rewriter, loop: Node, buffers: dict[Node, Buffer], job: Job) -> None:
         self.rewriter, self.builder, self.loop, self.buffers, self.job = rewriter, rewriter.builder, loop, buffers, job
-        self.asynchronous = [read for read in buffers if _is_asynchronous(read, job)]
+        self.asynchronous = [read for read, buffer in buffers.items() if _takes_copies(buffer, read, job)]
         self.first, self.stop = rewriter.all(loop.inputs[:2])
 
     def start(self) -> None:

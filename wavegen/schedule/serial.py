@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from wavegen.ir import Block, DType, Error, Graph, Node, Tile, Value
 from wavegen.ir.analysis import carried_values, initial_values
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -215,6 +216,34 @@ class _Serialiser(Rewriter):
             )
 
         return self._produce(result, shape, window, compute)
+
+    def on_decompress(self, node: Node) -> None:
+        """A vector of rows at a time, for each group of four columns."""
+        builder, (values, metadata), dim = self.builder, node.inputs, node.attrs["dim"]
+        (rows,) = set(node.result.dims) - {dim}
+        self.stored[node.result] = buffer = Buffer.holding(f"scratch{next(self.numbers)}", node.result.tile, rows)
+        length = math.gcd(node.result.tile.shape[rows], self.width)
+
+        def expand_group(window: _Window) -> None:
+            first = window.offsets[dim]
+
+            def column(name: str, position: Value) -> _Window:
+                return replace(window, offsets=window.offsets | {name: position})
+
+            def fetch(source: Value, divisor: int, shift: int = 0) -> Value:
+                here = column(divided(dim, divisor), builder.add(builder.apply("udiv", first, divisor), shift))
+                return self._load(self.stored[source], [rows], here)
+
+            code = builder.apply("shr", fetch(metadata, COLUMNS_PER_WORD), builder.apply("urem", first, 32))
+            places = [builder.apply("and", builder.apply("shr", code, 2 * number), 3) for number in range(2)]
+            kept = [fetch(values, COLUMNS_PER_VALUE, number) for number in range(2)]
+            for step in range(4):
+                second = builder.select(builder.apply("eq", places[1], step), kept[1], 0)
+                element = builder.select(builder.apply("eq", places[0], step), kept[0], second)
+                self._put(element, buffer, column(dim, builder.add(first, step)))
+
+        shape = {name: node.result.tile.shape[name] for name in (rows, dim)}
+        self._nest(shape, _Window({rows: length, dim: 4}, {}, (rows, length)), expand_group)
 
     # Control.
 

@@ -7,28 +7,42 @@ Reads that meet an MMA's result in its loop, such as a bias or a mask, ride alon
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-from wavegen.layout.buffer import Buffer, Ring
+from wavegen.layout.buffer import TALLEST_BOX, Buffer, Ring
 from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
 
 from .fma import contract
 from .prefetch import Prefetcher, can_prefetch
-from .tma import TALLEST_BOX, find_tma_reads
+from .tma import find_tma_reads
 
 
 def stage_operands(graph: Graph, job: Job) -> Graph:
     return _Stager(graph, job).run(graph)
 
 
-def _operands(node: Node, plan: MmaPlan) -> tuple[Value, Value]:
+def _operands(node: Node, plan: MmaPlan) -> list[Value]:
+    """The left one, the right one, and the metadata if there is any."""
     a, b = node.inputs[:2]
-    return (a, b) if plan.rows in a.dims else (b, a)
+    if sparse := a.made_by("decompress"):
+        return [sparse.inputs[0], b, sparse.inputs[1]]
+    return [a, b] if plan.rows in a.dims else [b, a]
+
+
+def _depth(value: Value, plan: MmaPlan) -> str:
+    return next(dim for dim in value.dims if dim not in (plan.rows, plan.columns))
+
+
+def _must_lie_along_depth(value: Value) -> bool:
+    """Matrix instructions and their loads transpose only 16-bit operands."""
+    return value.dtype.bytes != 2
 
 
 def _own_nodes(block: Block) -> Iterator[Node]:
@@ -49,11 +63,12 @@ class _Stager(Rewriter):
             if node.op == "mma":
                 self._plan(node)
         self.riders = set(self._find_riders(graph))
-        operands = [value for value in self.readers if self._feeds_atoms(value)]
+        operands = [value for value in self.readers if self._fits_boxes(value)]
         self.by_tma = find_tma_reads(graph, [*operands, *self.riders], job)
         if self.by_tma <= self.riders:  # they are not worth a producer by themselves
             self.by_tma = set()
         self.buffers: dict[Value, Buffer] = {}
+        self.numbers = itertools.count()
         self.stages: dict[Value, Value] = {}
         self.prefetched: set[Value] = set()
         self.loop_depth = 0
@@ -64,8 +79,8 @@ class _Stager(Rewriter):
         if is_matrix_product(node, job.target):
             orientation = orient(node, job.traced, job.tensors, job.extents, job.target)
             self.plans[node] = plan = plan_mma(orientation, job.extents, job.waves, job.target, job.traced.grid)
-            left, right = _operands(node, plan)
-            staged = [left, right] if left.made_by("read") else [right]
+            left, *others = _operands(node, plan)
+            staged = [left, *others] if left.made_by("read") else others
         for value in staged:
             self.readers[value].append(node)
 
@@ -83,20 +98,48 @@ class _Stager(Rewriter):
     def _feeds_atoms(self, value: Value) -> bool:
         return value.made_by("read") is not None and all(node in self.plans for node in self.readers[value])
 
+    def _fits_boxes(self, value: Value) -> bool:
+        if not (self._feeds_atoms(value) and value.node):
+            return False
+        buffer = self._arrangement(value, self.readers[value])
+        return buffer.inner == value.node.attrs["access"].along and buffer.box_rows() > 0
+
+    def _arrangement(self, value: Value, readers: list[Node]) -> Buffer:
+        read, plans = value.made_by("read"), [self.plans[node] for node in readers if node in self.plans]
+        name, along = (read.attrs["access"].tensor, read.attrs["access"].along) if read else ("operand", None)
+        if along and value in self.riders:
+            return Buffer.swizzled(name, value.tile, along)
+        if not plans:
+            depth = readers[0].attrs["dim"]
+            return Buffer.holding(name, value.tile, next((dim for dim in value.dims if dim != depth), depth))
+        if value.dtype == i32:  # metadata, which has too few rows for a swizzle
+            inner = along or plans[0].rows
+            extent = value.tile.shape[inner]
+            panel = extent if extent <= TALLEST_BOX else math.gcd(extent, TALLEST_BOX)
+            return Buffer.holding(name, value.tile, inner, panel)
+        inner = _depth(value, plans[0]) if _must_lie_along_depth(value) or not along else along
+        # An instruction that reads a transposed operand must start at the edge of a panel.
+        granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.asynchronous))
+        return Buffer.swizzled(name, value.tile, inner, granule)
+
+    def _numbered(self, buffer: Buffer, stages: int = 1) -> Buffer:
+        return replace(buffer, name=f"{buffer.name}{next(self.numbers)}", stages=stages)
+
     def _buffer(self, value: Value, stages: int = 1) -> Buffer:
-        read, readers = value.made_by("read"), self.readers.get(value, [])
-        plans = [self.plans[node] for node in readers if node in self.plans]
-        depth = readers[0].attrs["dim"] if readers else ""
-        inner = (read and read.attrs["access"].along) or depth
-        name = f"{read.attrs['access'].tensor if read else 'operand'}{len(self.buffers)}"
-        if plans or value in self.riders:
-            # An instruction that reads a transposed operand must start at the edge of a panel.
-            granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.asynchronous))
-            self.buffers[value] = Buffer.swizzled(name, value.tile, inner, granule, stages)
-        else:
-            inner = next((dim for dim in value.dims if dim != depth), depth)
-            self.buffers[value] = Buffer.holding(name, value.tile, inner)
+        self.buffers[value] = self._numbered(self._arrangement(value, self.readers.get(value, [])), stages)
         return self.buffers[value]
+
+    def _staged_for(self, value: Value, node: Node) -> tuple[Value, Buffer]:
+        """An MMA's operand as a stage of a buffer: of its own, if an earlier MMA needs the operand the other way."""
+        buffer = self._arrangement(value, [node])
+        if buffer.inner == self.buffers[value].inner or not (
+            _must_lie_along_depth(value) and self.plans[node].atom.asynchronous and buffer.swizzle
+        ):
+            return self.stages[value], self.buffers[value]
+        stage, buffer = self.builder.constant(0), self._numbered(buffer)
+        self.builder.node("store", [self[value], stage], buffer=buffer)
+        self.builder.node("proxy_fence")
+        return stage, buffer
 
     def _store(self, values: Sequence[Value]) -> None:
         for value in values:
@@ -201,10 +244,12 @@ class _Stager(Rewriter):
     def on_mma(self, node: Node) -> Value:
         builder, accumulator = self.builder, self.all(node.inputs[2:])
         if plan := self.plans.get(node):
-            left, right = _operands(node, plan)
-            in_registers = not left.made_by("read")
-            inputs = [self[left] if in_registers else self.stages[left], self.stages[right], *accumulator]
-            buffers = (None if in_registers else self.buffers[left], self.buffers[right])
+            left, *others = _operands(node, plan)
+            first = self._staged_for(left, node) if left.made_by("read") else (self[left], None)
+            stages, buffers = zip(first, *(self._staged_for(value, node) for value in others))
+            if plan.metadata and not accumulator:
+                accumulator = [builder.constant(0, node.result.type)]
+            inputs = [*stages[:2], *accumulator, *stages[2:]]
             return builder.emit("mma_chain", inputs, node.result.type, plan=plan, buffers=buffers)
 
         dim, zero = node.attrs["dim"], builder.constant(0)

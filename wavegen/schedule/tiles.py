@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 
 from wavegen.ir import Error, Node, ScheduleError
+from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Schedule, TensorSignature, Traced
-from wavegen.layout.mma_plan import MMA_GRANULE, is_matrix_product, orient
+from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for, is_matrix_product, orient
 from wavegen.targets import Target
 
 from .pressure import WARPGROUP
@@ -23,6 +24,32 @@ def matrix_products(traced: Traced, target: Target) -> list[Node]:
 def matrix_dims(traced: Traced, target: Target) -> set[str]:
     products = matrix_products(traced, target)
     return {traced.root(dim) for node in products for operand in node.inputs[:2] for dim in operand.dims}
+
+
+def granules(traced: Traced, target: Target) -> dict[str, int]:
+    """What the tile of each root dim must be a multiple of, where that is more than 1. All are powers of two."""
+    demands = [(dim, MMA_GRANULE) for dim in matrix_dims(traced, target)]
+    demands += [(node.attrs["dim"], atoms_for(node, target)[0].k) for node in matrix_products(traced, target)]
+    held = {dim for node in traced.graph.walk() for value in node.results for dim in value.dims}
+    demands += [(dim, divisor_of(dim)) for dim in held if divisor_of(dim) > 1]
+    return {traced.leader(dim): granule for dim, granule in sorted(demands, key=lambda demand: demand[1])}
+
+
+def check_sparse_tiles(traced: Traced, schedule: Schedule, target: Target) -> None:
+    """The instruction takes whole atoms, so any other tile would lose its last columns."""
+    for node in traced.graph.walk():
+        if target.serial or node.op != "mma" or not node.inputs[0].made_by("decompress"):
+            continue
+        if not (atoms := atoms_for(node, target)):
+            raise Error(f"wg.sparse_mma does not run on {target.name}; use wg.mma on a dense matrix", node.location)
+        dim, depth = traced.root(node.attrs["dim"]), atoms[0].k
+        if (tile := dict((*schedule.grid, *schedule.loop)).get(dim, depth)) % depth:
+            fitting = sorted({max(tile // depth, 1) * depth, _round_up(tile, depth)})
+            raise ScheduleError(
+                f"{dim} tile size {tile} must be divisible by the sparse MMA K atom {depth};"
+                f" {' or '.join(map(str, fitting))} would work",
+                node.location,
+            )
 
 
 def _round_up(number: int, granule: int) -> int:
@@ -54,19 +81,16 @@ def whole_sizes(traced: Traced, sizes: Mapping[str, int]) -> dict[str, int]:
 
 def first_extents(traced: Traced, sizes: Mapping[str, int], schedule: Schedule, target: Target) -> dict[str, int]:
     """For root dims only."""
-    matrix = matrix_dims(traced, target)
-    extents = {dim: _padded(size, dim in matrix, target) for dim, size in sizes.items()}
+    matrix, least = matrix_dims(traced, target), granules(traced, target)
+    extents = {dim: _round_up(_padded(size, dim in matrix, target), least.get(dim, 1)) for dim, size in sizes.items()}
     for dim, tile in (*schedule.grid, *schedule.loop):
-        fitting = _round_up(tile, MMA_GRANULE)
-        if tile == 1 or dim in schedule.bound:
-            extents[dim] = tile
-            if dim in matrix and tile != fitting:
-                raise ScheduleError(
-                    f"the tile of {dim} is {tile}, but {target.name}'s matrix instructions need a multiple of"
-                    f" {MMA_GRANULE}; {fitting} would work"
-                )
-        else:
-            extents[dim] = fitting if dim in matrix else _padded(tile, False, target)
+        granule, binds = least.get(dim, 1), tile == 1 or dim in schedule.bound
+        extents[dim] = _round_up(tile if binds or dim in matrix else _padded(tile, False, target), granule)
+        if binds and extents[dim] != tile and not target.serial:
+            demander = f"{target.name}'s matrix instructions" if dim in matrix else "the dims that divide it"
+            raise ScheduleError(
+                f"the tile of {dim} is {tile}, but {demander} need a multiple of {granule}; {extents[dim]} would work"
+            )
     return extents
 
 

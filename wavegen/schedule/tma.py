@@ -10,7 +10,6 @@ from wavegen.job import Job
 from wavegen.simplify.access import Access
 
 _MOST_AXES = 5
-TALLEST_BOX = 256
 
 
 def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:

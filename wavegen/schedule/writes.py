@@ -35,7 +35,9 @@ class _WriteStager(Rewriter):
         access, layout, job = node.attrs["access"], layout_of(value.tile), self.job
         if node in self.repeated or self.accesses[access.tensor] > 1 or not valid.constant or node.attrs.get("add"):
             return None
-        if not (access.whole_vectors and mapped_axes(access, job) and value.dtype.bytes == 2 and len(value.dims) == 2):
+        if not (
+            access.whole_vectors and mapped_axes(access, job) and value.dtype.bytes in (2, 4) and len(value.dims) == 2
+        ):
             return None
         if any(base.dims for base in bases) or not all(axis.plain for axis in access.axes):
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Value, f8e4m3
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Rewriter
@@ -35,6 +35,8 @@ class _Fuser(Rewriter):
             return False
         if source.op == "reduce":
             return len(source.inputs) == 1
+        if source.inputs[0].dtype == f8e4m3:  # the instruction's own sum is less precise than the one written
+            return False
         # Anything but a carried value, such as a bias, would only hold the MMA up.
         sources = backward_slice([init], lambda node: node.op in POINTWISE)
         return len(source.inputs) == 2 and any(value.node is None and value.type == init.type for value in sources)

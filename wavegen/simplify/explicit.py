@@ -70,11 +70,22 @@ class _Explicit(Control):
     def on_mma(self, node: Node) -> Value:
         dim, operands = node.attrs["dim"], []
         for factor in node.inputs[:2]:
+            if factor.made_by("decompress"):  # zero past the end, and left alone by conditions
+                operands.append(self[factor])
+                continue
             terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
             operands.append(self.masked(self[factor], self._zeroing_terms(factor, dim, terms), 0))
         tile = self.job.shaped(node.result.tile)
         accumulator = [self.builder.broadcast(self[value], tile) for value in node.inputs[2:]]
-        return self.builder.emit("mma", [*operands, *accumulator], tile, dim=dim)
+        return self.builder.emit("mma", [*operands, *accumulator], tile, **node.attrs)
+
+    def on_decompress(self, node: Node) -> Value:
+        parts = [
+            self.masked(self[part], self._zeroing_terms(part, dim, []), 0)
+            for part in node.inputs
+            for dim in set(part.dims) - set(node.result.dims)
+        ]
+        return self.builder.emit("decompress", parts, self.job.shaped(node.result.tile), **node.attrs)
 
     # Memory.
 

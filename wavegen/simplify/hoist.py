@@ -38,4 +38,4 @@ def _is_invariant(node: Node, dim: str, varying: set[Value], job: Job) -> bool:
     if node.op not in PURE and (node.op != "read" or job.storage(node.attrs["tensor"]) in job.written):
         return False
     named = [node.attrs["dim"]] if node.op == "index" else node.result.dims
-    return dim not in map(job.traced.root, named) and varying.isdisjoint(node.inputs)
+    return dim not in map(job.traced.leader, named) and varying.isdisjoint(node.inputs)

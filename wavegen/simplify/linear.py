@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Value
+from wavegen.ir import Value, i32, i64
 
 Linear = dict[Value | None, int]  # each leaf's coefficient; None stands for 1
 
@@ -23,7 +23,7 @@ def linear(value: Value) -> Linear:
         return combine({}, {None: 1}, value.constant)
     if node.op in ("add", "sub"):
         return combine(linear(node.inputs[0]), linear(node.inputs[1]), 1 if node.op == "add" else -1)
-    widens = node.op == "cast" and node.inputs[0].dtype.kind == "int" and node.inputs[0].dtype.bytes < value.dtype.bytes
+    widens = node.op == "cast" and (node.inputs[0].dtype, value.dtype) == (i32, i64)
     if widens or node.op == "broadcast":
         return linear(node.inputs[0])
     if node.op == "mul":

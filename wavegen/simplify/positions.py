@@ -40,7 +40,7 @@ class Positions(Rewriter):
 
     def origin(self, dim: str) -> Value:
         """The global position of the tile's first element."""
-        root = self.job.traced.root(dim)
+        root = self.job.traced.leader(dim)
         if root in self.job.traced.grid:
             number = self.builder.emit("grid_tile", [], self.index_type, dim=root)
         else:

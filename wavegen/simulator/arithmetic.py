@@ -111,6 +111,6 @@ def function_of(node: Node, lanes: int) -> Function | None:
         return None
     operand = node.inputs[-1].dtype
     function = (_ON_FLOATS if operand.is_float else _ON_INTEGERS).get(node.op)
-    if function and operand.bytes == 2 and node.op != "select":
+    if function and operand.is_narrow and node.op != "select":
         raise Fault(f"computes on {operand}, which may only be moved, selected and cast")
     return function

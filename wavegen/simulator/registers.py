@@ -1,7 +1,7 @@
 """How values are held.
 
 A vector is an array of shape (length, lanes). A scalar is an array of shape (lanes,), or a NumPy scalar while all
-lanes are known to agree. NumPy has no bf16, so a bf16 is held as its bits.
+lanes are known to agree. NumPy has no bf16 or f8e4m3, so those are held as their bits.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
-from wavegen.ir import DType, bf16, boolean, f16, f32, i32, i64
+from wavegen.ir import DType, bf16, boolean, f8e4m3, f16, f32, i8, i32, i64
 
 from .errors import Fault
 
@@ -18,17 +19,24 @@ Register: TypeAlias = Any
 
 STORAGE: dict[DType, Any] = {
     boolean: np.bool_, i32: np.int32, i64: np.int64, f16: np.float16, bf16: np.uint16, f32: np.float32,
+    i8: np.int8, f8e4m3: np.uint8,
 }  # fmt: skip
+_FLOAT8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 def widen(value: Register, dtype: DType) -> Register:
     """As f32."""
+    if dtype == f8e4m3:
+        return _FLOAT8_VALUES[value]
     return (value.astype(np.uint32) << np.uint32(16)).view(np.float32) if dtype == bf16 else value.astype(np.float32)
 
 
 def convert(value: Register, source: DType, result: DType) -> Register:
     if source.is_float or result.is_float:
         value = widen(value, source)
+    if result == f8e4m3:
+        saturated = torch.from_numpy(np.array(value)).clamp(-448, 448)
+        return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     if result == bf16:
         bits = value.view(np.uint32)
         rounded = (bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)

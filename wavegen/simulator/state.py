@@ -88,6 +88,7 @@ class Wave:
 
         self.wgmma_fences = 0
         self.fences_before: dict[Value, int] = {}  # how many had run when an operand of a Wgmma was computed
+        self.metadata_readers: dict[Node, int] = {}  # the time of each sparse Wgmma's last run
         self.warpgroup_steps = 0
 
     def access(self, node: Node) -> Access:

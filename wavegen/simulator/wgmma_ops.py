@@ -7,12 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from wavegen.ir import DType, Node
+from wavegen.ir import DType, Node, Value, i64
 
 from .errors import Fault, mention
-from .matrix_ops import check_types, gather_matrix, sixteen_rows
+from .matrix_ops import as_factor, check_types, gather_left, multiply, sixteen_rows, sum_type
 from .ordering import Access, Event
-from .registers import STORAGE, Register, uniform, widen
+from .registers import STORAGE, Register, uniform
 from .shared import SHARED_BASE, swizzled
 from .state import WARPGROUP, Wave
 
@@ -31,17 +31,17 @@ class Pending:
 
 
 @lru_cache(maxsize=1024)
-def _chunk_offsets(descriptor: int, extent: int, mn_major: bool) -> np.ndarray:
-    """Where an operand's runs of 8 elements lie: (extent, 2) of them if K-major, else (16, extent / 8)."""
+def _chunk_offsets(descriptor: int, extent: int, mn_major: bool, deep: int = 2) -> np.ndarray:
+    """Where an operand's runs of 16 bytes lie: (extent, deep) of them if K-major, else (8 * deep, extent / 8)."""
     if descriptor & ~_KNOWN_BITS:
         raise Fault(f"has a descriptor, {descriptor:#018x}, with a base offset or with reserved bits set")
     start, leading, stride = ((descriptor >> shift & _FIELD) * 16 for shift in (0, 16, 32))
     span = _SWIZZLES[descriptor >> 62]
-    row, chunk = np.indices((16, extent // 8) if mn_major else (extent, 2))
+    row, chunk = np.indices((8 * deep, extent // 8) if mn_major else (extent, deep))
     if not span:
         row_step, chunk_step = (leading, stride) if mn_major else (stride, leading)
         return start + row % 8 * 16 + row // 8 * row_step + chunk * chunk_step - SHARED_BASE
-    width = 2 * extent if mn_major else 32
+    width = 2 * extent if mn_major else 16 * deep
     if start % (8 * span) >= max(span, 128) or (start % span and start % span + width > span):
         raise Fault(f"is misaligned: a matrix with the {span}-byte swizzle starts at address {start}")
     atom, within = np.divmod(chunk * 16, span)
@@ -51,7 +51,7 @@ def _chunk_offsets(descriptor: int, extent: int, mn_major: bool) -> np.ndarray:
 def _read_operand(wave: Wave, offsets: np.ndarray, mn_major: bool, dtype: DType, event: Event) -> np.ndarray:
     """With K as the second axis."""
     data = wave.workgroup.shared.read(offsets, 16, None, Access(event, wave.agent, wave.clock))
-    matrix = widen(data.view(STORAGE[dtype]), dtype).reshape(len(offsets), -1)
+    matrix = as_factor(data.view(STORAGE[dtype]), dtype).reshape(len(offsets), -1)
     return matrix.T if mn_major else matrix
 
 
@@ -64,30 +64,46 @@ def _accumulated(wave: Wave, accumulator: Register | Pending) -> Register:
     return accumulator.value
 
 
-def wgmma(wave: Wave, node: Node, a: Register, b: Register, accumulator: Register | Pending = None) -> Pending:
+def register_operands(node: Node) -> list[Value]:
+    """All of a Wgmma's inputs but its descriptors."""
+    return [value for value in node.inputs if value.dtype != i64]
+
+
+def wgmma(wave: Wave, node: Node, a: Register, b: Register, *rest: Register | Pending) -> Pending:
     record, in_registers = node.attrs["record"], node.inputs[0].length > 1
-    if record.n % 8 or not 8 <= record.n <= 256 or (in_registers and record.transpose_a):
+    dtype, metadata, accumulator = record.dtype, rest[0] if record.sparse else None, rest[record.sparse :]
+    step = 8 if dtype.is_float or record.n < 32 else 16
+    cannot_transpose = (in_registers and record.transpose_a) or (
+        dtype.bytes != 2 and (record.transpose_a or record.transpose_b)
+    )
+    if record.n % step or not 8 <= record.n <= 256 or cannot_transpose:
         raise Fault(f"does not exist as {record}{' with A in registers' * in_registers}")
-    sums = [f"{record.n // 2}xf32"] * (len(node.inputs) - 1)
-    check_types(node, [f"8x{record.dtype}" if in_registers else "i64", "i64", *sums])
+    sums = [sum_type(dtype, record.n // 2)] * (1 + len(accumulator))
+    check_types(
+        node, [f"{16 // dtype.bytes}x{dtype}" if in_registers else "i64", "i64", *["i32"] * record.sparse, *sums]
+    )
     if not wave.wgmma_fences:
         raise Fault("has no WgmmaFence before it")
-    if any(wave.fences_before.get(value) == wave.wgmma_fences for value in node.inputs if value.length > 1):
+    if any(wave.fences_before.get(value) == wave.wgmma_fences for value in register_operands(node)):
         raise Fault("takes registers that were computed after the last WgmmaFence")
     descriptors = [uniform(operand, "descriptor") % 2**64 for operand in ([b] if in_registers else [a, b])]
     wave.join_warpgroup(node, *descriptors)
 
     event = wave.wgmmas.issue(node)
+    if record.sparse:
+        if wave.metadata_readers.get(node, 0) > wave.wgmmas.retired:
+            raise Fault("has new metadata in a register that its last run may still be reading")
+        wave.metadata_readers[node] = event.time
     if in_registers:
-        left = gather_matrix(a, record.dtype, sixteen_rows(8))
+        left = gather_left(a, dtype)
     else:
         offsets, quarter = _chunk_offsets(descriptors[0], 64, record.transpose_a), wave.index % WARPGROUP
         own = offsets[:, 2 * quarter :][:, :2] if record.transpose_a else offsets[16 * quarter :][:16]
         left = _read_operand(wave, own, record.transpose_a, record.dtype, event)
-    offsets = _chunk_offsets(descriptors[-1], record.n, record.transpose_b)
+    offsets = _chunk_offsets(descriptors[-1], record.n, record.transpose_b, 4 if record.sparse else 2)
     right = _read_operand(wave, offsets, record.transpose_b, record.dtype, event)
-    product = (left @ right.T)[sixteen_rows(record.n // 2)]
-    return Pending(product if accumulator is None else _accumulated(wave, accumulator) + product, event)
+    product = multiply(left, right.T, dtype, metadata)[sixteen_rows(record.n // 2)]
+    return Pending(_accumulated(wave, *accumulator) + product if accumulator else product, event)
 
 
 def pin(wave: Wave, node: Node, *registers: Register | Pending) -> Register:

@@ -9,7 +9,7 @@ from wavegen.ir import Graph, Node, Value
 
 from .errors import Fault, mention, name_of
 from .state import Wave
-from .wgmma_ops import Pending
+from .wgmma_ops import Pending, register_operands
 
 Step = Callable[[Wave], None]
 
@@ -51,9 +51,7 @@ class WgmmaRegisters:
             if node.op in _RENAMES:
                 self.sources[node.result] += node.inputs
         self.maybe_pending = _reachable((node.result for node in wgmmas), destinations)
-        self.operands = _reachable(
-            (value for node in wgmmas for value in node.inputs if value.length > 1), self.sources
-        )
+        self.operands = _reachable((value for node in wgmmas for value in register_operands(node)), self.sources)
 
     def before(self, node: Node) -> Iterator[Step]:
         """Steps that refuse an input that is still pending."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wavegen.ir import DType, bf16, f16
+from wavegen.ir import DType, bf16, f8e4m3, f16, f32, i8
+from wavegen.ir.divided import COLUMNS_PER_VALUE
 from wavegen.layout.layout import Digit, Layout
 
 
@@ -16,7 +17,8 @@ class Atom:
     right: Layout | None  # None where the instruction reads shared memory by itself, and so runs asynchronously
     widest: int = 0  # the largest n, if the instruction takes any multiple of the result's
     waves: int = 1  # that issue one instruction together
-    dtypes: tuple[DType, ...] = (f16, bf16)
+    dtypes: tuple[DType, ...] = (f16, bf16)  # f32 stands for tf32
+    metadata: Layout | None = None  # of a 2:4 left operand. Its k counts words, and that of `left` the kept values
 
     def __post_init__(self) -> None:
         assert self.left.extent("m") == self.m
@@ -39,7 +41,7 @@ class Atom:
 
     @property
     def k(self) -> int:
-        return self.left.extent("k")
+        return self.left.extent("k") * (COLUMNS_PER_VALUE if self.metadata else 1)
 
     @property
     def asynchronous(self) -> bool:
@@ -48,24 +50,38 @@ class Atom:
 
 _ROWS = (Digit(2), Digit(8, "lane", 4))
 _PAIRS = (Digit(4, "lane", 1), Digit(2))
-_DEPTH = (Digit(2), *_PAIRS)
-_WARPGROUP_ROWS = (Digit(4, "wave", 1), *_ROWS)
+_WARPGROUP = Digit(4, "wave", 1)
 
-MMA_SYNC = Atom(
-    "mma.sync",
-    result=Layout.of({"m": _ROWS, "n": _PAIRS}, [("m", 2), ("n", 2)]),
-    left=Layout.of({"m": _ROWS, "k": _DEPTH}, [("k", 2), ("m", 2), ("k", 2)]),
-    right=Layout.of({"n": [Digit(8, "lane", 4)], "k": _DEPTH}, [("k", 4)]),
-)
 
-WGMMA = Atom(
-    "wgmma",
-    result=Layout.of({"m": _WARPGROUP_ROWS, "n": _PAIRS}, [("m", 2), ("n", 2)]),
-    left=Layout.of({"m": _WARPGROUP_ROWS, "k": _DEPTH}, [("k", 2), ("m", 2), ("k", 2)]),
-    right=None,
-    widest=256,
-    waves=4,
-)
+def _nvidia(dtypes: tuple[DType, ...], *, warpgroup: bool, sparse: bool = False) -> Atom:
+    """In all of them a register holds neighbours along k, and a row of the left operand is 32 bytes long."""
+    packed, waves = 4 // dtypes[0].bytes, [_WARPGROUP] * warpgroup
+    word = (Digit(4, "lane", 1), Digit(packed))
+    right_words = 4 if sparse else 2
+    right = {"n": [Digit(8, "lane", 4)], "k": [Digit(right_words), *word]}
+    if packed == 2:  # a lane makes its register from half a word of each of two rows
+        metadata = Layout.of({"m": [*waves, *_ROWS], "k": []}, [("m", 2)])
+    else:
+        metadata = Layout.of({"m": [*waves, Digit(2, "lane", 1), Digit(8, "lane", 4)], "k": [Digit(2, "lane", 2)]})
+    return Atom(
+        ("wgmma" if warpgroup else "mma.sync") + ".sp" * sparse,
+        result=Layout.of({"m": [*waves, *_ROWS], "n": _PAIRS}, [("m", 2), ("n", 2)]),
+        left=Layout.of({"m": [*waves, *_ROWS], "k": [Digit(2), *word]}, [("k", 2), ("m", 2), ("k", packed)]),
+        right=None if warpgroup else Layout.of(right, [("k", right_words * packed)]),
+        widest=256 if warpgroup else 0,
+        waves=4 if warpgroup else 1,
+        dtypes=dtypes,
+        metadata=metadata if sparse else None,
+    )
+
+
+def _family(bytes_wide: tuple[DType, ...], *, warpgroup: bool) -> tuple[Atom, ...]:
+    dense = (_nvidia(dtypes, warpgroup=warpgroup) for dtypes in ((f16, bf16), bytes_wide, (f32,)))
+    return (*dense, *(_nvidia(dtypes, warpgroup=warpgroup, sparse=True) for dtypes in ((f16, bf16), bytes_wide)))
+
+
+MMA_SYNC = _family((i8,), warpgroup=False)
+WGMMA = _family((i8, f8e4m3), warpgroup=True)
 
 
 def _mfma(size: int) -> Atom:

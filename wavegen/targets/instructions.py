@@ -22,9 +22,10 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Wgmma(Instruction):
-    """a, b, accumulator? -> (n / 2) x f32. wgmma.mma_async m64nNk16; it starts from zero without an accumulator.
+    """a, b, metadata?, accumulator? -> (n / 2) x f32 or i32. wgmma.mma_async; without an accumulator it starts at 0.
 
-    `b` is an i64 matrix descriptor; `a` is one too, or 8 elements in registers. A transposed operand is MN-major.
+    `b` is an i64 matrix descriptor; `a` is one too, or 16 bytes in registers. A transposed operand is MN-major. A row
+    of `a` has 32 bytes, and f32 is taken as tf32. If `sparse` (.sp, selector 0), `b` is twice as deep.
     Until a `WgmmaWait` has retired it, the result may only be carried by a loop, pass through a `WgmmaWait`, or
     be the next `Wgmma`'s accumulator.
     """
@@ -33,6 +34,7 @@ class Wgmma(Instruction):
     dtype: DType
     transpose_a: bool
     transpose_b: bool
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,13 @@ class Pin(Instruction):
 
 @dataclass(frozen=True)
 class MmaSync(Instruction):
-    """a (8), b (4), accumulator (4 x f32) -> 4 x f32. mma.sync.aligned.m16n8k16.row.col."""
+    """a (16 bytes), b (8 bytes), metadata?, accumulator -> 4 x f32 or i32. mma.sync.aligned.m16n8.row.col.
+
+    f32 is taken as tf32. If `sparse` (mma.sp, selector 0), `b` has 16 bytes.
+    """
 
     dtype: DType
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Mfma(Instruction):
 
 @dataclass(frozen=True)
 class LoadMatrix(Instruction):
-    """row offset -> 2 * count 16-bit elements. ldmatrix.m8n8 with .x1, .x2 or .x4."""
+    """row offset -> `count` words of elements. ldmatrix.m8n8.b16 with .x1, .x2 or .x4."""
 
     count: int
     transpose: bool

@@ -1,0 +1,65 @@
+"""`sparse_matmul`, and a tile for each shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+
+from wavegen.ir import Error
+from wavegen.kernels.sparse import K, M, N, sparse_gemm
+from wavegen.targets import Target
+
+from ._common import check_same_dtype, check_tensors, machine_for, power_of_two_above
+from ._matmul import along_depth, result_dtype
+from ._sparse_format import SPARSE_DTYPES, SparseMatrix
+
+# With the share of the largest one's speed that each is taken to reach, and the stages that fit.
+_HOPPER_TILES = {(256, 128): (1.0, 3), (128, 128): (0.8, 4), (128, 64): (0.55, 4), (64, 64): (0.4, 4)}
+_STEP_BYTES = 256  # of a row of b
+
+
+def sparse_matmul(a: SparseMatrix, b: torch.Tensor, *, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`a.to_dense() @ b`, for a matrix `b`. int8 gives int32 and fp8 gives f32, unless `out_dtype` says otherwise."""
+    if not isinstance(a, SparseMatrix):
+        raise Error(f"a must be a SparseMatrix, as compress_2_4 returns, not {type(a).__name__}")
+    check_tensors(SPARSE_DTYPES, a=a.values, b=b)
+    check_same_dtype(a=a.values, b=b)
+    if b.dim() != 2 or b.shape[0] != a.shape[1]:
+        raise Error(f"cannot multiply a of shape {tuple(a.shape)} by b of shape {tuple(b.shape)}")
+    c = b.new_empty((a.shape[0], b.shape[1]), dtype=result_dtype(b.dtype, out_dtype))
+    multiply_into(a.values, a.metadata, along_depth(b.T, c.shape[0]) if b.itemsize == 1 else b.T, c)
+    return c
+
+
+def multiply_into(
+    values: torch.Tensor, metadata: torch.Tensor, b: torch.Tensor, c: torch.Tensor, bias: torch.Tensor | None = None
+) -> None:
+    """`sparse_gemm` under a schedule that suits these shapes."""
+    _kernel_for(*c.shape, b.itemsize, *machine_for(b))(values, metadata, b, c, bias)
+
+
+@lru_cache(maxsize=1024)
+def _kernel_for(m: int, n: int, element_size: int, target: Target, parallel: int) -> Callable[..., None]:
+    def at_most(size: int, tile: int) -> int:
+        return min(tile, max(16, power_of_two_above(size)))
+
+    if target.serial:
+        return sparse_gemm.configure(grid={M: at_most(m, 256), N: at_most(n, 256)}, loop={K: 256})
+    if not target.tma:
+        return sparse_gemm.configure(grid={M: at_most(m, 128), N: at_most(n, 128)}, loop={K: 64})
+
+    def count(tile: tuple[int, int]) -> int:
+        return -(-m // tile[0]) * -(-n // tile[1])
+
+    def time(tile: tuple[int, int]) -> float:
+        return -(-count(tile) // parallel) * tile[0] * tile[1] / _HOPPER_TILES[tile][0]
+
+    if n <= 32:  # memory bound: many narrow tiles, with deep steps so that much is in flight
+        return sparse_gemm.configure(grid={M: 64, N: at_most(n, 32)}, loop={K: 2 * _STEP_BYTES // element_size})
+    rows, columns = tile = min(_HOPPER_TILES, key=time)
+    return sparse_gemm.configure(
+        grid={M: rows, N: columns}, loop={K: _STEP_BYTES // element_size}, stages=_HOPPER_TILES[tile][1],
+        cluster=None if count(tile) > parallel else 1,
+    )  # fmt: skip

@@ -1,0 +1,115 @@
+"""A linear layer whose weight is 2:4 sparse."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from wavegen.functional import SparseMatrix, compress_2_4, prune_2_4
+from wavegen.functional._common import check_same_dtype, check_tensors
+from wavegen.functional._sparse import multiply_into
+from wavegen.functional._sparse_format import by_columns, words_for
+from wavegen.ir import Error
+from wavegen.ir.divided import FIRST_TWO_KEPT
+
+_VERSION = 1
+_DTYPES = (torch.float16, torch.bfloat16)
+
+
+class SparseLinear(torch.nn.Module):
+    """`x @ weight.T + bias`, for inference. A new one holds zeros: use `from_dense`, or load a state into it."""
+
+    values: torch.Tensor
+    bias: torch.Tensor | None
+    _words: torch.Tensor  # the metadata, as the kernel likes it stored
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, *,
+        device: torch.device | str | None = None, dtype: torch.dtype = torch.bfloat16,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if not all(isinstance(size, int) and size >= 0 for size in (in_features, out_features)) or in_features % 4:
+            raise Error(
+                f"the features must be counts, and in_features a multiple of 4, not {in_features!r} and {out_features!r}"
+            )
+        if dtype not in _DTYPES:
+            raise Error(f"a SparseLinear is torch.float16 or torch.bfloat16, not {dtype}; cast the layer first")
+        self.in_features, self.out_features = in_features, out_features
+        metadata = torch.full((out_features, words_for(in_features)), FIRST_TWO_KEPT, dtype=torch.int32, device=device)
+        self.register_buffer("values", torch.zeros(out_features, in_features // 2, device=device, dtype=dtype))
+        self.register_buffer("bias", torch.zeros(out_features, device=device, dtype=dtype) if bias else None)
+        self.register_buffer("_words", by_columns(metadata), persistent=False)
+
+    @classmethod
+    @torch.no_grad()
+    def from_dense(cls, linear: torch.nn.Linear, *, prune: bool = False) -> SparseLinear:
+        """A copy of a layer whose weight is 2:4 sparse already, or is to be pruned by magnitude."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise Error(f"from_dense takes a torch.nn.Linear, not {type(linear).__name__}")
+        weight, has_bias = linear.weight, linear.bias is not None
+        layer = cls(weight.shape[1], weight.shape[0], has_bias, device=weight.device, dtype=weight.dtype)
+        sparse = compress_2_4(prune_2_4(weight) if prune else weight)
+        layer.values, layer._words = sparse.values, by_columns(sparse.metadata)
+        if layer.bias is not None:
+            layer.bias.copy_(linear.bias)
+        return layer
+
+    @property
+    def metadata(self) -> torch.Tensor:
+        return self._words.T[: self.out_features]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        check_tensors(_DTYPES, x=x, weight=self.values)
+        check_same_dtype(weight=self.values, x=x)
+        if x.shape[-1:] != (self.in_features,):
+            raise Error(f"the last dim of x must have {self.in_features} elements, but its shape is {tuple(x.shape)}")
+        tokens = math.prod(x.shape[:-1])
+        y = x.new_empty((tokens, self.out_features))
+        multiply_into(self.values, self.metadata, x.reshape(tokens, self.in_features), y.T, self.bias)
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "metadata"] = self.metadata.clone(memory_format=torch.contiguous_format)
+        destination[prefix + "version"] = torch.tensor(_VERSION, device="cpu")
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool, missing: list[str],
+        *faults: list[str],
+    ) -> None:  # fmt: skip
+        """The layer takes a whole, checked state or none of it: values mean nothing without their metadata."""
+        keys = [prefix + name for name in ("version", "values", "metadata")]
+        version, values, metadata = map(state.get, keys)
+        if version is None and values is None and metadata is None:
+            missing += keys[::2]
+        else:
+            sparse = self._checked(state, keys, prefix + "bias")
+            device = sparse.values.device if local_metadata.get("assign_to_params_buffers") else self.values.device
+            words = by_columns(sparse.metadata).to(device)
+            # In place where it can be, like any buffer, so that captured CUDA graphs see it.
+            self._words = self._words.copy_(words) if self._words.device == device else words
+        buffers = {key: tensor for key, tensor in state.items() if key not in keys[::2]}
+        super()._load_from_state_dict(buffers, prefix, local_metadata, strict, missing, *faults)
+
+    def _checked(self, state: dict[str, Any], keys: list[str], bias_key: str) -> SparseMatrix:
+        version = state.get(keys[0])
+        if not isinstance(version, torch.Tensor) or version.tolist() != _VERSION:
+            raise Error(f"{keys[0]} is {version!r}, but this wavegen reads only version {_VERSION} of a SparseLinear")
+        for key in keys[1:]:
+            if key not in state:
+                raise Error(f"the state lacks {key}")
+        check_tensors(_DTYPES, **{key: state[key] for key in (keys[1], bias_key) if key in state})
+        try:
+            sparse = SparseMatrix(state[keys[1]], state[keys[2]])
+        except Error as error:
+            raise Error(f"cannot load {keys[1]} and {keys[2]}: {error}") from None
+        if sparse.shape != (expected := (self.out_features, self.in_features)):
+            raise Error(f"{keys[1]} stands for a weight of shape {tuple(sparse.shape)}, but the layer's is {expected}")
+        if bias_key in state and state[bias_key].shape != expected[:1]:
+            raise Error(f"{bias_key} has shape {tuple(state[bias_key].shape)}, but must have {expected[:1]}")
+        return sparse
