@@ -95,10 +95,10 @@ def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
 def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> None:
     """One node for each block that the buffer holds: a wave's 16 rows of one panel."""
     (value, *bases), access, buffer = inputs, node.attrs["access"], node.attrs["buffer"]
-    layout, (rows, columns) = layout_of(node.inputs[0].tile), buffer.dims
-    blocks = Layout.of(
-        dict(zip(layout.dims, layout.digits)), [(columns, buffer.panel // 8), (rows, 2), (columns, 2)]
-    ).fragments
+    layout = layout_of(node.inputs[0].tile)
+    rows, columns = sorted(buffer.dims, key=layout.run)
+    width = buffer.extents[buffer.dims.index(columns)]
+    blocks = Layout.of(dict(zip(layout.dims, layout.digits)), [(columns, width // 8), (rows, 2), (columns, 2)]).fragments
     # Pinned, or the addresses are computed once for all tiles and hold registers all through the loops.
     place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
     place = builder.node("pin", place, [position.type for position in place]).results

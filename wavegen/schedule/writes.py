@@ -1,6 +1,7 @@
 """Writes an MMA's result through shared memory and TMA, while the waves go on to their next tile.
 
-Each wave stages its own rows, a panel at a time, so no wave waits for another.
+Each wave stages its own rows, a panel at a time, so no wave waits for another. The tensor may be stored along
+either dim.
 """
 
 from __future__ import annotations
@@ -35,23 +36,23 @@ class _WriteStager(Rewriter):
         access, layout, job = node.attrs["access"], layout_of(value.tile), self.job
         if node in self.repeated or self.accesses[access.tensor] > 1 or not valid.constant or node.attrs.get("add"):
             return None
-        if not (
-            access.whole_vectors and mapped_axes(access, job) and value.dtype.bytes in (2, 4) and len(value.dims) == 2
-        ):
+        if value.dtype.bytes not in (2, 4) or len(value.dims) != 2:
+            return None
+        if not (access.whole_vectors and mapped_axes(access, job)):
             return None
         if any(base.dims for base in bases) or not all(axis.plain for axis in access.axes):
             return None
-        (rows,) = set(value.dims) - {access.along}
-        down, across = layout[rows], layout[access.along]
+        rows, columns = sorted(value.dims, key=layout.run)
+        down, across = layout[rows], layout[columns]
         is_mma_result = (
             down[-1:] == (Digit(8, "lane", 4),) and across[-2:] == (Digit(4, "lane", 1), Digit(2)) and len(across) > 2
             and all(digit.owner == "register" and digit.size % 2 == 0 for digit in (*down[-2:-1], across[-3]))
         )  # fmt: skip
         if not is_mma_result or len(down) < 2 or layout.owners("wave") != job.waves:
             return None
-        block = Tile.shaped(value.dtype, {rows: STAGED_ROWS, access.along: 8 * across[-3].size})
-        panel = Buffer.swizzled("", block, access.along).panel
-        block = Tile.shaped(value.dtype, {rows: STAGED_ROWS, access.along: panel})
+        block = Tile.shaped(value.dtype, {rows: STAGED_ROWS, columns: 8 * across[-3].size})
+        panel = Buffer.swizzled("", block, columns).panel
+        block = Tile.shaped(value.dtype, {rows: STAGED_ROWS, columns: panel})
         return Buffer.swizzled(f"{access.tensor}_out", block, access.along, stages=job.waves * job.write_stages)
 
     def on_write(self, node: Node) -> list[Value]:
