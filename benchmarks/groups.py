@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import attention, backward, compile_time, fused, gemm, masked, memory, rows, spellings, switches
+from . import attention, backward, compile_time, fused, gemm, masked, memory, rows, sparse, spellings, switches
 from .case import Case
 
 
@@ -23,6 +23,7 @@ GROUPS = {
     "backward": Group("attention's gradients against SDPA on cuDNN", backward.CASES),
     "masked": Group("attention with a mask and a bias against the faster of FlexAttention and SDPA", masked.CASES),
     "memory": Group("attention's peak beyond inputs, outputs and gradients, with a per-key bias", memory.CASES),
+    "sparse": Group("2:4 and 8-bit products against dense cuBLAS of the same dtype", sparse.CASES),
     "rows": Group("softmax and rms_norm against a device copy", rows.CASES),
     "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
     "spellings": Group("a user's attention, written in several ways, against SDPA on cuDNN", spellings.CASES),

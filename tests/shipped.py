@@ -13,6 +13,7 @@ import examples
 import wavegen as wg
 from wavegen import functional
 from wavegen.language.kernel import Kernel
+from wavegen.nn import SparseLinear
 
 _MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
 
@@ -38,6 +39,19 @@ def _matmul():
         functional.matmul(_empty(4096, 4096, dtype=dtype), _empty(4096, 4096, dtype=dtype))
     functional.matmul(_empty(4096, 4096), _empty(4096, 4096).T)
     functional.matmul(_empty(8, 2048, 2048), _empty(8, 2048, 2048))
+    for dtype, m in itertools.product((torch.int8, torch.float8_e4m3fn, torch.float32), (16, 4096)):
+        a, b = _empty(m, 4096, dtype=dtype), _empty(4096, 4096, dtype=dtype).T
+        functional.matmul(a, b, precision="tf32" if dtype == torch.float32 else None)
+
+
+def _sparse_matmul():
+    shapes = [(4096, 16), (4096, 4096), (2816, 2304)]
+    for dtype, (m, n) in itertools.product((torch.bfloat16, torch.int8, torch.float8_e4m3fn), shapes):
+        a = functional.compress_2_4(torch.zeros(m, 256, dtype=dtype))
+        functional.sparse_matmul(a, _empty(n, 256, dtype=dtype).T)
+    for side in (512, 1024, 1408, 4096):
+        functional.sparse_matmul(functional.compress_2_4(_empty(side, 256).zero_()), _empty(256, side))
+    SparseLinear(256, 4096)(_empty(4096, 256))
 
 
 def _attention():
@@ -100,6 +114,7 @@ def _examples():
 
 CALLS = {
     "matmul": _matmul,
+    "sparse_matmul": _sparse_matmul,
     "attention": _attention,
     "softmax": _softmax,
     "rms_norm": _rms_norm,

@@ -43,7 +43,8 @@ def test_shipped_schedules_assemble_cleanly(complaints, target, family):
 
 
 def test_every_public_function_is_covered():
-    assert set(functional.__all__) - set(CALLS) <= {"prepare_dynamic_mask"}  # which launches no kernel
+    in_plain_torch = {"prepare_dynamic_mask", "SparseMatrix", "compress_2_4", "prune_2_4"}
+    assert set(functional.__all__) - set(CALLS) <= in_plain_torch
 
 
 def _gemm_ptx(target):

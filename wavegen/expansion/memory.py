@@ -98,7 +98,8 @@ def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[F
     layout = layout_of(node.inputs[0].tile)
     rows, columns = sorted(buffer.dims, key=layout.run)
     width = buffer.extents[buffer.dims.index(columns)]
-    blocks = Layout.of(dict(zip(layout.dims, layout.digits)), [(columns, width // 8), (rows, 2), (columns, 2)]).fragments
+    block = [(columns, width // 8), (rows, 2), (columns, 2)]
+    blocks = Layout.of(dict(zip(layout.dims, layout.digits)), block).fragments
     # Pinned, or the addresses are computed once for all tiles and hold registers all through the loops.
     place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
     place = builder.node("pin", place, [position.type for position in place]).results

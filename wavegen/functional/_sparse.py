@@ -15,9 +15,10 @@ from ._common import check_same_dtype, check_tensors, machine_for, power_of_two_
 from ._matmul import along_depth, result_dtype
 from ._sparse_format import SPARSE_DTYPES, SparseMatrix
 
-# With the share of the largest one's speed that each is taken to reach, and the stages that fit.
-_HOPPER_TILES = {(256, 128): (1.0, 3), (128, 128): (0.8, 4), (128, 64): (0.55, 4), (64, 64): (0.4, 4)}
-_STEP_BYTES = 256  # of a row of b
+# With the share of the best one's speed that each is taken to reach.
+_HOPPER_TILES = {(256, 128): 1.0, (256, 192): 1.0, (128, 128): 0.8, (128, 64): 0.55, (64, 64): 0.4}
+_HOPPER_STEP = 128  # of K
+_RING_BYTES = 208 << 10  # what leaves room for staged writes
 
 
 def sparse_matmul(a: SparseMatrix, b: torch.Tensor, *, out_dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -54,12 +55,17 @@ def _kernel_for(m: int, n: int, element_size: int, target: Target, parallel: int
         return -(-m // tile[0]) * -(-n // tile[1])
 
     def time(tile: tuple[int, int]) -> float:
-        return -(-count(tile) // parallel) * tile[0] * tile[1] / _HOPPER_TILES[tile][0]
+        return -(-count(tile) // parallel) * tile[0] * tile[1] / _HOPPER_TILES[tile]
 
     if n <= 32:  # memory bound: many narrow tiles, with deep steps so that much is in flight
-        return sparse_gemm.configure(grid={M: 64, N: at_most(n, 32)}, loop={K: 2 * _STEP_BYTES // element_size})
+        return sparse_gemm.configure(grid={M: 64, N: at_most(n, 32)}, loop={K: 4 * _HOPPER_STEP // element_size})
     rows, columns = tile = min(_HOPPER_TILES, key=time)
+
+    def stages(step: int) -> int:
+        return _RING_BYTES // (step * (rows // 2 + columns) * element_size + step * rows // 8)
+
+    step = _HOPPER_STEP if stages(_HOPPER_STEP) > 2 else _HOPPER_STEP // 2
     return sparse_gemm.configure(
-        grid={M: rows, N: columns}, loop={K: _STEP_BYTES // element_size}, stages=_HOPPER_TILES[tile][1],
+        grid={M: rows, N: columns}, loop={K: step}, stages=min(stages(step), 5),
         cluster=None if count(tile) > parallel else 1,
     )  # fmt: skip

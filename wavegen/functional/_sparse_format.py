@@ -28,14 +28,16 @@ class SparseMatrix:
 
     def __post_init__(self) -> None:
         check_tensors(SPARSE_DTYPES, values=self.values)
-        check_tensors((*SPARSE_DTYPES, torch.int32), values=self.values, metadata=self.metadata)
+        check_tensors((torch.int32,), metadata=self.metadata)
+        if self.metadata.device != self.values.device:
+            raise Error(f"metadata is on {self.metadata.device}, but values is on {self.values.device}")
         if self.values.dim() != 2 or self.values.shape[1] % 2:
             raise Error(f"values must be a matrix with an even number of columns, not {tuple(self.values.shape)}")
         expected = (self.shape[0], words_for(self.shape[1]))
-        if self.metadata.dtype != torch.int32 or self.metadata.shape != expected:
+        if self.metadata.shape != expected:
             raise Error(
                 f"metadata must be torch.int32 of shape {expected} for values of shape {tuple(self.values.shape)},"
-                f" not {self.metadata.dtype} of shape {tuple(self.metadata.shape)}"
+                f" not {tuple(self.metadata.shape)}"
             )
         codes = _codes(self.metadata)
         if place := _first(codes & 3 >= codes >> 2):

@@ -31,9 +31,7 @@ class SparseLinear(torch.nn.Module):
     ) -> None:  # fmt: skip
         super().__init__()
         if not all(isinstance(size, int) and size >= 0 for size in (in_features, out_features)) or in_features % 4:
-            raise Error(
-                f"the features must be counts, and in_features a multiple of 4, not {in_features!r} and {out_features!r}"
-            )
+            raise Error(f"features are counts, and in_features a multiple of 4; not {in_features!r}, {out_features!r}")
         if dtype not in _DTYPES:
             raise Error(f"a SparseLinear is torch.float16 or torch.bfloat16, not {dtype}; cast the layer first")
         self.in_features, self.out_features = in_features, out_features

@@ -36,7 +36,7 @@ def _mma_sync_b(elements: int, run: int) -> FragmentMap:
 
 @cache
 def _metadata_nibbles(element_bytes: int) -> FragmentMap:
-    """For each row and each chunk of four columns, under selector 0: the lane that holds its code, and the first bit."""
+    """For each row and chunk of four columns, under selector 0: the lane that holds its code, and the first bit."""
     if element_bytes == 2:  # the first two lanes of a quad have 16 columns each, of row r and then of row r + 8
         row, chunk = np.indices((16, 8))
         return row % 8 * 4 + chunk // 4, row // 8 * 16 + chunk % 4 * 4
