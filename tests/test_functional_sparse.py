@@ -83,7 +83,7 @@ def test_bad_input():
         (lambda: SparseLinear.from_dense(torch.nn.Linear(8, 4), prune=True), "cast the layer first"),
         (lambda: SparseLinear.from_dense(torch.nn.Linear(8, 4).half()), "row 0 has 4 non-zeros"),
         (lambda: SparseLinear(8, 4)(b), "the last dim of x must have 8"),
-        (lambda: SparseLinear(3 * 4, 4)(torch.ones(12, dtype=BF16, requires_grad=True)), "x requires grad"),
+        (lambda: SparseLinear(12, 4)(torch.ones(12, dtype=BF16, requires_grad=True)), "has no gradient"),
     ):
         with pytest.raises(wg.Error, match=message):
             call()

@@ -161,11 +161,15 @@ gpus = st.sampled_from([target for target in TARGETS.values() if target.atoms])
 wave_counts = st.sampled_from([1, 2, 3, 4, 8, 12])
 
 
+def dense_atoms(target):
+    return tuple(atom for atom in target.atoms if f16 in atom.dtypes and not atom.metadata)
+
+
 @seeded
 @given(gpus, tiles, tiles, st.sampled_from([16, 32, 48]), wave_counts, st.sampled_from([("M",), ("M", "N")]))
 def test_an_mma_plan_gives_each_wave_the_operands_of_its_results(target, m, n, k, waves, grid):
     extents = {"M": m, "N": n, "K": k}
-    plan = plan_mma(Orientation("M", "N", "K"), extents, waves, target, grid)
+    plan = plan_mma(Orientation("M", "N", "K", dense_atoms(target)), extents, waves, target, grid)
 
     def held(layout, dim, wave):
         return {position for lane in range(target.lanes) for position in positions(layout[dim], lane, wave)}
@@ -182,8 +186,8 @@ def test_an_mma_plan_gives_each_wave_the_operands_of_its_results(target, m, n, k
 @given(gpus, st.sampled_from([1, 2, 4, 8]), st.integers(1, 2), st.sampled_from([32, 64, 96]), st.sampled_from([32, 64]))
 def test_a_result_feeds_the_next_mma_from_registers(target, waves, repeats, n, e):
     extents = {"M": target.atoms[-1].m * 2 * waves * repeats, "N": n, "D": 64, "E": e}
-    first = plan_mma(Orientation("M", "N", "D"), extents, waves, target, ("M",))
-    second = plan_mma(Orientation("M", "E", "N"), extents, waves, target, ("M",))
+    first = plan_mma(Orientation("M", "N", "D", dense_atoms(target)), extents, waves, target, ("M",))
+    second = plan_mma(Orientation("M", "E", "N", dense_atoms(target)), extents, waves, target, ("M",))
     assert first.result.digits == second.left.digits
 
 

@@ -38,6 +38,8 @@ def multiply_into(
     values: torch.Tensor, metadata: torch.Tensor, b: torch.Tensor, c: torch.Tensor, bias: torch.Tensor | None = None
 ) -> None:
     """`sparse_gemm` under a schedule that suits these shapes."""
+    if torch.is_grad_enabled() and (values.requires_grad or b.requires_grad):
+        raise Error("an operand requires grad, and a sparse product has no gradient; call it under torch.no_grad()")
     _kernel_for(*c.shape, b.itemsize, *machine_for(b))(values, metadata, b, c, bias)
 
 

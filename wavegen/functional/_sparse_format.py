@@ -60,7 +60,7 @@ class SparseMatrix:
 def prune_2_4(a: torch.Tensor) -> torch.Tensor:
     """`a` with all but the two largest magnitudes in each four columns set to zero. Ties go to the left; NaN stays."""
     _check_matrix(a, (*FLOATS, *BYTES))
-    magnitudes = _grouped(a).float().abs().nan_to_num(nan=torch.inf, posinf=torch.finfo(torch.float32).max)
+    magnitudes = _grouped(a.detach()).float().abs().nan_to_num(nan=torch.inf, posinf=torch.finfo(torch.float32).max)
     return _grouped(_bits(a)).masked_fill(~_top_two(magnitudes), 0).contiguous().view(a.dtype).view(a.shape)
 
 
@@ -105,7 +105,7 @@ def _check_matrix(a: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
 
 
 def _bits(x: torch.Tensor) -> torch.Tensor:
-    return x.resolve_neg().view(_BITS[x.itemsize])
+    return x.detach().resolve_neg().view(_BITS[x.itemsize])
 
 
 def _grouped(x: torch.Tensor) -> torch.Tensor:
