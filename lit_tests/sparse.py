@@ -38,8 +38,8 @@ show("a step is two groups", step(hopper.expanded, "mma_commit"))
 # CHECK: mma_fence
 # CHECK-COUNT-6: atom=wgmma.sp
 # CHECK-NEXT: mma_commit
-# CHECK-NEXT: mma_wait {{.*}} pending=1
-# CHECK-NOT: mma_wait
+# CHECK-NEXT: mma_wait pending=1
+# CHECK-NOT: pending=0
 
 show("sm_90a: bf16", hopper.asm)
 # CHECK-LABEL: [sm_90a: bf16]

@@ -118,9 +118,17 @@ def test_tf32_is_taken_only_on_request(machine):
 
 def test_out_dtype(hardware):
     a = placed(normal(20, 32, dtype=torch.bfloat16), hardware.device)
+    assert matmul(a, a.T).dtype == torch.bfloat16
     c = matmul(a, a.T, out_dtype=torch.float32)
     assert c.dtype == torch.float32
     assert_close(c, a.double() @ a.double().T)
+
+
+def test_tf32_has_gradients_and_another_result_dtype_has_none(hardware):
+    a, b = (placed(whole_numbers(20, 20), hardware.device).requires_grad_() for _ in range(2))
+    assert_equal(torch.autograd.grad(matmul(a, b, precision="tf32").sum(), a)[0], b.sum(1))
+    with pytest.raises(wg.Error, match="into torch.float16 has no gradient"):
+        matmul(a, b, out_dtype=torch.float16)
 
 
 def test_bad_options():

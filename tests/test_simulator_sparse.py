@@ -46,13 +46,13 @@ def test_an_undefined_code_is_a_fault():
 
 
 def test_metadata_in_use_may_not_be_overwritten(monkeypatch):
-    def without_the_middle_wait(builder, node, inputs):
+    def without_its_waits(builder, node, inputs):
         start = len(builder.block.nodes)
         result = expansion.expand_mma(builder, node, inputs)
         builder.block.nodes[start:] = [each for each in builder.block.nodes[start:] if each.op != "mma_wait"]
         return result
 
-    monkeypatch.setattr("wavegen.expansion.walk.expand_mma", without_the_middle_wait)
+    monkeypatch.setattr("wavegen.expansion.walk.expand_mma", without_its_waits)
     kernel = wg.kernel(sparse_gemm.__wrapped__, grid={M: 64, N: 16}, loop={K: 64})
     (values, metadata, _), b = random_sparse(64, 256, torch.bfloat16), whole_numbers(16, 256, dtype=torch.bfloat16)
     with wg.simulate("sm_90a"), pytest.raises(wg.Error, match="its last run may still be reading"):

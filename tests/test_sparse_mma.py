@@ -133,6 +133,22 @@ def test_two_products_in_flight(machine):
     assert_equal(c, dense @ (b - d).double().T)
 
 
+def test_a_dense_product_in_flight_before_a_sparse_one(machine):
+    @wg.kernel(grid={M: 64, N: 16}, loop={K: 64})
+    def kernel(values: Values, metadata: Metadata, a: wg.Memory[M, K], b: wg.Memory[N, K], c: wg.Memory[M, N]):
+        @wg.iterate(K, init=(0.0, 0.0))
+        def products(first, second):
+            right = wg.read(b)
+            return wg.mma(wg.read(a), right, first), wg.sparse_mma(wg.read(values), wg.read(metadata), right, second)
+
+        wg.write(products[0] + products[1], c)
+
+    values, metadata, dense = random_sparse(64, 192, BF16)
+    a, b = (whole_numbers(rows, 192, dtype=BF16) for rows in (64, 16))
+    machine.run(kernel, values, metadata, a, b, c := blank(64, 16))
+    assert_equal(c, (dense + a) @ b.double().T)
+
+
 def test_a_divided_dim_follows_its_tile(machine):
     @wg.kernel(grid={M: 8})
     def kernel(x: wg.Memory[M / 4], y: wg.Memory[M / 4], length: wg.Size[M]):

@@ -138,8 +138,9 @@ def expand_mma(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]
         # A running MMA still reads its metadata register, and ptxas lets the next step overwrite it. So a step is two
         # groups, and each one's registers are filled while only the other runs.
         first = min(len(result.fragments), len(links) // 2)
-        issue(links[:first])
-        builder.node("mma_wait", pending=1)
-        links = links[first:]
-    issue(links)
+        for group in (links[:first], links[first:]):
+            issue(group)
+            builder.node("mma_wait", pending=1)
+    else:
+        issue(links)
     return Fragments.of(result.dims, result.fragments, (end for end in chains if end))

@@ -75,7 +75,7 @@ class _Pipeliner(Rewriter):
                 self.bind(node.results, [self._start(node)])
                 running.append(node)
                 work.clear()
-                stages = [value for value, buffer in zip(node.inputs, node.attrs["buffers"]) if buffer]
+                stages = [value for value in node.inputs if not value.dims]
                 # Only a ring keeps its stage safe for an MMA in flight.
                 if not self.job.allows("pipeline") or not all(stage.made_by("wait") for stage in stages):
                     self._finish(running, len(running), work)
