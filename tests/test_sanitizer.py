@@ -144,7 +144,7 @@ def test_a_missing_or_lax_wait_for_wgmma_is_caught(mutate, case, weakened):
         (gemm, "gfx942", "load", 1),
         (gemm, "gfx942", "store", 2),
         (row_maxima, "sm_80", "load", 1),
-        (attention, "sm_90a", "store", 2),
+        (attention, "sm_80", "store", 2),
     ],
 )
 def test_a_missing_predicate_is_caught(mutate, case, target, op, inputs):

@@ -93,7 +93,8 @@ def test_computed_operands_accumulators_and_epilogues(machine):
         @wg.iterate(K, init=(1.0, 0.0), where=lambda: wg.index(K) % 3 > 0)
         def state(scaled, added):
             kept, words, right = wg.read(values), wg.read(metadata), wg.read(b)
-            return wg.sparse_mma(kept * 2, words, right, wg.maximum(scaled, -1e6)), added + wg.sparse_mma(kept, words, -right)
+            scaled = wg.sparse_mma(kept * 2, words, right, wg.maximum(scaled, -1e6))
+            return scaled, added + wg.sparse_mma(kept, words, -right)
 
         wg.atomic_add(wg.sum(wg.maximum(state[0], state[1]), dim=N), c)
 
