@@ -141,7 +141,7 @@ TILE = {
     "grid_tile": "; dim: the number of this workgroup's tile",
     "iota": "; dim: the position within the tile",
     "before": "bound; dim: iota < bound, where the bound lacks the dim",
-    "mask": "a, *(valid, edge); fill: select(valid, a, fill) for each pair; unless the scalar `edge` holds, so does valid",
+    "mask": "a, *(valid, edge); fill: select(valid, a, fill) for each pair; `valid` fails only where `edge` holds",
     "read": "*bases; access: see Access",
     "write": "value, valid, *bases; access, add?",
     "staged_write": "value, *bases; access, buffer: a write through shared memory and TMA",
