@@ -1,5 +1,6 @@
 """Faults that random programs, or variations on them, have found."""
 
+import pytest
 import torch
 from support import assert_equal, blank, whole_numbers
 
@@ -38,3 +39,37 @@ def test_workgroups_that_skip_different_steps_share_no_loads(machine):
     keep[16:, :128] = False
     machine.run(kernel, a, b, keep, c)
     assert_equal(c, (a * keep.T).double() @ b.double().T)
+
+
+@pytest.mark.parametrize(
+    ("chain", "steps"), [("sum", 60), ("position", 600), ("terms", 1100), ("bound", 60), ("peak", 60), ("scale", 1100)]
+)
+def test_long_chains_with_shared_values_compile(chain, steps):
+    """Analyses once followed every path, and by recursion."""
+
+    @wg.kernel(grid={M: 16}, loop={N: 16})
+    def kernel(x: wg.Memory[M, N], out: wg.Memory[M], shift: int):
+        def repeated(name, value, step):
+            for _ in range(steps if name == chain else 0):
+                value = step(value)
+            return value
+
+        def kept():
+            bound = repeated("bound", wg.index(M), lambda b: wg.maximum(b, wg.minimum(b, shift)))
+            return repeated("terms", wg.index(N) <= bound, lambda c: c & c)
+
+        @wg.iterate(N, init=0.0, where=kept if chain != "sum" else None)
+        def total(acc):
+            s = wg.read(x, at={M: repeated("position", wg.index(M), lambda i: i + i - i)})
+            if chain == "sum":
+                return wg.sum(repeated("sum", s, lambda v: v + v - v), acc, dim=N)
+            s = repeated("scale", s, lambda v: v * -1.0)
+            peak = repeated("peak", wg.max(s, 0.0, dim=N), lambda p: wg.maximum(p, wg.minimum(p, 1.0)))
+            return wg.sum(wg.exp(s - peak), acc, dim=N)
+
+        wg.write(total, out)
+
+    out = blank(16)
+    with wg.simulate("sm_80"):
+        kernel(torch.ones(16, 20), out, 3)
+    assert_equal(out, 20 if chain == "sum" else torch.arange(16) + 1)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from .graph import Block, Node, Value
+
+Fact = TypeVar("Fact")
 
 
 def backward_slice(values: Iterable[Value], through: Callable[[Node], bool] = lambda node: True) -> Iterator[Value]:
@@ -17,6 +20,21 @@ def backward_slice(values: Iterable[Value], through: Callable[[Node], bool] = la
             yield value
             if value.node is not None and through(value.node):
                 pending.extend(reversed(value.node.inputs))
+
+
+def derive(
+    value: Value, sources: Callable[[Value], Sequence[Value]], rule: Callable[[Value, list[Fact]], Fact]
+) -> Fact:
+    """A fact about a value, from those about its sources. Each is derived once, and a long chain takes no stack."""
+    facts: dict[Value, Fact] = {}
+    pending = [value]
+    while pending:
+        current = pending.pop()
+        if missing := [source for source in sources(current) if source not in facts]:
+            pending += [current, *missing]
+        elif current not in facts:
+            facts[current] = rule(current, [facts[source] for source in sources(current)])
+    return facts[value]
 
 
 def initial_values(loop: Node) -> list[Value]:

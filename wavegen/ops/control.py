@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 
 from wavegen.ir import Block, Tile, Value, boolean
+from wavegen.ir.analysis import backward_slice
 
 from .context import current, dim_name, refuse
 from .expression import Expression, ValueLike, operand
@@ -18,8 +19,7 @@ from .promotion import convert, promote
 def _terms(condition: Value) -> list[Value]:
     if condition.dtype != boolean:
         raise refuse(f"a condition must be a bool, not {condition.dtype}; compare it with 0")
-    both = condition.made_by("and")
-    return [term for side in both.inputs for term in _terms(side)] if both else [condition]
+    return [part for part in backward_slice([condition], lambda node: node.op == "and") if not part.made_by("and")]
 
 
 def _check_arity(function: Callable[..., Any], count: int, expectation: str) -> None:

@@ -19,16 +19,21 @@ def make_explicit(graph: Graph, job: Job) -> Graph:
 
 
 def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
-    node = value.node
-    if node is None or dim not in value.dims:
-        return False
-    if node.op == "read":
-        return dim in clipped_dims(node, job)
-    if node.op == "rename":
-        old = {new: old for old, new in node.attrs["names"]}.get(dim, dim)
-        return _is_zero_past_end(node.inputs[0], old, job)
-    keeps_zero = node.op in ("cast", "neg", "abs", "add", "sub", "mul")
-    return keeps_zero and all(_is_zero_past_end(source, dim, job) for source in dict.fromkeys(node.inputs))
+    seen, pending = set(), [(value, dim)]
+    while pending:
+        value, dim = pending.pop()
+        if (value, dim) in seen:
+            continue
+        seen.add((value, dim))
+        node = value.node
+        if node is None or dim not in value.dims:
+            return False
+        if node.op in ("cast", "neg", "abs", "add", "sub", "mul", "rename"):
+            old = {new: old for old, new in node.attrs.get("names", ())}.get(dim, dim)
+            pending += [(source, old) for source in node.inputs]
+        elif node.op != "read" or dim not in clipped_dims(node, job):
+            return False
+    return True
 
 
 class _Explicit(Control):

@@ -16,6 +16,8 @@ from wavegen.ir.analysis import backward_slice
 from .linear import Linear, combine, linear, without_index
 from .positions import Positions
 
+_LARGEST_BOUNDED = 24  # values behind a leaf; the extremes of a larger one are found by a reduction
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -92,9 +94,10 @@ def _leaf_extreme(positions: Positions, leaf: Value, greatest: bool) -> Value:
             dim = node.attrs["dim"]
             first = positions.origin(dim)
             return builder.add(first, positions.job.extents[dim] - 1) if greatest else first
-        if node.op in ("min", "max"):
+        small = len(list(backward_slice([leaf], lambda source: source.op != "read"))) <= _LARGEST_BOUNDED
+        if small and node.op in ("min", "max"):
             return builder.apply(node.op, *(_extreme(positions, linear(side), greatest) for side in node.inputs))
-        if node.op == "floordiv" and (node.inputs[1].constant or 0) > 0:
+        if small and node.op == "floordiv" and (node.inputs[1].constant or 0) > 0:
             return _floor_div(positions, _extreme(positions, linear(node.inputs[0]), greatest), node.inputs[1].constant)
     value = positions[leaf]
     for dim in leaf.dims:

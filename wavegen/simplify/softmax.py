@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from wavegen.ir import Graph, Node, Value
-from wavegen.ir.analysis import backward_slice, carried_values, initial_values
+from wavegen.ir.analysis import backward_slice, carried_values, derive, initial_values
 from wavegen.ir.rewrite import Rewriter
 
 _LOG2_E = math.log2(math.e)
@@ -49,9 +49,11 @@ def _match(exponent: Value) -> _Shifted | None:
 
 def _is_unbiased(x: Value) -> bool:
     """Whether x is a scaled product and nothing else. A bias may be so large that `x * c - peak * c` loses it."""
-    if product := x.made_by("mul"):
+    while product := x.made_by("mul"):
         tiles = [factor for factor in product.inputs if factor.dims]
-        return len(tiles) == 1 and _is_unbiased(tiles[0])
+        if len(tiles) != 1:
+            return False
+        (x,) = tiles
     return x.made_by("tanh") is not None or ((mma := x.made_by("mma")) is not None and len(mma.inputs) == 2)
 
 
@@ -68,13 +70,22 @@ class _Exponentials(Rewriter):
         }
 
     def _interval(self, value: Value) -> tuple[float, float]:
+        return derive(value, self._bounding, self._interval_from)
+
+    def _bounding(self, value: Value) -> list[Value]:
+        node = value.node
+        if value in self.growing:
+            return [self.growing[value]]
+        return node.inputs if node and (node.op in ("min", "broadcast") or _is_maximum(node)) else []
+
+    def _interval_from(self, value: Value, intervals: list[tuple[float, float]]) -> tuple[float, float]:
         node = value.node
         if value.constant is not None:
             return value.constant, value.constant
         if value in self.growing:
-            return self._interval(self.growing[value])[0], math.inf
-        if node and (node.op in ("min", "broadcast") or _is_maximum(node)):
-            lows, highs = zip(*map(self._interval, node.inputs))
+            return intervals[0][0], math.inf
+        if node and intervals:
+            lows, highs = zip(*intervals)
             return (max(lows), max(highs)) if _is_maximum(node) else (min(lows), min(highs))
         return -math.inf, math.inf
 
