@@ -73,3 +73,18 @@ def test_long_chains_with_shared_values_compile(chain, steps):
     with wg.simulate("sm_80"):
         kernel(torch.ones(16, 20), out, 3)
     assert_equal(out, 20 if chain == "sum" else torch.arange(16) + 1)
+
+
+@pytest.mark.parametrize(("begin", "end"), [(17 * 10**17, 17 * 10**17 + 5), (-(2**63), 5 - 2**63), (-(2**40), 2**62)])
+def test_large_integers_in_a_loop_bound_may_cancel(hardware, begin, end):
+    @wg.kernel(grid={M: 16}, loop={N: 16})
+    def kernel(x: wg.Memory[M, N], out: wg.Memory[M], begin: int, end: int):
+        @wg.iterate(N, init=0.0, where=lambda: wg.index(N) < wg.index(M) + end - begin)
+        def total(acc):
+            return wg.sum(wg.read(x), acc, dim=N)
+
+        wg.write(total, out)
+
+    out = blank(16)
+    hardware.run(kernel, torch.ones(16, 64), out, begin, end)
+    assert_equal(out, (torch.arange(16) + (end - begin)).clamp(max=64))

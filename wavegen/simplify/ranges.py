@@ -72,6 +72,8 @@ def _floor_div(positions: Positions, value: Value, divisor: int) -> Value:
 
 def _total(positions: Positions, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
     """An i64 leaf near the type's limits stands for "no limit", and is clamped so that the sum cannot overflow."""
+    if sum(leaf.dtype == i64 and not leaf.made_by("index", "size") for leaf in expression if leaf) > 1:
+        return _saturated_total(positions, expression, evaluate)
     builder, limit = positions.builder, (1 << 62) // max(1, sum(abs(expression[leaf]) for leaf in expression if leaf))
     total = builder.constant(expression.get(None, 0), i64)
     for leaf, coefficient in expression.items():
@@ -80,6 +82,19 @@ def _total(positions: Positions, expression: Linear, evaluate: Callable[[Value, 
             value = builder.clamp(value, -limit, limit) if leaf.dtype == i64 else builder.cast(value, i64)
             total = builder.mad(value, coefficient, total)
     return total
+
+
+def _saturated_total(positions: Positions, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
+    """Large leaves may cancel, as two timestamps do. The sum of their upper halves shows whether the whole one fits."""
+    builder = positions.builder
+    total, upper = builder.constant(expression.get(None, 0), i64), builder.constant(0, i64)
+    for leaf, coefficient in expression.items():
+        if leaf is not None:
+            value = builder.cast(evaluate(leaf, coefficient), i64)
+            total = builder.mad(value, coefficient, total)
+            upper = builder.mad(builder.apply("shr", value, 32), coefficient, upper)
+    clamped = builder.clamp(upper, -(1 << 30), 1 << 30)
+    return builder.select(builder.apply("eq", clamped, upper), total, builder.apply("shl", clamped, 32))
 
 
 def _extreme(positions: Positions, expression: Linear, greatest: bool) -> Value:
