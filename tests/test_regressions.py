@@ -88,3 +88,17 @@ def test_large_integers_in_a_loop_bound_may_cancel(hardware, begin, end):
     out = blank(16)
     hardware.run(kernel, torch.ones(16, 64), out, begin, end)
     assert_equal(out, (torch.arange(16) + (end - begin)).clamp(max=64))
+
+
+def test_a_nan_row_stays_out_of_the_columns_that_it_does_not_keep(hardware):
+    @wg.kernel(grid={P: 1}, loop={N: 32})
+    def kernel(x: wg.Memory[P, M, N], out: wg.Memory[P, N]):
+        @wg.iterate(N, where=lambda: wg.index(N) <= wg.index(M))
+        def _():
+            s = wg.read(x)
+            wg.atomic_add(wg.sum(wg.exp(s - wg.max(s, -1e30, dim=N)), dim=M), out)
+
+    x, out = torch.zeros(1, 32, 32), torch.zeros(1, 32)
+    x[0, 0, 0] = torch.nan
+    hardware.run(kernel, x, out)
+    assert_equal(out, [torch.nan, *range(31, 0, -1)])

@@ -60,6 +60,7 @@ def _is_unbiased(x: Value) -> bool:
 class _Exponentials(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
+        self.users = graph.users()
         # A carried value that only ever grows is at least its initial value.
         self.growing = {
             carried: initial
@@ -119,6 +120,9 @@ class _Exponentials(Rewriter):
             image = self._exp2(exponential, shifted, self[shifted.maximised])
             slowest, fastest = self._interval(shifted.rate) if shifted.rate else (1, 1)
             lowest = abs(self._interval(shifted.peak)[0])
-            if slowest > 0 and (lowest * fastest < _SAFELY_FINITE if _is_unbiased(shifted.x) else lowest < math.inf):
+            # A NaN peak fills its row's invalid positions too, which only a sum along that row may see.
+            along_row = all(user.attrs.get("dim") not in shifted.peak.dims for user in self.users[mask.result])
+            is_finite = lowest * fastest < _SAFELY_FINITE if _is_unbiased(shifted.x) else lowest < math.inf
+            if slowest > 0 and is_finite and along_row:
                 return image
         return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)
