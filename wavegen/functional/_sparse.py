@@ -15,8 +15,8 @@ from ._common import check_same_dtype, check_tensors, machine_for, power_of_two_
 from ._matmul import along_depth, result_dtype
 from ._sparse_format import SPARSE_DTYPES, SparseMatrix
 
-# With the share of the best one's speed that each is taken to reach.
-_HOPPER_TILES = {(256, 128): 1.0, (256, 192): 1.0, (128, 128): 0.8, (128, 64): 0.55, (64, 64): 0.4}
+# With the share of the best one's speed that each reaches.
+_HOPPER_TILES = {(256, 192): 1.0, (128, 256): 0.99, (256, 128): 0.95, (128, 128): 0.8, (128, 64): 0.55, (64, 64): 0.4}
 _HOPPER_STEP = 128  # of K
 _RING_BYTES = 208 << 10  # what leaves room for staged writes
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from wavegen.ir import Block, Graph, Value
+from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 from wavegen.layout.layout import layout_of
 
@@ -36,7 +37,10 @@ def register_budget(graph: Graph, job: Job) -> int:
 
 
 def register_pressure(graph: Graph) -> int:
-    """The most registers that tiles hold between two nodes. Addresses and other scalars come on top."""
+    """The most registers that tiles hold at once. Addresses and other scalars come on top.
+
+    A run of elementwise ops is worked off a few elements at a time, so only what enters and leaves it counts.
+    """
     return _pressure(graph.body, set())
 
 
@@ -45,19 +49,14 @@ def _registers(value: Value) -> int:
         return 0
     if value.dtype.kind == "bool":  # one is used as soon as it is made, unless it comes out of a branch
         return layout_of(value.tile).registers if value.made_by("if") else 0
-    if (
-        (cast := value.made_by("cast"))
-        and cast.inputs[0].dtype.bytes < value.dtype.bytes
-        and cast.inputs[0].made_by("load")
-    ):
-        return _registers(cast.inputs[0])  # it is widened bit by bit, as it is used
     return -(-layout_of(value.tile).registers * value.dtype.bytes // 4)
 
 
 def _pressure(block: Block, after: set[Value]) -> int:
     live, peak = after | set(block.results), 0
     for node in reversed(block.nodes):
-        peak = max(peak, sum(map(_registers, live)))
+        holds_tiles = node.op not in POINTWISE
+        peak = max(peak, holds_tiles * sum(map(_registers, live)))
         live -= set(node.results)
         inside = {value for inner in node.walk() if inner is not node for value in inner.results}
         inside |= {value for inner in node.walk() for child in inner.blocks for value in child.arguments}
@@ -65,4 +64,5 @@ def _pressure(block: Block, after: set[Value]) -> int:
         for child in node.blocks:
             peak = max(peak, _pressure(child, live | captured if node.op == "for" else live))
         live |= set(node.uses()) - inside
+        peak = max(peak, holds_tiles * sum(map(_registers, live)))
     return peak
