@@ -165,13 +165,15 @@ def _kernel_for(
         gain = (1.05 if rounds(*choice) > 1 else 0.95) if choice[2] else 1
         return rounds(*choice) * choice[0] * choice[1] / _HOPPER_TILES[choice[:2]] / gain
 
+    two_accumulators = dtype == torch.float8_e4m3fn  # see the kernel
     if min(m, n) <= 32:  # memory bound: many narrow tiles, with deep steps so that much is in flight
         (rows, columns), depth, paired = (at_most(m, 32), 64) if m <= n else (64, at_most(n, 32)), 4 * step, False
     else:
-        choices = [(*tile, paired) for tile in _HOPPER_TILES for paired in (False, True)]
+        tiles = [tile for tile in _HOPPER_TILES if not two_accumulators or max(tile) <= 128]
+        choices = [(*tile, paired) for tile in tiles for paired in (False, True)]
         (rows, columns, paired), depth = min(choices, key=time), step
     most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), 8)
-    splits = power_of_two_above(most + 1) // 2 if most > 1 and dtype.is_floating_point else None
+    splits = power_of_two_above(most + 1) // 2 if most > 1 and dtype.is_floating_point and not two_accumulators else None
     return _kernel(batched, rows, columns, depth, splits, None if paired else 1)
 
 
