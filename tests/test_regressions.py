@@ -5,6 +5,7 @@ import torch
 from support import assert_equal, blank, whole_numbers
 
 import wavegen as wg
+import wavegen.functional
 
 M, N, K, P = wg.dims("M N K P")
 
@@ -102,3 +103,11 @@ def test_a_nan_row_stays_out_of_the_columns_that_it_does_not_keep(hardware):
     x[0, 0, 0] = torch.nan
     hardware.run(kernel, x, out)
     assert_equal(out, [torch.nan, *range(31, 0, -1)])
+
+
+def test_huge_scores_pick_their_key(machine):
+    """Scores near 1e11, where the rounding of `peak * rate` alone would overflow the exponential."""
+    q, k = (torch.randn(1, 1, length, 64).mul(1e5).bfloat16() for length in (64, 200))
+    v = torch.randn(1, 1, 200, 64).bfloat16()
+    out = wavegen.functional.attention(*(x.to(machine.device) for x in (q, k, v)))
+    assert_equal(out.cpu(), v[:, :, (q.double() @ k.double().mT).argmax(-1)[0, 0]])

@@ -173,7 +173,8 @@ def _kernel_for(
         choices = [(*tile, paired) for tile in tiles for paired in (False, True)]
         (rows, columns, paired), depth = min(choices, key=time), step
     most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), 8)
-    splits = power_of_two_above(most + 1) // 2 if most > 1 and dtype.is_floating_point and not two_accumulators else None
+    splittable = most > 1 and dtype.is_floating_point and not two_accumulators
+    splits = power_of_two_above(most + 1) // 2 if splittable else None
     return _kernel(batched, rows, columns, depth, splits, None if paired else 1)
 
 

@@ -15,6 +15,7 @@ from wavegen.ir.rewrite import Rewriter
 
 _LOG2_E = math.log2(math.e)
 _SAFELY_FINITE = 1e38
+_COARSE = 2.0**26  # from here on, neighbouring floats are 8 apart
 
 
 def simplify_exponentials(graph: Graph) -> Graph:
@@ -94,9 +95,13 @@ class _Exponentials(Rewriter):
         builder, peak = self.builder, self[shifted.peak]
         factor = builder.constant(_LOG2_E if node.op == "exp" else 1, x.dtype)
         rate = builder.mul(self[shifted.rate], factor) if shifted.rate else factor
-        if _is_unbiased(shifted.x) and rate.constant != 1:
-            return builder.apply("exp2", builder.apply("fma", x, rate, builder.mul(peak, builder.apply("neg", rate))))
-        return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
+        if not _is_unbiased(shifted.x) or rate.constant == 1 or (shifted.rate and self._interval(shifted.rate)[0] <= 0):
+            return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
+        # One FMA, in which `peak * rate` is rounded. Where that could overflow the exponential, a power of two
+        # takes the rate's place: its product is exact, and x's own last bit matters more than the change.
+        exact = builder.apply("exp2", builder.apply("floor", builder.apply("log2", rate))) if shifted.rate else 1
+        rate = builder.select(builder.apply("lt", builder.apply("abs", builder.mul(peak, rate)), _COARSE), rate, exact)
+        return builder.apply("exp2", builder.apply("fma", x, rate, builder.mul(peak, builder.apply("neg", rate))))
 
     def on_exp(self, node: Node) -> Value:
         if shifted := _match(node.inputs[0]):
