@@ -11,8 +11,9 @@ from .program import DTYPES, Program, Tensor
 
 _SWITCHES = [field.name for field in fields(Schedule) if field.type == "bool | None"]
 _LARGEST_TILE = 128 * 256
-_MOST_STEPS = 48
-_LARGEST_VALUE = 1 << 20
+_LARGEST_SLOW_TILE = 64 * 96  # off the fast paths, each element is an instruction to compile and simulate
+_MOST_STEPS = 24
+_LARGEST_VALUE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,12 @@ class Draft:
         if not self.matrices:
             tile = self.pick(2, 4, 8, 16, 32, 64, 128, 3, 24, 100)
         elif dim in self.grid and not self.detour(0.7):
-            tile = self.pick(64, 128, 128)
+            tile = self.pick(64, 128, 128) if self.fast else 64
         elif dim in self.grid:
-            tile = self.pick(64, 128, 16, 32, 48, 96, 192, 256)
+            tile = self.pick(64, 16, 32, 48, 96, *((128, 192, 256) if self.fast else ()))
         else:
             tile = self.pick(16, 32, 32, 64, 64, 64, 128, 48)
-        most = (4 if len(self.grid) == 1 else 3) if dim in self.grid else 6 if tile <= 32 else 4
+        most = (3 if len(self.grid) == 1 else 2) if dim in self.grid else 6 if tile <= 32 else 4
         size = self.rng.randint(1, most) * tile - self.pick(0, self.rng.randrange(tile))
         if self.aligned and self.chance(0.85):
             size = -(-size // 8) * 8
@@ -99,7 +100,8 @@ class Draft:
         """Whether a value with these dims compiles and runs quickly."""
         tile = math.prod(self.tiles.get(dim, self.sizes[dim]) for dim in dims)
         elements = math.prod(self.sizes[dim] for dim in dims)
-        return tile <= _LARGEST_TILE and elements <= _LARGEST_VALUE and self.steps(dims) <= _MOST_STEPS
+        largest = _LARGEST_TILE if self.fast else _LARGEST_SLOW_TILE
+        return tile <= largest and elements <= _LARGEST_VALUE and self.steps(dims) <= _MOST_STEPS
 
     def steps(self, dims):
         """How many times a value with these dims is computed."""
