@@ -1,9 +1,11 @@
 """Faults that random programs, or variations on them, have found."""
 
+import pytest
 import torch
 from support import assert_equal, blank, whole_numbers
 
 import wavegen as wg
+import wavegen.functional
 
 M, N, K, P = wg.dims("M N K P")
 
@@ -20,3 +22,92 @@ def test_an_mma_operand_may_be_a_diagonal(machine):
     a, b, c = whole_numbers(40, 40, 72, dtype=torch.float16), whole_numbers(16, 72, dtype=torch.float16), blank(40, 16)
     machine.run(kernel, a, b, c)
     assert_equal(c, a.diagonal().T.double() @ b.double().T)
+
+
+def test_workgroups_that_skip_different_steps_share_no_loads(machine):
+    """The scan's result passes through shared memory, which once hid that it differs along M."""
+
+    @wg.kernel(grid={M: 128, N: 128}, loop={K: 16})
+    def kernel(a: wg.Memory[M, K], b: wg.Memory[N, K], keep: wg.Memory[K, M], c: wg.Memory[M, N]):
+        @wg.iterate(K, init=0.0, where=lambda: wg.read(keep))
+        def product(acc):
+            return wg.mma(wg.read(a), wg.read(b), acc)
+
+        wg.write(product, c)
+
+    a, b = whole_numbers(256, 96, dtype=torch.float16), whole_numbers(128, 96, dtype=torch.float16)
+    keep, c = torch.ones(96, 256, dtype=torch.bool), blank(256, 128)
+    keep[16:, :128] = False
+    machine.run(kernel, a, b, keep, c)
+    assert_equal(c, (a * keep.T).double() @ b.double().T)
+
+
+@pytest.mark.parametrize(
+    ("chain", "steps"), [("sum", 60), ("position", 600), ("terms", 1100), ("bound", 60), ("peak", 60), ("scale", 1100)]
+)
+def test_long_chains_with_shared_values_compile(chain, steps):
+    """Analyses once followed every path, and by recursion."""
+
+    @wg.kernel(grid={M: 16}, loop={N: 16})
+    def kernel(x: wg.Memory[M, N], out: wg.Memory[M], shift: int):
+        def repeated(name, value, step):
+            for _ in range(steps if name == chain else 0):
+                value = step(value)
+            return value
+
+        def kept():
+            bound = repeated("bound", wg.index(M), lambda b: wg.maximum(b, wg.minimum(b, shift)))
+            return repeated("terms", wg.index(N) <= bound, lambda c: c & c)
+
+        @wg.iterate(N, init=0.0, where=kept if chain != "sum" else None)
+        def total(acc):
+            s = wg.read(x, at={M: repeated("position", wg.index(M), lambda i: i + i - i)})
+            if chain == "sum":
+                return wg.sum(repeated("sum", s, lambda v: v + v - v), acc, dim=N)
+            s = repeated("scale", s, lambda v: v * -1.0)
+            peak = repeated("peak", wg.max(s, 0.0, dim=N), lambda p: wg.maximum(p, wg.minimum(p, 1.0)))
+            return wg.sum(wg.exp(s - peak), acc, dim=N)
+
+        wg.write(total, out)
+
+    out = blank(16)
+    with wg.simulate("sm_80"):
+        kernel(torch.ones(16, 20), out, 3)
+    assert_equal(out, 20 if chain == "sum" else torch.arange(16) + 1)
+
+
+@pytest.mark.parametrize(("begin", "end"), [(17 * 10**17, 17 * 10**17 + 5), (-(2**63), 5 - 2**63), (-(2**40), 2**62)])
+def test_large_integers_in_a_loop_bound_may_cancel(hardware, begin, end):
+    @wg.kernel(grid={M: 16}, loop={N: 16})
+    def kernel(x: wg.Memory[M, N], out: wg.Memory[M], begin: int, end: int):
+        @wg.iterate(N, init=0.0, where=lambda: wg.index(N) < wg.index(M) + end - begin)
+        def total(acc):
+            return wg.sum(wg.read(x), acc, dim=N)
+
+        wg.write(total, out)
+
+    out = blank(16)
+    hardware.run(kernel, torch.ones(16, 64), out, begin, end)
+    assert_equal(out, (torch.arange(16) + (end - begin)).clamp(max=64))
+
+
+def test_a_nan_row_stays_out_of_the_columns_that_it_does_not_keep(hardware):
+    @wg.kernel(grid={P: 1}, loop={N: 32})
+    def kernel(x: wg.Memory[P, M, N], out: wg.Memory[P, N]):
+        @wg.iterate(N, where=lambda: wg.index(N) <= wg.index(M))
+        def _():
+            s = wg.read(x)
+            wg.atomic_add(wg.sum(wg.exp(s - wg.max(s, -1e30, dim=N)), dim=M), out)
+
+    x, out = torch.zeros(1, 32, 32), torch.zeros(1, 32)
+    x[0, 0, 0] = torch.nan
+    hardware.run(kernel, x, out)
+    assert_equal(out, [torch.nan, *range(31, 0, -1)])
+
+
+def test_huge_scores_pick_their_key(machine):
+    """Scores near 1e11, where the rounding of `peak * rate` alone would overflow the exponential."""
+    q, k = (torch.randn(1, 1, length, 64).mul(1e5).bfloat16() for length in (64, 200))
+    v = torch.randn(1, 1, 200, 64).bfloat16()
+    out = wavegen.functional.attention(*(x.to(machine.device) for x in (q, k, v)))
+    assert_equal(out.cpu(), v[:, :, (q.double() @ k.double().mT).argmax(-1)[0, 0]])

@@ -1,6 +1,6 @@
 """wavegen: GPU and CPU kernels from a few lines of Python on named dimensions."""
 
-from .ir import Error, bf16, f16, f32, i32, i64
+from .ir import Error, bf16, f8e4m3, f16, f32, i8, i32, i64
 from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
@@ -25,7 +25,7 @@ from .ops.elementwise import (
 )
 from .ops.expression import Expression as Value
 from .ops.memory import Memory, print, read, write
-from .ops.mma import mma
+from .ops.mma import mma, sparse_mma
 from .ops.reduce import cumsum, max, min, sum
 from .ops.shape import full, index, rename, size
 from .runtime.block_mask import BlockMask
@@ -34,7 +34,7 @@ from .tuning import autotune
 
 __all__ = [
     "BlockMask", "Error", "Memory", "Size", "Value", "abs", "atomic_add", "autotune", "bf16", "bool", "cos", "cumsum",
-    "dims", "erf", "exp", "exp2", "f16", "f32", "full", "i32", "i64", "index", "iterate", "kernel", "log", "log2",
-    "max", "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate", "sin", "size",
-    "sqrt", "sum", "tanh", "when", "where", "write",
+    "dims", "erf", "exp", "exp2", "f16", "f32", "f8e4m3", "full", "i32", "i64", "i8", "index", "iterate", "kernel",
+    "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate",
+    "sin", "size", "sparse_mma", "sqrt", "sum", "tanh", "when", "where", "write",
 ]  # fmt: skip

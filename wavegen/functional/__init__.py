@@ -8,16 +8,11 @@ from ._attention_varlen import attention_varlen
 from ._dynamic_mask import prepare_dynamic_mask
 from ._matmul import matmul
 from ._rows import rms_norm, softmax
+from ._sparse import sparse_matmul
+from ._sparse_format import SparseMatrix, compress_2_4, prune_2_4
 from ._topk_attention import topk_attention
 
 __all__ = [
-    "BlockMask",
-    "attention",
-    "attention_decode",
-    "attention_varlen",
-    "matmul",
-    "prepare_dynamic_mask",
-    "rms_norm",
-    "softmax",
-    "topk_attention",
-]
+    "BlockMask", "SparseMatrix", "attention", "attention_decode", "attention_varlen", "compress_2_4", "matmul",
+    "prepare_dynamic_mask", "prune_2_4", "rms_norm", "softmax", "sparse_matmul", "topk_attention",
+]  # fmt: skip

@@ -40,8 +40,9 @@ def _by_queries(body: _Kernel, rows: int, keys: int, cluster: int | None = None)
 
 
 @cache
-def _by_keys(keys: int, rows: int) -> _Kernel:
-    return wg.kernel(key_gradients, grid={B: 1, G: 1, N: keys}, loop={Outer: 1, M: rows, Inner: 1})
+def _by_keys(keys: int, rows: int, stages: int | None = None) -> _Kernel:
+    kernel = wg.kernel(key_gradients, grid={B: 1, G: 1, N: keys}, loop={Outer: 1, M: rows, Inner: 1})
+    return kernel.configure(stages=stages)
 
 
 def _height(target: Target, length: int) -> int:
@@ -91,19 +92,23 @@ def holds_both_gradients(problem: Problem) -> bool:
     return problem.target.serial or problem.head_dim <= 128
 
 
-def key_tiles(problem: Problem, only_values: bool, heads_inside: bool = False) -> tuple[int, int]:
+def key_tiles(problem: Problem, heads_inside: bool = False) -> tuple[int, int]:
     """A workgroup's keys, and a step's queries."""
-    keys = _height(problem.target, problem.keys)
+    keys, crowded = _height(problem.target, problem.keys), problem.heavy and problem.head_dim > 64
     if problem.target.serial:
         return keys, 128
-    if heads_inside or not problem.target.tma or (problem.heavy and problem.head_dim > 64):
+    if not problem.target.tma:
+        return keys, 16 if crowded else 32
+    if heads_inside or crowded:
         return keys, 32
     if problem.head_dim <= 64:
         return keys, 64 if problem.heavy else 128
     if problem.head_dim <= 128:
         return keys, 80 if problem.queries > 2048 else 64
-    return keys, 64 if only_values else 48
+    return keys, 48
 
 
-def key_kernel(problem: Problem, only_values: bool, heads_inside: bool) -> _Kernel:
-    return _by_keys(*key_tiles(problem, only_values, heads_inside))
+def key_kernel(problem: Problem, heads_inside: bool) -> _Kernel:
+    # With more stages this loop would be rotated, and spill.
+    shallow = problem.target.tma and problem.heavy and problem.head_dim > 64 and not heads_inside
+    return _by_keys(*key_tiles(problem, heads_inside), 2 if shallow else None)

@@ -75,7 +75,7 @@ class _Pipeliner(Rewriter):
                 self.bind(node.results, [self._start(node)])
                 running.append(node)
                 work.clear()
-                stages = [value for value, buffer in zip(node.inputs, node.attrs["buffers"]) if buffer]
+                stages = [value for value in node.inputs if not value.dims]
                 # Only a ring keeps its stage safe for an MMA in flight.
                 if not self.job.allows("pipeline") or not all(stage.made_by("wait") for stage in stages):
                     self._finish(running, len(running), work)
@@ -121,7 +121,7 @@ class _Pipeliner(Rewriter):
             and not step.heads
             and not step.late
             and all(
-                node.inputs[2:] == [carried[node.result]]
+                node.inputs[2:3] == [carried[node.result]]
                 and len(self.users[node.inputs[2]]) == 1
                 and node.attrs["buffers"][0]
                 for node in step.tails

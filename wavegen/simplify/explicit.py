@@ -19,16 +19,21 @@ def make_explicit(graph: Graph, job: Job) -> Graph:
 
 
 def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
-    node = value.node
-    if node is None or dim not in value.dims:
-        return False
-    if node.op == "read":
-        return dim in clipped_dims(node, job)
-    if node.op == "rename":
-        old = {new: old for old, new in node.attrs["names"]}.get(dim, dim)
-        return _is_zero_past_end(node.inputs[0], old, job)
-    keeps_zero = node.op in ("cast", "neg", "abs", "add", "sub", "mul")
-    return keeps_zero and all(_is_zero_past_end(source, dim, job) for source in dict.fromkeys(node.inputs))
+    seen, pending = set(), [(value, dim)]
+    while pending:
+        value, dim = pending.pop()
+        if (value, dim) in seen:
+            continue
+        seen.add((value, dim))
+        node = value.node
+        if node is None or dim not in value.dims:
+            return False
+        if node.op in ("cast", "neg", "abs", "add", "sub", "mul", "rename"):
+            old = {new: old for old, new in node.attrs.get("names", ())}.get(dim, dim)
+            pending += [(source, old) for source in node.inputs]
+        elif node.op != "read" or dim not in clipped_dims(node, job):
+            return False
+    return True
 
 
 class _Explicit(Control):
@@ -82,12 +87,23 @@ class _Explicit(Control):
     def on_mma(self, node: Node) -> Value:
         dim, operands = node.attrs["dim"], []
         for factor in node.inputs[:2]:
+            if factor.made_by("decompress"):  # zero past the end, and left alone by conditions
+                operands.append(self[factor])
+                continue
             terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
             terms = self._zeroing_terms(factor, dim, terms)
             operands.append(self._gathered_where_valid(self[factor], terms) or self.masked(self[factor], terms, 0))
         tile = self.job.shaped(node.result.tile)
         accumulator = [self.builder.broadcast(self[value], tile) for value in node.inputs[2:]]
-        return self.builder.emit("mma", [*operands, *accumulator], tile, dim=dim)
+        return self.builder.emit("mma", [*operands, *accumulator], tile, **node.attrs)
+
+    def on_decompress(self, node: Node) -> Value:
+        parts = [
+            self.masked(self[part], self._zeroing_terms(part, dim, []), 0)
+            for part in node.inputs
+            for dim in set(part.dims) - set(node.result.dims)
+        ]
+        return self.builder.emit("decompress", parts, self.job.shaped(node.result.tile), **node.attrs)
 
     # Memory.
 

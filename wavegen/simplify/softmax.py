@@ -10,11 +10,12 @@ import math
 from dataclasses import dataclass
 
 from wavegen.ir import Graph, Node, Value
-from wavegen.ir.analysis import backward_slice, carried_values, initial_values
+from wavegen.ir.analysis import backward_slice, carried_values, derive, initial_values
 from wavegen.ir.rewrite import Rewriter
 
 _LOG2_E = math.log2(math.e)
 _SAFELY_FINITE = 1e38
+_COARSE = 2.0**26  # from here on, neighbouring floats are 8 apart
 
 
 def simplify_exponentials(graph: Graph) -> Graph:
@@ -49,15 +50,18 @@ def _match(exponent: Value) -> _Shifted | None:
 
 def _is_unbiased(x: Value) -> bool:
     """Whether x is a scaled product and nothing else. A bias may be so large that `x * c - peak * c` loses it."""
-    if product := x.made_by("mul"):
+    while product := x.made_by("mul"):
         tiles = [factor for factor in product.inputs if factor.dims]
-        return len(tiles) == 1 and _is_unbiased(tiles[0])
+        if len(tiles) != 1:
+            return False
+        (x,) = tiles
     return x.made_by("tanh") is not None or ((mma := x.made_by("mma")) is not None and len(mma.inputs) == 2)
 
 
 class _Exponentials(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
+        self.users = graph.users()
         # A carried value that only ever grows is at least its initial value.
         self.growing = {
             carried: initial
@@ -68,13 +72,22 @@ class _Exponentials(Rewriter):
         }
 
     def _interval(self, value: Value) -> tuple[float, float]:
+        return derive(value, self._bounding, self._interval_from)
+
+    def _bounding(self, value: Value) -> list[Value]:
+        node = value.node
+        if value in self.growing:
+            return [self.growing[value]]
+        return node.inputs if node and (node.op in ("min", "broadcast") or _is_maximum(node)) else []
+
+    def _interval_from(self, value: Value, intervals: list[tuple[float, float]]) -> tuple[float, float]:
         node = value.node
         if value.constant is not None:
             return value.constant, value.constant
         if value in self.growing:
-            return self._interval(self.growing[value])[0], math.inf
-        if node and (node.op in ("min", "broadcast") or _is_maximum(node)):
-            lows, highs = zip(*map(self._interval, node.inputs))
+            return intervals[0][0], math.inf
+        if node and intervals:
+            lows, highs = zip(*intervals)
             return (max(lows), max(highs)) if _is_maximum(node) else (min(lows), min(highs))
         return -math.inf, math.inf
 
@@ -82,9 +95,13 @@ class _Exponentials(Rewriter):
         builder, peak = self.builder, self[shifted.peak]
         factor = builder.constant(_LOG2_E if node.op == "exp" else 1, x.dtype)
         rate = builder.mul(self[shifted.rate], factor) if shifted.rate else factor
-        if _is_unbiased(shifted.x) and rate.constant != 1:
-            return builder.apply("exp2", builder.apply("fma", x, rate, builder.mul(peak, builder.apply("neg", rate))))
-        return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
+        if not _is_unbiased(shifted.x) or rate.constant == 1 or (shifted.rate and self._interval(shifted.rate)[0] <= 0):
+            return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
+        # One FMA, in which `peak * rate` is rounded. Where that could overflow the exponential, a power of two
+        # takes the rate's place: its product is exact, and x's own last bit matters more than the change.
+        exact = builder.apply("exp2", builder.apply("floor", builder.apply("log2", rate))) if shifted.rate else 1
+        rate = builder.select(builder.apply("lt", builder.apply("abs", builder.mul(peak, rate)), _COARSE), rate, exact)
+        return builder.apply("exp2", builder.apply("fma", x, rate, builder.mul(peak, builder.apply("neg", rate))))
 
     def on_exp(self, node: Node) -> Value:
         if shifted := _match(node.inputs[0]):
@@ -108,6 +125,9 @@ class _Exponentials(Rewriter):
             image = self._exp2(exponential, shifted, self[shifted.maximised])
             slowest, fastest = self._interval(shifted.rate) if shifted.rate else (1, 1)
             lowest = abs(self._interval(shifted.peak)[0])
-            if slowest > 0 and (lowest * fastest < _SAFELY_FINITE if _is_unbiased(shifted.x) else lowest < math.inf):
+            # A NaN peak fills its row's invalid positions too, which only a sum along that row may see.
+            along_row = all(user.attrs.get("dim") not in shifted.peak.dims for user in self.users[mask.result])
+            is_finite = lowest * fastest < _SAFELY_FINITE if _is_unbiased(shifted.x) else lowest < math.inf
+            if slowest > 0 and is_finite and along_row:
                 return image
         return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)
