@@ -111,3 +111,14 @@ def test_huge_scores_pick_their_key(machine):
     v = torch.randn(1, 1, 200, 64).bfloat16()
     out = wavegen.functional.attention(*(x.to(machine.device) for x in (q, k, v)))
     assert_equal(out.cpu(), v[:, :, (q.double() @ k.double().mT).argmax(-1)[0, 0]])
+
+
+def test_a_repeated_attention_call_sees_its_own_arguments(hardware):
+    """The second call of one geometry skips the checks and the views."""
+    for wrap in (lambda mask: mask, lambda mask: mask, wg.BlockMask):
+        q, bias = torch.randn(2, 40, 4, 16).transpose(1, 2), torch.randn(4, 1, 56)
+        (k, v), mask = torch.randn(2, 2, 2, 56, 16), torch.rand(40, 56) < 0.7
+        q, k, v = (x.half().to(hardware.device) for x in (q, k, v))
+        arguments = q, k, v, wrap(mask.to(hardware.device)), bias.to(hardware.device)
+        checked, _ = wavegen.functional.attention(*arguments, return_lse=True)
+        assert_equal(wavegen.functional.attention(*arguments).cpu(), checked.cpu())

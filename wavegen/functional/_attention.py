@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 import wavegen as wg
+from wavegen.runtime.memo import Memo
+from wavegen.simulator import active_simulation
 
-from ._attention_passes import Attention, Options, forward
-from ._common import FLOATS, check_number, check_same_dtype, check_tensors
+from ._attention_passes import Attention, Options, forward, replay_of
+from ._common import FLOATS, check_number, check_same_dtype, check_tensors, geometry
 from ._decode_passes import decode_forward, suits_decoding
 
 _LARGEST_HEAD_DIM = 256
+_REPLAYS: Memo[Callable[..., torch.Tensor]] = Memo(1024)  # a short call takes less time than its checks
 
 
 def attention(
@@ -28,6 +32,9 @@ def attention(
     `softcap=c` turns a score s into `c * tanh(s / c)`, before the bias. A row with no key gives zeros. With
     `return_lse`, the result is a pair whose second part is each row's log-sum-exp, in f32.
     """
+    key = _call_key(q, k, v, mask, bias, causal, window, scale, softcap, return_lse)
+    if replay := _REPLAYS.get(key):
+        return replay(q, k, v, mask, bias)
     check_operands(q, k, v)
     options = checked_options(q.shape[3], max(q.shape[2], k.shape[2]), causal, window, scale, softcap, return_lse)
     if bias is not None:
@@ -41,7 +48,20 @@ def attention(
         out, lse = decode_forward(q, k, v, options, with_lse=return_lse)
     else:
         out, lse, _ = forward(q, k, v, bias, summary, options, return_lse)
+        if key and not return_lse:
+            _REPLAYS.get_or_make(key, lambda: replay_of(q, k, v, bias, summary, options, out))
     return (out, lse) if return_lse else out
+
+
+def _call_key(q: Any, k: Any, v: Any, mask: Any, bias: Any, *options: object) -> Hashable:
+    """None for a call that is not to be replayed: a simulated one, or one whose arguments the checks will refuse."""
+    try:
+        tensors = (q, k, v, mask.tensor if isinstance(mask, wg.BlockMask) else mask, bias)
+        key = *(None if x is None else geometry(x) for x in tensors), options, *map(type, options)
+        hash(key)
+    except Exception:
+        return None
+    return None if active_simulation() else key
 
 
 def checked_options(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,13 +68,31 @@ class _Call:
         batch, heads, queries, _ = self.q.shape
         return self.q.new_empty((batch, heads, -(-queries // 4) * 4), dtype=torch.float32)[..., :queries]
 
-    def launch(self, kernel: Any, *own: object, **constants: bool) -> None:
+    def launch(self, kernel: Any, *own: object, **constants: bool) -> Any:
         q, options, bias = self.q, self.options, self.bias
-        kernel(
+        return kernel(
             self.grouped(q), self.k, self.v, *own,
             self.mask, None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], -1),
             *options.scalars, scoring=options.scoring(bias is not None), **constants,
         )  # fmt: skip
+
+
+def replay_of(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: wg.BlockMask | None, options: Options, out: Tensor
+) -> Callable[..., Tensor]:
+    """A forward pass with no log-sum-exp and no checks, for later arguments of the same geometry."""
+    call, shape, mask_shape = _Call(q, k, v, bias, mask, options), tuple(out.shape), mask and mask.tensor.shape
+    kernel: Any = tiles.forward_kernel(call.problem, k, v)
+    launch = call.launch(kernel._unchecked, call.grouped(out), None, None)
+
+    def replay(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None) -> Tensor:
+        out = q.new_empty(*shape)
+        if mask_shape:
+            mask = (mask if isinstance(mask, wg.BlockMask) else wg.BlockMask(mask))._expanded(mask_shape)
+        launch((q, k, v, out, None, None, mask, bias))
+        return out
+
+    return replay
 
 
 def forward(

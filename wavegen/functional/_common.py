@@ -60,5 +60,11 @@ def machine_for(x: torch.Tensor) -> tuple[Target, int]:
     return target_for(x.device), multiprocessors(x.device)
 
 
+def geometry(x: torch.Tensor) -> tuple[object, ...]:
+    """All that a tensor's checks and a launch on it depend on. It may raise on what the checks refuse."""
+    address, tracked = x.data_ptr(), x.requires_grad and torch.is_grad_enabled()
+    return type(x), x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address and address & 15 | 16, tracked
+
+
 def power_of_two_above(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()

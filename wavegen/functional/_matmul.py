@@ -16,7 +16,7 @@ from wavegen.runtime.memo import Memo
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 
-from ._common import BYTES, FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from ._common import BYTES, FLOATS, check_same_dtype, check_tensors, geometry, machine_for, power_of_two_above
 
 _DTYPES = (*FLOATS, *BYTES, torch.int32, torch.int64)
 _WIDER_RESULTS = {torch.int8: torch.int32, torch.float8_e4m3fn: torch.float32}
@@ -37,7 +37,7 @@ def matmul(
     int8 gives int32 and fp8 gives f32, unless `out_dtype` says otherwise. f32 may ask for `precision="tf32"`.
     """
     try:
-        launch, shape, dtype = _LAUNCHES[_geometry(a, b, out_dtype, precision)]
+        launch, shape, dtype = _LAUNCHES[_call_key(a, b, out_dtype, precision)]
     except Exception:  # new, or bad: the checks tell which
         launch = None
     if launch:
@@ -71,7 +71,7 @@ def matmul(
     kernel = _kernel_for(False, 1, *left, right[1], a.dtype, precision, *machine_for(a))
     kernel(a, b, c, precision=precision)
     _LAUNCHES.get_or_make(
-        _geometry(a, b, out_dtype, precision),
+        _call_key(a, b, out_dtype, precision),
         lambda: (kernel._unchecked(a, b, c, precision=precision), tuple(c.shape), dtype),
     )
     return c
@@ -91,15 +91,9 @@ def along_depth(x: torch.Tensor, uses: int) -> torch.Tensor:
     return x.contiguous() if x.is_cuda and x.stride(-1) != 1 and uses > _USES_WORTH_A_COPY else x
 
 
-def _geometry(a: torch.Tensor, b: torch.Tensor, *options: object) -> tuple[object, ...]:
-    """All that the checks and the launch of two matrices depend on."""
-    first, second, simulation = a.data_ptr(), b.data_ptr(), active_simulation()
-    return (
-        type(a), a.dtype, a.shape, a.stride(), a.device, a.is_neg(), first and first & 15 | 16,
-        type(b), b.dtype, b.shape, b.stride(), b.device, b.is_neg(), second and second & 15 | 16,
-        torch.is_grad_enabled() and (a.requires_grad or b.requires_grad),
-        simulation and (simulation.target, simulation.multiprocessors), options,
-    )  # fmt: skip
+def _call_key(a: torch.Tensor, b: torch.Tensor, *options: object) -> tuple[object, ...]:
+    simulation = active_simulation()
+    return geometry(a), geometry(b), simulation and (simulation.target, simulation.multiprocessors), options
 
 
 class _Product(torch.autograd.Function):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import torch
@@ -13,7 +13,6 @@ from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
 from wavegen.runtime.compiled import Compiled, Variant
 from wavegen.runtime.devices import launcher_for, target_for
-from wavegen.runtime.launch import Prepared
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.overlap import find_aliases, views_of
 from wavegen.runtime.plans import Fingerprinter, Plan, Plans
@@ -74,10 +73,13 @@ class Kernel:
         chosen = _default_target(arguments.device) if target is None else find_target(target)
         return Compiled(self._specialised(arguments, constants, chosen))
 
-    def _unchecked(self, *tensors: torch.Tensor, **constants: Any) -> Prepared:
-        """A bare launch, for a caller that passes only tensors of this geometry and alignment, and new outputs."""
-        plan, scalar_bits = self._check_and_plan(tensors, constants)
-        return plan.unchecked(tensors, scalar_bits)
+    def _unchecked(self, *args: Any, **constants: Any) -> Callable[[Sequence[Any]], None]:
+        """A bare launch with these scalars, for a caller that knows its tensors to be like these, and its outputs new.
+
+        On a real device it takes nothing of a tensor but its address.
+        """
+        plan, scalar_bits = self._check_and_plan(args, constants)
+        return plan.unchecked(args, scalar_bits)
 
     def _with_schedule(self, schedule: Schedule) -> Kernel:
         return self._configured.get_or_make(schedule, lambda: Kernel(self._function, self._parameters, schedule))

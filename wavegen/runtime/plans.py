@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -116,20 +116,23 @@ class Plan:
     def launch(self, args: Sequence[Any], scalar_bits: bytes) -> None:
         if not self._workgroups:
             return
-        tensors = [args[place] for place in self._tensors]
-        for number, summary in self._masks:
-            tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
+        tensors = self._slots(args)
         prepared = self._prepared.get(scalar_bits) or self._prepare(args, tensors, scalar_bits)
         prepared(tensors)
         # So that autograd notices if it had saved one of them.
         increment_version([args[place] for place in self._written])
 
-    def unchecked(self, args: Sequence[torch.Tensor], scalar_bits: bytes) -> Prepared:
+    def unchecked(self, args: Sequence[Any], scalar_bits: bytes) -> Callable[[Sequence[Any]], None]:
         if not self._workgroups:
             return lambda args: None
-        places = self._tensors
-        prepared = self._prepare(args, [args[place] for place in places], scalar_bits)
-        return lambda args: prepared([args[place] for place in places])
+        prepared = self._prepare(args, self._slots(args), scalar_bits)
+        return lambda args: prepared(self._slots(args))
+
+    def _slots(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        tensors = [args[place] for place in self._tensors]
+        for number, summary in self._masks:
+            tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
+        return tensors
 
     def _prepare(self, args: Sequence[Any], tensors: list[torch.Tensor], scalar_bits: bytes) -> Prepared:
         scalars = self._scalars.copy()
