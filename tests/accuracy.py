@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import torch
-from support import assert_close, assert_equal
+from support import assert_close, assert_equal, needs_driver
 
 
 def placed(tensor, device):
@@ -54,6 +54,7 @@ def assert_repeats(call, times=10):
 
 def assert_replays(function, *inputs):
     """A captured call sees its inputs change in place."""
+    needs_driver()
     function(*inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -1,6 +1,7 @@
 """Runs kernels on a machine with their memory guarded, and compares every element."""
 
 import math
+import os
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,11 @@ DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 _GUARD = 256  # elements before and after an output
 _ROW_GUARD = 16  # elements after each row; this many leave its alignment as it was
+
+
+def needs_driver():
+    if os.environ.get("WAVEGEN_LAUNCHER") == "iree":
+        pytest.skip("IREE's runtime synchronises, and cannot be captured")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accuracy import assert_follows_its_stream, check, on_gpu
 from attention_support import by_tiles, operands, plain_attention, upstream_for, with_gradients
-from support import assert_equal
+from support import assert_equal, needs_driver
 
 from wavegen.functional import BlockMask, attention
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def masked(monkeypatch):
-    monkeypatch.setenv("WAVEGEN_LAUNCHER", "driver")
+def masked():
+    needs_driver()
     q, k, v = operands(1000, 1120, 128, batch=2, heads=8, kv_heads=2, make=on_gpu)
     return by_tiles(2, 2, 1000, 1120, side=200).cuda(), q, k, v, on_gpu(2, 2, 1000, 1120), *upstream_for(q, v)
 

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from support import assert_equal, blank, meta, refused
+from support import assert_equal, blank, meta, needs_driver, refused
 
 import wavegen as wg
 from wavegen.ir import Summary
@@ -116,6 +116,7 @@ def test_summaries_stay_out_of_the_simulators_counts():
 
 @pytest.mark.gpu
 def test_streams_and_captures_make_their_own_tables():
+    needs_driver()
     mask, summary = patchy(160, 256, device="cuda"), Summary("mask", -1, (32, 16))
     block_mask, side, graph = wg.BlockMask(mask), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     first = block_mask._table(summary)

@@ -130,8 +130,7 @@ def test_no_memory_beyond_the_results():
 
 
 @pytest.mark.gpu
-def test_graphs_and_streams(monkeypatch):
-    monkeypatch.setenv("WAVEGEN_LAUNCHER", "driver")
+def test_graphs_and_streams():
     inputs = operands(1000, 1111, 128, batch=2, heads=16, make=on_gpu)
     assert_replays(partial(attention, causal=True), *inputs)
     assert_follows_its_stream(partial(attention, causal=True), *inputs)

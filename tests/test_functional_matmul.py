@@ -132,8 +132,7 @@ def test_large_batches(batch, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m, n, k", [(4096, 4096, 256), (16, 1024, 8192)], ids=str)
-def test_graphs_and_streams(m, n, k, monkeypatch):
-    monkeypatch.setenv("WAVEGEN_LAUNCHER", "driver")
+def test_graphs_and_streams(m, n, k):
     a, b = on_gpu(m, k), on_gpu(k, n)
     assert_replays(matmul, a, b)
     assert_follows_its_stream(matmul, a, b)

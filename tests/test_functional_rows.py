@@ -103,7 +103,6 @@ def test_large(rows, length):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [softmax, rms_norm])
-def test_graphs_and_streams(function, monkeypatch):
-    monkeypatch.setenv("WAVEGEN_LAUNCHER", "driver")
+def test_graphs_and_streams(function):
     assert_replays(function, on_gpu(777, 1024))
     assert_follows_its_stream(function, on_gpu(777, 1024))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_equal, meta, refused
+from support import assert_equal, meta, needs_driver, refused
 
 import wavegen as wg
 from examples.gemm import K, M, N, gemm
@@ -222,8 +222,8 @@ def test_a_capture_refuses_a_search_but_takes_a_winner(clock, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_real_capture(monkeypatch):
-    monkeypatch.setenv("WAVEGEN_LAUNCHER", "driver")
+def test_a_real_capture():
+    needs_driver()
     kernel, x, total = wg.autotune(add, TILES), torch.ones(1000, device="cuda"), torch.zeros(1000, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), refused("CUDA graph is being captured"):
         kernel(x, total.zero_(), 1.0)
