@@ -62,6 +62,8 @@ def every_op():
         for dtype in [f32] * (op not in INTEGER_ONLY) + [i32, i64] * (op in ON_INTEGERS):
             keep(m.apply(op, *[fresh(dtype, 2) for _ in range(arity)]))
     casts = {f32: [f16, bf16, i32, i64], f16: [f32], bf16: [f32], i32: [i64, f32], i64: [i32, f32], boolean: [i32, f32]}
+    i8, f8 = DTYPES["i8"], DTYPES["f8e4m3"]
+    casts |= {i8: [i32], f8: [f32], i32: [*casts[i32], i8], f32: [*casts[f32], f8]}
     for dtype, (source, destination) in slots.items():
         for length in (1, 3, 4):
             for result in casts[dtype]:

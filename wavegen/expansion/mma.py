@@ -17,6 +17,8 @@ from wavegen.layout.mma_plan import MmaPlan
 from .fragments import FragmentBuilder, Fragments
 from .memory import load_piece
 
+_LONGEST_KEPT = 128  # elements of depth
+
 
 @dataclass(frozen=True)
 class View:
@@ -114,7 +116,11 @@ def expand_mma(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]
         if plan.atom.asynchronous:
             ready = [] if buffers[0] else inputs[0].vectors(builder, plan.left)
             distinct = list(dict.fromkeys(metadata))
-            ready, starts, fenced = fence(ready, [] if in_flight else [start for start in chains if start], distinct)
+            # A deep operand's stage is tied too, or a loop that does not change it keeps its descriptors in registers.
+            stage = [inputs[0].take(builder)] if buffers[0] and plan.left.extent(left.depth) > _LONGEST_KEPT else []
+            starts = [] if in_flight else [start for start in chains if start]
+            ready, starts, fenced, stage = fence(ready, starts, distinct, stage)
+            left.source = Fragments.scalar(*stage) if stage else left.source
             left.registers = Fragments.of(plan.left.dims, plan.left.fragments, ready)
             chains[:] = starts or chains
             metadata = [fenced[distinct.index(register)] for register in metadata]

@@ -79,6 +79,7 @@ class _Steps(NamedTuple):
 
 # By the largest head dim that they serve.
 _STEPS_WITH_TMA = {
+    64: _Steps(96, 64, 48),
     96: _Steps(96, 64, 64),
     128: _Steps(96, 64, 48),
     192: _Steps(64, 64, 64, 32),
@@ -88,7 +89,7 @@ _STEPS_WITHOUT = {
     96: _Steps(48, 64, 32),
     128: _Steps(64, 64, 32),
     192: _Steps(32, 32, 32, 32),
-    256: _Steps(32, 16, 32, 32),
+    256: _Steps(32, 16, 16, 32),
 }
 
 
