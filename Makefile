@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/attention.py build
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 	$(BIN)/lit -sv lit_tests
 
 lint: $(INSTALLED)

@@ -104,7 +104,7 @@ show("no ranges", attention(**plain_loop, ranges=False).scheduled)
 # One select serves the max, the sum and the second product.
 show("interior", step(attention(causal=True).scheduled, "mma_start"))
 # CHECK-LABEL: [interior]
-# CHECK-NOT: {{select|before}}
+# CHECK-NOT: {{(select|before) .*N:}}
 # CHECK: %[[MASKED:[0-9]+]] = if %{{[0-9]+}} : f32[M
 # CHECK: %[[VALID:[0-9]+]] = before {{.*}} dim=N
 # CHECK: %[[EDGE:[0-9]+]] = select %[[VALID]], %[[SCORES:[0-9]+]],
@@ -112,9 +112,10 @@ show("interior", step(attention(causal=True).scheduled, "mma_start"))
 # CHECK-NEXT: } else {
 # CHECK-NEXT: yield %[[SCORES]]
 # CHECK: reduce %[[MASKED]], {{.*}} kind=max
-# CHECK-NOT: {{select|before}}
+# CHECK-NOT: {{(select|before) .*N:}}
 
-show("no interior", step(attention(causal=True, interior=False).scheduled, "mma_start"), only="if %|select|kind=max")
+unbranched = step(attention(causal=True, interior=False).scheduled, "mma_start")
+show("no interior", unbranched, only="if %|select .*N:|kind=max")
 # CHECK-LABEL: [no interior]
 # CHECK-NEXT: in all: 2 lines
 # CHECK: %[[MASKED:[0-9]+]] = select

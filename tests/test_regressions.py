@@ -122,3 +122,24 @@ def test_a_repeated_attention_call_sees_its_own_arguments(hardware):
         arguments = q, k, v, wrap(mask.to(hardware.device)), bias.to(hardware.device)
         checked, _ = wavegen.functional.attention(*arguments, return_lse=True)
         assert_equal(wavegen.functional.attention(*arguments).cpu(), checked.cpu())
+
+
+def test_a_stage_that_lanes_read_is_fenced_before_its_release():
+    """TMA may otherwise overwrite a bias while it is being loaded. Only hardware shows that, and rarely."""
+    x, bias = torch.randn(1, 1, 64, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    fences = []
+    for given in (None, bias):
+        with wg.simulate("sm_90a") as simulation:
+            wavegen.functional.attention(x, x, x, bias=given)
+        fences.append(simulation.counts["ProxyFence"])
+    assert fences[1] - fences[0] == 4  # one step, in each of four waves
+
+
+def test_copies_of_a_maximum_agree_on_the_sign_of_zero(machine):
+    @wg.kernel(grid={M: 64})
+    def kernel(x: wg.Memory[M, K], a: wg.Memory[M, N], b: wg.Memory[P, N], out: wg.Memory[M, P]):
+        wg.write(wg.mma(wg.read(a), wg.read(b)) + wg.max(wg.read(x), dim=K), out)
+
+    x, a, b = torch.randn(64, 32).sign() * 0, whole_numbers(64, 16, dtype=torch.float16), torch.eye(16).half()
+    machine.run(kernel, x, a, b, out := blank(64, 16))
+    assert_equal(out, a.double())

@@ -7,6 +7,7 @@ from two_of_four import F8, SPARSE_DTYPES, random_sparse, sums_of
 
 import wavegen as wg
 from wavegen.kernels import sparse_gemm
+from wavegen.runtime.devices import target_for
 
 B, M, N, K, L = wg.dims("B M N K L")
 BF16 = torch.bfloat16
@@ -68,7 +69,7 @@ def test_every_tensor_stored_the_other_way(machine, dtype):
 
 @pytest.mark.parametrize("options", [{"cluster": 2}, {"splits": 2}, {"producer": False}, {"pipeline": False}], ids=str)
 def test_hopper_schedules(machine, options):
-    if machine.name != "sm_90a" and not (machine.name == "gpu" and torch.cuda.get_device_capability() == (9, 0)):
+    if machine.name != "sm_90a" and not (machine.name == "gpu" and target_for(torch.device("cuda")).name == "sm_90a"):
         pytest.skip("these are sm_90a's")
     check_gemm(machine, tiled(128, 16, 64, **options), 132, 40, 192)
 

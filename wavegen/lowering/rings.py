@@ -12,6 +12,7 @@ from wavegen.targets.instructions import (
     MbarrierInit,
     MbarrierInitFence,
     MbarrierWait,
+    ProxyFence,
     WaveSync,
 )
 
@@ -88,5 +89,7 @@ class Rings:
             self._advance(node, self.machine.cast(predicate, self.machine.thread.dtype)),
         )
         if ring in self.read_by_lanes:
+            # The arrival alone does not keep TMA's next write behind loads that are still under way.
+            self.machine.instruction(ProxyFence())
             self.machine.instruction(WaveSync())
         self.machine.instruction(MbarrierArrive(self.cluster[ring]), [self._empty(ring, stage), predicate])

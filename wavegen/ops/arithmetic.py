@@ -39,7 +39,7 @@ def binary(op: str, a: Operand, b: Operand) -> Operand:
             raise refuse("this operator is not defined for two bools; cast one with .to(wg.i32)")
         op = _ON_BOOLS[op]
     x, y = _prepared([a, b], dtype)
-    if op in ("floordiv", "mod") and not dtype.is_float and y.constant == 0:
+    if op in ("floordiv", "mod") and not dtype.is_float and b.weak and y.constant == 0:
         raise refuse("integer division by zero")
     if op in ("shl", "shr"):
         last = 8 * dtype.bytes - 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,8 +51,17 @@ def _build(lanes: int, *elements: Register) -> Register:
     return vector
 
 
+def _maximum(a: Any, b: Any) -> Any:
+    """+0 is above -0, as on the hardware, so that lanes agree in whichever order they take the two."""
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))[()]
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))[()]
+
+
 _ON_ANY: dict[str, Function] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": np.minimum, "max": np.maximum,
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": _minimum, "max": _maximum,
     "eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le, "select": _select,
 }  # fmt: skip
 _ON_INTEGERS: dict[str, Function] = {
