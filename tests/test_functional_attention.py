@@ -123,6 +123,7 @@ def test_large_with_options(options):
 @pytest.mark.gpu
 def test_no_memory_beyond_the_results():
     q, k, v = (x.transpose(1, 2) for x in on_gpu(3, 2, 2048, 8, 128))
+    attention(q, k, v, causal=True, return_lse=True)  # IREE's launcher allocates its argument block once
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     out, lse = attention(q, k, v, causal=True, return_lse=True)
