@@ -3,6 +3,7 @@
 The bound is 0 wherever the result is exact in any order of evaluation, which for whole numbers is nearly everywhere.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,13 @@ class IllConditioned(Exception):
 class Bounded(NamedTuple):
     value: np.ndarray
     error: np.ndarray | float = 0.0
+    # Of a sum whose terms may still be regrouped with whatever it is added to: their absolute values added up, and a
+    # number that each is a multiple of. Terms that cancel in the whole sum need not do so in one tile's part of it.
+    magnitude: np.ndarray | float = 0.0
+    grain: np.ndarray | float = 1.0
+
+    def settled(self):
+        return Bounded(self.value, self.error)
 
 
 _EXACT = {
@@ -71,7 +79,7 @@ def cast(x, dtype):
 
 
 def select(condition, a, b):
-    return Bounded(np.where(condition.value, a.value, b.value), np.where(condition.value, a.error, b.error))
+    return Bounded(*(np.where(condition.value, *parts) for parts in zip(a, b)))
 
 
 def elementwise(op, a, b=None):
@@ -88,37 +96,61 @@ def elementwise(op, a, b=None):
         return _computed(value, (a.error + np.abs(value) * b.error) / least + 2 * _ULP * np.abs(value))
     value = np.asarray(_ARITHMETIC[op](*(x.value for x in operands)))
     if op == "mul":
-        return _computed(value, a.error * np.abs(b.value) + b.error * np.abs(a.value) + a.error * b.error)
-    return _computed(value, sum(x.error for x in operands))
+        result = _computed(value, a.error * np.abs(b.value) + b.error * np.abs(a.value) + a.error * b.error)
+    else:
+        result = _computed(value, sum(x.error for x in operands))
+    if op not in ("add", "sub", "mul", "neg") or not any(np.any(x.magnitude) for x in operands):
+        return result
+    magnitudes, grains = zip(*map(_terms, operands))
+    if op in ("mul", "neg"):
+        return result._replace(magnitude=math.prod(magnitudes), grain=math.prod(grains))
+    total = _total(value, sum(magnitudes), a.error + b.error, min(grains))
+    adds_zero = (magnitudes[0] + a.error == 0) | (magnitudes[1] + b.error == 0)
+    return total._replace(error=np.where(adds_zero, result.error, total.error))
+
+
+def maybe_fused(product, unrounded, result, fused, dtype):
+    """`result` is a sum with a product rounded to 16 bits, and `fused` the same sum without that rounding."""
+    if np.any(np.isinf(product.value) & (np.abs(fused.value) <= torch.finfo(_TORCH[dtype]).max)):
+        raise IllConditioned
+    moved = np.isfinite(result.value) & (product.value != unrounded.value)
+    distance = np.where(moved, np.abs(fused.value - result.value) + fused.error, 0)
+    return result._replace(error=np.maximum(result.error, distance))
 
 
 def _total(value, magnitude, error, grain):
     """A sum in any order, of terms that are multiples of `grain`. Matrix instructions truncate as they add."""
     exact = (magnitude < grain * 2**23) & (error == 0)
-    return _computed(np.asarray(value), np.where(exact, 0, error + 64 * _ULP * magnitude))
+    total = _computed(np.asarray(value), np.where(exact, 0, error + 64 * _ULP * magnitude))
+    return total._replace(magnitude=magnitude, grain=grain)
 
 
 def _grain(x):
     return next((2.0**-bits for bits in range(8) if not np.any(np.nan_to_num(x) % 2.0**-bits)), 0)
 
 
+def _terms(x):
+    """The magnitude and grain that `x` brings to a sum."""
+    return np.maximum(np.abs(x.value), x.magnitude), np.min(x.grain, initial=_grain(x.value))
+
+
 def reduce(kind, x, axis, identity):
     error = np.broadcast_to(x.error, x.value.shape)
     if kind == "add" and x.value.dtype.kind == "f":
-        parts = (part.sum(axis, keepdims=True) for part in (x.value, np.abs(x.value), error))
-        return _total(*parts, _grain(x.value))
+        magnitude, grain = _terms(x)
+        return _total(*(part.sum(axis, keepdims=True) for part in (x.value, magnitude, error)), grain)
     value = (_EXACT | _ARITHMETIC)[kind].reduce(x.value, axis, x.value.dtype, keepdims=True, initial=identity)
     return Bounded(value, error.max(axis, keepdims=True, initial=0))
 
 
 def add_at(memory, places, x):
     """In place, at flat positions that may repeat."""
-    value, error = (part.reshape(-1) for part in memory)
-    magnitude, grain = np.abs(value), min(_grain(value), _grain(x.value))
-    for total, terms in ((value, x.value), (error, x.error), (magnitude, np.abs(x.value))):
+    value, error = memory.value.reshape(-1), memory.error.reshape(-1)
+    (magnitude, grain), (added, added_grain) = _terms(Bounded(value)), _terms(x)
+    for total, terms in ((value, x.value), (error, x.error), (magnitude, added)):
         np.add.at(total, places, terms)
     if value.dtype.kind == "f":
-        error[:] = _total(value, magnitude, error, grain).error
+        error[:] = _total(value, magnitude, error, min(grain, added_grain)).error
 
 
 def contract(a, b, axis):

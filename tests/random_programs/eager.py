@@ -9,6 +9,8 @@ import itertools
 import numpy as np
 import torch
 
+from wavegen import f32
+
 from . import bounded
 from .bounded import NUMPY, Bounded
 
@@ -33,6 +35,28 @@ def _steps(array):
     return [stride // array.itemsize for stride in array.strides]
 
 
+def _cast_from(value):
+    """What was cast to make a value, which may since have been broadcast."""
+    while node := value.made_by("broadcast"):
+        (value,) = node.inputs
+    return node.inputs[0] if (node := value.made_by("cast")) else None
+
+
+def _narrow_product(value):
+    """For a product of 16-bit numbers, perhaps negated: the value before it is rounded, its dtype, and its sign."""
+    if node := value.made_by("neg", "cast", "broadcast"):
+        (source,) = node.inputs
+        if not source.dtype.is_float:
+            return None
+        if value.dtype.name in ("f16", "bf16") and (product := source.made_by("mul")):
+            origins = [_cast_from(factor) for factor in product.inputs if factor.constant is None]
+            return (source, value.dtype, 1) if all(x and x.dtype == value.dtype for x in origins) else None
+        if found := _narrow_product(source):
+            source, dtype, sign = found
+            return (source, dtype, -sign if node.op == "neg" else sign) if value.dtype in (dtype, f32) else None
+    return None
+
+
 class _Evaluator:
     def __init__(self, traced, arguments, sizes):
         self.traced, self.arguments = traced, arguments
@@ -44,6 +68,7 @@ class _Evaluator:
             if isinstance(tensor, torch.Tensor)
         }
         self.values, self.positions, self.terms = {}, {}, []
+        self.open_loops = []
 
     def shape(self, dims):
         return tuple(self.sizes[dim] if dim in dims else 1 for dim in self.axes)
@@ -81,10 +106,12 @@ class _Evaluator:
 
     def on_iterate(self, node, *carried):
         dim = node.attrs["dim"]
+        self.open_loops.append(dim)
         for position in range(self.sizes[dim] if dim in self.traced.units else min(self.sizes[dim], 1)):
             self.positions[dim] = position
             carried = self.run(node.blocks[0], carried) or carried
-        return list(carried)
+        self.open_loops.pop()
+        return [x if {*self.open_loops} - self.traced.units else x.settled() for x in carried]
 
     # Values.
 
@@ -126,6 +153,22 @@ class _Evaluator:
     def elementwise(self, node, *inputs):
         return bounded.elementwise(node.op, *inputs)
 
+    def on_add(self, node, *inputs):
+        result = bounded.elementwise(node.op, *inputs)
+        for place, value in enumerate(node.inputs):
+            if found := _narrow_product(value):  # `a * b + c` may fuse
+                source, dtype, sign = found
+                exact = Bounded(sign * self.values[source].value, self.values[source].error)
+                fused = bounded.elementwise(node.op, *inputs[:place], exact, *inputs[place + 1 :])
+                result = bounded.maybe_fused(inputs[place], exact, result, fused, dtype.name)
+        return result
+
+    on_sub = on_add
+
+    def along(self, dim, total):
+        """The kernel adds up a tiled dim in parts, which it joins to other terms one by one."""
+        return total.settled() if dim in self.traced.whole else total
+
     # The rule for invalid positions.
 
     def masked(self, x, terms, fill):
@@ -142,7 +185,7 @@ class _Evaluator:
         if init:  # as one more element, since it may be added at any point
             first = self.spread(init[0], node.result.dims)
             x = Bounded(*(np.concatenate(parts, self.axes.index(dim)) for parts in zip(first, x)))
-        return bounded.reduce(kind, x, self.axes.index(dim), identity)
+        return self.along(dim, bounded.reduce(kind, x, self.axes.index(dim), identity))
 
     def on_mma(self, node, a, b, *acc):
         dim = node.attrs["dim"]
@@ -151,7 +194,7 @@ class _Evaluator:
             for x, value in zip((a, b), node.inputs)
         ]
         product = bounded.contract(*factors, self.axes.index(dim))
-        return bounded.elementwise("add", product, *acc) if acc else product
+        return self.along(dim, bounded.elementwise("add", product, *acc) if acc else product)
 
     # Memory.
 
@@ -165,7 +208,7 @@ class _Evaluator:
     def on_read(self, node, *coordinates):
         inside, places = self.locate(node, coordinates, node.result.dims)
         parts = []
-        for stored in self.memory[node.attrs["tensor"]]:
+        for stored in self.memory[node.attrs["tensor"]][:2]:
             parts.append(np.zeros(inside.shape, stored.dtype))
             parts[-1][inside] = stored[tuple(place[inside] for place in places)]
         return Bounded(*parts)
@@ -181,5 +224,5 @@ class _Evaluator:
         if node.attrs.get("add"):
             bounded.add_at(memory, numbers[valid], elements)
         else:
-            for stored, part in zip(memory, elements):
+            for stored, part in zip(memory[:2], elements):
                 stored.flat[numbers[valid]] = part
