@@ -21,7 +21,8 @@ def emit_mlir(program: Program, target: Target, launcher: LauncherName, location
         return emitter.module.operation.get_asm(enable_debug_info=locations, use_local_scope=locations)
 
 
-def build(program: Program, target: Target, launcher: LauncherName) -> Binary:
+def build(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
+    """With `locations`, the assembly has `.loc` directives."""
     from .toolchain import compile_program
 
-    return compile_program(program, target, launcher)
+    return compile_program(program, target, launcher, locations)

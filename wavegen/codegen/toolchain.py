@@ -17,15 +17,19 @@ from wavegen.ir import CompilerError, Error, Program
 from wavegen.targets import Target
 
 from .binary import Binary, LauncherName
+from .contract import Contract
 from .cpu import CpuEmitter
 from .cuda import CudaEmitter
-from .emitter import Emitter
+from .emitter import Emitter, symbol_of
+from .host import assembled_text, executable_target
+from .line_table import text_with_line_table
 from .rocm import RocmEmitter
+from .tensor_host import dispatcher_text, main_text
 
 _EMITTERS: dict[str, type[Emitter]] = {"cpu": CpuEmitter, "cuda": CudaEmitter, "rocm": RocmEmitter}
+_LAUNCHERS = {"cpu": ("iree", "saved"), "cuda": ("driver", "iree", "saved"), "rocm": ("iree",)}
 _DIALECTS = ["amdgpu", "arith", "gpu", "llvm", "math", "memref", "nvvm", "scf", "vector"]
 _FLAGS = [
-    "--compile-from=executable-targets",
     "--iree-input-type=none",
     "--iree-hal-link-executables=false",
     "--iree-vm-bytecode-module-strip-source-map",
@@ -50,7 +54,7 @@ def _run_passes(emitter: Emitter, passes: str) -> None:
 @contextmanager
 def emitted(program: Program, target: Target, launcher: LauncherName, locations: bool) -> Iterator[Emitter]:
     """The program's verified module, in a context of its own, so that threads may compile side by side."""
-    if launcher not in (("driver", "iree") if target.backend == "cuda" else ("iree",)):
+    if launcher not in _LAUNCHERS[target.backend]:
         raise Error(f"the target {target.name} has no launcher {launcher!r}")
     context = ir.Context(load_on_create_dialects=_DIALECTS)
     context.enable_multithreading(False)
@@ -64,25 +68,52 @@ def emitted(program: Program, target: Target, launcher: LauncherName, locations:
         raise CompilerError(f"MLIR refused the kernel for {target.name}: {_cause(str(error))}") from None
 
 
-def compile_program(program: Program, target: Target, launcher: LauncherName) -> Binary:
-    with emitted(program, target, launcher, locations=False) as emitter:
+@contextmanager
+def _converted(program: Program, target: Target, launcher: LauncherName, locations: bool) -> Iterator[Emitter]:
+    with emitted(program, target, launcher, locations) as emitter:
         _run_passes(emitter, f"convert-scf-to-cf,{emitter.conversion},reconcile-unrealized-casts")
         emitter.finish_conversion()
-        source = emitter.module.operation.get_asm(assume_verified=True)
+        yield emitter
+
+
+def compile_program(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
+    with _converted(program, target, launcher, locations) as emitter:
+        source = text_with_line_table(emitter) if locations else emitter.module.operation.get_asm(assume_verified=True)
     with tempfile.TemporaryDirectory(prefix="wavegen-") as folder:
         dumped = "binaries" if target.backend == "cuda" else "intermediates"
-        flags = [*_FLAGS, f"--iree-hal-dump-executable-{dumped}-to={folder}"]
-        if launcher == "driver":
+        flags = ["--compile-from=executable-targets", f"--iree-hal-dump-executable-{dumped}-to={folder}"]
+        if launcher != "iree":
             flags.append("--compile-to=hal")
         output = _iree_compile(source, flags, target)
         assembly = next(Path(folder).glob(f"*{emitter.assembly_suffix}")).read_text()
     return Binary(emitter.own_assembly(assembly), output if launcher == "iree" else b"")
 
 
+def embeddable_text(program: Program, target: Target, contract: Contract) -> tuple[str, str]:
+    """The name of a function on tensors, and the ops that define it, for any module that IREE is yet to compile."""
+    name, interface = symbol_of(program.graph), program.interface
+    if target.backend == "cuda":
+        executable = assembled_text(name, interface, target, compile_program(program, target, "saved").asm)
+    else:
+        with _converted(program, target, "saved", locations=False) as emitter:
+            executable = emitter.module.body.operations[0].get_asm(assume_verified=True, use_local_scope=True)
+    return name, f"{executable}\n{dispatcher_text(name, contract, interface, target)}"
+
+
+def compile_standalone(program: Program, target: Target, contract: Contract) -> bytes:
+    """A module whose `main` needs nothing but IREE's runtime."""
+    name, kernel = embeddable_text(program, target, contract)
+    kind, executable = "cuda" if target.backend == "cuda" else "local", executable_target(target, portable=True)
+    device = f'#hal.device.target<"{kind}", [#hal.executable.target{executable}]> : !hal.device'
+    source = f"module attributes {{hal.device.targets = [{device}]}} {{\n{kernel}\n{main_text(name, contract)}\n}}"
+    return _iree_compile(source, [], target)
+
+
 def _iree_compile(source: str, flags: list[str], target: Target) -> bytes:
     """In a process of its own, since LLVM aborts on what it cannot compile, and its flags are global."""
     try:
-        done = subprocess.run([find_tool("iree-compile"), "-", *flags], input=source.encode(), capture_output=True)
+        command = [find_tool("iree-compile"), "-", *_FLAGS, *flags]
+        done = subprocess.run(command, input=source.encode(), capture_output=True)
     except (OSError, ValueError) as error:
         raise CompilerError(f"iree-compile could not be started: {_cause(str(error))}") from None
     if done.returncode or b"error: " in done.stderr:  # after some errors, LLVM goes on to a useless binary

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .errors import Location
 from .graph import Block, Graph, Node, Value
 
 
 def print_graph(graph: Graph) -> str:
+    return "".join(f"{text}\n" for text, _ in located_lines(graph))
+
+
+def located_lines(graph: Graph) -> list[tuple[str, Location | None]]:
+    """Each line, with the line of Python that it comes from."""
     printer = _Printer()
-    printer.lines.append(f"kernel {graph.name}({printer.declare(graph.body.arguments)}) {{")
-    printer.lines += [f"  // {key}: {_attribute(value)}" for key, value in graph.attrs.items()]
+    printer.lines.append((f"kernel {graph.name}({printer.declare(graph.body.arguments)}) {{", None))
+    printer.lines += [(f"  // {key}: {_attribute(value)}", None) for key, value in graph.attrs.items()]
     printer.block(graph.body, "  ")
-    return "\n".join([*printer.lines, "}", ""])
+    return [*printer.lines, ("}", None)]
 
 
 def _attribute(value: object) -> str:
@@ -25,7 +31,7 @@ def _attribute(value: object) -> str:
 
 class _Printer:
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self.lines: list[tuple[str, Location | None]] = []
         self.numbers: dict[Value, int] = {}
 
     def names(self, values: Sequence[Value]) -> str:
@@ -38,7 +44,7 @@ class _Printer:
         for node in block.nodes:
             self.node(node, indent)
         if block.results:
-            self.lines.append(f"{indent}yield {self.names(block.results)}")
+            self.lines.append((f"{indent}yield {self.names(block.results)}", None))
 
     def node(self, node: Node, indent: str) -> None:
         words = [f"{self.names(node.results)} =" if node.results else "", node.op, self.names(node.inputs)]
@@ -49,7 +55,7 @@ class _Printer:
         for position, block in enumerate(node.blocks):
             if position == 0 or block.nodes or block.results:
                 arguments = f" ({self.declare(block.arguments)})" if block.arguments else ""
-                self.lines.append(f"{indent}{head}{arguments} {{")
+                self.lines.append((f"{indent}{head}{arguments} {{", node.location))
                 self.block(block, indent + "  ")
             head = "} else"
-        self.lines.append(indent + ("}" if node.blocks else head))
+        self.lines.append((indent + ("}" if node.blocks else head), node.location))
