@@ -42,12 +42,22 @@ class Stages:
     program: Program
 
 
-def lower(traced: Traced, signature: Signature, schedule: Schedule, target: Target) -> Stages:
+def lower(
+    traced: Traced, signature: Signature, schedule: Schedule, target: Target, made: dict[str, Graph] | None = None
+) -> Stages:
+    """Each graph goes into `made` before it is verified, and so outlives a failure."""
+
+    def keep(stage: str, graph: Graph) -> Graph:
+        if made is not None:
+            made[stage] = graph
+        return graph
+
     verify(traced.graph)
-    job, scheduled = fit(traced, signature, schedule, target, _schedule_tiles)
-    expanded = verify(expand(verify(scheduled), job))
+    job, scheduled = fit(traced, signature, schedule, target, lambda job: keep("scheduled", _schedule_tiles(job)))
+    verify(keep("scheduled", scheduled))
+    expanded = verify(keep("expanded", expand(scheduled, job)))
     program = lower_to_machine(expanded, job)
-    verify(program.graph)
+    verify(keep("machine", program.graph))
     return Stages(resolved_schedule(job, scheduled), scheduled, expanded, program)
 
 

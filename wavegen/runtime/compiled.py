@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.targets import Target
 
 from .cache import cached
+from .dump import dump
 from .launch import Launcher, load
 
 if TYPE_CHECKING:
@@ -31,17 +33,20 @@ class Variant:
         self._stages: Stages | None = None
         self._built: tuple[Interface, Binary] | None = None
         self._launchers: dict[torch.device, Launcher] = {}
+        self._dumped_to = ""
 
     def stages(self) -> Stages:
         from wavegen.pipeline import lower  # a process that finds all its kernels on disk never loads the passes
 
         with self._lock:
+            self._dump_if_asked()
             if self._stages is None:
                 self._stages = lower(self.traced, self._signature, self.schedule, self.target)
             return self._stages
 
     def built(self) -> tuple[Interface, Binary]:
         with self._lock:
+            self._dump_if_asked()
             if self._built is None:
                 self._built = cached(self.disk_key(), self._build)
             return self._built
@@ -62,6 +67,11 @@ class Variant:
         ]
         parts = (facts, self._signature, self.schedule, self.target, self.launcher_name)
         return [print_graph(self.traced.graph), *map(repr, parts)]
+
+    def _dump_if_asked(self) -> None:
+        if (folder := os.environ.get("WAVEGEN_DUMP")) and folder != self._dumped_to:
+            self._dumped_to = folder
+            dump(self, self._signature, folder)
 
     def _build(self) -> tuple[Interface, Binary]:
         program = self.stages().program
