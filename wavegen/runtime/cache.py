@@ -53,6 +53,31 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "wavegen")
 
 
+def own_files(name: str, start: bytes = b"") -> list[Path]:
+    """The folder may be anyone's, so only plain files count, whose name and start match these patterns."""
+
+    def is_own(path: Path) -> bool:
+        try:
+            if not re.fullmatch(name, path.name) or path.is_symlink() or not path.is_file():
+                return False
+            with path.open("rb") as file:
+                return bool(re.match(start, file.read(4096)))
+        except OSError:
+            return False
+
+    return sorted(filter(is_own, cache_folder().glob("*")))
+
+
+def kernel_files() -> list[Path]:
+    """Of any version."""
+    return own_files(r"[0-9a-f]{64}\.kernel", rb"wavegen kernel \d+\n")
+
+
+def draft_files() -> list[Path]:
+    """Those that a process is writing, or was when it died."""
+    return own_files(r"wavegen-\w{8}\.draft")
+
+
 def _digest(parts: Iterable[bytes]) -> bytes:
     """Each part is hashed by itself, so no two ways of cutting the same bytes agree."""
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
@@ -95,7 +120,7 @@ def write_whole(path: Path, content: bytes) -> None:
     draft = None
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".draft", delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix="wavegen-", suffix=".draft", delete=False) as file:
             draft = file.name
             file.write(content)
         os.replace(draft, path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wavegen.ir.source import Schedule
-from wavegen.runtime.cache import cache_folder, entry_key, write_whole
+from wavegen.runtime.cache import cache_folder, entry_key, own_files, write_whole
 
 _FORMAT = 1
 
@@ -31,6 +31,11 @@ def save(key: Sequence[str], title: str, schedule: Schedule) -> None:
     winner = asdict(schedule)
     entry = {"format": _FORMAT, "call": title, "winner": winner, "checksum": _checksum(key, winner)}
     write_whole(_path(key), json.dumps(entry).encode() + b"\n")
+
+
+def winner_files() -> list[Path]:
+    """Of any version."""
+    return own_files(r"[0-9a-f]{64}\.json", rb'\{"format": \d+, "call": ".*", "winner": \{"grid": ')
 
 
 def _path(key: Sequence[str]) -> Path:
