@@ -8,10 +8,11 @@ from typing import Literal
 
 from wavegen.ir import Interface
 
-LauncherName = Literal["driver", "iree"]
+LauncherName = Literal["driver", "iree", "saved"]
 
 MAP_BYTES = 128
 WORD_BYTES = 8
+BUFFER_ALIGNMENT = 64  # of the buffers that IREE allocates or imports
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,16 @@ def argument_offsets(interface: Interface) -> list[int]:
 def block_bytes(interface: Interface) -> int:
     """The size of the buffer that holds the argument block; IREE binds no empty buffer."""
     return max(argument_offsets(interface)[-1], WORD_BYTES)
+
+
+def constant_count(interface: Interface) -> int:
+    """A saved kernel has nobody to fill a block. It binds each tensor, and takes its scalars as 32-bit constants."""
+    return sum(slot.dtype.bytes // 4 for slot in interface.scalars)
+
+
+def scratch_stride(interface: Interface) -> int:
+    """On the CPU it also binds this much scratch for each workgroup, as a stock runtime's workers may have too little.
+
+    So it launches only a workgroup for each worker, and a last constant counts the pieces of work that those share.
+    """
+    return (interface.shared_bytes // BUFFER_ALIGNMENT + 1) * BUFFER_ALIGNMENT

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 from wavegen.ir import DType, Node, Value, bf16, f16
 
+from .binary import constant_count, scratch_stride
 from .cpu_math import FUNCTIONS, Lanes
 from .emitter import RELAXED, Emitter
-from .host import LAYOUT
+from .host import layout
 from .writer import Ssa, length_of
 
 _QUIET_BF16_NAN = 0x7FC0
@@ -25,17 +26,46 @@ class CpuEmitter(Emitter):
         return f"func.func @{self.name}() {{ return }}"
 
     def arguments(self, parameters: list[Ssa]) -> list[Ssa]:
+        self.writer.intrinsic("llvm.reset.fpenv", [], [])  # IREE's workers flush subnormals to zero
+        self.layout = layout(self.interface, self.target, self.launcher)
+        self.piece: Ssa = None  # of work, where a workgroup takes several
+        if self.launcher != "saved":
+            return self.unpack(self.binding(0))
+        words = [self.dispatch_constant(number) for number in range(constant_count(self.interface))]
+        return [*map(self.binding, range(len(self.interface.tensors))), *self.scalars_from(words)]
+
+    def binding(self, number: int) -> Ssa:
         writer = self.writer
-        writer.intrinsic("llvm.reset.fpenv", [], [])  # IREE's workers flush subnormals to zero
-        block = writer.value(
-            "hal.interface.binding.subspan", [], "memref<1xi8>", layout=LAYOUT, binding="0 : index",
+        buffer = writer.value(
+            "hal.interface.binding.subspan", [], "memref<1xi8>", layout=self.layout, binding=f"{number} : index",
             operandSegmentSizes="array<i32: 0, 0>",
         )  # fmt: skip
-        address = writer.value("memref.extract_aligned_pointer_as_index", [block], "index")
-        address = writer.value("arith.index_cast", [address], "i64")
-        return self.unpack(writer.value("llvm.inttoptr", [address], "!llvm.ptr"))
+        address = writer.value("memref.extract_aligned_pointer_as_index", [buffer], "index")
+        return writer.value("llvm.inttoptr", [writer.value("arith.index_cast", [address], "i64")], "!llvm.ptr")
+
+    def dispatch_constant(self, number: int) -> Ssa:
+        ordinal = f"{number} : index"
+        return self.writer.value("hal.interface.constant.load", [], "i32", layout=self.layout, ordinal=ordinal)
+
+    def grid(self, query: str) -> Ssa:
+        return self.writer.value(f"hal.interface.workgroup.{query}", [], "index", dimension="0 : index")
+
+    def emit_body(self, scalars: Sequence[Ssa]) -> None:
+        if self.launcher != "saved":
+            return super().emit_body(scalars)
+        writer = self.writer
+        pieces = writer.value("arith.index_cast", [self.dispatch_constant(constant_count(self.interface))], "index")
+        loop = writer.op("scf.for", [self.grid("id"), pieces, self.grid("count")], regions=1)
+        with writer.inside(loop.regions[0], [pieces.type]) as (self.piece,):
+            super().emit_body(scalars)
+            writer.op("scf.yield")
 
     def workgroup_memory(self) -> Ssa:
+        if self.launcher == "saved":
+            writer, scratch = self.writer, self.binding(len(self.interface.tensors))
+            number = writer.value("arith.index_cast", [self.grid("id")], "i64")
+            start = writer.value("arith.muli", [number, writer.constant(scratch_stride(self.interface), "i64")])
+            return writer.flat_memref(writer.advance(scratch, start), "i8", self.global_space)
         type = f"memref<{self.interface.shared_bytes}xi8, #iree_codegen.workgroup_local>"
         return self.writer.value("memref.alloc", [], type, operandSegmentSizes="array<i32: 0, 0>")
 
@@ -103,10 +133,10 @@ class CpuEmitter(Emitter):
         return rows[0]
 
     def emit_workgroup_id(self, node: Node) -> Ssa:
-        return self.identifier("hal.interface.workgroup.id", dimension="0 : index")
+        return self.writer.value("arith.index_cast", [self.grid("id") if self.piece is None else self.piece], "i32")
 
     def emit_workgroup_count(self, node: Node) -> Ssa:
-        return self.identifier("hal.interface.workgroup.count", dimension="0 : index")
+        return self.writer.value("arith.index_cast", [self.grid("count")], "i32")
 
     def emit_thread_id(self, node: Node) -> Ssa:
         return self.writer.constant(0, "i32")

@@ -11,7 +11,7 @@ from iree.compiler import ir
 from wavegen.ir import Node, Value, bf16
 from wavegen.targets.instructions import Instruction, SetRegisters
 
-from .binary import MAP_BYTES
+from .binary import MAP_BYTES, constant_count
 from .gpu import GpuEmitter
 from .ptx import Assembler, braces
 from .ptx_instructions import InstructionEmitter
@@ -40,10 +40,11 @@ class CudaEmitter(GpuEmitter):
 
     def declarations(self) -> str:
         parameters = ["!llvm.ptr"]
-        if self.launcher == "driver":
+        if self.launcher != "iree":
             parameters = [f"!llvm.ptr {{{_BY_VALUE}}}"] * len(self.interface.maps)
             parameters += ["!llvm.ptr<1>" + ("" if slot.written else _READ_ONLY) for slot in self.interface.tensors]
-            parameters += [slot.dtype.name for slot in self.interface.scalars]
+            scalars = [slot.dtype.name for slot in self.interface.scalars]
+            parameters += scalars if self.launcher == "driver" else ["i32"] * constant_count(self.interface)
         attributes = ["nvvm.kernel"]
         if self.interface.cluster > 1:
             attributes.append(f"nvvm.cluster_dim = array<i32: {self.interface.cluster}, 1, 1>")
@@ -67,6 +68,9 @@ class CudaEmitter(GpuEmitter):
         self.assembler = Assembler(self.writer)
         if self.launcher == "driver":
             return parameters
+        if self.launcher == "saved":
+            tensors = len(self.interface.tensors)
+            return parameters[:tensors] + self.scalars_from(parameters[tensors:])
         arguments = self.unpack(parameters[0])
         for map in arguments[: len(self.interface.maps)]:
             # The block is rewritten between launches, and TMA may still hold the map that was there before.

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from iree.compiler import ir
 
-from wavegen.ir import Block, CompilerError, DType, Error, Node, Program, Value, boolean, f8e4m3, f32
+from wavegen.ir import Block, CompilerError, DType, Error, Graph, Node, Program, Value, boolean, f8e4m3, f32
 from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
 from wavegen.targets import Target
 
@@ -39,6 +39,10 @@ _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _ATOMIC_ADD, _ATOMIC_FLOAT_ADD, RELAXED = "1 : i64", "11 : i64", "2 : i64"  # cases of the LLVM dialect's enums
 
 
+def symbol_of(graph: Graph) -> str:
+    return "wavegen_" + re.sub("[^A-Za-z0-9]+", "_", graph.name)[:64]
+
+
 class Emitter(ABC):
     """Builds one program's module. The method `emit_<op>` takes a node and its operands, and gives its results."""
 
@@ -50,7 +54,7 @@ class Emitter(ABC):
     def __init__(self, program: Program, target: Target, launcher: LauncherName, locations: bool) -> None:
         self.graph, self.interface = program.graph, program.interface
         self.target, self.launcher, self.locations = target, launcher, locations
-        self.name = "wavegen_" + re.sub("[^A-Za-z0-9]+", "_", self.graph.name)[:64]
+        self.name = symbol_of(self.graph)
         self.values: dict[Value, Ssa] = {}
         text = module_text(self.name, self.interface, target, launcher, self.declarations())
         self.module = ir.Module.parse(text)
@@ -67,7 +71,7 @@ class Emitter(ABC):
             for pointer, slot in zip(self.pointers, self.interface.tensors)
         ]
         self.shared = self.workgroup_memory()
-        self.emit_block(self.graph.body, arguments[maps + tensors :])
+        self.emit_body(arguments[maps + tensors :])
 
     @abstractmethod
     def declarations(self) -> str:
@@ -107,6 +111,17 @@ class Emitter(ABC):
         maps = len(self.interface.maps)
         words = [self.writer.value("llvm.load", [at], type) for at, type in zip(places[maps:], self.word_types())]
         return places[:maps] + words
+
+    def scalars_from(self, words: Sequence[Ssa]) -> list[Ssa]:
+        """A saved kernel's scalars, from the 32-bit constants of its dispatch."""
+        writer, rest = self.writer, iter(words)
+        return [
+            writer.reinterpret(writer.join([next(rest) for _ in range(slot.dtype.bytes // 4)]), slot.dtype.name)
+            for slot in self.interface.scalars
+        ]
+
+    def emit_body(self, scalars: Sequence[Ssa]) -> None:
+        self.emit_block(self.graph.body, scalars)
 
     def emit_block(self, block: Block, arguments: Sequence[Ssa]) -> list[Ssa]:
         self.values.update(zip(block.arguments, arguments, strict=True))

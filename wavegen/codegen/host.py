@@ -10,9 +10,36 @@ import platform
 from wavegen.ir import Interface
 from wavegen.targets import Target
 
-from .binary import LauncherName, block_bytes
+from .binary import LauncherName, block_bytes, constant_count
 
-LAYOUT = "#hal.pipeline.layout<bindings = [#hal.pipeline.binding<storage_buffer, ReadOnly>]>"
+_COUNT = """count(%device: !hal.device, %workgroups: index) -> (index, index, index) {
+        %one = arith.constant 1 : index
+        hal.return %workgroups, %one, %one : index, index, index
+      }"""
+# By the bytes of a vector: a level of x86-64, and those of its features that IREE's runtime can be asked about.
+_X86_LEVELS = {
+    16: ("x86-64-v2", ("sse4.2",)),
+    32: ("x86-64-v3", ("avx2", "fma", "f16c")),
+    64: ("x86-64-v4", ("avx512f", "avx512vl", "avx512dq", "avx512bw", "avx512cd")),
+}
+
+
+def architecture() -> str:
+    return "aarch64" if platform.machine().lower() in ("arm64", "aarch64") else "x86_64"
+
+
+def portable_cpu(target: Target) -> tuple[str, tuple[str, ...]]:
+    """The least CPU with the target's vectors. A saved kernel uses no more, so it runs on others than this one."""
+    return _X86_LEVELS[target.vector_bytes] if architecture() == "x86_64" else ("generic", ())
+
+
+def layout(interface: Interface, target: Target, launcher: LauncherName) -> str:
+    written, constants = [False], 0
+    if launcher == "saved":
+        cpu = target.backend == "cpu"
+        written, constants = [slot.written for slot in interface.tensors] + [True] * cpu, constant_count(interface) + cpu
+    bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer{'' if each else ', ReadOnly'}>" for each in written)
+    return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
 
 
 def _gpu_limits(target: Target, features: str) -> str:
@@ -24,16 +51,17 @@ def _gpu_limits(target: Target, features: str) -> str:
         max_workgroup_counts = [2147483647, 1, 1]>>"""
 
 
-def _executable_target(target: Target) -> str:
+def executable_target(target: Target, portable: bool) -> str:
     # IREE's flags know no Hopper, but its serializer takes any architecture from this attribute.
     if target.backend == "cuda":
         return f'<"cuda", "cuda-nvptx-fb", {{{_gpu_limits(target, "+ptx83")}}}>'
     if target.backend == "rocm":
         return f'<"rocm", "rocm-hsaco-fb", {{abi = "hip", {_gpu_limits(target, "")}}}>'
-    arm = platform.machine().lower() in ("arm64", "aarch64")
-    format, architecture = ("arm_64", "aarch64") if arm else ("x86_64", "x86_64")
-    return f"""<"llvm-cpu", "embedded-elf-{format}", {{cpu = "host", cpu_features = "host", debug_symbols = false,
-        target_triple = "{architecture}-unknown-unknown-eabi-elf", ukernels = "none", link_ukernel_bitcode = false}}>"""
+    format = architecture().replace("aarch64", "arm_64")
+    cpu, features = (portable_cpu(target)[0], "") if portable else ("host", "host")
+    return f"""<"llvm-cpu", "embedded-elf-{format}", {{cpu = "{cpu}", cpu_features = "{features}",
+        target_triple = "{architecture()}-unknown-unknown-eabi-elf", debug_symbols = false, ukernels = "none",
+        link_ukernel_bitcode = false}}>"""
 
 
 def _dispatcher(name: str, interface: Interface, variant: str) -> str:
@@ -77,20 +105,30 @@ def _dispatcher(name: str, interface: Interface, variant: str) -> str:
   }}"""
 
 
-def module_text(name: str, interface: Interface, target: Target, launcher: LauncherName, declarations: str) -> str:
-    if target.backend == "cpu":
-        launch = f"workgroup_local_memory = {interface.shared_bytes}"
-    else:
+def assembled_text(name: str, interface: Interface, target: Target, ptx: str) -> str:
+    """A saved kernel's executable around its finished PTX, which no later pass of IREE can then change."""
+    data = f'dense<"0x{ptx.encode().hex()}"> : vector<{len(ptx.encode())}xi8>'
+    objects = f'objects([#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>])'
+    return _executable(name, interface, target, "saved", objects, "")
+
+
+def _executable(name: str, interface: Interface, target: Target, launcher: LauncherName, objects: str, code: str) -> str:
+    saved, launch = launcher == "saved", []
+    if target.backend != "cpu":
         size = f"[{interface.threads} : index, 1 : index, 1 : index]"
-        launch = f"workgroup_size = {size}, subgroup_size = {target.lanes}"
-    return f"""module {{
-  hal.executable public @kernel {{
-    hal.executable.variant public @{target.backend} target({_executable_target(target)}) {{
-      hal.executable.export public @{name} ordinal(0) layout({LAYOUT}) <{launch}>
-      builtin.module {{
-        {declarations}
-      }}
+        launch += [f"workgroup_size = {size}", f"subgroup_size = {target.lanes}"]
+    if objects or (target.backend == "cpu" and not saved):
+        launch.append(f"workgroup_local_memory = {interface.shared_bytes}")
+    properties = f"<{', '.join(launch)}>" if launch else ""
+    return f"""  hal.executable public @{f"{name}_executable" if saved else "kernel"} {{
+    hal.executable.variant public @{target.backend} target({executable_target(target, saved)}) {objects} {{
+      hal.executable.export public @{name} ordinal(0) layout({layout(interface, target, launcher)})
+          {_COUNT if saved else ""} {properties}
+      {code}
     }}
-  }}
-  {_dispatcher(name, interface, target.backend) if launcher == "iree" else ""}
-}}"""
+  }}"""
+
+
+def module_text(name: str, interface: Interface, target: Target, launcher: LauncherName, declarations: str) -> str:
+    executable = _executable(name, interface, target, launcher, "", f"builtin.module {{ {declarations} }}")
+    return f"module {{ {executable} {_dispatcher(name, interface, target.backend) if launcher == 'iree' else ''} }}"
