@@ -29,12 +29,13 @@ from .ops.mma import mma, sparse_mma
 from .ops.reduce import cumsum, max, min, sum
 from .ops.shape import full, index, rename, size
 from .runtime.block_mask import BlockMask
+from .runtime.saved_kernel import load
 from .simulator import simulate
 from .tuning import autotune
 
 __all__ = [
     "BlockMask", "Error", "Memory", "Size", "Value", "abs", "atomic_add", "autotune", "bf16", "bool", "cos", "cumsum",
     "dims", "erf", "exp", "exp2", "f16", "f32", "f8e4m3", "full", "i32", "i64", "i8", "index", "iterate", "kernel",
-    "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid", "simulate",
-    "sin", "size", "sparse_mma", "sqrt", "sum", "tanh", "when", "where", "write",
+    "load", "log", "log2", "max", "maximum", "min", "minimum", "mma", "print", "read", "rename", "rsqrt", "sigmoid",
+    "simulate", "sin", "size", "sparse_mma", "sqrt", "sum", "tanh", "when", "where", "write",
 ]  # fmt: skip

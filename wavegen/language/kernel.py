@@ -71,7 +71,7 @@ class Kernel:
         constants = self._parameters.constants(keywords)
         arguments = check_arguments(self._parameters.positional, args)
         chosen = _default_target(arguments.device) if target is None else find_target(target)
-        return Compiled(self._specialised(arguments, constants, chosen))
+        return Compiled(self._specialised(arguments, constants, chosen), arguments)
 
     def _unchecked(self, *args: Any, **constants: Any) -> Callable[[Sequence[Any]], None]:
         """A bare launch with these scalars, for a caller that knows its tensors to be like these, and its outputs new.

@@ -13,6 +13,7 @@ from wavegen.ir import Interface, print_graph
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.targets import Target
 
+from .arguments import Arguments
 from .cache import cached
 from .dump import dump
 from .launch import Launcher, load
@@ -81,8 +82,15 @@ class Variant:
 class Compiled:
     """What `kernel.compile` gives: the text of each stage, made when it is asked for."""
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, arguments: Arguments) -> None:
         self._variant, self._stages = variant, variant.stages()
+        self._parameters, self._sizes = arguments.parameters, arguments.sizes
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.vmfb` that `wg.load` and IREE's own tools run, on dense tensors of these dtypes."""
+        from .saving import save  # which loads IREE's compiler
+
+        save(path, self._variant, self._parameters, self._sizes)
 
     @property
     def schedule(self) -> Schedule:

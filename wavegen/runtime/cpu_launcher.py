@@ -23,7 +23,7 @@ _MAX_WORKERS = 64  # of one IREE executor
 
 
 @cache
-def _workers(process: int) -> Any:
+def workers(process: int) -> Any:
     """A pool of our own, since one made by others would lack the scratch memory. A forked process needs another."""
     # With a count, IREE pins no worker, so they keep to the cores that the process may use.
     count = min(multiprocessors(torch.device("cpu")), _MAX_WORKERS)
@@ -42,7 +42,7 @@ class _Loaded:
         block = torch.empty(block_bytes(interface), dtype=torch.uint8, device="cpu")
         self._block, self._lock = block.numpy().data, threading.Lock()
         with SETUP_LOCK:
-            self._module = IreeModule(binary.vmfb, _workers(process), block)
+            self._module = IreeModule(binary.vmfb, workers(process), block)
 
     def run(self, arguments: bytes, workgroups: int) -> None:
         with self._lock:

@@ -21,7 +21,7 @@ from .tensor_maps import block_packer
 
 
 @cache
-def _device(index: int) -> Any:
+def hal_device(index: int) -> Any:
     """IREE takes the device's primary context, as torch does, so torch's addresses are valid in it."""
     try:
         cuda = runtime.get_cached_hal_driver("cuda")
@@ -30,9 +30,13 @@ def _device(index: int) -> Any:
         raise Error(f"the IREE runtime could not open CUDA device {index}: {error}") from None
 
 
-def _refuse_capture(index: int) -> None:
+def is_capturing(index: int) -> bool:
     stream = torch._C._cuda_getCurrentRawStream(index)
-    if check(driver.cuStreamIsCapturing(stream), "ask whether the stream is capturing"):
+    return bool(check(driver.cuStreamIsCapturing(stream), "ask whether the stream is capturing"))
+
+
+def _refuse_capture(index: int) -> None:
+    if is_capturing(index):
         raise Error("WAVEGEN_LAUNCHER=iree cannot be captured in a CUDA graph, as IREE has its own stream; unset it")
 
 
@@ -43,7 +47,7 @@ class IreeCudaLauncher:
         with on_device(index), SETUP_LOCK:
             _refuse_capture(index)
             self._block = torch.empty(block_bytes(interface), dtype=torch.int8, device=torch.device("cuda", index))
-            self._module = IreeModule(binary.vmfb, _device(index), self._block)
+            self._module = IreeModule(binary.vmfb, hal_device(index), self._block)
 
     def prepare(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], workgroups: int) -> Prepared:
         check_workgroups(workgroups)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -10,10 +12,12 @@ import torch
 
 # `iree.runtime` is this and NumPy conveniences, whose import alone takes most of a second.
 from iree._runtime.libs import _runtime as runtime
+from iree._runtime_libs.version import VERSION as RUNTIME_VERSION
 
+from wavegen.codegen.contract import ELEMENT_TYPES
 from wavegen.ir import Error
 
-__all__ = ["SETUP_LOCK", "IreeModule", "runtime"]
+__all__ = ["RUNTIME_VERSION", "SETUP_LOCK", "IreeMain", "IreeModule", "runtime"]
 
 SETUP_LOCK = threading.RLock()  # IREE's flags and its registry of types are global
 
@@ -26,8 +30,21 @@ def _instance() -> Any:
 
 
 def _failure(what: str, error: Exception) -> Error:
-    cause = str(error).partition("\n")[0][:400]
-    return Error(f"the IREE runtime could not {what} the kernel: {cause}")
+    return Error(f"the IREE runtime could not {what} the kernel: {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    """Without the place in IREE's source."""
+    return re.sub(r"^.*?\.c:\d+: ", "", str(error).partition("\n")[0])[:400].rstrip("; ")
+
+
+def _instantiate(vmfb: bytes, device: Any, function: str) -> tuple[Any, Any]:
+    """A context, and the function in it."""
+    with SETUP_LOCK:
+        instance = _instance()
+        module = runtime.VmModule.copy_buffer(instance, vmfb)
+        context = runtime.VmContext(instance, [runtime.create_hal_module(instance, device), module])
+    return context, module.lookup_function(function)
 
 
 class IreeModule:
@@ -36,13 +53,9 @@ class IreeModule:
     def __init__(self, vmfb: bytes, device: Any, block: torch.Tensor) -> None:
         try:
             self._block = device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(block))
-            with SETUP_LOCK:
-                instance = _instance()
-                module = runtime.VmModule.copy_buffer(instance, vmfb)
-                self._context = runtime.VmContext(instance, [runtime.create_hal_module(instance, device), module])
+            self._context, self._function = _instantiate(vmfb, device, "run")
         except (RuntimeError, ValueError) as error:
             raise _failure("load", error) from None
-        self._function = module.lookup_function("run")
         self._results = runtime.VmVariantList(0)
 
     def run(self, workgroups: int) -> None:
@@ -54,3 +67,35 @@ class IreeModule:
             self._context.invoke(self._function, inputs, self._results)
         except (RuntimeError, ValueError) as error:
             raise _failure("run", error) from None
+
+
+class IreeMain:
+    """Runs a saved kernel, for any number of threads."""
+
+    def __init__(self, vmfb: bytes, device: Any) -> None:
+        self._device, self._lock = device, threading.Lock()
+        try:
+            self._context, self._function = _instantiate(vmfb, device, "main")
+        except (RuntimeError, ValueError) as error:
+            raise _failure("load", error) from None
+
+    def run(self, inputs: Sequence[torch.Tensor | float]) -> None:
+        """Returns when the kernel has finished. The tensors are dense and aligned, and it writes them in place."""
+        values = runtime.VmVariantList(len(inputs))
+        try:
+            for value in inputs:
+                if isinstance(value, torch.Tensor):
+                    values.push_ref(self._buffer_view(value))
+                else:
+                    (values.push_float if isinstance(value, float) else values.push_int)(value)
+            with self._lock:
+                self._context.invoke(self._function, values, runtime.VmVariantList(1))
+        except (RuntimeError, ValueError) as error:
+            raise _failure("run", error) from None
+
+    def _buffer_view(self, tensor: torch.Tensor) -> Any:
+        """IREE imports neither every dtype nor an empty tensor, so it gets bytes."""
+        memory = tensor.detach().as_strided([tensor.numel()], [1]) if tensor.numel() else tensor.new_empty(1)
+        imported = self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(memory.view(torch.int8)))
+        element = next(name for dtype, (_, name) in ELEMENT_TYPES.items() if dtype == tensor.dtype)
+        return runtime.HalBufferView(imported.get_buffer(), list(tensor.shape), getattr(runtime.HalElementType, element))
