@@ -37,7 +37,8 @@ def layout(interface: Interface, target: Target, launcher: LauncherName) -> str:
     written, constants = [False], 0
     if launcher == "saved":
         cpu = target.backend == "cpu"
-        written, constants = [slot.written for slot in interface.tensors] + [True] * cpu, constant_count(interface) + cpu
+        written = [slot.written for slot in interface.tensors] + [True] * cpu
+        constants = constant_count(interface) + cpu
     bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer{'' if each else ', ReadOnly'}>" for each in written)
     return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
 
@@ -109,10 +110,12 @@ def assembled_text(name: str, interface: Interface, target: Target, ptx: str) ->
     """A saved kernel's executable around its finished PTX, which no later pass of IREE can then change."""
     data = f'dense<"0x{ptx.encode().hex()}"> : vector<{len(ptx.encode())}xi8>'
     objects = f'objects([#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>])'
-    return _executable(name, interface, target, "saved", objects, "")
+    return _executable(name, interface, target, "saved", objects)
 
 
-def _executable(name: str, interface: Interface, target: Target, launcher: LauncherName, objects: str, code: str) -> str:
+def _executable(
+    name: str, interface: Interface, target: Target, launcher: LauncherName, objects: str = "", code: str = ""
+) -> str:
     saved, launch = launcher == "saved", []
     if target.backend != "cpu":
         size = f"[{interface.threads} : index, 1 : index, 1 : index]"
@@ -130,5 +133,5 @@ def _executable(name: str, interface: Interface, target: Target, launcher: Launc
 
 
 def module_text(name: str, interface: Interface, target: Target, launcher: LauncherName, declarations: str) -> str:
-    executable = _executable(name, interface, target, launcher, "", f"builtin.module {{ {declarations} }}")
+    executable = _executable(name, interface, target, launcher, code=f"builtin.module {{ {declarations} }}")
     return f"module {{ {executable} {_dispatcher(name, interface, target.backend) if launcher == 'iree' else ''} }}"

@@ -34,7 +34,7 @@ def _quoted(text: str) -> str:
 
 
 class _Function:
-    """MLIR text, an op at a time. No user's name becomes that of a value, and integers are i64 unless said otherwise."""
+    """MLIR text, an op at a time. No user's name becomes that of a value, and integers are i64 by default."""
 
     def __init__(self, title: str) -> None:
         self.title, self.lines = title, list[str]()
@@ -127,8 +127,8 @@ class _Dispatcher(_Function):
         contract = self.contract
         for dim, size in self.sizes.items():
             subject, full = f"{dim} in {self.sources[dim]}", undivided(dim)
-            if dim in contract.sizes:
-                self.require(size, "eq", contract.sizes[dim], f"{subject} must be {contract.sizes[dim]}, as compiled in")
+            if (fixed := contract.sizes.get(dim)) is not None:
+                self.require(size, "eq", fixed, f"{subject} must be {fixed}, which is compiled in")
             self.require(size, "ule", contract.size_limit - 1, f"{subject} must be from 0 to {contract.size_limit - 1}")
             if multiple := contract.multiples.get(dim):
                 advice = "a kernel saved from a length that is not takes any"

@@ -13,6 +13,7 @@ from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
 from wavegen.runtime.compiled import Compiled, Variant
 from wavegen.runtime.devices import launcher_for, target_for
+from wavegen.runtime.exporting import EXPORTER
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.overlap import find_aliases, views_of
 from wavegen.runtime.plans import Fingerprinter, Plan, Plans
@@ -46,6 +47,8 @@ class Kernel:
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         if len(args) != len(self._parameters.positional):
             args, keywords = self._parameters.by_position(args, keywords)
+        if export := EXPORTER.get():
+            return export(self, args, keywords)
         try:
             key, addresses, scalar_bits = self._fingerprint(args, keywords)
             plans = self._plans[key]

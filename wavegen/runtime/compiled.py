@@ -88,9 +88,11 @@ class Compiled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vmfb` that `wg.load` and IREE's own tools run, on dense tensors of these dtypes."""
-        from .saving import save  # which loads IREE's compiler
+        from .saving import Example, save  # which loads IREE's compiler
 
-        save(path, self._variant, self._parameters, self._sizes)
+        variant = self._variant
+        same_as = {name: each.same_as for name, each in variant._signature.tensors if each.same_as}
+        save(path, variant.traced, variant.schedule, variant.target, Example(self._parameters, self._sizes, same_as))
 
     @property
     def schedule(self) -> Schedule:

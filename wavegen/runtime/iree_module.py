@@ -35,7 +35,7 @@ def _failure(what: str, error: Exception) -> Error:
 
 def _cause(error: Exception) -> str:
     """Without the place in IREE's source."""
-    return re.sub(r"^.*?\.c:\d+: ", "", str(error).partition("\n")[0])[:400].rstrip("; ")
+    return re.sub(r"^.*?:\d+: ", "", str(error).partition("\n")[0])[:400].rstrip("; ")
 
 
 def _instantiate(vmfb: bytes, device: Any, function: str) -> tuple[Any, Any]:
@@ -98,4 +98,4 @@ class IreeMain:
         memory = tensor.detach().as_strided([tensor.numel()], [1]) if tensor.numel() else tensor.new_empty(1)
         imported = self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(memory.view(torch.int8)))
         element = next(name for dtype, (_, name) in ELEMENT_TYPES.items() if dtype == tensor.dtype)
-        return runtime.HalBufferView(imported.get_buffer(), list(tensor.shape), getattr(runtime.HalElementType, element))
+        return runtime.HalBufferView(imported.get_buffer(), tensor.shape, getattr(runtime.HalElementType, element))

@@ -91,7 +91,7 @@ class SavedKernel:
 
         path, manifest, installed = self._path, self._manifest, saved_file.minor_version(RUNTIME_VERSION)
         if manifest.iree != installed:
-            raise refuse(f"{path} was saved with IREE {manifest.iree}, but the runtime here is {installed}; save it again")
+            raise refuse(f"{path} was saved with IREE {manifest.iree}, but this is IREE {installed}; save it again")
         if self._device_type == "cpu" and manifest.architecture != architecture():
             raise refuse(f"{path} was saved for an {manifest.architecture} CPU, but this one is {architecture()}")
         if self._device_type == "cuda" and (torch.version.hip or not torch.cuda.is_available()):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from iree.compiler.version import VERSION
 
@@ -13,14 +14,13 @@ from wavegen.codegen.contract import Contract
 from wavegen.codegen.host import architecture
 from wavegen.codegen.toolchain import compile_standalone
 from wavegen.ir import Program, ScheduleError, i32
-from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature
+from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature, Traced
 from wavegen.ops.context import refuse, user_location
 from wavegen.pipeline import lower
 from wavegen.targets import Target
 
 from . import saved_file
 from .arguments import _WIDE_INDEX_SIZE
-from .compiled import Variant
 from .saved_file import Manifest, PathLike
 from .signature import _WIDE_SPAN, ALIGNMENT
 
@@ -34,22 +34,29 @@ _UNMET = {
 }
 
 
-def save(path: PathLike, variant: Variant, parameters: Sequence[Parameter], sizes: Mapping[str, int]) -> None:
-    file, target = saved_file.checked_path(path), variant.target
-    program, contract = portable(variant, parameters, sizes)
+class Example(NamedTuple):
+    """All that a saved kernel takes from a call."""
+
+    parameters: tuple[Parameter, ...]
+    sizes: Mapping[str, int]
+    same_as: Mapping[str, str]
+
+
+def save(path: PathLike, traced: Traced, schedule: Schedule, target: Target, example: Example) -> None:
+    file = saved_file.checked_path(path)
+    program, contract = portable(traced, schedule, target, example)
     cpu = architecture() if target.backend == "cpu" else None
     manifest = Manifest(saved_file.minor_version(VERSION), target.name, cpu, program.interface.shared_bytes, contract)
     saved_file.write(file, compile_standalone(program, target, contract), manifest)
 
 
-def portable(variant: Variant, parameters: Sequence[Parameter], sizes: Mapping[str, int]) -> tuple[Program, Contract]:
-    """The same traced kernel through the same pipeline. `parameters` and `sizes` are those of the example's call."""
-    traced, target = variant.traced, variant.target
+def portable(traced: Traced, schedule: Schedule, target: Target, example: Example) -> tuple[Program, Contract]:
+    """The same traced kernel, through the same pipeline."""
     if target.backend == "rocm":
         raise refuse(f"a kernel for {target.name} cannot be saved, only one for the CPU or CUDA")
-    compiled_in, tensors, multiples = dict(variant._signature.sizes), {}, dict[str, int]()
-    for name, example in variant._signature.tensors:
-        parameter = traced.tensors[name]
+    sizes, tensors, multiples = example.sizes, {}, dict[str, int]()
+    compiled_in = {dim: sizes[dim] for dim in traced.whole}
+    for name, parameter in traced.tensors.items():
         assert parameter.dtype is not None
         dims, vector = parameter.dims, ALIGNMENT // parameter.dtype.bytes
         stepped = [axis for axis, dim in enumerate(dims) if compiled_in.get(dim) != 1]
@@ -57,14 +64,12 @@ def portable(variant: Variant, parameters: Sequence[Parameter], sizes: Mapping[s
         even = False
         if unit is not None and target.backend != "cpu" and elements and sizes[dims[unit]] % vector == 0:
             even, multiples[dims[unit]] = True, max(vector, multiples.get(dims[unit], 1))
-        tensors[name] = TensorSignature(unit, (), even, even, elements > _WIDE_SPAN, example.same_as)
-    signature = Signature(tuple(tensors.items()), variant._signature.sizes)
-    program = lower(traced, signature, _without_host(variant.schedule, target), target).program
+        tensors[name] = TensorSignature(unit, (), even, even, elements > _WIDE_SPAN, example.same_as.get(name))
+    signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()))
+    program = lower(traced, signature, _without_host(schedule, target), target).program
     _check_dispatch(program)
     return program, Contract(
-        traced.graph.name, tuple(parameters), traced.written,
-        same_as={name: each.same_as for name, each in tensors.items() if each.same_as},
-        sizes=compiled_in,
+        traced.graph.name, example.parameters, traced.written, dict(example.same_as), compiled_in,
         multiples={dim: multiple for dim, multiple in multiples.items() if dim not in compiled_in},
         size_limit=_WIDE_INDEX_SIZE if traced.index_dtype == i32 else 2**63,
         element_limits={name: _WIDE_SPAN for name, each in tensors.items() if not each.wide},
