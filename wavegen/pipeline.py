@@ -20,6 +20,7 @@ from .schedule.interior import branch_around_masks
 from .schedule.lane_sums import keep_sums_per_lane
 from .schedule.order import order_tiles
 from .schedule.pipelining import pipeline_mmas
+from .schedule.renewal import renew_operands
 from .schedule.roles import split_roles
 from .schedule.serial import walk_serially
 from .schedule.split import split_loop
@@ -82,6 +83,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = stage_writes(graph, job)
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
+    graph = renew_operands(graph)
     graph = pipeline_mmas(graph, job)
     graph = allocate_shared(graph)
     return graph if job.target.serial else insert_barriers(graph)

@@ -20,6 +20,11 @@ _END_OF_BLOCK = (
 _FACTOR_TYPES = {"i8": "s8", "f8e4m3": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 
 
+def _renewal(words: int) -> str:
+    selects = " ".join(f"selp.b32 ${word}, 0, ${word}, idle;" for word in range(words))
+    return f"{{ .reg .pred idle; .reg .b32 lanes; activemask.b32 lanes; setp.eq.b32 idle, lanes, 0; {selects} }}"
+
+
 def _matrices(record: isa.LoadMatrix | isa.StoreMatrix) -> str:
     return f"sync.aligned.m8n8.x{record.count}{'.trans' if record.transpose else ''}.shared.b16"
 
@@ -84,8 +89,9 @@ class InstructionEmitter:
                 return pinned
             case isa.WgmmaWait(pending):
                 return assembler.pin(f"wgmma.wait_group.sync.aligned {pending};", operands)
-            case isa.Pin():
-                return assembler.pin(_END_OF_BLOCK, operands)
+            case isa.Pin(renews):
+                words = sum(value.length * value.dtype.bytes for value in node.inputs) // 4
+                return assembler.pin(_renewal(words) if renews else _END_OF_BLOCK, operands)
             case isa.MmaSync():
                 return [self.mma_sync(record, operands)]
             case isa.LoadMatrix(count):

@@ -130,7 +130,7 @@ _SCHEDULING = {
     "proxy_fence": ": makes this thread's stores visible to asynchronous MMAs",
     "cluster_barrier": "",
     "mma_wait": "*values; pending: the values, once all but the last groups of MMAs are done",
-    "pin": "*values: the same, computed no later than here",
+    "pin": "*values; renews?: the same, computed no later than here; with `renews`, no earlier either",
 }
 
 # Validity is explicit here: a position past the end holds anything, and masks keep that out of results.

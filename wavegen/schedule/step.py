@@ -73,7 +73,7 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
     work = [node for node in nodes if node not in chains and node.attrs.get("ring") not in rings]
     late = _downstream(work, [carried[results.index(node.result)] for node in tails])
     for node in reversed(work):
-        if node.op in ("cast", "convert") and node.result.dims:
+        if node.op in ("cast", "convert", "pin") and node.result.dims:
             if all(user in tails or user in late for user in users[node.result]):
                 late.add(node)
     dependent = _downstream(work, [*tile_carries, *(node.result for node in heads)])

@@ -56,7 +56,12 @@ class WgmmaWait(Instruction):
 
 @dataclass(frozen=True)
 class Pin(Instruction):
-    """*registers -> the same. No instruction: what computes them stays above, and what uses them below."""
+    """*registers -> the same. No instruction: what computes them stays above, and what uses them below.
+
+    If it `renews`, each word passes through a select that the assembler can neither fold nor lift out of a loop.
+    """
+
+    renews: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,7 +155,7 @@ class PrefetchMap(Instruction):
 
 @dataclass(frozen=True)
 class ProxyFence(Instruction):
-    """fence.proxy.async.shared::cta: this thread's writes to shared memory become visible to wgmma and TMA."""
+    """fence.proxy.async.shared::cta: orders this thread's loads and stores of shared memory before wgmma and TMA."""
 
 
 # Synchronisation.
