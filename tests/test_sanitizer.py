@@ -53,6 +53,24 @@ def attention(target):
     assert_close(out, scores.softmax(1) @ v.double(), atol=2e-3)
 
 
+def weighted_products(target):
+    """Lanes read the weights from a ring, which goes round more than once."""
+
+    @wg.kernel(grid={M: 64}, loop={N: 32})
+    def kernel(a: wg.Memory[M, K], b: wg.Memory[N, K], weights: wg.Memory[M, N], out: wg.Memory[M]):
+        rows = wg.read(a)
+
+        @wg.iterate(N, init=0.0)
+        def total(before):
+            return wg.sum(wg.mma(rows, wg.read(b)) * wg.read(weights), before, dim=N)
+
+        wg.write(total, out)
+
+    a, b, weights = (whole_numbers(*shape, dtype=torch.float16) for shape in ((64, 32), (96, 32), (64, 96)))
+    run(target, kernel.configure(stages=2), a, b, weights, out := blank(64))
+    assert_equal(out, (a.double() @ b.double().T * weights).sum(1))
+
+
 def row_maxima(target):
     """Each row spans the waves, so its maximum goes through shared memory."""
 
@@ -100,7 +118,7 @@ def assert_caught(case, target, pattern):
 
 
 @pytest.mark.parametrize("target", SIMULATED)
-@pytest.mark.parametrize("case", [gemm, attention, row_maxima])
+@pytest.mark.parametrize("case", [gemm, attention, weighted_products, row_maxima])
 def test_kernels_pass_as_compiled(case, target):
     case(target)
 
@@ -118,6 +136,8 @@ def test_kernels_pass_as_compiled(case, target):
         (attention, "sm_90a", "MbarrierWait", "race|phase|written"),
         (gemm, "sm_90a", "MbarrierArrive", "eadlock"),
         (gemm, "sm_90a", "ProxyFence", "no ProxyFence"),
+        (weighted_products, "sm_90a", "ProxyFence", r"TmaLoad .* no ProxyFence since the LoadMatrix \(.*py:\d+\)"),
+        (gemm, "sm_90a", "MbarrierInitFence", "no MbarrierInitFence"),
         (gemm, "sm_90a", "WgmmaCommit", "wait|commit|race"),
     ],
 )

@@ -73,6 +73,7 @@ def load_boxes(m, boxes, size, barrier=32760):
 
     def issue():
         m.do(op.MbarrierInit(1), barrier)
+        m.do(op.MbarrierInitFence())
         m.do(op.MbarrierExpect(size), barrier)
         for map, offset, *coordinates in boxes:
             m.do(op.TmaLoad(map), offset, barrier, *coordinates)

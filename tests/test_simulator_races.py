@@ -174,6 +174,56 @@ def test_tma_store_rules(without, message):
         store_twice(without)
 
 
+def refill(steps):
+    """One wave loads a row by TMA and touches it, and after these steps the other loads the next in its place."""
+    x, out = torch.arange(64.0).view(2, 32), torch.zeros(32)
+    m = Machine(x, out, waves=2, maps=[TensorMap(0, (1, 0), (32, 1), 0), TensorMap(1, (0,), (32,), 0)])
+
+    def fill(row):
+        m.do(op.MbarrierExpect(128), 128)
+        m.do(op.TmaLoad(0), 0, 128, 0, row)
+        m.do(op.MbarrierWait(), 128, row)
+
+    actions = {
+        "read": lambda: m.load_shared(m.mul(m.lane, 4), f32),
+        "write": lambda: m.store_shared(m.cast(m.lane, f32), m.mul(m.lane, 4)),
+        "fence": lambda: m.do(op.ProxyFence()),
+        "write-source": lambda: m.store(m.cast(m.lane, f32), 0, m.add(m.lane, 32)),
+        "read-target": lambda: m.load(1, m.lane),
+    }
+    m.only(m.wave, 0, lambda: [m.do(op.MbarrierInit(1), 128), m.do(op.MbarrierInitFence()), fill(0)] and None)
+    wave = 0
+    for step in steps.split():
+        if step == "barrier":
+            m.barrier()
+            wave = 1
+        else:
+            m.only(m.wave, wave, actions[step])
+    m.only(m.wave, 1, lambda: [fill(1), m.do(op.TmaStore(1), 0, 0), m.do(op.TmaStoreWait(0))] and None)
+    m.run()
+    return out
+
+
+@pytest.mark.parametrize("steps", ["barrier", "read fence barrier", "write fence barrier", "read barrier fence"])
+def test_tma_overwrites_what_is_fenced(steps):
+    assert refill(steps).tolist() == list(range(32, 64))
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ("read barrier", "overwrites shared byte 0 with no ProxyFence since the load_shared of wave 0 .* read it"),
+        ("fence read barrier", "no ProxyFence since the load_shared"),
+        ("write barrier", "overwrites shared byte 0 with no ProxyFence since the store_shared of wave 0 .* wrote it"),
+        ("write-source fence barrier", "reads offset 32 of t0 with no ProxyFence .* none covers a tensor"),
+        ("read-target fence barrier", "overwrites offset 0 of t1 with no ProxyFence .* none covers a tensor"),
+    ],
+)
+def test_a_barrier_does_not_order_tma_after_lanes(steps, message):
+    with fault(message):
+        refill(steps)
+
+
 def pipelined_gemm(cluster, flaw=None):
     """A producer and a consumer warpgroup around a ring of two stages. A cluster shares B by multicast."""
     steps, stage_bytes, full, empty = 6, 16384, 32768, 32784
@@ -262,6 +312,7 @@ def test_flaws_of_a_pipeline(cluster, flaw, message):
 def test_a_load_must_land_before_the_exit():
     m = Machine(torch.zeros(32), maps=[TensorMap(0, (0,), (32,), 0)])
     m.do(op.MbarrierInit(1), 128)
+    m.do(op.MbarrierInitFence())
     m.do(op.MbarrierExpect(128), 128)
     m.do(op.TmaLoad(0), 0, 128, 0)
     with fault("not waited for before the workgroup exits"):

@@ -49,12 +49,15 @@ class Mbarrier(Barrier):
         super().__init__(name, "an MbarrierWait for the copy's phase")
         self.arrivals = arrivals
         self.created = created
+        self.fenced: Event | None = None  # from when on copies see it
         self.expected_bytes = 0
         self.copied_bytes = 0
         self.last_copy: Event | None = None
         self.waits: list[tuple[int, Event]] = []  # each with the phase during which it passes
 
     def deliver(self, size: int, copy: Event, clock: Clock) -> None:
+        if not (self.fenced and self.fenced.precedes(clock)):
+            raise Fault(f"signals {self.agent.name} with no MbarrierInitFence since its initialisation")
         self._join(clock)
         self.copied_bytes += size
         self.last_copy = copy

@@ -53,7 +53,7 @@ _HOPPER: dict[str, Handler] = {
     "PrefetchMap": copy_ops.prefetch_map,
     "ProxyFence": lambda wave, node: wave.proxy_fence(),
     "MbarrierInit": sync_ops.mbarrier_init,
-    "MbarrierInitFence": lambda wave, node: None,  # the barrier that must follow it orders the same, and is checked
+    "MbarrierInitFence": sync_ops.mbarrier_init_fence,
     "MbarrierExpect": sync_ops.mbarrier_expect,
     "MbarrierArrive": sync_ops.mbarrier_arrive,
     "MbarrierWait": sync_ops.mbarrier_wait,

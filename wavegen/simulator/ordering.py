@@ -100,16 +100,19 @@ class History:
         self._check(self.writes, cells, lanes, access, "adds to")
         self.record(self.adds, cells, lanes, access)
 
-    def check_fenced(self, cells: np.ndarray, clock: Clock) -> None:
-        for agent, trace in self.writes.items():
-            if agent.fenced and trace.latest > (visible := clock.get(agent.fenced, 0)):
-                hidden = trace.after(cells, visible)
-                if hidden.any():
-                    cell = int(cells[hidden][0])
-                    raise Fault(
-                        f"reads {self.describe(cell)} with no ProxyFence since the {self._site(trace, cell)} of"
-                        f" {agent.name} wrote it; the order is write, ProxyFence, barrier, read"
-                    )
+    def check_fenced(self, cells: np.ndarray, clock: Clock, writing: bool, remedy: str) -> None:
+        """wgmma and TMA go by another proxy than loads and stores, and barriers order only what goes by one."""
+        earlier = [(self.writes, "wrote"), (self.adds, "added to"), *[(self.reads, "read")] * writing]
+        for traces, verb in earlier:
+            for agent, trace in traces.items():
+                if agent.fenced and trace.latest > (visible := clock.get(agent.fenced, 0)):
+                    hidden = trace.after(cells, visible)
+                    if hidden.any():
+                        cell = int(cells[hidden][0])
+                        raise Fault(
+                            f"{'overwrites' if writing else 'reads'} {self.describe(cell)} with no ProxyFence since"
+                            f" the {self._site(trace, cell)} of {agent.name} {verb} it; {remedy}"
+                        )
 
     def record(self, traces: dict[Agent, _Trace], cells: np.ndarray, lanes: Lanes, access: Access) -> None:
         node, agent, time = access.event

@@ -45,7 +45,7 @@ class SharedMemory:
         cells = self._cells(offsets, size)
         self.history.read(cells, _for_each_cell(lanes), access)
         if lanes is None:
-            self.history.check_fenced(cells, access.clock)
+            self.history.check_fenced(cells, access.clock, False, "the order is write, ProxyFence, barrier, read")
         unwritten = self.contents[cells] != _DATA
         if np.count_nonzero(unwritten):
             cell = int(cells[unwritten][0])
@@ -61,6 +61,8 @@ class SharedMemory:
         if np.count_nonzero(taken := self.contents[cells] == _MBARRIER):
             raise Fault(f"overwrites {self.history.describe(int(cells[taken][0]))}, which is an mbarrier")
         self.history.write(cells, _for_each_cell(lanes), access, self.data[cells] != data)
+        if lanes is None:
+            self.history.check_fenced(cells, access.clock, True, "the order is access, ProxyFence, release, TmaLoad")
         self.data[cells] = data
         self.contents[cells] = _DATA
         if np.count_nonzero(lost := self.data[cells] != data):

@@ -63,6 +63,12 @@ def mbarrier_init(wave: Wave, node: Node, mbarrier: Register) -> None:
     )
 
 
+def mbarrier_init_fence(wave: Wave, node: Node) -> None:
+    for barrier in wave.workgroup.mbarriers.values():
+        if barrier.created.agent is wave.signals and not barrier.fenced:
+            barrier.fenced = wave.signal(node)
+
+
 def mbarrier_expect(wave: Wave, node: Node, mbarrier: Register) -> None:
     barrier = wave.workgroup.mbarrier(uniform(mbarrier, "mbarrier"), wave.clock)
     barrier.expected_bytes += node.attrs["record"].bytes

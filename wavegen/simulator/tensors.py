@@ -11,6 +11,8 @@ from .errors import Fault
 from .ordering import Access, History, Lanes
 from .registers import STORAGE, convert, widen
 
+_NO_FENCE = "none covers a tensor, so TMA must have those elements to itself"
+
 
 class TensorMemory:
     """Offsets count elements from the tensor's first. Only those that belong to the view may be touched."""
@@ -40,11 +42,15 @@ class TensorMemory:
         cells = self._cells(offsets)
         if self.slot.written:
             history.read(cells, lanes, access)
+            if lanes is None:
+                history.check_fenced(cells, {}, False, _NO_FENCE)
         return self.data[offsets].view(STORAGE[self.slot.dtype])
 
     def write(self, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History) -> None:
         cells, bits = self._written_cells(offsets), elements.view(self.data.dtype)
         history.write(cells, lanes, access, self.data[offsets] != bits)
+        if lanes is None:
+            history.check_fenced(cells, {}, True, _NO_FENCE)
         self.data[offsets] = bits
 
     def add(self, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History) -> None:
