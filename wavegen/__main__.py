@@ -1,0 +1,8 @@
+"""`python -m wavegen`, the same as the `wavegen` command."""
+
+import sys
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `wavegen` command. Its options are public, and nothing in this package is."""

@@ -1,0 +1,100 @@
+"""Each stage's text, and the line of Python that each of its lines comes from."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import replace
+from itertools import zip_longest
+
+from wavegen.codegen import build, emit_mlir
+from wavegen.ir import Block, Graph, Location, Program, print_graph
+from wavegen.ir.printer import located_lines
+from wavegen.runtime.compiled import Variant
+
+STAGES = ("graph", "scheduled", "expanded", "mlir", "asm")
+
+Listing = list[tuple[str, Location | None]]
+
+_NUMBERED = "numbered"
+_INSTRUCTION = re.compile(r"\s*[a-z@{}]")
+
+
+def stage_text(variant: Variant, stage: str) -> str:
+    """It runs no pass that the stage does not need, so a graph shows even if it cannot be scheduled."""
+    if stage == "asm":
+        return variant.built()[1].asm
+    if stage == "mlir":
+        return emit_mlir(variant.stages().program, variant.target, variant.launcher_name)
+    return print_graph(_graph(variant, stage))
+
+
+def listing(variant: Variant, stage: str) -> Listing:
+    if stage == "asm":
+        return _assembly(variant)
+    if stage == "mlir":
+        return _mlir(variant)
+    return [(line, origin) for text, origin in located_lines(_graph(variant, stage)) for line in text.split("\n")]
+
+
+def _graph(variant: Variant, stage: str) -> Graph:
+    return variant.traced.graph if stage == "graph" else getattr(variant.stages(), stage)
+
+
+def _numbered(program: Program) -> tuple[Program, dict[int, Location | None]]:
+    """The program with a number for each location, as a line of one made-up file: a line table has only the one."""
+    numbers: dict[Location | None, int] = {None: 0}
+
+    def copy(block: Block) -> Block:
+        nodes = [
+            replace(
+                node, location=Location(_NUMBERED, numbers.setdefault(node.location, len(numbers))),
+                blocks=list(map(copy, node.blocks)),
+            )
+            for node in block.nodes
+        ]  # fmt: skip
+        return replace(block, nodes=nodes)
+
+    copied = replace(program, graph=replace(program.graph, body=copy(program.graph.body)))
+    return copied, {number: location for location, number in numbers.items()}
+
+
+def _mlir(variant: Variant) -> Listing:
+    program, numbers = _numbered(variant.stages().program)
+    origins: list[Location | None] = []
+    open_regions: list[int] = []
+    for line in emit_mlir(program, variant.target, variant.launcher_name, locations=True).splitlines():
+        found = re.search(rf'loc\("{_NUMBERED}":(\d+):0\)$', line)
+        origins.append(numbers[int(found[1])] if found else None)
+        closes, opens = line.lstrip().startswith("}"), line.endswith("{")
+        if closes and not opens:  # an op with regions has its location at its end
+            origins[open_regions.pop()] = origins[-1]
+        elif opens and not closes:
+            open_regions.append(len(origins) - 1)
+    lines = stage_text(variant, "mlir").splitlines()
+    aliases = sum(line.startswith(("#", "!")) for line in lines)  # the located text has none
+    return list(zip_longest(lines, [None] * aliases + origins))
+
+
+def _assembly(variant: Variant) -> Listing:
+    """The real assembly. Its origins come from a second build with a line table, wherever the two agree."""
+    program, origins = _numbered(variant.stages().program)
+    located: Listing = []
+    origin = None
+    for line in build(program, variant.target, variant.launcher_name, locations=True).asm.splitlines():
+        if found := re.match(r"\s*\.loc\s+\d+ (\d+) (\d+)", line):
+            origin = origins.get(int(found[1])) if found[2] == "0" else None  # a column is IREE's own
+        elif _INSTRUCTION.match(line) and not line.endswith(":"):
+            located.append((line, origin))
+        elif line.lstrip().startswith((".cfi_endproc", ".section")):
+            origin = None
+    lines: Listing = [(line, None) for line in stage_text(variant, "asm").splitlines()]
+    places = [place for place, (line, _) in enumerate(lines) if _INSTRUCTION.match(line) and not line.endswith(":")]
+    for real, other, count in _matches([lines[place][0] for place in places], [line for line, _ in located]):
+        for step in range(count):
+            lines[places[real + step]] = located[other + step]
+    return lines
+
+
+def _matches(a: list[str], b: list[str]) -> list[tuple[int, int, int]]:
+    return [(0, 0, len(a))] if a == b else list(difflib.SequenceMatcher(None, a, b).get_matching_blocks())

@@ -1,0 +1,1 @@
+"""`wavegen report`: one HTML page about a kernel."""

@@ -1,0 +1,49 @@
+"""`wavegen show`: one stage of a kernel."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from pygments import highlight
+from pygments.formatters import TerminalFormatter
+
+from wavegen.ir import Location
+from wavegen.runtime.compiled import Variant
+
+from .lexer import StageLexer
+from .listings import Listing, listing, stage_text
+
+
+def show(variant: Variant, stage: str, with_source: bool, color: str) -> str:
+    if with_source:
+        comment = {"cpu": "#", "rocm": ";"}.get(variant.target.backend, "//") if stage == "asm" else "//"
+        text = "".join(f"{line}\n" for line in _interleaved(listing(variant, stage), comment))
+    else:
+        text = stage_text(variant, stage)
+    on_terminal = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if color == "always" or (color == "auto" and on_terminal):
+        return highlight(text, StageLexer(stripnl=False), TerminalFormatter())
+    return text
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _interleaved(lines: Listing, comment: str) -> Iterator[str]:
+    last = None
+    for text, origin in lines:
+        if origin != last and (op := re.match(r"(\s+)(?!yield)[a-z%@]", text)):
+            yield f"{op[1]}{comment} {_quoted(origin) if origin else 'from no one line'}"
+            last = origin
+        yield text
+
+
+def _quoted(origin: Location) -> str:
+    source = linecache.getline(origin.file, origin.line).strip()
+    return printable(f"{os.path.basename(origin.file)}:{origin.line}: {source}")
