@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .expansion import expand
 from .ir import Graph, Program
+from .ir.collector import collector_paused
 from .ir.source import Schedule, Signature, Traced
 from .ir.verifier import verify
 from .job import Job
@@ -43,6 +44,7 @@ class Stages:
     program: Program
 
 
+@collector_paused()
 def lower(
     traced: Traced, signature: Signature, schedule: Schedule, target: Target, made: dict[str, Graph] | None = None
 ) -> Stages:

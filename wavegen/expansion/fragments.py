@@ -47,6 +47,9 @@ class FragmentBuilder(Builder):
 
     def position(self, layout: Layout, dim: str, owners: Sequence[Owner] = ("wave", "lane")) -> Value:
         """Where this thread's first register lies along a dim of the tile."""
+        return self.once(("position", layout, dim, *owners), lambda: self._position(layout, dim, owners))
+
+    def _position(self, layout: Layout, dim: str, owners: Sequence[Owner]) -> Value:
         position = self.constant(0)
         for owner in owners if dim in layout.dims else ():
             for digit, weight in layout.weighted(dim, owner):

@@ -21,7 +21,7 @@ class Builder:
     def __init__(self) -> None:
         self.block = Block()
         self.location: Location | None = None
-        self._known: list[dict[Hashable, Value]] = [{}]
+        self._known: dict[Hashable, Value] = {}  # in the order of their making, and only those in scope
 
     def scalar_type(self, dtype: DType) -> Type:
         return Vector(dtype)
@@ -43,27 +43,42 @@ class Builder:
         """A node with one result."""
         if op not in PURE:
             return self.node(op, inputs, [type], **attrs).result
-        folded = fold(op, inputs, type, attrs)
-        if folded is not None:
-            return folded if isinstance(folded, Value) else self.constant(folded, type)
         # 0.0 equals -0.0, so constants go by their text.
         key = (op, *inputs, type, repr(attrs["value"]) if op == "constant" else tuple(attrs.items()))
-        for known in self._known:
-            if key in known:
-                return known[key]
-        self._known[-1][key] = value = self.node(op, inputs, [type], **attrs).result
+        if value := self._known.get(key):
+            return value
+        folded = fold(op, inputs, type, attrs)
+        if folded is None:
+            node = Node(op, list(inputs), attrs, [], [], self.location)
+            node.results.append(value := Value(type, node))
+            self.block.nodes.append(node)
+        else:
+            value = folded if isinstance(folded, Value) else self.constant(folded, type)
+        self._known[key] = value
+        return value
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What `make` gives, which emits only pure nodes. While that is in scope, an equal key skips the work."""
+        if not (value := self._known.get(key)):
+            self._known[key] = value = make()
         return value
 
     def constant(self, number: float, type: Type | DType = i32) -> Value:
-        type = self.scalar_type(type) if isinstance(type, DType) else type
-        return self.emit("constant", [], type, value=as_dtype(number, type.dtype))
+        key = type, repr(number)
+        if not (value := self._known.get(key)):
+            type = self.scalar_type(type) if isinstance(type, DType) else type
+            self._known[key] = value = self.emit("constant", [], type, value=as_dtype(number, type.dtype))
+        return value
 
     def value(self, operand: Operand, dtype: DType = i32) -> Value:
         return operand if isinstance(operand, Value) else self.constant(operand, dtype)
 
     def _operands(self, operands: Sequence[Operand]) -> list[Value]:
-        like = next((x.type for x in operands if isinstance(x, Value)), self.scalar_type(i32))
-        like = like if isinstance(like, Vector) else self.scalar_type(like.dtype)
+        like: Type | DType = i32
+        for x in operands:
+            if isinstance(x, Value):
+                like = x.type if isinstance(x.type, Vector) else x.dtype
+                break
         return [x if isinstance(x, Value) else self.constant(x, like) for x in operands]
 
     def apply(self, op: str, *operands: Operand) -> Value:
@@ -81,10 +96,13 @@ class Builder:
         return self.apply("mul", a, b)
 
     def mad(self, a: Operand, b: Operand, c: Operand) -> Value:
-        return self.add(self.mul(a, b), c)
+        """Of integers."""
+        return self.once(("mad", a, b, c), lambda: self.add(self.mul(a, b), c))
 
     def digit(self, number: Operand, stride: Operand, size: Operand) -> Value:
-        return self.apply("urem", self.apply("udiv", number, stride), size)
+        return self.once(
+            ("digit", number, stride, size), lambda: self.apply("urem", self.apply("udiv", number, stride), size)
+        )
 
     def ceil_div(self, a: Operand, b: int) -> Value:
         return self.apply("udiv", self.add(a, b - 1), b)
@@ -111,14 +129,14 @@ class Builder:
     @contextmanager
     def inside(self, argument_types: Sequence[Type] = ()) -> Iterator[Block]:
         """Build a new block, for the caller to hand to a node."""
-        outer, location = self.block, self.location
+        outer, location, known = self.block, self.location, len(self._known)
         self.block = Block([Value(type) for type in argument_types])
-        self._known.append({})
         try:
             yield self.block
         finally:
             self.block, self.location = outer, location
-            self._known.pop()
+            while len(self._known) > known:
+                self._known.popitem()
 
     def loop(
         self, start: Operand, stop: Operand, step: Operand, initial: Sequence[Value],

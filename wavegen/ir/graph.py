@@ -13,14 +13,16 @@ from .types import DType, Tile, Type, Vector
 Level = Literal["traced", "tile", "fragment", "machine"]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, init=False)
 class Value:
     type: Type
-    node: Node | None = None  # None for a block's argument
+    node: Node | None  # None for a block's argument
+    dtype: DType
+    constant: Any  # the number that every element holds, or None
 
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
+    def __init__(self, type: Type, node: Node | None = None) -> None:
+        self.type, self.node, self.dtype = type, node, type.dtype
+        self.constant = node.attrs["value"] if node and node.op == "constant" else None
 
     @property
     def tile(self) -> Tile:
@@ -35,11 +37,6 @@ class Value:
     def length(self) -> int:
         assert isinstance(self.type, Vector)
         return self.type.length
-
-    @property
-    def constant(self) -> Any:
-        """The number that every element holds, or None."""
-        return self.node.attrs["value"] if self.node and self.node.op == "constant" else None
 
     def made_by(self, *ops: str) -> Node | None:
         return self.node if self.node and self.node.op in ops else None
@@ -81,7 +78,9 @@ class Block:
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
-            yield from node.walk()
+            yield node
+            for block in node.blocks:
+                yield from block.walk()
 
 
 @dataclass(eq=False)

@@ -33,8 +33,11 @@ class Walker(Generic[Image]):
 
     def visit(self, node: Node) -> None:
         self.builder.location = node.location
-        made: Any = getattr(self, f"on_{node.op}", self.default)(node)
-        self.bind(node.results, made if isinstance(made, list) else [] if made is None else [made])
+        made: Any = (getattr(self, "on_" + node.op, None) or self.default)(node)
+        if isinstance(made, list):
+            self.bind(node.results, made)
+        elif made is not None and node.results:
+            self.bind(node.results, [made])
 
     def bind(self, values: Sequence[Value], images: Sequence[Image]) -> None:
         self.images.update(zip(values, images))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self, final
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +18,13 @@ class DType:
 
     def __eq__(self, other: object) -> bool:
         # Kernels may compare with torch's dtypes, and a silent False there would pick the wrong branch.
-        return self.name == other.name if isinstance(other, DType) else str(other) == f"torch.{self.torch_name}"
+        return self is other if isinstance(other, DType) else str(other) == f"torch.{self.torch_name}"
 
-    def __hash__(self) -> int:
-        return hash(self.name)
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> str:
+        """There is one object for each dtype, so a copy is the same one."""
+        return "boolean" if self.kind == "bool" else self.name
 
     @property
     def is_float(self) -> bool:
@@ -52,18 +55,18 @@ DTYPES = {dtype.name: dtype for dtype in (boolean, i8, i32, i64, f8e4m3, f16, bf
 LARGEST_F8 = 448.0  # it has no infinity, so casts saturate
 
 
-@dataclass(frozen=True)
 class Type:
     dtype: DType
 
     def of(self, dtype: DType) -> Self:
-        return replace(self, dtype=dtype)
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Tile(Type):
     """A workgroup's part of a value. `dims` is sorted by name; `extents` is empty until tiles are chosen."""
 
+    dtype: DType
     dims: tuple[str, ...] = ()
     extents: tuple[int, ...] = ()
 
@@ -71,6 +74,9 @@ class Tile(Type):
     def shaped(dtype: DType, shape: dict[str, int]) -> Tile:
         dims = tuple(sorted(shape))
         return Tile(dtype, dims, tuple(shape[dim] for dim in dims))
+
+    def of(self, dtype: DType) -> Self:
+        return self if dtype is self.dtype else replace(self, dtype=dtype)
 
     @property
     def shape(self) -> dict[str, int]:
@@ -85,11 +91,27 @@ class Tile(Type):
         return f"{self.dtype}[{', '.join(dims)}]" if dims else str(self.dtype)
 
 
-@dataclass(frozen=True)
+@final
+@dataclass(frozen=True, eq=False, init=False)
 class Vector(Type):
-    """One thread's registers. A length of 1 is a scalar."""
+    """One thread's registers. A length of 1 is a scalar. Equal types are one object, which is quick to look up."""
 
-    length: int = 1
+    dtype: DType
+    length: int
+    _made: ClassVar[dict[tuple[DType, int], Vector]] = {}
+
+    def __new__(cls, dtype: DType, length: int = 1) -> Vector:
+        if known := cls._made.get((dtype, length)):
+            return known
+        vector = super().__new__(cls)
+        vars(vector).update(dtype=dtype, length=length)
+        return cls._made.setdefault((dtype, length), vector)
+
+    def __getnewargs__(self) -> tuple[DType, int]:
+        return self.dtype, self.length
+
+    def of(self, dtype: DType) -> Vector:
+        return Vector(dtype, self.length)
 
     def __str__(self) -> str:
         return f"{self.length}x{self.dtype}" if self.length > 1 else str(self.dtype)

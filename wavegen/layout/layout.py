@@ -58,6 +58,13 @@ class Layout:
         parts = tuple((dim, math.prod(size for _, size in run)) for dim, run in runs)
         return Layout(dims, tuple(_merged(digits[dim]) for dim in dims), parts)
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.dims, self.digits, self.fragment))
+
     def __getitem__(self, dim: str) -> tuple[Digit, ...]:
         return self.digits[self.dims.index(dim)]
 
@@ -84,8 +91,15 @@ class Layout:
 
     def offsets(self, dim: str) -> list[int]:
         """The position of each register coordinate along a dim, relative to the thread's first."""
-        steps = [range(0, digit.size * weight, weight) for digit, weight in self.weighted(dim, "register")]
-        return [sum(parts) for parts in itertools.product(*steps)]
+        return self._offsets[dim]
+
+    @cached_property
+    def _offsets(self) -> dict[str, list[int]]:
+        offsets = {}
+        for dim in self.dims:
+            steps = [range(0, digit.size * weight, weight) for digit, weight in self.weighted(dim, "register")]
+            offsets[dim] = [sum(parts) for parts in itertools.product(*steps)]
+        return offsets
 
     def run(self, dim: str) -> int:
         """How many neighbours along a dim one thread holds."""

@@ -55,8 +55,11 @@ def _registers(value: Value) -> int:
 def _pressure(block: Block, after: set[Value]) -> int:
     live, peak = after | set(block.results), 0
     for node in reversed(block.nodes):
-        holds_tiles = node.op not in POINTWISE
-        peak = max(peak, holds_tiles * sum(map(_registers, live)))
+        if node.op in POINTWISE:
+            live -= set(node.results)
+            live |= set(node.inputs)
+            continue
+        peak = max(peak, sum(map(_registers, live)))
         live -= set(node.results)
         inside = {value for inner in node.walk() if inner is not node for value in inner.results}
         inside |= {value for inner in node.walk() for child in inner.blocks for value in child.arguments}
@@ -64,5 +67,5 @@ def _pressure(block: Block, after: set[Value]) -> int:
         for child in node.blocks:
             peak = max(peak, _pressure(child, live | captured if node.op == "for" else live))
         live |= set(node.uses()) - inside
-        peak = max(peak, holds_tiles * sum(map(_registers, live)))
+        peak = max(peak, sum(map(_registers, live)))
     return peak
