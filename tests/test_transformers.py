@@ -1,0 +1,205 @@
+"""`attn_implementation="wavegen"` against each model's eager attention, in f32 on the CPU."""
+
+import pytest
+import torch
+from tiny_models import assert_same, generated, tokens, training_step, transformers, twins
+from torch._subclasses import FakeTensorMode
+
+import wavegen as wg
+import wavegen.transformers as integration
+from benchmarks.models import ModelCase
+
+attend = transformers.AttentionInterface()["wavegen"]
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each call of `attention`."""
+    calls, attention = [], integration.attention
+
+    def recording(q, k, v, mask, bias, **options):
+        calls.append(dict(k=k, mask=mask, bias=bias, **options))
+        return attention(q, k, v, mask, bias, **options)
+
+    monkeypatch.setattr(integration, "attention", recording)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "name, padding",
+    [("llama", None), ("llama", "left"), ("llama", "right"), ("mistral", "left"), ("gemma2", None), ("gpt_oss", None),
+     ("llama4_text", "left"), ("doge", "left"), ("bert", "right"), ("modernbert", None)],
+)  # fmt: skip
+def test_logits(name, padding, calls):
+    (ours, eager), (ids, real) = twins(name), tokens(padding=padding)
+    assert_same(ours(ids, real).logits[real == 1], eager(ids, real).logits[real == 1])
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_left_padding(name, cache):
+    inputs = tokens(padding="left")
+    assert_same(*(generated(model, *inputs, cache_implementation=cache) for model in twins(name)))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("static", [False, True])
+def test_prefill_in_chunks(name, static):
+    (ours, eager), (ids, real) = twins(name), tokens(padding="left")
+    cache = transformers.StaticCache(ours.config, 20) if static else transformers.DynamicCache(config=ours.config)
+    chunks = [(0, 4), (4, 7), (7, 8), (8, 13)]
+    logits = [ours(ids[:, start:end], real[:, :end], cache=cache).logits for start, end in chunks]
+    assert_same(torch.cat(logits, 1)[real == 1], eager(ids, real).logits[real == 1])
+
+
+def test_cross_attention_and_position_bias():
+    inputs, (targets, _) = tokens(padding="right"), tokens(7)
+    assert_same(*(model(*inputs, decoder_input_ids=targets).logits for model in twins("t5")))
+
+
+def test_a_decoder_made_bidirectional():
+    ids, _ = tokens()
+    assert_same(*(model(ids, is_causal=False).logits for model in twins("llama")))
+
+
+def test_packed_sequences_stay_apart():
+    (ours, eager), ids = twins("llama"), tokens()[0][:1]
+    packed = dict(position_ids=torch.tensor([[*range(5), *range(8)]]), cu_seq_lens_q=torch.tensor([0, 5, 13]))
+    apart = torch.cat([eager(part).logits for part in ids.split([5, 8], 1)], 1)
+    assert_same(ours(ids, use_cache=False, **packed).logits, apart)
+    with pytest.raises(wg.Error, match="cu_seq_lens_q.*use_cache=False"):
+        ours(ids, use_cache=True, **packed)
+
+
+def test_own_masks_replace_the_causal_one():
+    (ours, eager), (ids, _) = twins("llama"), tokens()
+    keep = (torch.rand(2, 1, 13, 13) < 0.5) | torch.eye(13, dtype=torch.bool)
+    additive = torch.zeros(keep.shape).masked_fill(~keep, torch.finfo(torch.float32).min)
+    assert_same(ours(ids, keep).logits, eager(ids, additive).logits)
+    additive += torch.randn(keep.shape)
+    assert_same(ours(ids, additive).logits, eager(ids, additive).logits)
+    with pytest.raises(wg.Error, match="attention_mask is torch.int64"):
+        ours(ids, keep.long())
+
+
+@pytest.mark.parametrize(
+    "name, builder",
+    [("llama", "causal"), ("mistral", "sliding_window_causal"), ("mistral", "bidirectional_sliding_window")],
+)
+@pytest.mark.parametrize("slots", [None, 20])
+def test_a_model_that_reads_its_mask_finds_the_eager_one(name, builder, slots):
+    create, real = getattr(transformers.masking_utils, f"create_{builder}_mask"), tokens(padding="left")[1]
+    ours, eager = (
+        create(model.config, torch.empty(2, 13, 0), real, cache=slots and transformers.StaticCache(model.config, slots))
+        for model in twins(name)
+    )
+    assert torch.equal(ours, eager) and ours.tolist() == eager.tolist()
+
+
+def test_a_change_to_the_mask_counts():
+    (ours, eager), (ids, _) = twins("llama"), tokens()
+    masks = [
+        transformers.masking_utils.create_causal_mask(model.config, torch.empty(2, 13, 0), None, None)
+        for model in (ours, eager)
+    ]
+    masks[1] = masks[1].clone()
+    for mask in masks:
+        mask[0][..., :6] = 0
+    assert_same(ours(ids, masks[0]).logits, eager(ids, masks[1]).logits)
+
+
+def test_without_a_mask_the_flags_count():
+    q, (k, v), layer = torch.randn(2, 4, 3, 16), torch.randn(2, 2, 2, 9, 16), torch.nn.Module()
+    keep = torch.ones(3, 9, dtype=torch.bool).tril(6).triu(3)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+    layer.is_causal = True
+    assert_same(attend(layer, q, k, v, None, sliding_window=4)[0], expected.transpose(1, 2))
+
+
+def test_a_row_with_no_key_gives_zeros():
+    (ours, _), (ids, real), outputs = twins("llama"), tokens(padding="left"), []
+    ours.model.layers[0].self_attn.register_forward_hook(lambda layer, inputs, output: outputs.append(output[0]))
+    assert ours(ids, real).logits.isfinite().all()
+    assert torch.equal(outputs[0].any(-1), real == 1)
+
+
+@pytest.mark.parametrize("name, window", [("llama", (None, 0)), ("mistral", (4, 0))])
+def test_no_mask_is_made_where_a_window_says_it_all(name, window, calls):
+    (ours, _), (ids, real) = twins(name), tokens()
+    generated(ours, ids, real, 2)
+    generated(ours, ids, real, 1, cache_implementation="static", max_cache_len=20)
+    assert [(call["mask"], call["bias"], call["window"]) for call in calls] == [(None, None, window)] * 6
+
+
+def test_padding_is_one_mask_by_key_for_all_layers_and_heads_stay_grouped(calls):
+    twins("llama")[0](*tokens(padding="left"))
+    first, second = calls
+    assert first["mask"] is second["mask"] and first["mask"].tensor.shape == (2, 1, 1, 13)
+    assert first["bias"] is None and first["k"].shape == (2, 2, 13, 16)
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_training(checkpointing):
+    (ours, eager), inputs = twins("llama"), tokens(padding="left")
+    if checkpointing:
+        ours.activation_checkpointing_enable(checkpointing)
+    with torch.enable_grad():
+        assert_same(*(training_step(model, *inputs) for model in (ours, eager)))
+
+
+def test_sinks_are_trained():
+    inputs = tokens(padding="left")
+    with torch.enable_grad():
+        ours, eager = (training_step(model, *inputs) for model in twins("gpt_oss", layer_types=["full_attention"] * 2))
+    assert_same(ours, eager)
+    assert ours["model.layers.0.self_attn.sinks"].abs().max() > 1e-3
+
+
+def test_autocast(calls):
+    (ours, eager), (ids, _) = twins("llama"), tokens()
+    exact = eager(ids).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        error, eager_error = ((model(ids).logits - exact).abs().max() for model in (ours, eager))
+    assert error <= 2 * eager_error and calls[0]["k"].dtype == torch.bfloat16
+
+
+def test_dropout_is_refused_in_training_only():
+    (ours, eager), (ids, _) = twins("llama", attention_dropout=0.1), tokens()
+    assert_same(ours(ids).logits, eager(ids).logits)
+    with pytest.raises(wg.Error, match="no attention dropout.*0.1"):
+        ours.train()(ids)
+
+
+@pytest.mark.parametrize("name", ["output_attentions", "head_mask"])
+def test_what_could_change_the_result_is_refused_by_name(name):
+    with pytest.raises(wg.Error, match=name):
+        twins("llama")[0](tokens()[0], **{name: True})
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    with pytest.raises(wg.Error, match="BloomConfig does not use Transformers' attention interface"):
+        twins("bloom")[0](tokens()[0])
+
+
+def test_f32_on_a_gpu_is_refused():
+    with FakeTensorMode(), pytest.raises(wg.Error, match=r"float32; cast the model"):
+        attend(torch.nn.Module(), *[torch.empty(1, 2, 3, 16, device="cuda")] * 3, None)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_benchmark_checks_what_it_times(training, monkeypatch):
+    shape = twins("llama")[0].config.to_diff_dict()
+    case = ModelCase(training, 2, 13, True, shape, "cpu", race=lambda contenders: [1.0, 2.0])
+    with torch.enable_grad():
+        case.warm()
+        assert case.measure()[0].ratio == 2
+        monkeypatch.setattr(integration, "attention", lambda q, k, v, *args, **options: q + (k + v).repeat(1, 2, 1, 1))
+        with pytest.raises(ValueError, match="wrong result"):
+            case.measure()
