@@ -123,7 +123,9 @@ def _executable(
     if objects or (target.backend == "cpu" and not saved):
         launch.append(f"workgroup_local_memory = {interface.shared_bytes}")
     properties = f"<{', '.join(launch)}>" if launch else ""
-    return f"""  hal.executable public @{f"{name}_executable" if saved else "kernel"} {{
+    # Unless it is lazy, IREE links it with a model's own CPU code as one of two variants, and loads only the other.
+    lazy = "lazy" if saved and target.backend == "cpu" else ""
+    return f"""hal.executable public {lazy} @{f"{name}_executable" if saved else "kernel"} {{
     hal.executable.variant public @{target.backend} target({executable_target(target, saved)}) {objects} {{
       hal.executable.export public @{name} ordinal(0) layout({layout(interface, target, launcher)})
           {_COUNT if saved else ""} {properties}

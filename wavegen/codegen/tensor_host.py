@@ -73,8 +73,9 @@ class _Function:
         return f"{name}#1"
 
     def demand(self, condition: str, message: str, status: int = _INVALID_ARGUMENT) -> None:
-        code = self.value(f"arith.select {condition}, {self.constant(0, 'i32')}, {self.constant(status, 'i32')} : i32")
-        self.lines.append(f"util.status.check_ok {code}, {_quoted(f'{self.title}: {message}')}")
+        """Under a branch, since IREE fails to compile the check of a status that folds to OK."""
+        failure = f"util.status.check_ok {self.constant(status, 'i32')}, {_quoted(f'{self.title}: {message}')}"
+        self.lines.append(f"scf.if {condition} {{}} else {{ {failure} }}")
 
     def require(self, a: int | str, predicate: str, b: int | str, message: str) -> None:
         self.demand(self.apply(f"cmpi {predicate},", a, b), message)
@@ -172,6 +173,9 @@ class _Dispatcher(_Function):
             count = self.apply("minui", count, self.apply("maxui", self.query("hal.dispatch", "concurrency", 1), 1))
             size = _braced([self.to_index(self.apply("muli", count, scratch_stride(self.interface)))])
             bound.append((self.value(f"flow.tensor.empty : tensor<?xi8>{size}"), "tensor<?xi8>", size, True))
+        else:
+            # No device has this key. But with a known count, IREE tries to run a kernel on weights as it compiles.
+            count = self.apply("addi", count, self.query("wavegen", "nothing", 0))
         operands = ", ".join([*words, *(value for value, *_ in bound)])
         types = ", ".join(["i32"] * len(words) + [type + shape for _, type, shape, _ in bound])
         tied = [value + shape for value, _, shape, written in bound if written]

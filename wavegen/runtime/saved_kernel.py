@@ -93,7 +93,7 @@ class SavedKernel:
         if manifest.iree != installed:
             raise refuse(f"{path} was saved with IREE {manifest.iree}, but this is IREE {installed}; save it again")
         if self._device_type == "cpu" and manifest.architecture != architecture():
-            raise refuse(f"{path} was saved for an {manifest.architecture} CPU, but this one is {architecture()}")
+            raise refuse(f"{path} was saved for the architecture {manifest.architecture}, not {architecture()}")
         if self._device_type == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
             raise refuse(f"{path} was saved for the target {manifest.target}, but there is no CUDA device here")
 

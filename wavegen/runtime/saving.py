@@ -44,16 +44,14 @@ class Example(NamedTuple):
 
 def save(path: PathLike, traced: Traced, schedule: Schedule, target: Target, example: Example) -> None:
     file = saved_file.checked_path(path)
-    program, contract = portable(traced, schedule, target, example)
+    signature, contract = specialised(traced, target, example)
+    program = lowered(traced, signature, schedule, target)
     cpu = architecture() if target.backend == "cpu" else None
     manifest = Manifest(saved_file.minor_version(VERSION), target.name, cpu, program.interface.shared_bytes, contract)
     saved_file.write(file, compile_standalone(program, target, contract), manifest)
 
 
-def portable(traced: Traced, schedule: Schedule, target: Target, example: Example) -> tuple[Program, Contract]:
-    """The same traced kernel, through the same pipeline."""
-    if target.backend == "rocm":
-        raise refuse(f"a kernel for {target.name} cannot be saved, only one for the CPU or CUDA")
+def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signature, Contract]:
     sizes, tensors, multiples = example.sizes, {}, dict[str, int]()
     compiled_in = {dim: sizes[dim] for dim in traced.whole}
     for name, parameter in traced.tensors.items():
@@ -65,10 +63,7 @@ def portable(traced: Traced, schedule: Schedule, target: Target, example: Exampl
         if unit is not None and target.backend != "cpu" and elements and sizes[dims[unit]] % vector == 0:
             even, multiples[dims[unit]] = True, max(vector, multiples.get(dims[unit], 1))
         tensors[name] = TensorSignature(unit, (), even, even, elements > _WIDE_SPAN, example.same_as.get(name))
-    signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()))
-    program = lower(traced, signature, _without_host(schedule, target), target).program
-    _check_dispatch(program)
-    return program, Contract(
+    return Signature(tuple(tensors.items()), tuple(compiled_in.items())), Contract(
         traced.graph.name, example.parameters, traced.written, dict(example.same_as), compiled_in,
         multiples={dim: multiple for dim, multiple in multiples.items() if dim not in compiled_in},
         size_limit=_WIDE_INDEX_SIZE if traced.index_dtype == i32 else 2**63,
@@ -76,12 +71,18 @@ def portable(traced: Traced, schedule: Schedule, target: Target, example: Exampl
     )  # fmt: skip
 
 
-def _without_host(schedule: Schedule, target: Target) -> Schedule:
+def lowered(traced: Traced, signature: Signature, schedule: Schedule, target: Target) -> Program:
+    """The same traced kernel through the same pipeline, less the schedules that need a host."""
+    if target.backend == "rocm":
+        raise refuse(f"a kernel for {target.name} cannot be saved, only one for the CPU or CUDA")
     for (option, value), reason in _UNMET.items():
         if getattr(schedule, option) == value and not target.serial:
             advice = f"save kernel.configure({option}=None)"
             raise ScheduleError(f"a saved kernel cannot meet {option}={value}: {reason}; {advice}", user_location())
-    return replace(schedule, producer=False, staged_writes=False, persistent=False)
+    schedule = replace(schedule, producer=False, staged_writes=False, persistent=False)
+    program = lower(traced, signature, schedule, target).program
+    _check_dispatch(program)
+    return program
 
 
 def _check_dispatch(program: Program) -> None:
