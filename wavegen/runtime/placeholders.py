@@ -1,0 +1,148 @@
+"""While torch traces a module, turns each kernel's call into a placeholder: an op that gives what the kernel writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from wavegen.codegen.contract import Contract
+from wavegen.ir import Program, f32
+from wavegen.ir.source import Parameter, Schedule, Traced
+from wavegen.ops.context import refuse
+from wavegen.simulator import simulate
+from wavegen.simulator.context import unsimulated
+from wavegen.targets import Target
+
+from .arguments import Arguments, check_arguments
+from .block_mask import BlockMask
+from .exporting import EXPORTER
+from .overlap import View, find_aliases
+from .saving import Example, lowered, specialised
+from .signature import ALIGNMENT
+
+NAMESPACE = "wavegen_export"
+Call = tuple[Program, Contract]
+
+_STORAGE_BYTES = 2**48  # fake tensors have no addresses, so each storage gets a range this long
+
+
+@contextmanager
+def recorded_calls(target: Target) -> Iterator[list[Call]]:
+    """A placeholder's first argument is its place in this list."""
+    recorder = _Recorder(target)
+    token = EXPORTER.set(recorder.record)
+    try:
+        # The library chooses its tiles for the simulated target.
+        with recorder, unsimulated(), nullcontext() if target.serial else simulate(target):
+            yield recorder.calls
+    finally:
+        EXPORTER.reset(token)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._target, self._numbers = target, dict[object, int]()
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return function(*args, **kwargs or {})
+
+    def record(self, kernel: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+        parameters = kernel._parameters
+        args = [arg.tensor if isinstance(arg, BlockMask) else arg for arg in args]
+        values = {each.name: arg for each, arg in zip(parameters.positional, args)}
+        arguments = check_arguments(parameters.positional, _examples(args))
+        traced = kernel._trace(arguments, parameters.constants(keywords))
+        same_as = find_aliases(_views({name: values[name] for name in arguments.tensors}), traced)
+        example = Example(arguments.parameters, _example_sizes(arguments, traced, values), same_as)
+        number = self._number(traced, kernel._schedule, example)
+        _, contract = self.calls[number]
+        kinds = ["w" if each in contract.results else "r" if each.kind == "memory" else "s" for each in contract.inputs]
+        results = _placeholder("".join(kinds))(number, *(_operand(each, values[each.name]) for each in contract.inputs))
+        for each, result in zip(contract.results, results if isinstance(results, tuple) else [results]):
+            values[each.name].copy_(result)
+
+    def _number(self, traced: Traced, schedule: Schedule, example: Example) -> int:
+        """Calls that need the same program share it, whatever their lengths."""
+        signature, contract = specialised(traced, self._target, example)
+        key = traced.graph, signature
+        if key not in self._numbers:
+            self.calls.append((lowered(traced, signature, schedule, self._target), contract))
+            self._numbers[key] = len(self.calls) - 1
+        return self._numbers[key]
+
+
+@cache
+def _placeholder(kinds: str) -> Any:
+    """For arguments that are each a tensor that is read (r), one that is written (w), or a scalar (s)."""
+
+    def fake(call: int, *args: Any) -> Any:
+        results = tuple(arg.new_empty(arg.shape) for kind, arg in zip(kinds, args) if kind == "w")
+        return results if len(results) > 1 else results[0]
+
+    arguments = ", ".join(f"{'Scalar' if kind == 's' else 'Tensor'} a{place}" for place, kind in enumerate(kinds))
+    name, results = f"{NAMESPACE}::{kinds}", ", ".join(["Tensor"] * kinds.count("w"))
+    torch.library.define(name, f"(int call, {arguments}) -> ({results})")
+    torch.library.register_fake(name, fake)
+    return getattr(getattr(torch.ops, NAMESPACE), kinds)
+
+
+def _operand(parameter: Parameter, value: Any) -> Any:
+    if parameter.kind == "memory":
+        return value
+    if isinstance(value, torch.SymBool):
+        return int(bool(value))  # the export then holds only for lengths that give the same
+    return torch.sym_float(value) if parameter.dtype == f32 else torch.sym_int(value)
+
+
+def _hint(number: Any) -> Any:
+    """A symbolic number's value in the example, without tying the export to it."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    if number.node.hint is None:
+        raise refuse("a kernel cannot be exported with a length or a scalar that depends on a tensor's elements")
+    return number.node.hint
+
+
+def _examples(args: Sequence[Any]) -> list[Any]:
+    """Meta tensors and plain numbers, for the checks of any call."""
+    with _disable_current_modes():
+        return [
+            torch.empty([*map(_hint, x.shape)], dtype=x.dtype, device="meta") if torch.is_tensor(x) else _hint(x)
+            for x in args
+        ]
+
+
+def _example_sizes(arguments: Arguments, traced: Traced, values: dict[str, Any]) -> dict[str, int]:
+    """A dynamic length is a multiple only of what torch can prove, whatever its example's was."""
+    sizes = dict(arguments.sizes)
+    for parameter in arguments.parameters:
+        value = values[parameter.name]
+        lengths = [value] if parameter.kind == "size" else value.shape if isinstance(value, torch.Tensor) else []
+        for dim, length in zip(parameter.dims, lengths):
+            if dim in traced.whole:
+                int(length)  # compiled in, so torch must know that it is not dynamic
+            elif isinstance(length, torch.SymInt):
+                factor = next(each for each in (ALIGNMENT, 8, 4, 1) if statically_known_true(length % each == 0))
+                sizes[dim] = arguments.sizes[dim] // ALIGNMENT * ALIGNMENT + factor
+    return sizes
+
+
+def _views(tensors: dict[str, torch.Tensor]) -> dict[str, View]:
+    storages: dict[object, int] = {}
+    views = {}
+    for name, tensor in tensors.items():
+        shape, width = [*map(_hint, tensor.shape)], tensor.itemsize
+        if all(shape):
+            start = storages.setdefault(tensor.untyped_storage()._cdata, len(storages) + 1) * _STORAGE_BYTES
+            axes = tuple((size, _hint(stride) * width) for size, stride in zip(shape, tensor.stride()) if size > 1)
+            views[name] = View(start + _hint(tensor.storage_offset()) * width, width, axes)
+    return views
