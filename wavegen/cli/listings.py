@@ -17,7 +17,7 @@ STAGES = ("graph", "scheduled", "expanded", "mlir", "asm")
 Listing = list[tuple[str, Location | None]]
 
 _NUMBERED = "numbered"
-_INSTRUCTION = re.compile(r"\s*[a-z@{}]")
+_INSTRUCTION = re.compile(r"\s+[a-z@{}]")
 
 
 def stage_text(variant: Variant, stage: str) -> str:
@@ -30,10 +30,9 @@ def stage_text(variant: Variant, stage: str) -> str:
 
 
 def listing(variant: Variant, stage: str) -> Listing:
-    if stage == "asm":
-        return _assembly(variant)
-    if stage == "mlir":
-        return _mlir(variant)
+    if stage in ("mlir", "asm"):
+        lines = stage_text(variant, stage).splitlines()  # first, so that an error has the user's line
+        return _mlir(variant, lines) if stage == "mlir" else _assembly(variant, lines)
     return [(line, origin) for text, origin in located_lines(_graph(variant, stage)) for line in text.split("\n")]
 
 
@@ -59,7 +58,7 @@ def _numbered(program: Program) -> tuple[Program, dict[int, Location | None]]:
     return copied, {number: location for location, number in numbers.items()}
 
 
-def _mlir(variant: Variant) -> Listing:
+def _mlir(variant: Variant, lines: list[str]) -> Listing:
     program, numbers = _numbered(variant.stages().program)
     origins: list[Location | None] = []
     open_regions: list[int] = []
@@ -71,12 +70,11 @@ def _mlir(variant: Variant) -> Listing:
             origins[open_regions.pop()] = origins[-1]
         elif opens and not closes:
             open_regions.append(len(origins) - 1)
-    lines = stage_text(variant, "mlir").splitlines()
     aliases = sum(line.startswith(("#", "!")) for line in lines)  # the located text has none
     return list(zip_longest(lines, [None] * aliases + origins))
 
 
-def _assembly(variant: Variant) -> Listing:
+def _assembly(variant: Variant, real_lines: list[str]) -> Listing:
     """The real assembly. Its origins come from a second build with a line table, wherever the two agree."""
     program, origins = _numbered(variant.stages().program)
     located: Listing = []
@@ -84,12 +82,10 @@ def _assembly(variant: Variant) -> Listing:
     for line in build(program, variant.target, variant.launcher_name, locations=True).asm.splitlines():
         if found := re.match(r"\s*\.loc\s+\d+ (\d+) (\d+)", line):
             origin = origins.get(int(found[1])) if found[2] == "0" else None  # a column is IREE's own
-        elif _INSTRUCTION.match(line) and not line.endswith(":"):
+        elif _INSTRUCTION.match(line):
             located.append((line, origin))
-        elif line.lstrip().startswith((".cfi_endproc", ".section")):
-            origin = None
-    lines: Listing = [(line, None) for line in stage_text(variant, "asm").splitlines()]
-    places = [place for place, (line, _) in enumerate(lines) if _INSTRUCTION.match(line) and not line.endswith(":")]
+    lines: Listing = [(line, None) for line in real_lines]
+    places = [place for place, (line, _) in enumerate(lines) if _INSTRUCTION.match(line)]
     for real, other, count in _matches([lines[place][0] for place in places], [line for line, _ in located]):
         for step in range(count):
             lines[places[real + step]] = located[other + step]

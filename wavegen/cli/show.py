@@ -10,12 +10,19 @@ from collections.abc import Iterator
 
 from pygments import highlight
 from pygments.formatters import TerminalFormatter
+from pygments.token import Comment, Keyword, Name, Number, String, Token
 
 from wavegen.ir import Location
 from wavegen.runtime.compiled import Variant
 
 from .lexer import StageLexer
 from .listings import Listing, listing, stage_text
+
+_COLOURS = {
+    Token: "", Comment: "brightblack", Keyword: "magenta", Keyword.Pseudo: "brightblack", Keyword.Type: "cyan",
+    Name.Variable: "brightblue", Name.Label: "*blue*", Name.Attribute: "brightblack", Number: "yellow", String: "green",
+}  # fmt: skip
+_SCHEME = {token: (colour, colour) for token, colour in _COLOURS.items()}  # for light and for dark terminals
 
 
 def show(variant: Variant, stage: str, with_source: bool, color: str) -> str:
@@ -26,7 +33,7 @@ def show(variant: Variant, stage: str, with_source: bool, color: str) -> str:
         text = stage_text(variant, stage)
     on_terminal = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if color == "always" or (color == "auto" and on_terminal):
-        return highlight(text, StageLexer(stripnl=False), TerminalFormatter())
+        return highlight(text, StageLexer(stripnl=False), TerminalFormatter(colorscheme=_SCHEME))
     return text
 
 
@@ -39,7 +46,7 @@ def _interleaved(lines: Listing, comment: str) -> Iterator[str]:
     last = None
     for text, origin in lines:
         if origin != last and (op := re.match(r"(\s+)(?!yield)[a-z%@]", text)):
-            yield f"{op[1]}{comment} {_quoted(origin) if origin else 'from no one line'}"
+            yield f"{op[1]}{comment} {_quoted(origin) if origin else 'no line of its own'}"
             last = origin
         yield text
 

@@ -19,7 +19,7 @@ LONGEST_LABEL = 26
 _KINDS = {
     "read": "tensor", "write": "tensor", "staged_write": "tensor", "fill": "tensor", "copy": "tensor",
     "load": "buffer", "store": "buffer", "mma": "matrix", "reduce": "reduction",
-    "where": "control", "when": "control", "print": "control",
+    "where": "control", "print": "control",
 }  # fmt: skip
 _FILL_BUFFERS = ("store", "fill", "copy")
 _TRACED_ROOTS = ("index", "size", "argument")
@@ -148,11 +148,11 @@ class _Condenser:
         return None
 
     def regions(self, node: Node, outer: Frame) -> None:
+        if node.op in ("when", "if") and (conditions := self.sources(node.inputs)):
+            outer.items.append(Box("control", node.op, "bool", node.location, conditions, needed=True, count=1))
         for block, title in zip(node.blocks, _frame_titles(node)):
             frame = Frame(title, node.location)
             outer.items.append(frame)
-            if node.op == "when":
-                frame.items.append(Box("control", "when", "", node.location, self.sources(node.inputs), True, 1))
             carried = self.carry(node, frame) if node.op in ("for", "iterate") else []
             self.block(block, frame)
             for box, result in carried:

@@ -29,7 +29,7 @@ def count_registers(asm: str, target: Target) -> Registers:
         patterns = {f"{kind} registers": rf"\.{key}_count:\s+(\d+)" for kind, key in keys.items()}
         return Registers("From the assembly's metadata.", _figures(patterns, asm))
     named = set(re.findall(r"(?:%[xyz]mm|\b[vqz])(\d+)\b", asm))
-    return Registers("Counted in the assembly. A CPU thread has all of its core's.", {"vector registers": len(named)})
+    return Registers("Those that the assembly names.", {"vector registers": len(named)})
 
 
 def _from_ptxas(ptx: str, target: Target) -> Registers:
