@@ -1,3 +1,5 @@
+import gc
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -9,15 +11,29 @@ import wavegen as wg
 _GPUS = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # the workers fill the cores, so more threads would only spin
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Kernels keep their graphs for the whole run, and each full collection would walk them all again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _temporary_cache(tmp_path_factory):
+def _temporary_cache(request, tmp_path_factory):
+    """One for the run, which its workers share."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if hasattr(request.config, "workerinput") else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WAVEGEN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("WAVEGEN_CACHE_DIR", str(run / "kernels"))
         yield
 
 
