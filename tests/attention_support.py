@@ -5,14 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-from accuracy import check, on_gpu, placed
+from accuracy import check, placed
 from support import SIMULATED, normal
 
 from wavegen.functional import BlockMask, attention
 
 BF16 = torch.bfloat16
 EVERYTHING = ("q", "k", "v", "bias")
-LONG_DEPTHS = (32, 64, 96, 128, 256)
 QUERIES, KEYS = 140, 176
 SHAPES = list(itertools.product((2, 1), (4, 2, 1), (QUERIES, 1), [KEYS]))  # of a mask or a bias for `grouped`
 
@@ -102,13 +101,6 @@ def check_gradients(
         out, lse, *gradients = check(device, ours, plain, q, k, v, bias, *(upstream or upstream_for(q, v)), **options)
     assert all(x.isfinite().all() for x in (out, *gradients)) and not lse.isnan().any()
     return out, lse, *gradients
-
-
-def check_long(depth, dtype, causal):
-    """On a GPU. Its callers have a file each, so that they can compile side by side."""
-    for batch, queries, keys in [(2, 128, 128), (2, 301, 177), (20, 512, 512), (2, 1023, 2049), (1, 4096, 4096)]:
-        inputs = operands(queries, keys, depth, batch=batch, heads=4, kv_heads=2, dtype=dtype, make=on_gpu)
-        check_gradients("cuda", *inputs, causal=causal)
 
 
 def on(*names):

@@ -1,9 +1,24 @@
-"""Each way in which the gradients of the keys and the bias are summed."""
+"""Each way in which the gradients of the keys and the bias are summed, and every shape of bias."""
+
+import itertools
 
 import pytest
 import torch
 from accuracy import on_gpu, poisoned_allocations
-from attention_support import BF16, by_tiles, check_gradients, on, operands, spread, upstream_for, with_gradients
+from attention_support import (
+    BF16,
+    KEYS,
+    QUERIES,
+    SHAPES,
+    by_tiles,
+    check_gradients,
+    grouped,
+    on,
+    operands,
+    spread,
+    upstream_for,
+    with_gradients,
+)
 from support import normal
 
 from wavegen.functional import attention
@@ -44,6 +59,15 @@ def test_wide_heads_take_a_pass_for_each_gradient(machine, depth):
     queries, keys = (70, 80) if machine.simulated else (700, 912)
     inputs = operands(queries, keys, depth, heads=2, kv_heads=1)
     check_gradients(machine.device, *inputs, by_tiles(queries, keys, side=16), normal(queries, keys, dtype=BF16))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_each_shape_of_bias(hardware, shape):
+    """Only a mask's heads choose between paths, and only a sum across workgroups has a deterministic one."""
+    summed = shape[2] > 1 and (shape[0] == 1 or shape[1] == 1)
+    for mask_heads, deterministic in itertools.product((4, 2), (False, True) if summed else (False,)):
+        mask, bias = by_tiles(2, mask_heads, QUERIES, KEYS), normal(*shape, dtype=BF16)
+        check_gradients(hardware.device, *grouped(), mask, bias, deterministic=deterministic)
 
 
 def test_deterministic_gradients_repeat(hardware):

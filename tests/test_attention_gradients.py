@@ -1,4 +1,4 @@
-"""Attention's gradients under each option, and from each kind of upstream gradient."""
+"""Attention's gradients at each head dim, under each option, and from each kind of upstream gradient."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +15,12 @@ from wavegen.functional import attention
 
 def test_causal(machine):
     check_gradients(machine.device, *operands(256, 256), causal=True)
+
+
+@spread("depth", [128, 32, 40, 72, 256, 96, 80, 192], ["sm_90a", "cpu", "gfx942", "sm_80"])
+def test_head_dims(machine, depth):
+    dtype = BF16 if depth % 32 == 0 else torch.float16
+    check_gradients(machine.device, *operands(113, 203, depth, dtype=dtype), causal=depth % 64 != 0)
 
 
 @on("cpu", "sm_90a")

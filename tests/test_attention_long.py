@@ -1,4 +1,4 @@
-"""Attention's gradients on a GPU under each kind of mask, by head dim and length."""
+"""Attention's gradients on a GPU at each head dim and length, plain and under each kind of mask."""
 
 import pytest
 import torch
@@ -11,6 +11,15 @@ pytestmark = pytest.mark.gpu
 
 _F16 = torch.float16
 CASES = [(32, _F16, True), (64, BF16, False), (96, _F16, False), (128, BF16, False), (256, BF16, True)]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, _F16], ids=str)
+@pytest.mark.parametrize("depth", [32, 64, 96, 128, 256])
+def test_no_mask(depth, dtype, causal):
+    for batch, queries, keys in [(2, 128, 128), (2, 301, 177), (20, 512, 512), (2, 1023, 2049), (1, 4096, 4096)]:
+        inputs = operands(queries, keys, depth, batch=batch, heads=4, kv_heads=2, dtype=dtype, make=on_gpu)
+        check_gradients("cuda", *inputs, causal=causal)
 
 
 @pytest.mark.parametrize("depth, dtype, causal", CASES, ids=str)
