@@ -37,7 +37,7 @@ _HARMLESS = frozenset("""
 """.split())  # fmt: skip
 # What models and torch.compile ask of a tensor without reading it. A property arrives as its getter.
 _METADATA = tuple(getattr(Tensor, name) for name in """
-    _is_view dim is_conj is_floating_point is_neg numel size storage_offset stride untyped_storage
+    _is_view dim get_device is_conj is_floating_point is_neg numel size storage_offset stride untyped_storage
 """.split()) + tuple(getattr(Tensor, name).__get__ for name in """
     _base device dtype grad is_cpu is_cuda is_leaf is_meta is_mkldnn is_nested is_quantized is_sparse layout ndim
     requires_grad shape
@@ -96,7 +96,7 @@ class _LazyMask(Tensor):
                 return func(*args, **kwargs)
         # Generation and device maps pass a mask through these, most often to no effect.
         if func in (Tensor.contiguous, Tensor.to) and not any(isinstance(x, Tensor) for x in args[1:]):
-            probe = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            probe = torch.empty(0, 0, 0, 0, dtype=args[0].dtype, device=args[0].device)
             if func(probe, *args[1:], **kwargs) is probe:
                 return args[0]
         args, kwargs = tree_map_only(cls, cls.write_out, (args, kwargs))
