@@ -18,7 +18,6 @@ SPOILERS = {
     "must be a dense tensor": torch.Tensor.to_sparse,
     "is torch.float64": torch.Tensor.double,
     "is torch.bool": torch.Tensor.bool,
-    "is .*meta": lambda x: x.to("meta"),
 }
 
 
@@ -28,6 +27,12 @@ def test_each_tensor_is_checked(function, tensors, complaint):
     for name, tensor in tensors.items():
         with pytest.raises(wg.Error, match=rf"\b{name} {complaint}"):
             function(**tensors | {name: SPOILERS[complaint](tensor)})
+
+
+def test_meta_tensors_give_a_shape_but_do_not_mix():
+    assert matmul(MATRIX[:3].to("meta"), MATRIX.to("meta")).shape == (3, 4)
+    with pytest.raises(wg.Error, match="b is on meta, but a is on cpu"):
+        matmul(MATRIX, MATRIX.to("meta"))
 
 
 @pytest.mark.gpu

@@ -1,29 +1,30 @@
-"""`attention`: its arguments and their checks."""
+"""`attention`, and its ops."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import wavegen as wg
-from wavegen.runtime.memo import Memo
-from wavegen.simulator import active_simulation
+from wavegen.runtime.eager import needs_gradient
+from wavegen.runtime.torch_op import Gradient
 
-from ._attention_passes import Attention, Options, forward, replay_of
-from ._common import FLOATS, check_number, check_same_dtype, check_tensors, geometry
+from . import _attention_passes as passes
+from ._attention_arguments import OPTIONS_SCHEMA, Options, check_mask_and_bias, check_operands, checked_options
+from ._common import autocast, autocast_bias, new_gradients
 from ._decode_passes import decode_forward, suits_decoding
+from ._op import LibraryOp
+from ._sharding import is_sharded, sharded_attention
 
-_LARGEST_HEAD_DIM = 256
-_REPLAYS: Memo[Callable[..., torch.Tensor]] = Memo(1024)  # a short call takes less time than its checks
+Tensor = torch.Tensor
 
 
 def attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | wg.BlockMask | None = None,
-    bias: torch.Tensor | None = None, *, causal: bool = False, window: tuple[int | None, int | None] | None = None,
-    scale: float | None = None, softcap: float | None = None, return_lse: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | wg.BlockMask | None = None, bias: Tensor | None = None, *,
+    causal: bool = False, window: tuple[int | None, int | None] | None = None, scale: float | None = None,
+    softcap: float | None = None, return_lse: bool = False,
 ) -> Any:  # fmt: skip
     """`softmax(scale * q @ k.T + bias) @ v` for q `[B, H, Sq, D]`, k `[B, Hkv, Sk, D]` and v `[B, Hkv, Sk, E]`.
 
@@ -32,106 +33,75 @@ def attention(
     `softcap=c` turns a score s into `c * tanh(s / c)`, before the bias. A row with no key gives zeros. With
     `return_lse`, the result is a pair whose second part is each row's log-sum-exp, in f32.
     """
-    key = _call_key(q, k, v, mask, bias, causal, window, scale, softcap, return_lse)
-    if replay := _REPLAYS.get(key):
-        return replay(q, k, v, mask, bias)
-    check_operands(q, k, v)
-    options = checked_options(q.shape[3], max(q.shape[2], k.shape[2]), causal, window, scale, softcap, return_lse)
-    if bias is not None:
-        check_tensors((q.dtype, torch.float32), q=q, bias=bias)
-        bias = bias.view(_score_shape("bias", bias, q, k))
-    summary = None if mask is None else _summarised(mask, q, k)
-
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias)):
-        out, lse = Attention.apply(q, k, v, bias, summary, options)
-    elif mask is None and bias is None and suits_decoding(q, k):
-        out, lse = decode_forward(q, k, v, options, with_lse=return_lse)
-    else:
-        out, lse, _ = forward(q, k, v, bias, summary, options, return_lse)
-        if key and not return_lse:
-            _REPLAYS.get_or_make(key, lambda: replay_of(q, k, v, bias, summary, options, out))
+    options = checked_options(causal, window, scale, softcap, return_lse)
+    q, k, v, bias = *autocast(q, k, v), autocast_bias(bias)
+    out, lse = (
+        sharded_attention(_attend, q, k, v, mask, bias, options, return_lse)
+        if is_sharded(q, k, v, mask, bias)
+        else _attend(q, k, v, mask, bias, options, return_lse)
+    )
     return (out, lse) if return_lse else out
 
 
-def _call_key(q: Any, k: Any, v: Any, mask: Any, bias: Any, *options: object) -> Hashable:
-    """None for a call that is not to be replayed: a simulated one, or one whose arguments the checks will refuse."""
-    try:
-        tensors = (q, k, v, mask.tensor if isinstance(mask, wg.BlockMask) else mask, bias)
-        key = *(None if x is None else geometry(x) for x in tensors), options, *map(type, options)
-        hash(key)
-    except Exception:
-        return None
-    return None if active_simulation() else key
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, options: Options, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    tracked = needs_gradient(q, k, v, bias)
+    if tracked and isinstance(mask, Tensor) and mask.dtype == torch.bool:
+        mask = wg.BlockMask(mask)  # so that both passes share one summary
+    out, log_totals, peaks = _forward(q, k, v, mask, bias, *options, return_lse or tracked)
+    if not return_lse:
+        return out, None
+    return out, log_totals if peaks is None else peaks.detach() + log_totals
 
 
-def checked_options(
-    head_dim: int, longest: int, causal: bool, window: object, scale: float | None, softcap: float | None = None,
-    return_lse: bool = False,
-) -> Options:  # fmt: skip
-    for name, flag in (("causal", causal), ("return_lse", return_lse)):
-        if not isinstance(flag, bool):
-            raise wg.Error(f"{name} must be True or False, not {flag!r}")
-    left, right = _window_sides(window, longest)
-    scale = max(head_dim, 1) ** -0.5 if scale is None else check_number("scale", scale)
-    if softcap is not None and not 0 < check_number("softcap", softcap) < math.inf:
-        raise wg.Error(f"softcap must be positive and finite, not {softcap}")
-    return Options(scale, softcap and float(softcap), left, 0 if causal else right)
+def _new_results(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any) -> passes.Results:
+    check_operands(q, k, v)
+    check_mask_and_bias(q, k, mask, bias)
+    return passes.new_results(q, v, with_lse=rest[-1], with_peaks=rest[-1] and bias is not None)
 
 
-def _summarised(mask: object, q: torch.Tensor, k: torch.Tensor) -> wg.BlockMask:
-    tensor = mask.tensor if isinstance(mask, wg.BlockMask) else mask
-    if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-        raise wg.Error(f"mask is {tensor.dtype}, but must be bool; pass a float mask that is added to scores as `bias`")
-    check_tensors((torch.bool,), mask=tensor)
-    assert isinstance(tensor, torch.Tensor)
-    if tensor.device != q.device:
-        raise wg.Error(f"mask is on {tensor.device}, but q is on {q.device}")
-    heads = _score_shape("mask", tensor, q, k)[1]
-    summary = mask if isinstance(mask, wg.BlockMask) else wg.BlockMask(tensor)
-    return summary._expanded((q.shape[0], heads, q.shape[2], k.shape[2]))
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any) -> passes.Results:
+    results = _new_results(q, k, v, mask, bias, *rest)
+    call = passes.Call.of(q, k, v, mask, bias, Options(*rest[:-1]))
+    if mask is None and bias is None and suits_decoding(q, k):
+        decode_forward(q, k, v, call.options, *results[:2])
+    else:
+        passes.forward(call, *results)
+    return results
 
 
-def _score_shape(name: str, x: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> tuple[int, ...]:
-    """The shape of a mask or a bias, with the leading dims that it left out."""
-    shape, (batch, heads, queries, _) = (1,) * (4 - x.dim()) + tuple(x.shape), q.shape
-    allowed = [(batch, 1), (heads, k.shape[1], 1), (queries, 1), (k.shape[2],)]
-    if not 1 <= x.dim() <= 4 or any(size not in sizes for size, sizes in zip(shape, allowed)):
-        expected = ", ".join(" or ".join(map(str, dict.fromkeys(sizes))) for sizes in allowed)
-        raise wg.Error(
-            f"{name} has shape {tuple(x.shape)}, but the scores have shape {(batch, heads, queries, k.shape[2])},"
-            f" so it must be [{expected}]"
-        )
-    return shape
+def _run_backward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, out: Tensor, log_totals: Tensor,
+    peaks: Tensor | None, d_out: Tensor | None, d_lse: Tensor | None, *rest: Any,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    call = passes.Call.of(q, k, v, mask, bias, Options(*rest[:4]))
+    d_q, d_k, d_v = new_gradients((q, k, v), rest[4:])
+    rows = passes.backward_rows(call, out, log_totals, peaks, d_out, d_lse)
+    passes.query_gradient(call, rows, d_q)
+    return d_q, d_k, d_v, passes.key_gradients(call, rows, d_k, d_v, bias if rest[-1] else None)
 
 
-def check_operands(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, axes: tuple[str, ...] = ("batch", "heads", "length"),
-    same_batch: bool = True,
-) -> None:  # fmt: skip
-    """`axes` names those before the head dim."""
-    check_tensors(FLOATS, q=q, k=k, v=v)
-    check_same_dtype(q=q, k=k, v=v)
-    if q.dtype == torch.float32 and not q.is_cpu:
-        raise wg.Error("q is float32, which attention takes on the CPU only; cast q, k and v to bfloat16 or float16")
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dim() != len(axes) + 1:
-            raise wg.Error(f"{name} must be [{', '.join(axes)}, dim], but has shape {tuple(x.shape)}")
-        if x.shape[-1] > _LARGEST_HEAD_DIM:
-            raise wg.Error(f"{name} has head dim {x.shape[-1]}, but the largest is {_LARGEST_HEAD_DIM}")
-    if k.shape[:-1] != v.shape[:-1]:
-        raise wg.Error(f"k {tuple(k.shape)} and v {tuple(v.shape)} must agree in {', '.join(axes[:-1])} and {axes[-1]}")
-    if q.shape[-1] != k.shape[-1] or (same_batch and len(q) != len(k)):
-        raise wg.Error(f"q {tuple(q.shape)} and k {tuple(k.shape)} must agree in {'batch and ' * same_batch}head dim")
-    if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
-        raise wg.Error(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} that k and v have")
+def _gradients(
+    wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    *options, with_lse, out, log_totals, peaks, d_out, d_lse, _ = rest
+    if not with_lse:  # the graph was traced for inference
+        _, log_totals, peaks = _forward(q, k, v, mask, bias, *options, True)
+    d_q, d_k, d_v, d_bias = _backward(
+        q, k, v, mask, bias, out, log_totals, peaks, d_out, d_lse, *options, *wanted[:3], bias is not None and wanted[4]
+    )
+    return d_q, d_k, d_v, None, d_bias
 
 
-def _window_sides(window: object, longest: int) -> tuple[int | None, int | None]:
-    if window is None:
-        return None, None
-    if not isinstance(window, tuple | list) or len(window) != 2 or not all(
-        side is None or (type(side) is int and side >= 0) for side in window
-    ):  # fmt: skip
-        raise wg.Error(f"window must be (left, right), each None or an int that is not negative, not {window!r}")
-    left, right = (None if side is None else min(side, longest) for side in window)
-    return left, right
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias"
+# A row's log-sum-exp is its log total plus its peak, which only a bias keeps apart and which counts as a constant.
+_forward = LibraryOp(
+    f"attention({_OPERANDS}, {OPTIONS_SCHEMA}, bool with_lse) -> (Tensor, Tensor?, Tensor?)", _run_forward,
+    _new_results, Gradient(lambda wanted, args, results: (*args, *results), _gradients),
+)  # fmt: skip
+_backward = LibraryOp(
+    f"attention_backward({_OPERANDS}, Tensor out, Tensor log_totals, Tensor? peaks, Tensor? d_out, Tensor? d_lse,"
+    f" {OPTIONS_SCHEMA}, bool for_q, bool for_k, bool for_v, bool for_bias) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _run_backward, lambda q, k, v, mask, bias, *rest: new_gradients((q, k, v, bias), rest[-4:]),
+)  # fmt: skip

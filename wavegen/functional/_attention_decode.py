@@ -5,34 +5,59 @@ from __future__ import annotations
 import torch
 
 import wavegen as wg
+from wavegen.runtime.eager import needs_gradient
 
-from ._attention import check_operands, checked_options
-from ._common import check_indices
+from ._attention_arguments import Options, check_operands, checked_options
+from ._attention_passes import new_results
+from ._common import autocast, check_indices
 from ._decode_passes import decode_forward
+from ._op import LibraryOp
+
+Tensor = torch.Tensor
 
 _PAGE_GRANULE = 16
 
 
 def attention_decode(
-    q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, lengths: torch.Tensor, *,
-    block_table: torch.Tensor | None = None, scale: float | None = None,
-) -> torch.Tensor:  # fmt: skip
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, block_table: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:  # fmt: skip
     """Causal attention of a few queries `[B, H, Sq, D]` on the first `lengths[b]` keys of a cache. It has no gradient.
 
     A cache is `[B, Hkv, S, D]`, or `[pages, Hkv, page, D]` with a `block_table` `[B, pages per sequence]`. `lengths`
     and the table are int32. The last query lies on the last key, and what is past that has no effect.
     """
+    if needs_gradient(q, k_cache, v_cache):
+        raise wg.Error("attention_decode has no gradient; call it under torch.no_grad(), or use attention")
+    return _decode(*autocast(q, k_cache, v_cache), lengths, block_table, checked_options(True, None, scale).scale)
+
+
+def _new_output(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, block_table: Tensor | None, scale: float | None
+) -> Tensor:
     check_operands(q, k_cache, v_cache, same_batch=block_table is None)
     check_indices(q, lengths=lengths)
     if lengths.shape != q.shape[:1]:
         raise wg.Error(f"lengths has shape {tuple(lengths.shape)}, but must be [{len(q)}], one for each batch of q")
     if block_table is not None:
         check_indices(q, block_table=block_table)
-        if block_table.dim() != 2 or len(block_table) != len(q):
+        if block_table.dim() != 2 or block_table.shape[0] != q.shape[0]:
             raise wg.Error(f"block_table has shape {tuple(block_table.shape)}, but must be [{len(q)}, pages for each]")
         if not k_cache.shape[2] or k_cache.shape[2] % _PAGE_GRANULE:
             raise wg.Error(f"k_cache has pages of {k_cache.shape[2]} keys, not a positive multiple of {_PAGE_GRANULE}")
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k_cache, v_cache)):
-        raise wg.Error("attention_decode has no gradient; call it under torch.no_grad(), or use attention")
-    options = checked_options(q.shape[3], longest=0, causal=True, window=None, scale=scale)
-    return decode_forward(q, k_cache, v_cache, options, lengths, block_table)[0]
+    return new_results(q, v_cache)[0]
+
+
+def _run(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, block_table: Tensor | None, scale: float | None
+) -> Tensor:
+    out = _new_output(q, k_cache, v_cache, lengths, block_table, scale)
+    options = Options(None, 0, scale, None).resolved(q.shape[3], longest=0)
+    decode_forward(q, k_cache, v_cache, options, out, None, lengths, block_table)
+    return out
+
+
+_decode = LibraryOp(
+    "attention_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? block_table, float? scale)"
+    " -> Tensor", _run, _new_output,
+)  # fmt: skip

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 import wavegen as wg
 from wavegen.kernels import attention_varlen as kernels
 from wavegen.kernels.attention import G, M, N, R
 from wavegen.kernels.attention_varlen import Offset, Piece
+from wavegen.runtime.eager import needs_gradient
+from wavegen.runtime.tape import new_tensor
+from wavegen.runtime.torch_op import Gradient
 
 from . import _attention_tiles as tiles
-from ._attention import check_operands, checked_options
-from ._attention_passes import Options
-from ._common import check_indices, machine_for
+from ._attention_arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options
+from ._attention_passes import loadable, new_rows
+from ._common import autocast, check_indices, is_count, machine_for, new_gradients
+from ._op import LibraryOp
 
 Tensor = torch.Tensor
 _Kernel = Callable[..., None]
@@ -36,25 +39,12 @@ def attention_varlen(
     Sequence i has the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, which are int32. Rows in no sequence give
     zeros. The longest lengths only choose the tiles. The log-sum-exp is `[H, total_q]`.
     """
-    check_operands(q, k, v, ("total", "heads"), same_batch=False)
-    check_indices(q, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or not len(cu_seqlens_q):
-        raise wg.Error(
-            f"cu_seqlens_q {tuple(cu_seqlens_q.shape)} and cu_seqlens_k {tuple(cu_seqlens_k.shape)} must both be"
-            " [sequences + 1]"
-        )
     for name, length in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if type(length) is not int or length < 0:
+        if not is_count(length) or not 0 <= length < 2**63:
             raise wg.Error(f"{name} must be a Python int that is not negative, not {length!r}")
-    options = checked_options(q.shape[2], max(len(q), len(k)), causal, window, scale, softcap, return_lse)
-    problem = tiles.Problem(
-        machine_for(q)[0], max(q.shape[2], v.shape[2]), max_seqlen_q, max_seqlen_k, limited=True,
-        heavy=softcap is not None,
-    )  # fmt: skip
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-        out, lse = _PackedAttention.apply(q, k, v, cu_seqlens_q, cu_seqlens_k, options, problem)
-    else:
-        out, lse = _Call(q, k, v, cu_seqlens_q, cu_seqlens_k, options, problem).forward(return_lse)
+    options = checked_options(causal, window, scale, softcap, return_lse)
+    with_lse = return_lse or needs_gradient(q, k, v)
+    out, lse = _forward(*autocast(q, k, v), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, with_lse)
     return (out, lse) if return_lse else out
 
 
@@ -73,7 +63,7 @@ def _heads_first(x: Tensor | None) -> Any:
 
 
 def _pieces(offsets: Tensor, other_offsets: Tensor, rows: int, other_rows: int, block: int) -> Tensor:
-    pieces = offsets.new_empty((len(kernels.FIELDS), -(-rows // block) + len(offsets)))
+    pieces = new_tensor(offsets, (len(kernels.FIELDS), -(-rows // block) + len(offsets)))
     _cut_pieces(offsets, other_offsets, pieces, rows, other_rows, block=block)
     return pieces
 
@@ -87,6 +77,16 @@ class _Call:
     key_offsets: Tensor
     options: Options
     problem: tiles.Problem
+
+    @staticmethod
+    def of(q: Tensor, k: Tensor, v: Tensor, query_offsets: Tensor, key_offsets: Tensor, *rest: Any) -> _Call:
+        most_queries, most_keys, *given = rest
+        options = Options(*given).resolved(q.shape[2], max(len(q), len(k)))
+        problem = tiles.Problem(
+            machine_for(q)[0], max(q.shape[2], v.shape[2]), most_queries, most_keys, limited=True,
+            heavy=options.softcap is not None,
+        )  # fmt: skip
+        return _Call(q, k, v, query_offsets, key_offsets, options, problem)
 
     def grouped(self, x: Tensor | None) -> Any:
         """With its first axis, the heads, as `[key head, member]`."""
@@ -108,41 +108,62 @@ class _Call:
         pieces = _pieces(self.key_offsets, self.query_offsets, len(self.k), len(self.q), block)
         self.launch(_by_keys(block, step), *map(self.grouped, by_head), *map(_heads_first, (d_k, d_v)), pieces, block)
 
-    def forward(self, with_lse: bool) -> tuple[Tensor, Tensor | None]:
-        rows, heads, _ = self.q.shape
-        out = self.q.new_empty((rows, heads, self.v.shape[2]))
-        lse = self.q.new_empty((heads, rows), dtype=torch.float32) if with_lse else None
-        self.launch_queries(kernels.packed_attention, *tiles.forward_tiles(self.problem), _heads_first(out), lse)
-        return out, lse
 
-
-class _PackedAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        out, lse = _Call(*arguments).forward(with_lse=True)
-        *tensors, context.options, context.problem = arguments
-        context.save_for_backward(out, lse, *tensors)
-        context.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v, query_offsets, key_offsets = context.saved_tensors
-        call = _Call(q, k, v, query_offsets, key_offsets, context.options, context.problem)
-        d_out = torch.zeros_like(out) if d_out is None else d_out if tiles.suits_tma(d_out) else d_out.contiguous()
-        # Rows start at multiples of 16 bytes, so that TMA can load them.
-        shifts, deltas = lse.new_empty((2, len(lse), -(-len(q) // 4) * 4))[..., : len(q)]
-        statistics = _heads_first(out), _heads_first(d_out), lse, d_lse, shifts, deltas
-        tiles.statistics_kernel(*(None if x is None else call.grouped(x)[None] for x in statistics))
-
-        rows = [_heads_first(d_out), shifts, deltas]
-        d_q, d_k, d_v = (
-            x.new_empty(x.shape) if wanted else None for x, wanted in zip((q, k, v), context.needs_input_grad)
+def _new_results(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    check_operands(q, k, v, ("total", "heads"), same_batch=False)
+    check_indices(q, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.shape[0] == 0:
+        raise wg.Error(
+            f"cu_seqlens_q {tuple(cu_seqlens_q.shape)} and cu_seqlens_k {tuple(cu_seqlens_k.shape)} must both be"
+            " [sequences + 1]"
         )
-        if d_q is not None:
-            block, step = tiles.query_tiles(call.problem)
-            call.launch_queries(kernels.packed_query_gradients, block, step, *rows, _heads_first(d_q))
-        for gradients in [(d_k, d_v)] if tiles.holds_both_gradients(call.problem) else [(d_k, None), (None, d_v)]:
-            call.launch_keys(rows, *gradients)
-        return d_q, d_k, d_v, None, None, None, None
+    (rows, heads, _), with_lse = q.shape, rest[-1]
+    return new_tensor(q, (rows, heads, v.shape[2])), new_tensor(q, (heads, rows), torch.float32) if with_lse else None
+
+
+def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
+    out, lse = _new_results(*args)
+    call = _Call.of(*args[:-1])
+    call.launch_queries(kernels.packed_attention, *tiles.forward_tiles(call.problem), _heads_first(out), lse)
+    return out, lse
+
+
+def _run_backward(
+    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *args: Any
+) -> tuple[Tensor | None, ...]:
+    call, d_out = _Call.of(*args[:-3]), loadable(d_out, out)
+    shifts, deltas = new_rows(lse, 1, *lse.shape)[0], new_rows(lse, 1, *lse.shape)[0]
+    statistics = _heads_first(out), _heads_first(d_out), lse, d_lse, shifts, deltas
+    tiles.statistics_kernel(*(None if x is None else call.grouped(x)[None] for x in statistics))
+
+    rows, (d_q, d_k, d_v) = [_heads_first(d_out), shifts, deltas], new_gradients(args, args[-3:])
+    if d_q is not None:
+        block, step = tiles.query_tiles(call.problem)
+        call.launch_queries(kernels.packed_query_gradients, block, step, *rows, _heads_first(d_q))
+    for gradients in [(d_k, d_v)] if tiles.holds_both_gradients(call.problem) else [(d_k, None), (None, d_v)]:
+        call.launch_keys(rows, *gradients)
+    return d_q, d_k, d_v
+
+
+def _gradients(wanted: Sequence[bool], *kept: Any) -> tuple[Tensor | None, ...]:
+    *args, with_lse, out, lse, d_out, d_lse = kept
+    if not with_lse:  # the graph was traced for inference
+        lse = _forward(*args, True)[1]
+    return _backward(out, lse, d_out, d_lse, *args, *wanted[:3])
+
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k,"
+    f" {OPTIONS_SCHEMA}"
+)
+_forward = LibraryOp(
+    f"attention_varlen({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?)", _run_forward, _new_results,
+    Gradient(lambda wanted, args, results: (*args, *results), _gradients),
+)  # fmt: skip
+_backward = LibraryOp(
+    f"attention_varlen_backward(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, {_ARGUMENTS}, bool for_q,"
+    " bool for_k, bool for_v) -> (Tensor?, Tensor?, Tensor?)", _run_backward,
+    lambda out, lse, d_out, d_lse, *args: new_gradients(args, args[-3:]),
+)  # fmt: skip

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
 from wavegen.ir import Error
 from wavegen.runtime.devices import multiprocessors, target_for
+from wavegen.runtime.tape import new_tensor
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 
@@ -45,7 +48,7 @@ def check_same_dtype(**tensors: torch.Tensor) -> None:
 
 
 def check_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat):
         raise Error(f"{name} must be a Python number, not {type(value).__name__}")
     try:
         return float(value)
@@ -60,10 +63,36 @@ def machine_for(x: torch.Tensor) -> tuple[Target, int]:
     return target_for(x.device), multiprocessors(x.device)
 
 
-def geometry(x: torch.Tensor) -> tuple[object, ...]:
-    """All that a tensor's checks and a launch on it depend on. It may raise on what the checks refuse."""
-    address, tracked = x.data_ptr(), x.requires_grad and torch.is_grad_enabled()
-    return type(x), x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address and address & 15 | 16, tracked
+def autocast(*operands: Any) -> tuple[Any, ...]:
+    """In the dtype that autocast gives the operands of a product, where it is on."""
+    if not _is_any_autocast_enabled():
+        return operands
+    return tuple(x.to(_autocast_dtype(x)) if isinstance(x, torch.Tensor) else x for x in operands)
+
+
+def autocast_bias(x: Any) -> Any:
+    """It may be in the operands' dtype or in f32, which holds every value of the other."""
+    if _is_any_autocast_enabled() and isinstance(x, torch.Tensor) and _autocast_dtype(x) != x.dtype:
+        return x.float()
+    return x
+
+
+def _autocast_dtype(x: torch.Tensor) -> torch.dtype:
+    eligible = x.dtype in FLOATS and (x.is_cpu or x.is_cuda) and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if eligible else x.dtype
+
+
+def new_gradients(tensors: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, ...]:
+    return tuple(new_tensor(x, x.shape) if wants else None for x, wants in zip(tensors, wanted))
+
+
+def is_count(value: object) -> bool:
+    """Whether it is an int and no bool. A tracer's sizes count."""
+    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+
+
+def rounded_up(number: int, multiple: int) -> int:
+    return (number + multiple - 1) // multiple * multiple
 
 
 def power_of_two_above(number: int) -> int:

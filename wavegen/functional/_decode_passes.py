@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, lru_cache
 
 import torch
@@ -11,8 +10,9 @@ import torch
 import wavegen as wg
 from wavegen.kernels.attention import B, G, M, N
 from wavegen.kernels.attention_decode import Part, decode, merge_parts
+from wavegen.runtime.tape import new_tensor
 
-from ._attention_passes import Options
+from ._attention_arguments import Options
 from ._common import machine_for, power_of_two_above
 
 Tensor = torch.Tensor
@@ -43,16 +43,14 @@ def _count_parts(tiles: int, keys: int, side_by_side: int) -> int:
 
 
 def decode_forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, lengths: Tensor | None = None, table: Tensor | None = None,
-    with_lse: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor, lse: Tensor | None,
+    lengths: Tensor | None = None, table: Tensor | None = None,
+) -> None:  # fmt: skip
     (batch, heads, queries, depth), (_, groups, slots, width) = q.shape, v.shape
-    out = q.new_empty((batch, heads, queries, width))
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if with_lse else None
     if not batch * heads * queries:
-        return out, lse
+        return
     if queries == 1:  # it lies on the last key
-        options = replace(options, right=None)
+        options = options._replace(right=None)
     target, multiprocessors = machine_for(q)
     rows, capacity = heads // groups * queries, slots * (1 if table is None else table.shape[1])
     padded_dim = power_of_two_above(max(depth, width, 64))
@@ -72,9 +70,8 @@ def decode_forward(
     if parts == 1:
         launch(out.view(*shape, width), None if lse is None else lse.view(shape), None, None)
     else:
-        sums = q.new_empty((*shape, width), dtype=torch.float32)
-        peaks, totals = sums.new_empty(shape), sums.new_empty(shape)
+        sums = new_tensor(q, (*shape, width), torch.float32)
+        peaks, totals = new_tensor(sums, shape), new_tensor(sums, shape)
         launch(sums, None, peaks, totals)
         merged = (batch, groups, rows)
         _merge(sums, peaks, totals, out.view(*merged, width), None if lse is None else lse.view(merged))
-    return out, lse

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 import wavegen as wg
+from wavegen.runtime.torch_op import Op
 
-from ._common import FLOATS, check_tensors
+from ._common import FLOATS, check_tensors, is_count
 
 _COUNTED_AT_ONCE = 1 << 24  # elements, of four bytes each
 
@@ -21,7 +22,7 @@ def prepare_dynamic_mask(
     """
     shape = _checked_shape(importance, keep, allowed, queries)
     bias, keys = importance[:, :, None], shape[3]
-    scores, keep = bias.detach(), min(keep, keys)
+    scores, keep = bias.detach(), torch.sym_min(keep, keys)
     order = by_importance(scores)[1]
     ranks = order.argsort(dim=-1).int().masked_fill_(is_never_kept(scores), keys)
     if allowed is None:
@@ -29,9 +30,7 @@ def prepare_dynamic_mask(
     allowed = allowed.expand(shape)
     if allowed.stride(2) == 0:
         allowed = allowed[:, :, :1]
-    rows = max(1, _COUNTED_AT_ONCE // max(order.numel(), 1))
-    cutoffs = torch.cat([_cutoffs(part, order, keep) for part in allowed.split(rows, dim=2)], dim=2)
-    return (ranks < cutoffs).logical_and_(allowed).expand(shape), bias
+    return (ranks < _cutoffs(allowed, order, keep)).logical_and_(allowed).expand(shape), bias
 
 
 def by_importance(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,10 +42,21 @@ def is_never_kept(scores: torch.Tensor) -> torch.Tensor:
     return scores <= torch.finfo(scores.dtype).min
 
 
-def _cutoffs(allowed: torch.Tensor, order: torch.Tensor, keep: int) -> torch.Tensor:
+def _find_cutoffs(allowed: torch.Tensor, order: torch.Tensor, keep: int) -> torch.Tensor:
     """For each row, the rank of the first allowed key that is one too many."""
-    counts = allowed.gather(-1, order.expand(allowed.shape)).int().cumsum_(-1)
-    return torch.searchsorted(counts, counts.new_full((*counts.shape[:-1], 1), keep), right=True, out_int32=True)
+
+    def of(rows: torch.Tensor) -> torch.Tensor:
+        counts = rows.gather(-1, order.expand(rows.shape)).int().cumsum_(-1)
+        return torch.searchsorted(counts, counts.new_full((*counts.shape[:-1], 1), keep), right=True, out_int32=True)
+
+    return torch.cat([of(rows) for rows in allowed.split(max(1, _COUNTED_AT_ONCE // max(order.numel(), 1)), dim=2)], 2)
+
+
+# An op, since a tracer would unroll its loop, and so fix the lengths.
+_cutoffs = Op(
+    "wavegen::dynamic_mask_cutoffs", "(Tensor allowed, Tensor order, SymInt keep) -> Tensor", _find_cutoffs,
+    lambda allowed, order, keep: order.new_empty((*allowed.shape[:3], 1), dtype=torch.int32),
+)  # fmt: skip
 
 
 def _checked_shape(
@@ -56,7 +66,7 @@ def _checked_shape(
     if importance.dim() != 3:
         raise wg.Error(f"importance must be [batch, heads, keys], but has shape {tuple(importance.shape)}")
     for name, count in (("keep", keep), ("queries", 0 if queries is None else queries)):
-        if isinstance(count, bool) or not isinstance(count, int) or count < 0:
+        if not is_count(count) or count < 0:
             raise wg.Error(f"{name} must be an int that is not negative, not {count!r}")
     batch, heads, keys = importance.shape
     if allowed is None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import cache, lru_cache, partial
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ import torch
 import wavegen as wg
 from wavegen.kernels.gemm import A, B, K, M, N, Precision, batched_gemm, gemm
 from wavegen.language.kernel import Kernel
-from wavegen.runtime.launch import Prepared
-from wavegen.runtime.memo import Memo
-from wavegen.simulator import active_simulation
+from wavegen.runtime.tape import new_tensor
+from wavegen.runtime.torch_op import Gradient
 from wavegen.targets import Target
 
-from ._common import BYTES, FLOATS, check_same_dtype, check_tensors, geometry, machine_for, power_of_two_above
+from ._common import BYTES, FLOATS, autocast, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from ._op import LibraryOp
+
+Tensor = torch.Tensor
 
 _DTYPES = (*FLOATS, *BYTES, torch.int32, torch.int64)
 _WIDER_RESULTS = {torch.int8: torch.int32, torch.float8_e4m3fn: torch.float32}
@@ -25,56 +28,94 @@ _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
 _HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
 _STEPS_WORTH_A_SPLIT = 8
-# A small product takes less time than its checks.
-_LAUNCHES: Memo[tuple[Prepared, tuple[int, ...], torch.dtype]] = Memo(1024)
 
 
-def matmul(
-    a: torch.Tensor, b: torch.Tensor, *, out_dtype: torch.dtype | None = None, precision: Precision = None
-) -> torch.Tensor:
+def matmul(a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precision: Precision = None) -> Tensor:
     """`a @ b`, for vectors, matrices and broadcast batches of them. Floats accumulate in f32.
 
     int8 gives int32 and fp8 gives f32, unless `out_dtype` says otherwise. f32 may ask for `precision="tf32"`.
     """
-    try:
-        launch, shape, dtype = _LAUNCHES[_call_key(a, b, out_dtype, precision)]
-    except Exception:  # new, or bad: the checks tell which
-        launch = None
-    if launch:
-        c = a.new_empty(*shape, dtype=dtype)
-        launch((a, b, c))
-        return c
+    if precision is None:
+        a, b = autocast(a, b)
+    elif precision != "tf32":
+        raise wg.Error(f'precision is None, or "tf32" for float32 operands; here it is {precision!r}')
+    if out_dtype is not None:
+        check_out_dtype(out_dtype)
+    return _product(a, b, out_dtype, precision)
+
+
+def _new_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, precision: Precision) -> Tensor:
     check_tensors(_DTYPES, a=a, b=b)
     check_same_dtype(a=a, b=b)
     left, right = a.shape, b.shape
     if not left or not right or left[-1] != right[-min(2, len(right))]:
         raise wg.Error(f"cannot multiply a of shape {tuple(left)} by b of shape {tuple(right)}")
-    if precision is not None and (precision != "tf32" or a.dtype != torch.float32):
+    if precision is not None and a.dtype != torch.float32:
         raise wg.Error(f'precision is None, or "tf32" for float32 operands; here it is {precision!r} for {a.dtype}')
-    dtype, tracked = result_dtype(a.dtype, out_dtype), (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    if tracked and dtype != a.dtype:
-        raise wg.Error(f"a product of {a.dtype} into {dtype} has no gradient; call it under torch.no_grad()")
-    again = partial(matmul, out_dtype=out_dtype, precision=precision)
-    if len(right) == 1:
-        return again(a, b[:, None]).squeeze(-1)
-    if len(left) == 1:
-        return again(a[None], b).squeeze(-2)
-    if len(left) > len(right) == 2 and a.is_contiguous():
-        return again(a.view(math.prod(left[:-1]), left[-1]), b).view(*left[:-1], right[1])
-    if tracked:
-        return _Product.apply(a, b, precision)
+    try:
+        batch = torch.broadcast_shapes(left[:-2], right[:-2]) if len(left) > 2 < len(right) else left[:-2] + right[:-2]
+    except RuntimeError:
+        raise wg.Error(f"the batches of a {tuple(left)} and b {tuple(right)} do not broadcast") from None
+    return new_tensor(a, (*batch, *left[-2:-1], *right[1:][-1:]), result_dtype(a.dtype, out_dtype))
+
+
+def _multiply(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, precision: Precision) -> Tensor:
+    result = c = _new_product(a, b, out_dtype, precision)
+    if b.dim() == 1:
+        b, c = b[:, None], c[..., None]
+    if a.dim() == 1:
+        a, c = a[None], c.unsqueeze(-2)
+    if a.dim() > b.dim() == 2 and a.is_contiguous():
+        a, c = a.flatten(0, -2), c.flatten(0, -2)
+    (*batch, m, n), k = c.shape, a.shape[-1]
     if precision or a.dtype in BYTES:
-        a, b = along_depth(a, right[-1]), along_depth(b.mT, left[-2]).mT
-    if len(left) > 2 or len(right) > 2:
-        return _batched(a, b, dtype, precision)
-    c = a.new_empty((left[0], right[1]), dtype=dtype)
-    kernel = _kernel_for(False, 1, *left, right[1], a.dtype, precision, *machine_for(a))
+        a, b = along_depth(a, n), along_depth(b.mT, m).mT
+    if batch:
+        a, b, c = (x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), batch[-1], *x.shape[-2:]) for x in (a, b, c))
+    kernel = _kernel_for(bool(batch), math.prod(batch), m, k, n, a.dtype, precision, *machine_for(a))
     kernel(a, b, c, precision=precision)
-    _LAUNCHES.get_or_make(
-        _call_key(a, b, out_dtype, precision),
-        lambda: (kernel._unchecked(a, b, c, precision=precision), tuple(c.shape), dtype),
-    )
-    return c
+    return result
+
+
+def _check_gradient(a: Any, b: Any, out_dtype: torch.dtype | None, precision: Precision) -> None:
+    if isinstance(a, Tensor) and (dtype := result_dtype(a.dtype, out_dtype)) != a.dtype:
+        raise wg.Error(f"a product of {a.dtype} into {dtype} has no gradient; call it under torch.no_grad()")
+
+
+def _keep(wanted: Sequence[bool], args: Sequence[Any], c: Tensor) -> Sequence[Any]:
+    a, b, _, precision = args
+    return a if wanted[1] else None, b if wanted[0] else None, a.shape, b.shape, precision
+
+
+def _gradients(
+    wanted: Sequence[bool], a: Tensor, b: Tensor, a_shape: torch.Size, b_shape: torch.Size, precision: Precision,
+    d_c: Tensor,
+) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
+    d_c = d_c.unsqueeze(-1) if len(b_shape) == 1 else d_c
+    d_c = d_c.unsqueeze(-2) if len(a_shape) == 1 else d_c
+    if 1 not in d_c.stride()[-2:]:  # as from a sum; a copy costs less than loading it element by element
+        d_c = d_c.contiguous()
+    d_a = d_b = None
+    if wanted[0]:
+        d_a = _product(d_c, b[None] if b.dim() == 1 else b.mT, None, precision).sum_to_size(a_shape)
+    if wanted[1]:
+        a = torch.atleast_2d(a)
+        if len(b_shape) <= 2:
+            a, d_c = a.flatten(0, -2), d_c.flatten(0, -2)
+        d_b = _product(a.mT, d_c, None, precision)
+        d_b = d_b[:, 0] if len(b_shape) == 1 else d_b.sum_to_size(b_shape)
+    return d_a, d_b
+
+
+_product = LibraryOp(
+    "matmul(Tensor a, Tensor b, ScalarType? out_dtype, str? precision) -> Tensor", _multiply, _new_product,
+    Gradient(_keep, _gradients, _check_gradient),
+)  # fmt: skip
+
+
+def check_out_dtype(out_dtype: object) -> None:
+    if not isinstance(out_dtype, torch.dtype | None):
+        raise wg.Error(f"out_dtype is {out_dtype!r}, but must be a torch.dtype")
 
 
 def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -86,47 +127,9 @@ def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dty
     return out_dtype
 
 
-def along_depth(x: torch.Tensor, uses: int) -> torch.Tensor:
+def along_depth(x: Tensor, uses: int) -> Tensor:
     """`x[..., K]`, stored along K if that pays. Tensor cores transpose only 16-bit operands, and a kernel slowly."""
     return x.contiguous() if x.is_cuda and x.stride(-1) != 1 and uses > _USES_WORTH_A_COPY else x
-
-
-def _call_key(a: torch.Tensor, b: torch.Tensor, *options: object) -> tuple[object, ...]:
-    simulation = active_simulation()
-    return geometry(a), geometry(b), simulation and (simulation.target, simulation.multiprocessors), options
-
-
-class _Product(torch.autograd.Function):
-    """Of operands that `matmul` takes as they are: a view made in `forward` could not be changed in place later."""
-
-    @staticmethod
-    def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor, precision: Precision) -> torch.Tensor:
-        wants_a, wants_b, _ = ctx.needs_input_grad
-        ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
-        ctx.shapes, ctx.multiply = (a.shape, b.shape), partial(matmul, precision=precision)
-        return ctx.multiply(a, b)
-
-    @staticmethod
-    def backward(ctx: Any, d_c: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
-        (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
-        if 1 not in d_c.stride()[-2:]:  # as from a sum; a copy costs less than loading it element by element
-            d_c = d_c.contiguous()
-        d_a = None if b is None else ctx.multiply(d_c, b.mT).sum_to_size(a_shape)
-        if a is not None and len(b_shape) == 2:
-            a, d_c = a.flatten(0, -2), d_c.flatten(0, -2)
-        return d_a, None if a is None else ctx.multiply(a.mT, d_c).sum_to_size(b_shape), None
-
-
-def _batched(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, precision: Precision) -> torch.Tensor:
-    try:
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except RuntimeError:
-        raise wg.Error(f"the batches of a {tuple(a.shape)} and b {tuple(b.shape)} do not broadcast") from None
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    c = a.new_empty((*batch, m, n), dtype=dtype)
-    views = (x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), batch[-1], *x.shape[-2:]) for x in (a, b, c))
-    _kernel_for(True, math.prod(batch), m, k, n, a.dtype, precision, *machine_for(a))(*views, precision=precision)
-    return c
 
 
 @lru_cache(maxsize=1024)

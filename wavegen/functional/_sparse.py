@@ -9,11 +9,16 @@ import torch
 
 from wavegen.ir import Error
 from wavegen.kernels.sparse import K, M, N, sparse_gemm
+from wavegen.runtime.eager import needs_gradient
+from wavegen.runtime.tape import new_tensor
 from wavegen.targets import Target
 
-from ._common import check_same_dtype, check_tensors, machine_for, power_of_two_above
-from ._matmul import along_depth, result_dtype
+from ._common import autocast, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from ._matmul import along_depth, check_out_dtype, result_dtype
+from ._op import LibraryOp
 from ._sparse_format import SPARSE_DTYPES, SparseMatrix
+
+Tensor = torch.Tensor
 
 # With the share of the best one's speed that each reaches.
 _HOPPER_TILES = {(256, 192): 1.0, (128, 256): 0.99, (256, 128): 0.95, (128, 128): 0.8, (128, 64): 0.55, (64, 64): 0.4}
@@ -21,26 +26,45 @@ _HOPPER_STEP = 128  # of K
 _RING_BYTES = 208 << 10  # what leaves room for staged writes
 
 
-def sparse_matmul(a: SparseMatrix, b: torch.Tensor, *, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+def sparse_matmul(a: SparseMatrix, b: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """`a.to_dense() @ b`, for a matrix `b`. int8 gives int32 and fp8 gives f32, unless `out_dtype` says otherwise."""
     if not isinstance(a, SparseMatrix):
         raise Error(f"a must be a SparseMatrix, as compress_2_4 returns, not {type(a).__name__}")
-    check_tensors(SPARSE_DTYPES, a=a.values, b=b)
-    check_same_dtype(a=a.values, b=b)
-    if b.dim() != 2 or b.shape[0] != a.shape[1]:
-        raise Error(f"cannot multiply a of shape {tuple(a.shape)} by b of shape {tuple(b.shape)}")
-    c = b.new_empty((a.shape[0], b.shape[1]), dtype=result_dtype(b.dtype, out_dtype))
-    multiply_into(a.values, a.metadata, along_depth(b.T, c.shape[0]) if b.itemsize == 1 else b.T, c)
-    return c
+    check_out_dtype(out_dtype)
+    check_no_gradient(a.values, b)
+    values, b = autocast(a.values, b)
+    return sparse_product(values, a.metadata, b, None, out_dtype, False)
 
 
-def multiply_into(
-    values: torch.Tensor, metadata: torch.Tensor, b: torch.Tensor, c: torch.Tensor, bias: torch.Tensor | None = None
-) -> None:
-    """`sparse_gemm` under a schedule that suits these shapes."""
-    if torch.is_grad_enabled() and (values.requires_grad or b.requires_grad):
+def check_no_gradient(*operands: object) -> None:
+    if needs_gradient(*operands):
         raise Error("an operand requires grad, and a sparse product has no gradient; call it under torch.no_grad()")
+
+
+def _new_product(
+    values: Tensor, metadata: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, transposed: bool
+) -> Tensor:
+    check_tensors(SPARSE_DTYPES, a=values, b=b)
+    check_same_dtype(a=values, b=b)
+    rows, depth = values.shape[0], 2 * values.shape[1]
+    if b.dim() != 2 or b.shape[0] != depth:
+        raise Error(f"cannot multiply a of shape {(rows, depth)} by b of shape {tuple(b.shape)}")
+    return new_tensor(b, (b.shape[1], rows) if transposed else (rows, b.shape[1]), result_dtype(b.dtype, out_dtype))
+
+
+def _multiply(
+    values: Tensor, metadata: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, transposed: bool
+) -> Tensor:
+    result = _new_product(values, metadata, b, bias, out_dtype, transposed)
+    b, c = along_depth(b.T, len(values)) if b.itemsize == 1 else b.T, result.T if transposed else result
     _kernel_for(*c.shape, b.itemsize, *machine_for(b))(values, metadata, b, c, bias)
+    return result
+
+
+sparse_product = LibraryOp(
+    "sparse_matmul(Tensor values, Tensor metadata, Tensor b, Tensor? bias, ScalarType? out_dtype, bool transposed)"
+    " -> Tensor", _multiply, _new_product,
+)  # fmt: skip
 
 
 @lru_cache(maxsize=1024)

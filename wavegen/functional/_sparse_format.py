@@ -8,8 +8,9 @@ import torch
 
 from wavegen.ir import Error
 from wavegen.ir.divided import COLUMNS_PER_WORD
+from wavegen.runtime.torch_op import Op
 
-from ._common import BYTES, FLOATS, check_tensors
+from ._common import BYTES, FLOATS, check_tensors, rounded_up
 
 SPARSE_DTYPES = (torch.float16, torch.bfloat16, *BYTES)
 _GROUP = 4  # columns
@@ -67,6 +68,14 @@ def prune_2_4(a: torch.Tensor) -> torch.Tensor:
 def compress_2_4(a: torch.Tensor) -> SparseMatrix:
     """A matrix with at most two non-zeros in each four columns, as those values and their places."""
     _check_matrix(a, SPARSE_DTYPES)
+    values, words = _compress(a.detach())
+    sparse = object.__new__(SparseMatrix)  # its codes are legal, and a tracer could not check them
+    object.__setattr__(sparse, "values", values)
+    object.__setattr__(sparse, "metadata", words[:, : a.shape[0]].T)
+    return sparse
+
+
+def _compressed(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     nonzero = _grouped(a).float() != 0
     if place := _first(nonzero.sum(-1, dtype=torch.uint8) > 2):
         row, column = place[0], place[1] * _GROUP
@@ -83,7 +92,16 @@ def compress_2_4(a: torch.Tensor) -> SparseMatrix:
     codes[:, :groups] = low + 4 * high
     pairs = codes[:, 0::2] | codes[:, 1::2] << 4
     packed = pairs.reshape(rows * words, 4).view(torch.int32) if pairs.numel() else pairs.int()
-    return SparseMatrix(values, by_columns(packed.view(rows, words))[:, :rows].T)
+    return values, by_columns(packed.view(rows, words))
+
+
+def _new_compressed(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, columns = a.shape
+    words = a.new_empty((words_for(columns), rounded_up(rows, _ROWS_PER_VECTOR)), dtype=torch.int32)
+    return a.new_empty((rows, columns // 2)), words
+
+
+_compress = Op("wavegen::compress_2_4", "(Tensor a) -> (Tensor, Tensor)", _compressed, _new_compressed)
 
 
 def words_for(columns: int) -> int:
@@ -93,7 +111,7 @@ def words_for(columns: int) -> int:
 def by_columns(metadata: torch.Tensor) -> torch.Tensor:
     """The transpose, with its rows padded to 16 bytes: a tile's words then lie in a few long runs, as TMA likes."""
     rows, words = metadata.shape
-    padded = metadata.new_zeros(words, -(-rows // _ROWS_PER_VECTOR) * _ROWS_PER_VECTOR)
+    padded = metadata.new_zeros(words, rounded_up(rows, _ROWS_PER_VECTOR))
     padded[:, :rows] = metadata.T
     return padded
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 import wavegen as wg
 from wavegen.kernels import topk_attention as kernels
 from wavegen.kernels.attention import B, G, M, N, R
 from wavegen.kernels.topk_attention import BLOCK, Block
 from wavegen.kernels.topk_selection import Chunk
+from wavegen.runtime.eager import needs_gradient
+from wavegen.runtime.tape import derived, new_tensor
+from wavegen.runtime.torch_op import Gradient
 
 from . import _attention_tiles as tiles
-from ._attention import attention, check_operands, checked_options
-from ._common import check_tensors, machine_for
+from ._attention import attention
+from ._attention_arguments import Options, check_operands, checked_options
+from ._attention_passes import Results, loadable, new_results, new_rows
+from ._common import autocast, autocast_bias, check_tensors, is_count, machine_for, new_gradients
 from ._dynamic_mask import by_importance, is_never_kept
+from ._op import LibraryOp
 from ._topk_selection import Selection, select
 
 Tensor = torch.Tensor
@@ -33,22 +39,21 @@ def topk_attention(
     `importance` is also added to the scores, and so gets a gradient. The result is that of `attention` with the mask
     and the bias from `prepare_dynamic_mask`, where `causal` says which keys are allowed, but no such mask is formed.
     """
+    q, k, v, importance = *autocast(q, k, v), autocast_bias(importance)
     check_operands(q, k, v)
     check_tensors((q.dtype, torch.float32), q=q, importance=importance)
     if importance.shape != k.shape[:3]:
         raise wg.Error(f"importance has shape {tuple(importance.shape)}, but the keys have {tuple(k.shape[:3])}")
-    if isinstance(keep, bool) or not isinstance(keep, int) or keep < 1:
+    if not is_count(keep) or keep < 1:
         raise wg.Error(f"keep must be an int that is at least 1, not {keep!r}")
-    scale, keep = checked_options(q.shape[3], 0, causal, None, scale).scale, min(keep, k.shape[2])
+    scale, keep = checked_options(causal, None, scale).scale, torch.sym_min(keep, k.shape[2])
     if not causal or q.shape[2] == 1 or 0 in (*q.shape[:3], keep):
         return _with_the_same_keys(q, k, v, importance, keep, scale)
     selection = select(importance.detach(), keep, q.shape[2])
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, importance)):
-        return _CausalTopk.apply(q, k, v, importance, selection, scale)
-    return _forward(q, k, v, selection, scale, None, None)
+    return _forward(q, k, v, importance, scale, *selection, needs_gradient(q, k, v, importance))[0]
 
 
-def _with_the_same_keys(q: Tensor, k: Tensor, v: Tensor, importance: Tensor, keep: int, scale: float) -> Tensor:
+def _with_the_same_keys(q: Tensor, k: Tensor, v: Tensor, importance: Tensor, keep: int, scale: float | None) -> Tensor:
     best = by_importance(importance.detach())[1][..., :keep]
     k, v = (x.gather(2, best[..., None].expand(-1, -1, -1, x.shape[3])) for x in (k, v))
     bias = importance.gather(2, best)[:, :, None]
@@ -105,11 +110,6 @@ def _grouped(k: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.unflatten(1, (k.shape[1], x.shape[1] // k.shape[1])) for x in tensors]
 
 
-def _new_rows(q: Tensor) -> Tensor:
-    """A float for each query. Rows start at multiples of 16 bytes, so that TMA can load them."""
-    return q.new_empty((*q.shape[:2], -(-q.shape[2] // 4) * 4), dtype=torch.float32)[..., : q.shape[2]]
-
-
 def _launch_rows(
     body: _Kernel, slots: int, q: Tensor, k: Tensor, v: Tensor, own: list[Any], selection: Selection, scale: float
 ) -> None:
@@ -119,49 +119,44 @@ def _launch_rows(
     )  # fmt: skip
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, selection: Selection, scale: float, peaks: Tensor | None, log_totals: Tensor | None
-) -> Tensor:
-    out, step = q.new_empty((*q.shape[:3], v.shape[3])), _steps(q, v).forward
-    _launch_rows(kernels.topk_attention, step, q, *selection.gathered(k, v), [out, peaks, log_totals], selection, scale)
-    return out
+def _scale(q: Tensor, scale: float | None) -> float:
+    return Options(None, None, scale, None).resolved(q.shape[3], longest=0).scale
 
 
-class _CausalTopk(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, q: Tensor, k: Tensor, v: Tensor, importance: Tensor, selection: Selection, scale: float
-    ) -> Tensor:
-        peaks, log_totals = _new_rows(q), _new_rows(q)
-        out = _forward(q, k, v, selection, scale, peaks, log_totals)
-        # The slots' keys and values are twice the size of k and v, and quick to gather again.
-        context.save_for_backward(q, k, v, importance, out, peaks, log_totals, *selection[1:])
-        context.keep, context.scale = selection.keep, scale
-        return out
+def _new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Results:
+    out, _, peaks = new_results(q, v, with_peaks=rest[-1])
+    return out, new_rows(q, *q.shape[:3]) if rest[-1] else None, peaks
 
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, importance, out, peaks, log_totals, *tables = context.saved_tensors
-        selection, scale, steps = Selection(context.keep, *tables), context.scale, _steps(q, v)
-        d_out = d_out if tiles.suits_tma(d_out) else d_out.contiguous()
-        shifts, deltas = _new_rows(q), _new_rows(q)
-        tiles.statistics_kernel(*_grouped(k, out, d_out, log_totals, None, shifts, deltas))
 
-        rows, gathered = [d_out, peaks, shifts, deltas], selection.gathered(k, v)
-        d_q = q.new_empty(q.shape) if context.needs_input_grad[0] else None
-        if d_q is not None:
-            _launch_rows(kernels.topk_query_gradients, steps.queries, q, *gathered, [*rows, d_q], selection, scale)
-        sums = d_k, d_v, d_importance = [
-            x.new_zeros(x.shape, dtype=torch.float32) if wanted else None
-            for x, wanted in zip((k, v, importance), context.needs_input_grad[1:])
-        ]
-        if steps.values:
-            _add_key_gradients(steps.values, q, *gathered, rows, [None, d_v, None], selection, scale)
-        together = [d_k, None if steps.values else d_v, d_importance]
-        _add_key_gradients(steps.keys, q, *gathered, rows, together, selection, scale)
-        rounded = (None if total is None else total.to(x.dtype) for total, x in zip(sums, (k, v, importance)))
-        return d_q, *rounded, None, None
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, importance: Tensor, scale: float | None, *rest: Any) -> Results:
+    (out, log_totals, peaks), selection = _new_results(q, k, v, *rest), Selection(*rest[:-1])
+    own, step = [out, peaks, log_totals], _steps(q, v).forward
+    _launch_rows(kernels.topk_attention, step, q, *selection.gathered(k, v), own, selection, _scale(q, scale))
+    return out, log_totals, peaks
+
+
+def _run_backward(
+    out: Tensor, log_totals: Tensor, peaks: Tensor, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, importance: Tensor,
+    scale: float | None, *rest: Any,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    selection, wanted, scale, steps = Selection(*rest[:-4]), rest[-4:], _scale(q, scale), _steps(q, v)
+    d_out, shifts, deltas = loadable(d_out, out), new_rows(q, *q.shape[:3]), new_rows(q, *q.shape[:3])
+    tiles.statistics_kernel(*_grouped(k, out, d_out, log_totals, None, shifts, deltas))
+
+    # The slots' keys and values are twice the size of k and v, and quicker to gather again than to keep.
+    rows, gathered, (d_q,) = [d_out, peaks, shifts, deltas], selection.gathered(k, v), new_gradients([q], wanted)
+    if d_q is not None:
+        _launch_rows(kernels.topk_query_gradients, steps.queries, q, *gathered, [*rows, d_q], selection, scale)
+    sums = d_k, d_v, d_importance = [
+        new_tensor(x, x.shape, torch.float32, zeros=True) if wants else None
+        for x, wants in zip((k, v, importance), wanted[1:])
+    ]
+    if steps.values:
+        _add_key_gradients(steps.values, q, *gathered, rows, [None, d_v, None], selection, scale)
+    together = [d_k, None if steps.values else d_v, d_importance]
+    _add_key_gradients(steps.keys, q, *gathered, rows, together, selection, scale)
+    casts = (methodcaller("to", x.dtype) for x in (k, v, importance))
+    return d_q, *(None if total is None else derived(cast, total) for cast, total in zip(casts, sums))
 
 
 def _add_key_gradients(
@@ -176,3 +171,25 @@ def _add_key_gradients(
     together = 1 if torch.are_deterministic_algorithms_enabled() else k.shape[2]
     for own_k, own_v, *tables in zip(*(x.split(together, dim=2) for x in by_chunk)):
         kernel(*_grouped(k, q), own_k, own_v, *_grouped(k, *rows), *sums, *tables, BLOCK, scale)
+
+
+def _gradients(wanted: Sequence[bool], *kept: Any) -> tuple[Tensor | None, ...]:
+    *args, with_lse, out, log_totals, peaks, d_out, _, _ = kept
+    if not with_lse:  # the graph was traced for inference
+        _, log_totals, peaks = _forward(*args, True)
+    return _backward(out, log_totals, peaks, d_out, *args, *wanted[:4])
+
+
+# `importance` is there for its gradient: its values are in the selection.
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor importance, float? scale, SymInt keep, " + ", ".join(
+    f"Tensor {name}" for name in Selection._fields[1:]
+)
+_forward = LibraryOp(
+    f"topk_attention({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?, Tensor?)", _run_forward, _new_results,
+    Gradient(lambda wanted, args, results: (*args, *results), _gradients),
+)  # fmt: skip
+_backward = LibraryOp(
+    f"topk_attention_backward(Tensor out, Tensor log_totals, Tensor peaks, Tensor? d_out, {_ARGUMENTS}, bool for_q,"
+    " bool for_k, bool for_v, bool for_importance) -> (Tensor?, Tensor?, Tensor?, Tensor?)", _run_backward,
+    lambda out, log_totals, peaks, d_out, *args: new_gradients(args, args[-4:]),
+)  # fmt: skip

@@ -11,7 +11,10 @@ from wavegen.kernels import topk_selection as kernels
 from wavegen.kernels.attention import B, G
 from wavegen.kernels.topk_attention import BLOCK
 from wavegen.kernels.topk_selection import Best, Chunk, Earlier, Halving, KeyChunk, Slot, Within
+from wavegen.runtime.tape import new_tensor
+from wavegen.runtime.torch_op import Op
 
+from ._common import rounded_up
 from ._dynamic_mask import by_importance, is_never_kept
 
 Tensor = torch.Tensor
@@ -37,17 +40,28 @@ class Selection(NamedTuple):
     stops: Tensor
 
     def gathered(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        slot_k, slot_v = (x.new_empty((*self.keys.shape, x.shape[3])) for x in (k, v))
+        slot_k, slot_v = (new_tensor(x, (*self.keys.shape, x.shape[3])) for x in (k, v))
         _fill_slots(k, v, self.keys.flatten(2), slot_k.flatten(2, 3), slot_v.flatten(2, 3))
         return slot_k, slot_v
 
 
 def select(importance: Tensor, keep: int, queries: int) -> Selection:
     """`keep` is from 1 to the number of keys."""
-    batch, groups, keys = importance.shape
-    # With at least `keep` rows to a chunk, there are about two slots to a row at most.
-    length = _rounded_up(keep, 2 * BLOCK)
-    chunks, padding = -(-queries // length), (queries - keys) % length
+    return Selection(keep, *_select(importance, keep, queries))
+
+
+def _new_tables(importance: Tensor, keep: int, queries: int) -> tuple[Tensor, ...]:
+    length = rounded_up(keep, 2 * BLOCK)  # with at least `keep` rows to a chunk, there are about two slots to a row
+    by_chunk = *importance.shape[:2], (queries + length - 1) // length
+    by_slot, by_row = (*by_chunk, rounded_up(keep + length, BLOCK)), (*by_chunk, length)
+    dtypes = torch.int32, torch.float32, *[torch.int32] * 4
+    return tuple(importance.new_empty(shape, dtype=dtype) for shape, dtype in zip([by_slot] * 4 + [by_row] * 2, dtypes))
+
+
+def _fill_tables(importance: Tensor, keep: int, queries: int) -> tuple[Tensor, ...]:
+    tables = slot_keys, biases, starts, ends, firsts, stops = _new_tables(importance, keep, queries)
+    (batch, groups, chunks, length), keys = firsts.shape, importance.shape[2]
+    padding = (queries - keys) % length
     chunks_before = (keys + padding - queries) // length
     places = (chunks_before + chunks) * length
 
@@ -64,15 +78,12 @@ def select(importance: Tensor, keep: int, queries: int) -> Selection:
     counts = marks.view(-1).cumsum(0, dtype=torch.int32).view_as(marks)
     entered, up_to_merit = counts - counts[..., :1]
 
-    slot_keys, starts, ends = merits.new_empty((3, batch, groups, chunks, _rounded_up(keep + length, BLOCK)))
-    biases = torch.empty_like(ends, dtype=torch.float32)
     _assign_slots(
         importance, order, merits, best, entered, up_to_merit, slot_keys, biases, starts, ends,
         chunks_before, padding, entered.shape[2].bit_length(),
     )  # fmt: skip
-    firsts, stops = merits.new_empty((2, batch, groups, chunks, length))
     _bound_rows(entered, ends, firsts, stops, keep, chunks_before, keep.bit_length())
-    return Selection(keep, slot_keys, biases, starts, ends, firsts, stops)
+    return tables
 
 
 def _best_so_far(merits: Tensor, keep: int) -> Tensor:
@@ -85,5 +96,7 @@ def _best_so_far(merits: Tensor, keep: int) -> Tensor:
     return best
 
 
-def _rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+_select = Op(
+    "wavegen::topk_selection", f"(Tensor importance, SymInt keep, SymInt queries) -> ({', '.join(['Tensor'] * 6)})",
+    _fill_tables, _new_tables,
+)  # fmt: skip

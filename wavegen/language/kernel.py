@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from wavegen.ir.source import Schedule, Traced
 from wavegen.ops.context import ACTIVE, refuse
@@ -23,6 +24,7 @@ from wavegen.targets import Target, find_target
 
 from .options import Tiles, configured, with_tiles
 from .parameters import Parameters, constant_key
+from .torch_op import Backward, KernelOp, Returns
 from .tracing import trace_kernel
 
 _REMEMBERED_VARIANTS = 256
@@ -45,6 +47,8 @@ class Kernel:
         return f"<kernel {self._function.__name__}>"
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        if is_dynamo_compiling():
+            return _outside_the_graph(self)(*args, **keywords)
         if len(args) != len(self._parameters.positional):
             args, keywords = self._parameters.by_position(args, keywords)
         if export := EXPORTER.get():
@@ -76,13 +80,17 @@ class Kernel:
         chosen = _default_target(arguments.device) if target is None else find_target(target)
         return Compiled(self._specialised(arguments, constants, chosen), arguments)
 
-    def _unchecked(self, *args: Any, **constants: Any) -> Callable[[Sequence[Any]], None]:
-        """A bare launch with these scalars, for a caller that knows its tensors to be like these, and its outputs new.
+    def as_op(
+        self, name: str, *, returns: Returns = (), updates: str | Sequence[str] = (), backward: Backward | None = None,
+        constants: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:  # fmt: skip
+        """This kernel as the `torch.library` op `name`, "namespace::op", which `torch.compile` and `export` can trace.
 
-        On a real device it takes nothing of a tensor but its address.
+        The op makes the tensors that `returns` names, and gives them back; a dict names their dtypes too. It takes the
+        kernel's other arguments, and may write to those in `updates`. `backward` takes the results' gradients and
+        then all the kernel's arguments, and gives a dict of gradients by name.
         """
-        plan, scalar_bits = self._check_and_plan(args, constants)
-        return plan.unchecked(args, scalar_bits)
+        return KernelOp(self, name, returns, updates, backward, constants or {})
 
     def _with_schedule(self, schedule: Schedule) -> Kernel:
         return self._configured.get_or_make(schedule, lambda: Kernel(self._function, self._parameters, schedule))
@@ -130,6 +138,11 @@ class Kernel:
             (traced.graph, signature, target, launcher),
             lambda: Variant(traced, signature, self._schedule, target, launcher),
         )
+
+
+def _outside_the_graph(kernel: Kernel) -> Callable[..., None]:
+    torch._dynamo.graph_break("torch.compile cannot trace a wavegen kernel; call the op that kernel.as_op(...) makes")
+    return torch.compiler.disable(kernel.__call__)
 
 
 def _default_target(device: torch.device) -> Target:

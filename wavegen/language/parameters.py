@@ -41,14 +41,17 @@ class Parameters:
         if "target" in self._constants:
             raise Error("a constant cannot be named `target`, since .compile() takes that keyword", location)
 
-    def by_position(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A value for each positional parameter, and the keywords that are left."""
-        if len(args) > len(self.positional):
-            names = ", ".join(parameter.name for parameter in self.positional)
-            hint = f"; pass {', '.join(self._constants)} by keyword" if self._constants else ""
-            raise refuse(f"{self._kernel_name} takes {len(self.positional)} arguments ({names}), not {len(args)}{hint}")
+    def by_position(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], among: Sequence[Parameter] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A value for each positional parameter, or each of `among`, and the keywords that are left."""
+        parameters = self.positional if among is None else among
+        if len(args) > len(parameters):
+            names = ", ".join(parameter.name for parameter in parameters)
+            hint = f"; pass {', '.join(self._constants)} by keyword" if self._constants and among is None else ""
+            raise refuse(f"{self._kernel_name} takes {len(parameters)} arguments ({names}), not {len(args)}{hint}")
         left = dict(keywords)
-        return (*args, *[self._take(parameter.name, left) for parameter in self.positional[len(args) :]]), left
+        return (*args, *[self._take(parameter.name, left) for parameter in parameters[len(args) :]]), left
 
     def constants(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """A value for each keyword-only parameter, from the keywords that `by_position` left."""

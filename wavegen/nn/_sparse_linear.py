@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from wavegen.functional import SparseMatrix, compress_2_4, prune_2_4
-from wavegen.functional._common import check_same_dtype, check_tensors
-from wavegen.functional._sparse import multiply_into
+from wavegen.functional._common import autocast, check_same_dtype, check_tensors
+from wavegen.functional._sparse import check_no_gradient, sparse_product
 from wavegen.functional._sparse_format import by_columns, words_for
 from wavegen.ir import Error
 from wavegen.ir.divided import FIRST_TWO_KEPT
@@ -59,13 +59,14 @@ class SparseLinear(torch.nn.Module):
         return self._words.T[: self.out_features]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        check_tensors(_DTYPES, x=x, weight=self.values)
-        check_same_dtype(weight=self.values, x=x)
+        check_no_gradient(x)
+        x, values, bias = autocast(x, self.values, self.bias)
+        check_tensors(_DTYPES, x=x, weight=values)
+        check_same_dtype(weight=values, x=x)
         if x.shape[-1:] != (self.in_features,):
             raise Error(f"the last dim of x must have {self.in_features} elements, but its shape is {tuple(x.shape)}")
-        tokens = math.prod(x.shape[:-1])
-        y = x.new_empty((tokens, self.out_features))
-        multiply_into(self.values, self.metadata, x.reshape(tokens, self.in_features), y.T, self.bias)
+        tokens = x.reshape(math.prod(x.shape[:-1]), self.in_features)
+        y = sparse_product(values, self.metadata, tokens.T, bias, None, True)
         return y.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

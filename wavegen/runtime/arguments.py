@@ -44,7 +44,7 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
         if parameter.kind == "scalar":
             dtype = _scalar_dtype(parameter, value)
         elif parameter.kind == "size":
-            sizes = [_size(name, value)]
+            sizes = [size_of(name, value)]
         elif value is not None:
             if type(value) is BlockMask:
                 block_masks.add(name)
@@ -108,7 +108,7 @@ def _integer(name: str, value: object) -> int:
     return int(value)
 
 
-def _size(name: str, value: object) -> int:
+def size_of(name: str, value: object) -> int:
     size = _integer(name, value)
     if size < 0 or isinstance(value, bool):
         raise refuse(f"{name} is the size of a dim, so it cannot be {value}")
@@ -120,15 +120,19 @@ def _tensor_dtype(parameter: Parameter, tensor: object) -> DType:
     if not isinstance(tensor, torch.Tensor):
         raise refuse(f"{name} must be a torch.Tensor or None, not {type(tensor).__name__}")
     check_tensor(name, tensor)
-    if tensor.dim() != len(parameter.dims):
-        dims = parameter.dims
-        raise refuse(f"{name} must have rank {len(dims)}, {listed(dims)}, but its shape is {tuple(tensor.shape)}")
+    check_rank(parameter, tensor)
     dtype = _TORCH_DTYPES.get(tensor.dtype)
     if parameter.dtype is not None and dtype != parameter.dtype:
         raise refuse(f"{name} must be {parameter.dtype}, not {tensor.dtype}")
     if dtype is None:
         raise refuse(f"{name} is {tensor.dtype}; the dtypes are {', '.join(DTYPES)}")
     return dtype
+
+
+def check_rank(parameter: Parameter, tensor: torch.Tensor) -> None:
+    name, dims = parameter.name, parameter.dims
+    if tensor.dim() != len(dims):
+        raise refuse(f"{name} must have rank {len(dims)}, {listed(dims)}, but its shape is {tuple(tensor.shape)}")
 
 
 def check_tensor(name: str, tensor: torch.Tensor) -> None:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, final
+from typing import TYPE_CHECKING, Any, final
+from weakref import WeakValueDictionary
 
 import torch
 
 from wavegen.ir import Summary
 from wavegen.ops.context import refuse
 
+from .eager import has_elements, is_watched
+
 if TYPE_CHECKING:
     from .summaries import Summaries
+
+_BY_TENSOR: WeakValueDictionary[int, BlockMask] = WeakValueDictionary()  # each keeps its tensor, and so its id, alive
 
 
 @final
@@ -21,20 +26,21 @@ class BlockMask:
     The mask is summarised on its device, with no host synchronisation, and again after it has changed in place.
     """
 
-    __slots__ = ("_by_stream", "_tensor", "_versioned")
+    __slots__ = ("__weakref__", "_by_stream", "_tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        from .arguments import check_tensor  # which needs this class
-
         if not isinstance(tensor, torch.Tensor):
             raise refuse(f"wg.BlockMask takes a bool torch.Tensor, not {type(tensor).__name__}")
         if tensor.dtype != torch.bool:
             raise refuse(f"wg.BlockMask takes a bool tensor, where True keeps, not one of {tensor.dtype}")
-        check_tensor("mask", tensor)
-        self._tensor, self._versioned = tensor, not tensor.is_inference()
+        self._tensor = tensor
         self._by_stream: dict[int, Summaries] = {}
-        if not tensor.is_meta:
+        if not is_watched() and has_elements(tensor):
+            from .arguments import check_tensor  # which needs this class
+
+            check_tensor("mask", tensor)
             self._summaries()
+            _BY_TENSOR.setdefault(id(tensor), self)
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -55,23 +61,43 @@ class BlockMask:
             other._tensor = self._tensor.expand(shape)
         except RuntimeError:
             raise refuse(f"a mask of shape {tuple(self._tensor.shape)} does not broadcast to {tuple(shape)}") from None
-        other._versioned, other._by_stream = self._versioned, self._by_stream
+        other._by_stream = self._by_stream
         return other
 
     def _table(self, summary: Summary) -> torch.Tensor:
         return self._summaries().table(summary, self._tensor)
 
-    def _summaries(self) -> Summaries:
-        """Each stream makes its own, so they need no events. So does each capture: its replays see the mask change."""
+    @staticmethod
+    def _summarised_as(tensor: object) -> BlockMask | None:
+        """A BlockMask of this very tensor, whose summaries hold now.
+
+        Stale ones are left alone, since compiled code counts a change before it makes it.
+        """
+        known = _BY_TENSOR.get(id(tensor))
+        if known is None or known._tensor.is_inference():
+            return None
+        stream, epoch = known._moment()
+        return known if stream in known._by_stream and known._by_stream[stream].epoch == epoch else None
+
+    def _moment(self) -> tuple[int, tuple[int, int]]:
         tensor = self._tensor
         stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
-        epoch = tensor._version if self._versioned else 0, _capture(stream, tensor.get_device()) if stream else -1
+        version = 0 if tensor.is_inference() else tensor._version
+        return stream, (version, _capture(stream, tensor.get_device()) if stream else -1)
+
+    def _summaries(self) -> Summaries:
+        """Each stream makes its own, so they need no events. So does each capture: its replays see the mask change."""
+        stream, epoch = self._moment()
         summaries = self._by_stream.get(stream)
         if summaries is None or summaries.epoch != epoch:
             from .summaries import Summaries  # its kernels need the whole language
 
-            summaries = self._by_stream[stream] = Summaries(tensor, epoch)
+            summaries = self._by_stream[stream] = Summaries(self._tensor, epoch)
         return summaries
+
+
+def unwrapped(x: Any) -> Any:
+    return x.tensor if isinstance(x, BlockMask) else x
 
 
 def _capture(stream: int, device: int) -> int:

@@ -24,6 +24,14 @@ class Memo(dict[Hashable, _Entry]):
             made = make()
             with self._lock:
                 entry = self.setdefault(key, made)
-                if len(self) > self._capacity:
-                    del self[next(iter(self))]
+                self._trim()
         return entry
+
+    def put(self, key: Hashable, entry: _Entry) -> None:
+        with self._lock:
+            self[key] = entry
+            self._trim()
+
+    def _trim(self) -> None:
+        if len(self) > self._capacity:
+            del self[next(iter(self))]

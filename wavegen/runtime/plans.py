@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
 
 from wavegen import simulator
-from wavegen.ir import Interface, ScalarSlot, boolean, f32, i32
+from wavegen.ir import Interface, ScalarSlot, Summary, boolean, f32, i32
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
 from .arguments import Arguments
-from .block_mask import BlockMask
+from .block_mask import BlockMask, unwrapped
 from .compiled import Variant
 from .devices import multiprocessors
 from .launch import Prepared
@@ -24,6 +25,7 @@ from .memo import Memo
 from .overlap import pairs_at_risk, views_of
 from .packing import MAX_WORKGROUPS
 from .signature import ALIGNMENT, meaningful_strides
+from .tape import RECORDING, Tape
 
 _REMEMBERED_PLACEMENTS = 64
 _REMEMBERED_SCALARS = 16
@@ -119,20 +121,24 @@ class Plan:
         tensors = self._slots(args)
         prepared = self._prepared.get(scalar_bits) or self._prepare(args, tensors, scalar_bits)
         prepared(tensors)
+        if tape := RECORDING.get():
+            self._record(tape, args, prepared, tensors)
         # So that autograd notices if it had saved one of them.
         increment_version([args[place] for place in self._written])
-
-    def unchecked(self, args: Sequence[Any], scalar_bits: bytes) -> Callable[[Sequence[Any]], None]:
-        if not self._workgroups:
-            return lambda args: None
-        prepared = self._prepare(args, self._slots(args), scalar_bits)
-        return lambda args: prepared(self._slots(args))
 
     def _slots(self, args: Sequence[Any]) -> list[torch.Tensor]:
         tensors = [args[place] for place in self._tensors]
         for number, summary in self._masks:
             tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
         return tensors
+
+    def _record(self, tape: Tape, args: Sequence[Any], prepared: Prepared, tensors: list[torch.Tensor]) -> None:
+        places = {
+            number: tape.add(partial(_mask_slot, mask.shape, summary), tape.place_at(mask), tensors[number])
+            for number, summary in self._masks
+            for mask in [args[self._tensors[number]].tensor]
+        }
+        tape.add_launch(prepared, [places.get(number) or tape.place_at(x) for number, x in enumerate(tensors)])
 
     def _prepare(self, args: Sequence[Any], tensors: list[torch.Tensor], scalar_bits: bytes) -> Prepared:
         scalars = self._scalars.copy()
@@ -151,6 +157,13 @@ class Plan:
         simulation, program = simulator.active_simulation(), self._variant.stages().program
         assert simulation is not None
         simulation.counts.update(simulator.run(program, simulation.target, tensors, scalars, self._workgroups))
+
+
+def _mask_slot(shape: torch.Size, summary: Summary | None, mask: BlockMask | torch.Tensor) -> torch.Tensor:
+    """A replay may be given a mask in either form."""
+    if summary is None:
+        return unwrapped(mask)
+    return (mask if isinstance(mask, BlockMask) else BlockMask(mask))._expanded(shape)._table(summary)
 
 
 def _geometry(slot: ScalarSlot, arguments: Arguments) -> int:

@@ -14,6 +14,7 @@ from wavegen.kernels.masks import A, B, C, L, R, T, X, Y
 from wavegen.simulator.context import unsimulated
 
 from .signature import meaningful_strides
+from .tape import recording
 
 _GRANULE = 16
 _WORD = 4
@@ -74,7 +75,7 @@ class Summaries:
             flags = _Flags(*(each.expand(-1, -1, -1, tiles) for each in flags))
         *batch, granules, _ = flags.some.shape
         table = self._mask.new_empty((*batch, -(-granules // height), 2 * (tiles + 1)), dtype=torch.int32)
-        with unsimulated():
+        with unsimulated(), recording(None):
             _list_live_tiles(*flags, table, height, width, tiles + 1, length // tile[along])
         return table
 
@@ -102,6 +103,6 @@ def _make_flags(mask: torch.Tensor, height: int, width: int) -> _Flags:
     steps = *outer, columns, width, mask.storage_offset(), mask.data_ptr()
     if inner == 1 and all(step % _WORD == 0 for step in steps):
         mask, width = mask.as_strided(mask.shape, strides).view(torch.int32), width // _WORD
-    with unsimulated():
+    with unsimulated(), recording(None):
         _flag_granules(mask, *flags, height, width, height=height, width=width)
     return flags

@@ -1,0 +1,88 @@
+"""The library's ops, whose warm calls replay a tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import _get_deterministic_algorithms, is_grad_enabled
+from torch.autograd import forward_ad
+
+from wavegen.runtime.block_mask import BlockMask
+from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
+from wavegen.runtime.memo import Memo
+from wavegen.runtime.tape import Replay, Tape, recording
+from wavegen.runtime.torch_op import Gradient, Op
+from wavegen.simulator import active_simulation
+
+Tensor = torch.Tensor
+
+_REMEMBERED_GEOMETRIES = 1024
+_OPTIONS = frozenset({bool, int, float, str, torch.dtype})
+
+
+class LibraryOp(Op):
+    """It writes to none of its arguments, and what it launches follows from their geometry and never their elements.
+
+    Its first argument is a tensor, a bool tensor is a mask, and the caller has checked the types of the other values.
+    """
+
+    def __init__(
+        self, signature: str, run: Callable[..., Any], fake: Callable[..., Any], gradient: Gradient | None = None
+    ) -> None:
+        name, schema = signature.split("(", 1)
+        super().__init__(f"wavegen::{name}", f"({schema}", run, fake, gradient)
+        self._replays: Memo[Replay] = Memo(_REMEMBERED_GEOMETRIES)
+
+    def __call__(self, *args: Any) -> Any:
+        if not is_watched() and forward_ad._current_level < 0 and (replay := self._replays.get(_geometry(args))):
+            return replay(args)
+        return super().__call__(*args)
+
+    def _launch(self, args: Sequence[Any]) -> Any:
+        key = _geometry(args)
+        if key is None:
+            return self._run(*args)
+        replay = self._replays.get(key)
+        return replay(args) if replay else self._record(key, args)
+
+    def _record(self, key: Hashable, args: Sequence[Any]) -> Any:
+        with recording(tape := Tape(args)):
+            results = self._run(*args)
+        self._replays.put(key, tape.replay(results, partial(self._record, key)) or self._run_unrecorded)
+        return results
+
+    def _received(self, x: Any) -> Any:
+        x = super()._received(x)
+        return BlockMask(x) if isinstance(x, Tensor) and x.dtype == torch.bool else x
+
+    def _run_unrecorded(self, args: Sequence[Any]) -> Any:
+        return self._run(*args)
+
+
+def _geometry(args: Sequence[Any]) -> Hashable:
+    """All that a call's checks and launches depend on. None if it is not to be replayed."""
+    if active_simulation():
+        return None
+    key: list[Hashable] = [_get_deterministic_algorithms()]
+    try:
+        for x in args:
+            if x is None:
+                key.append(None)
+                continue
+            if type(x) is BlockMask:
+                x = x.tensor
+            if type(x) in PLAIN_TENSORS:
+                if x.requires_grad and is_grad_enabled():
+                    return None
+                address = x.data_ptr()
+                key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address and address & 15 | 16
+            elif type(x) in _OPTIONS:
+                key.append(x)
+            else:
+                return None
+    except RuntimeError:  # a tensor with no address or no strides, which the checks will refuse
+        return None
+    return tuple(key)

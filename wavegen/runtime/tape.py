@@ -1,0 +1,117 @@
+"""Records the allocations and launches of one call, so that later calls of the same geometry only repeat those.
+
+A short kernel takes less time than the checks, views and choices that lead to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from operator import itemgetter, methodcaller
+from typing import Any
+
+import torch
+
+from .block_mask import unwrapped
+
+Tensor = torch.Tensor
+Replay = Callable[[Sequence[Any]], Any]
+
+
+class Tape:
+    """Its values are the call's arguments, then None, then what each step gave.
+
+    A launch takes nothing of a tensor but its address, so any view that starts where a value does stands for that
+    value. Any other tensor was made behind the tape's back, and spoils it. No step holds a tensor alive.
+    """
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self._values = [*args, None]
+        self._steps: list[tuple[Callable[[Any], Any], Callable[[list[Any]], Any]]] = []
+        self._by_address: dict[int, int] = {}
+        self._twins: list[tuple[int, int]] = []  # arguments that start at one address, and so cannot be told apart
+        self._spoilt = False
+        for place, x in enumerate(map(unwrapped, args)):
+            if isinstance(x, Tensor) and x.numel():
+                if (first := self._by_address.setdefault(x.data_ptr(), place)) != place:
+                    self._twins.append((first, place))
+                    self._spoilt |= torch.bool in (x.dtype, unwrapped(args[first]).dtype)
+
+    def add(self, function: Callable[[Any], Tensor], source: int, result: Tensor) -> int:
+        """`result` is `function` of the value at the place `source`. Gives its own place."""
+        place = len(self._values)
+        self._by_address.setdefault(result.data_ptr(), place)
+        self._append(function, itemgetter(source), result)
+        return place
+
+    def add_launch(self, launch: Callable[[Sequence[Tensor]], None], places: Sequence[int]) -> None:
+        self._append(launch, itemgetter(*places) if len(places) > 1 else lambda values: [values[places[0]]], None)
+
+    def place_at(self, tensor: Tensor) -> Any:
+        """Of the value that starts at this tensor's address."""
+        place = self._by_address.get(tensor.data_ptr() or -1)
+        self._spoilt |= place is None
+        return place
+
+    def place_of(self, value: object) -> Any:
+        place = next((place for place, known in enumerate(self._values) if known is value), None)
+        self._spoilt |= place is None
+        return place
+
+    def replay(self, results: Any, otherwise: Replay) -> Replay | None:
+        """What gives these results anew, for other arguments. It calls `otherwise` for those that it does not suit."""
+        places = map(self.place_of, results if isinstance(results, tuple) else [results])
+        steps, twins, pick_results = self._steps, self._twins, itemgetter(*places)
+
+        def replay(args: Sequence[Any]) -> Any:
+            for first, second in twins:
+                if args[first].data_ptr() != args[second].data_ptr():
+                    return otherwise(args)
+            values = [*args, None]
+            for function, pick in steps:
+                values.append(function(pick(values)))
+            return pick_results(values)
+
+        return None if self._spoilt else replay
+
+    def _append(self, function: Callable[[Any], Any], pick: Callable[[list[Any]], Any], result: object) -> None:
+        self._steps.append((function, pick))
+        self._values.append(result)
+
+
+RECORDING: ContextVar[Tape | None] = ContextVar("tape", default=None)
+
+
+@contextmanager
+def recording(tape: Tape | None) -> Iterator[None]:
+    token = RECORDING.set(tape)
+    try:
+        yield
+    finally:
+        RECORDING.reset(token)
+
+
+def new_tensor(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, *, strides: Sequence[int] | None = None,
+    zeros: bool = False,
+) -> Tensor:  # fmt: skip
+    """On `like`'s device. Only kernels may write to it, since a tape would miss what torch does."""
+    dtype = dtype or like.dtype
+    if strides:
+        make = methodcaller("new_empty_strided", shape, strides, dtype=dtype)
+    else:
+        sizes: Any = shape or [()]  # torch parses separate sizes sooner than a tuple
+        make = methodcaller("new_zeros" if zeros else "new_empty", *sizes, dtype=dtype)
+    result = make(like)
+    if tape := RECORDING.get():
+        tape.add(make, 0, result)
+    return result
+
+
+def derived(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, in torch, in a way that a tape can repeat. The function must refer to no other tensor."""
+    result = function(x)
+    if tape := RECORDING.get():
+        tape.add(function, tape.place_of(x), result)
+    return result

@@ -1,0 +1,122 @@
+"""A function that launches kernels, as a `torch.library` op that plain eager calls go round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from wavegen.ir import Error
+
+from .block_mask import BlockMask, unwrapped
+from .eager import has_elements, is_watched, needs_gradient
+
+Tensor = torch.Tensor
+
+
+class Gradient(NamedTuple):
+    """`wanted` says of each argument whether it needs a gradient."""
+
+    # (wanted, args, results): the tensors and other values that `compute` needs
+    keep: Callable[[Sequence[bool], Sequence[Any], Any], Sequence[Any]]
+    # (wanted, *kept, *the results' gradients, each None if unused): the gradients of the first arguments
+    compute: Callable[..., Sequence[Tensor | None]]
+    # (*args): raises for a call that has no gradient
+    check: Callable[..., None] | None = None
+
+
+class Op:
+    """`run` checks its arguments and launches. `fake` only makes the results, and must work on symbolic sizes.
+
+    The dispatcher costs more than a launch, so a call takes it only if something there has to see the call.
+    """
+
+    def __init__(
+        self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any],
+        gradient: Gradient | None = None, mutated: Sequence[str] = (),
+    ) -> None:  # fmt: skip
+        self._name, self._run, self._gradient = name, run, gradient
+        definition = torch.library.custom_op(name, self._from_dispatcher, mutates_args=mutated, schema=schema)
+        definition.register_fake(fake)
+        if not mutated:
+            definition.register_autograd(self._backward, setup_context=self._keep)
+        namespace, short_name = name.split("::")
+        self.overload = getattr(getattr(torch.ops, namespace), short_name).default
+        self._tensors = tuple(
+            (place, argument.name, str(argument.type) != "Tensor")
+            for place, argument in enumerate(self.overload._schema.arguments)
+            if "Tensor" in str(argument.type)
+        )
+        # A class for each op, so that autograd's graph and errors show its name.
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._apply = type(short_name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"<op {self._name}>"
+
+    def __call__(self, *args: Any) -> Any:
+        tensors = [x for x in map(unwrapped, args) if isinstance(x, Tensor)]
+        tracked = needs_gradient(*tensors)
+        if tracked and self._gradient and self._gradient.check:
+            self._gradient.check(*args)
+        if is_dynamo_compiling():
+            return self._dispatch(args)
+        if _are_functorch_transforms_active() or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
+            raise Error(f"{self._name} supports neither torch.func's transforms, such as vmap, nor forward-mode AD")
+        if is_watched() or not all(map(has_elements, tensors)):
+            return self._dispatch(args)
+        return self._apply(*args) if tracked else self._launch(args)
+
+    def _launch(self, args: Sequence[Any]) -> Any:
+        return self._run(*args)
+
+    def _dispatch(self, args: Sequence[Any]) -> Any:
+        args = [unwrapped(x) for x in args]
+        for place, name, optional in self._tensors:
+            if not isinstance(args[place], Tensor) and not (optional and args[place] is None):
+                raise Error(f"{name} must be a torch tensor, not {type(args[place]).__name__}")
+        return self.overload(*args)
+
+    def _from_dispatcher(self, *args: Any) -> Any:
+        return self._launch([self._received(x) for x in args])
+
+    def _received(self, x: Any) -> Any:
+        """A BlockMask passes the dispatcher as its tensor."""
+        return BlockMask._summarised_as(x) or x
+
+    def _forward(self, context: Any, *args: Any) -> Any:
+        results = self._launch(args)
+        self._keep(context, args, results)
+        return results
+
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        kept = self._gradient.keep(ctx.needs_input_grad, inputs, output) if self._gradient else ()
+        ctx.others = [None if isinstance(x, Tensor) else x for x in kept]
+        ctx.save_for_backward(*map(_tensor_to_save, kept))
+        ctx.set_materialize_grads(False)
+
+    def _backward(self, context: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        if self._gradient is None:
+            what = "second derivative" if self._name.endswith("_backward") else "gradient"
+            raise Error(f"{self._name.removesuffix('_backward')} has no {what}")
+        wanted = context.needs_input_grad
+        if all(each is None for each in d_results):
+            return (None,) * len(wanted)
+        kept = [saved if other is None else other for saved, other in zip(context.saved_tensors, context.others)]
+        gradients = self._gradient.compute(wanted, *kept, *d_results)
+        return *gradients, *[None] * (len(wanted) - len(gradients))
+
+
+def _tensor_to_save(x: object) -> Tensor | None:
+    """A BlockMask's tensor is saved too, so that autograd refuses to go back through one that has changed since."""
+    if isinstance(x, BlockMask):
+        return None if x.tensor.is_inference() else x.tensor
+    return x if isinstance(x, Tensor) else None
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
