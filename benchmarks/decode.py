@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 
+import wavegen as wg
 from wavegen.functional import attention_decode
+from wavegen.kernels.attention import B, G, M, N, Scoring
+from wavegen.kernels.attention_decode import Part, decode
 
-from .case import Contest, normal
+from .case import Contest, Function, normal
 
 Tensor = torch.Tensor
 
@@ -42,4 +48,24 @@ def _against_copy(batch: int, keys: int, page: int | None) -> Contest:
     )  # fmt: skip
 
 
-CASES = [_against_copy(batch, keys, page) for batch, keys in ((1, 131072), (64, 4096)) for page in (None, 16)]
+def _in_one_part(kernel: Function, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
+    out, page, groups = torch.empty_like(q), k.shape[2], (len(q), _KV_HEADS)
+    kernel(
+        q.view(*groups, -1, 1, _DIM), k, v, lengths, table, page * table.shape[1], out.view(*groups, 1, -1, _DIM),
+        None, None, None, _DIM**-0.5, 1.0, 0, 0, scoring=Scoring(False, False, False, late_scale=True), page=page,
+    )  # fmt: skip
+    return out
+
+
+def _tma_against_copies(page: int) -> Contest:
+    """The library's kernel and tiles, with the choice between the two taken from the compiler."""
+    kernel = wg.kernel(decode, grid={B: 1, Part: 1, G: 1, M: 16}, loop={N: 64})
+    ours, peer = (partial(_in_one_part, kernel.configure(stages=3, producer=tma)) for tma in (True, False))
+    case = _against_copy(64, 4096, page)
+    return replace(case, name=f"{case.name}, producer=True against False", ours=ours, peer=peer)
+
+
+CASES = [
+    *(_against_copy(batch, keys, page) for batch, keys in ((1, 131072), (64, 4096)) for page in (None, 16, 64)),
+    *map(_tma_against_copies, (16, 32, 64)),
+]

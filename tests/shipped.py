@@ -78,6 +78,7 @@ def _decode():
         lengths, table = _empty(batch, dtype=torch.int32), _empty(batch, 128, dtype=torch.int32)
         functional.attention_decode(q, cache, cache, lengths)
         functional.attention_decode(q, *[cache.view(-1, 4, 16, dim)] * 2, lengths, block_table=table)
+        functional.attention_decode(q, *[cache.view(-1, 4, 64, dim)] * 2, lengths, block_table=table)
     functional.attention(q, cache, cache)
 
 

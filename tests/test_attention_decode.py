@@ -11,6 +11,7 @@ from support import assert_equal, guarded, meta, normal
 
 import wavegen as wg
 from wavegen.functional import attention, attention_decode
+from wavegen.simulator.context import active_simulation
 
 
 def integers(values):
@@ -55,6 +56,13 @@ def test_lengths_from_none_to_too_many(machine, page):
 def test_keys_in_parts_and_several_queries(machine, page):
     for length in (1000, 2):
         check_decode(machine.device, *operands(3, 1056, 128, heads=4, kv_heads=1), [length], page)
+
+
+@on("sm_90a")
+def test_large_pages_come_by_tma(machine):
+    check_decode(machine.device, *operands(1, 320, 128, batch=3, heads=4, kv_heads=1), [1, 300, 128], page=32)
+    simulation = active_simulation()
+    assert not simulation or (simulation.counts["TmaLoad"] and not simulation.counts["CopyAsync"])
 
 
 SHAPES = {
@@ -141,7 +149,7 @@ def test_refusals(change, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [None, 16])
+@pytest.mark.parametrize("page", [None, 16, 64])
 @pytest.mark.parametrize("depth", [64, 128, 256])
 def test_long_caches(depth, page):
     for capacity, lengths in ((32768, [32001]), (1024, torch.randint(1025, (70,)).tolist())):

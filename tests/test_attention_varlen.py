@@ -64,6 +64,28 @@ def test_empty_sequences_and_padding(machine):
     assert not any(x[8:].any() for x in (out, *gradients))
 
 
+@on("sm_90a", "sm_80")
+def test_what_lies_outside_a_sequence_does_not_reach_it(machine):
+    """All of the padding and of the middle sequence is NaN, in the upstream gradients too."""
+    q, k, v = packed(90, 100, heads=1)
+    (d_out, d_lse), cu_q, cu_k = upstream_for(q, v), offsets_of([30, 9, 40], first=5), offsets_of([20, 7, 60], first=3)
+    offsets = placed(cu_q, machine.device), placed(cu_k, machine.device), 60, 60
+
+    def by_rows():
+        inputs = (placed(x, machine.device) for x in (q, k, v, d_out, d_lse))
+        out, lse, *gradients = both_passes(attention_varlen, offsets, "qkv", *inputs, causal=True)
+        return [x.cpu() for x in (out, lse.T, *gradients)]
+
+    clean = by_rows()
+    for cu, tensors in ((cu_q, (q, d_out, d_lse.T)), (cu_k, (k, v))):
+        for x in tensors:
+            x[: cu[0]] = x[cu[1] : cu[2]] = x[cu[3] :] = torch.nan
+    for cu, ours, expected in zip([cu_q] * 3 + [cu_k] * 2, by_rows(), clean):
+        for rows in (slice(cu[1]), slice(cu[2], None)):
+            assert_equal(ours[rows], expected[rows])
+        assert not expected.isnan().any()
+
+
 OPTIONS = {"plain": {"scale": -0.3}, "window": {"window": (20, 5), "softcap": 2.0}}
 
 

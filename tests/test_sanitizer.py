@@ -71,6 +71,22 @@ def weighted_products(target):
     assert_equal(out, (a.double() @ b.double().T * weights).sum(1))
 
 
+def bounded_gemm(target):
+    """The producer zeroes the rows past the bound."""
+
+    @wg.kernel(grid={M: 64}, loop={K: 32})
+    def kernel(a: wg.Memory[K, M], b: wg.Memory[K, N], c: wg.Memory[M, N]):
+        @wg.iterate(K, init=0.0, where=lambda: wg.index(K) < 40)
+        def product(acc):
+            return wg.mma(wg.read(a), wg.read(b), acc)
+
+        wg.write(product, c)
+
+    a, b = (whole_numbers(64, 64, dtype=torch.float16) for _ in range(2))
+    run(target, kernel.configure(staged_writes=False), a, b, c := blank(64, 64))
+    assert_equal(c, a[:40].double().T @ b[:40].double())
+
+
 def row_maxima(target):
     """Each row spans the waves, so its maximum goes through shared memory."""
 
@@ -118,7 +134,7 @@ def assert_caught(case, target, pattern):
 
 
 @pytest.mark.parametrize("target", SIMULATED)
-@pytest.mark.parametrize("case", [gemm, attention, weighted_products, row_maxima])
+@pytest.mark.parametrize("case", [gemm, attention, weighted_products, bounded_gemm, row_maxima])
 def test_kernels_pass_as_compiled(case, target):
     case(target)
 
@@ -137,6 +153,7 @@ def test_kernels_pass_as_compiled(case, target):
         (gemm, "sm_90a", "MbarrierArrive", "eadlock"),
         (gemm, "sm_90a", "ProxyFence", "no ProxyFence"),
         (weighted_products, "sm_90a", "ProxyFence", r"TmaLoad .* no ProxyFence since the LoadMatrix \(.*py:\d+\)"),
+        (bounded_gemm, "sm_90a", "ProxyFence", "Wgmma .* no ProxyFence since the store_shared"),
         (gemm, "sm_90a", "MbarrierInitFence", "no MbarrierInitFence"),
         (gemm, "sm_90a", "WgmmaCommit", "wait|commit|race"),
     ],

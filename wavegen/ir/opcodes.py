@@ -117,8 +117,12 @@ TRACED = {
 # Shared by the tile and fragment levels. A `ring` guards the stages of its buffers; each op on it has its own cursor.
 _SCHEDULING = {
     "roles": ": a block for the producer and one for the consumers",
-    "acquire": "; ring: waits until the next stage is free, announces its bytes, and gives its number",
-    "fill": "stage, *coordinates; ring, buffer, access, shared_by: a TMA load of one tile",
+    "acquire": "edge?; ring: waits until the next stage is free, announces its bytes, and gives its number",
+    "fill": "stage, *coordinates; ring, buffer, access, shared_by, row?, rows?: a TMA load of a tile, or of some rows",
+    "clear": (
+        "stage, edge, *(first, stop); ring, buffers: at an edge, which `acquire` was told of, the stage is full only"
+        " once its fills have landed and each buffer's rows outside [first, stop) are zeroed"
+    ),
     "wait": "; ring: waits until the next stage is full, and gives its number",
     "release": "predicate; ring: frees the oldest stage that was waited for",
     "copy_commit": ": closes a group of copies",

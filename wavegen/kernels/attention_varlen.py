@@ -74,8 +74,7 @@ class _Piece:
 
     def kept(self, scores: Scores) -> Callable[[], wg.Value]:
         def condition() -> wg.Value:
-            # With both dims, a term masks the probabilities, and leaves the other operand in shared memory.
-            others = wg.full((M, N), wg.index(N if self.own == M else M))
+            others = wg.index(N if self.own == M else M)
             beyond = others - (self.rows + self.diagonal)
             in_sequence = (others >= self.other_first) & (others < self.other_end)
             return in_sequence & scores.in_window(beyond if self.own == M else 0 - beyond)

@@ -43,8 +43,9 @@ def allocate_shared(graph: Graph) -> Graph:
                 start = max(start, -(-place.end // buffer.alignment) * buffer.alignment)
         places[buffer] = Place(start, start + size, buffer.describe())
     end = max((place.end for place in places.values()), default=0)
+    cleared = {node.attrs["ring"] for node in graph.walk() if node.op == "clear"}
     for ring in dict.fromkeys(node.attrs["ring"] for node in graph.walk() if "ring" in node.attrs):
-        places[ring] = Place(end, end := end + 2 * ring.stages * MBARRIER_BYTES, "barriers")
+        places[ring] = Place(end, end := end + (2 * ring.stages + (ring in cleared)) * MBARRIER_BYTES, "barriers")
     graph.attrs.update(shared=places, shared_bytes=end)
     return graph
 

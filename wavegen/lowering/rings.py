@@ -1,8 +1,13 @@
-"""Rings as pairs of mbarriers: `full` counts a stage's bytes in, and `empty` counts its readers out."""
+"""Rings as pairs of mbarriers: `full` counts a stage's bytes in, and `empty` counts its readers out.
+
+A stage with rows to clear takes a detour. Its bytes count at the ring's `landing` barrier, for which the producer waits
+itself, to store the zeros and then arrive at `full`. The consumers see no difference.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from wavegen.ir import Graph, Node, Value
 from wavegen.layout.buffer import Ring
@@ -18,16 +23,14 @@ from wavegen.targets.instructions import (
 
 from .allocation import MBARRIER_BYTES
 from .machine import MachineBuilder
+from .shared import zero_rows
 
 Cursor = tuple[str, Ring]  # an op, and the ring that it walks
+_WITH_CURSORS = ("acquire", "clear", "wait", "release")
 
 
 def cursors_in(node: Node) -> list[Cursor]:
-    return list(
-        dict.fromkeys(
-            (inner.op, inner.attrs["ring"]) for inner in node.walk() if inner.op in ("acquire", "wait", "release")
-        )
-    )
+    return list(dict.fromkeys((inner.op, inner.attrs["ring"]) for inner in node.walk() if inner.op in _WITH_CURSORS))
 
 
 class Rings:
@@ -38,25 +41,31 @@ class Rings:
         self.bytes: Counter[Ring] = Counter()
         self.cluster: dict[Ring, int] = {}
         self.read_by_lanes: set[Ring] = set()  # and not by asynchronous MMAs alone
+        self.counting: dict[Ring, Value] = {}  # the barrier for the bytes of the stage that was acquired last
         loaded = {node.attrs["buffer"] for node in graph.walk() if node.op == "load"}
         for fill in (node for node in graph.walk() if node.op == "fill"):
-            ring = fill.attrs["ring"]
-            self.read_by_lanes.update([ring] if fill.attrs["buffer"] in loaded else [])
-            self.bytes[ring] += fill.attrs["buffer"].tile_bytes
+            ring, buffer = fill.attrs["ring"], fill.attrs["buffer"]
+            self.read_by_lanes.update([ring] if buffer in loaded else [])
+            self.bytes[ring] += buffer.tile_bytes // buffer.rows * fill.attrs.get("rows", buffer.rows)
             self.cluster[ring] = max(self.cluster.get(ring, 1), fill.attrs["shared_by"])
         self.cursors = {cursor: machine.constant(0) for node in graph.body.nodes for cursor in cursors_in(node)}
 
-    def full(self, ring: Ring, stage: Value | int) -> Value:
+    def _full(self, ring: Ring, stage: Value | int) -> Value:
         return self.machine.mad(stage, MBARRIER_BYTES, self.machine.start_of(ring))
 
     def _empty(self, ring: Ring, stage: Value | int) -> Value:
         return self.machine.mad(stage, MBARRIER_BYTES, self.machine.start_of(ring) + ring.stages * MBARRIER_BYTES)
 
+    def _landing(self, ring: Ring) -> Value:
+        return self._empty(ring, ring.stages)
+
     def initialise(self) -> None:
         for ring, cluster in self.cluster.items():
             for stage in range(ring.stages):
-                self.machine.instruction(MbarrierInit(1), [self.full(ring, stage)])
+                self.machine.instruction(MbarrierInit(1), [self._full(ring, stage)])
                 self.machine.instruction(MbarrierInit(self.machine.job.waves * cluster), [self._empty(ring, stage)])
+            if ("clear", ring) in self.cursors:
+                self.machine.instruction(MbarrierInit(1), [self._landing(ring)])
         self.machine.instruction(MbarrierInitFence())
 
     def _advance(self, node: Node, step: Value | int = 1) -> tuple[Value, Value]:
@@ -71,16 +80,35 @@ class Rings:
         lap = machine.cast(machine.apply("le", ring.stages, count), count.dtype)
         return machine.mad(lap, -ring.stages, count), lap
 
-    def acquire(self, node: Node) -> Value:
+    def acquire(self, node: Node, edge: Value | None = None) -> Value:
         ring, (stage, lap) = node.attrs["ring"], self._advance(node)
         # On the first lap this waits for the phase before the first, which counts as complete.
         self.machine.instruction(MbarrierWait(), [self._empty(ring, stage), self.machine.apply("xor", lap, 1)])
-        self.machine.instruction(MbarrierExpect(self.bytes[ring]), [self.full(ring, stage)])
+        full = self._full(ring, stage)
+        self.counting[ring] = self.machine.select(edge, self._landing(ring), full) if edge else full
+        self.machine.instruction(MbarrierExpect(self.bytes[ring]), [self.counting[ring]])
         return stage
+
+    def clear(self, node: Node, inputs: Sequence[Value]) -> None:
+        """Its cursor is the parity of the landing barrier."""
+        (stage, edge, *limits), machine, ring = inputs, self.machine, node.attrs["ring"]
+        parity = self.cursors["clear", ring]
+
+        def detour() -> None:
+            machine.instruction(MbarrierWait(), [self._landing(ring), parity])
+            for buffer, first, stop in zip(node.attrs["buffers"], limits[::2], limits[1::2]):
+                zero_rows(machine, buffer, stage, machine.constant(0), first)
+                zero_rows(machine, buffer, stage, stop, machine.constant(buffer.rows))
+            machine.instruction(ProxyFence())
+            machine.instruction(WaveSync())
+            machine.instruction(MbarrierArrive(), [self._full(ring, stage), machine.all([])])
+
+        machine.branch(edge, detour)
+        self.cursors["clear", ring] = machine.apply("xor", parity, machine.cast(edge, parity.dtype))
 
     def wait(self, node: Node) -> Value:
         stage, lap = self._advance(node)
-        self.machine.instruction(MbarrierWait(), [self.full(node.attrs["ring"], stage), lap])
+        self.machine.instruction(MbarrierWait(), [self._full(node.attrs["ring"], stage), lap])
         return stage
 
     def release(self, node: Node, predicate: Value) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from wavegen.expansion.memory import Spots
-from wavegen.ir import Node, Value, Vector, boolean
+from wavegen.ir import Node, Value, Vector, boolean, i32
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Digit
 from wavegen.targets.instructions import CopyAsync, LoadFromCluster, LoadMatrix, StoreMatrix
@@ -167,6 +167,22 @@ def store(
         offset, shift = address(machine, buffer, stage, place, spots.offsets[start])
         part = machine.build(elements[start : start + length])
         machine.node("store_shared", [part, offset], shift=shift, align=_alignment(machine, buffer, length))
+
+
+def zero_rows(machine: MachineBuilder, buffer: Buffer, stage: Value, first: Value, stop: Value) -> None:
+    """By one wave. A swizzle keeps to its row, so in each panel the rows are one stretch of bytes."""
+    if first is stop:
+        return
+    size = machine.job.target.vector_bytes
+    start, end = (machine.mad(row, buffer.row_bytes, machine.mul(stage, buffer.stage_bytes)) for row in (first, stop))
+
+    def store_zeros(base: Value) -> None:
+        offset = machine.mad(machine.lane, size, base)
+        inputs = [machine.constant(0, Vector(i32, size // 4)), offset, machine.apply("lt", offset, end)]
+        for panel in range(0, buffer.tile_bytes, buffer.rows * buffer.row_bytes):
+            machine.node("store_shared", inputs, shift=machine.start_of(buffer) + panel, align=size)
+
+    machine.loop(start, end, size * machine.job.target.lanes, [], store_zeros)
 
 
 def lower_copy(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from wavegen.ir import Node, TensorMap, Value, i32
-from wavegen.layout.buffer import Buffer
 from wavegen.schedule.tma import mapped_axes
 from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
 
@@ -15,15 +14,15 @@ from .shared import store
 _FAR = 1 << 30  # outside every tensor that has a map
 
 
-def _box_count(buffer: Buffer, rows: int) -> int:
-    return buffer.extents[-1] // buffer.panel * (buffer.rows // rows)
+def _box_rows(node: Node) -> int:
+    return node.attrs.get("rows") or node.attrs["buffer"].box_rows(node.attrs.get("shared_by", 1))
 
 
 def tensor_map(machine: MachineBuilder, node: Node) -> tuple[int, TensorMap]:
     access, buffer = node.attrs["access"], node.attrs["buffer"]
     axes = mapped_axes(access, machine.job)
     assert axes is not None
-    sides = {buffer.dims[0]: buffer.box_rows(node.attrs.get("shared_by", 1)), buffer.inner: buffer.panel}
+    sides = {buffer.dims[0]: _box_rows(node), buffer.inner: buffer.panel}
     box = tuple(sides.get(access.axes[axis].walk, 1) for axis in axes)
     description = TensorMap(machine.tensor(access.tensor), axes, box, buffer.swizzle)
     return machine.tensor_map(description), description
@@ -43,12 +42,14 @@ def _coordinates(
 def lower_fill(machine: MachineBuilder, node: Node, inputs: Sequence[Value], barrier: Value) -> None:
     (stage, *bases), buffer, shared_by = inputs, node.attrs["buffer"], node.attrs["shared_by"]
     number, description = tensor_map(machine, node)
-    rows = buffer.box_rows(shared_by)
+    rows, panels = _box_rows(node), buffer.extents[-1] // buffer.panel
+    stack, is_run = buffer.rows // rows, "row" in node.attrs
     rank = machine.apply("urem", machine.emit("workgroup_id", [], stage.type), shared_by)
-    for first in range(0, _box_count(buffer, rows), shared_by):
-        box, stack = machine.add(rank, first), buffer.rows // rows
+    # Boxes are numbered down each panel. A run has one in each, and its coordinates are those of its own first row.
+    for first in range(node.attrs.get("row", 0) // rows, panels * stack, stack if is_run else shared_by):
+        box = machine.add(rank, first)
         steps = {
-            buffer.dims[0]: machine.mul(machine.apply("urem", box, stack), rows),
+            buffer.dims[0]: machine.constant(0) if is_run else machine.mul(machine.apply("urem", box, stack), rows),
             buffer.inner: machine.mul(machine.apply("udiv", box, stack), buffer.panel),
         }
         destination = machine.mad(

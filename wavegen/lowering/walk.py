@@ -104,8 +104,7 @@ class _Lowerer(Walker[Value]):
         shared.lower_copy(self.builder, node, self.all(node.inputs))
 
     def on_fill(self, node: Node) -> None:
-        inputs = self.all(node.inputs)
-        tma.lower_fill(self.builder, node, inputs, self.rings.full(node.attrs["ring"], inputs[0]))
+        tma.lower_fill(self.builder, node, self.all(node.inputs), self.rings.counting[node.attrs["ring"]])
 
     def on_staged_write(self, node: Node) -> None:
         tma.lower_staged_write(self.builder, node, self.all(node.inputs))
@@ -113,7 +112,10 @@ class _Lowerer(Walker[Value]):
     # Synchronisation.
 
     def on_acquire(self, node: Node) -> Value:
-        return self.rings.acquire(node)
+        return self.rings.acquire(node, *self.all(node.inputs))
+
+    def on_clear(self, node: Node) -> None:
+        self.rings.clear(node, self.all(node.inputs))
 
     def on_wait(self, node: Node) -> Value:
         return self.rings.wait(node)

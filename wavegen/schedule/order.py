@@ -52,8 +52,10 @@ class _Orderer(Rewriter):
         by_default = len(self.tiled) > 1 and job.waves >= 8
         if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
             return None, []
+        cleared = {node.attrs["ring"] for node in self.nodes if node.op == "clear"}
+        fills = [node for node in repeated if _is_matrix_fill(node) and node.attrs["ring"] not in cleared]
         shared = {
-            dim: [node for node in repeated if _is_matrix_fill(node) and not self._varies(dim, node.inputs)]
+            dim: [node for node in fills if not self._varies(dim, node.inputs)]
             for dim in self.tiled
             if not self._steers(dim)
         }
@@ -156,7 +158,8 @@ class _Orderer(Rewriter):
 
 
 def _is_matrix_fill(node: Node) -> bool:
-    return node.op == "fill" and node.attrs["buffer"].rows > 1 and node.attrs["buffer"].box_rows(shared_by=2) > 0
+    is_whole = node.op == "fill" and "rows" not in node.attrs
+    return is_whole and node.attrs["buffer"].rows > 1 and node.attrs["buffer"].box_rows(shared_by=2) > 0
 
 
 def _is_tile_of(dim: str) -> Callable[[Value], bool]:

@@ -6,7 +6,7 @@ from wavegen.ir import Block, Graph, Node, Value, i32
 from wavegen.ir.rewrite import Rewriter, has_effect, remove_dead_code
 from wavegen.layout.buffer import Buffer
 
-_PRODUCER_ONLY = ("acquire", "fill")
+_PRODUCER_ONLY = ("acquire", "fill", "clear")
 
 
 def split_roles(graph: Graph) -> Graph:

@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
 from wavegen.ir.rewrite import Rewriter
@@ -21,6 +22,7 @@ from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
 
 from .fma import contract
 from .prefetch import Prefetcher, can_prefetch
+from .runs import Boxes, find_boxes
 from .tma import find_tma_reads
 
 
@@ -64,7 +66,8 @@ class _Stager(Rewriter):
                 self._plan(node)
         self.riders = set(self._find_riders(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
-        self.by_tma = find_tma_reads(graph, [*operands, *self.riders], job)
+        self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}
+        self.by_tma = find_tma_reads(graph, [*operands, *self.riders], self.boxes, job)
         if self.by_tma <= self.riders:  # they are not worth a producer by themselves
             self.by_tma = set()
         self.buffers: dict[Value, Buffer] = {}
@@ -103,6 +106,10 @@ class _Stager(Rewriter):
             return False
         buffer = self._arrangement(value, self.readers[value])
         return buffer.inner == value.node.attrs["access"].along and buffer.box_rows() > 0
+
+    def _find_boxes(self, value: Value) -> Boxes | None:
+        assert value.node is not None
+        return find_boxes(value.node, self._arrangement(value, self.readers[value]), self.job)
 
     def _arrangement(self, value: Value, readers: list[Node]) -> Buffer:
         read, plans = value.made_by("read"), [self.plans[node] for node in readers if node in self.plans]
@@ -190,6 +197,16 @@ class _Stager(Rewriter):
             return self.default(node)
         return self.builder.emit("load", [self.stages[node.result]], node.result.type, buffer=self.buffers[node.result])
 
+    def _fills(self, read: Value, buffer: Buffer) -> Iterator[tuple[Node, list[Value], dict[str, Any]]]:
+        """The read's node, and the coordinates and attributes of a fill: one for the tile, or one for each run."""
+        assert read.node is not None
+        if (boxes := self.boxes.get(read)) is None:
+            yield read.node, self.all(read.node.inputs), {"buffer": buffer, "access": read.node.attrs["access"]}
+            return
+        for row in range(0, buffer.rows, length := boxes.run.length):
+            part = {"row": row, "rows": length} if length < buffer.rows else {}
+            yield read.node, boxes.corner(self, row), {"buffer": buffer, "access": boxes.access, **part}
+
     def _open_ring(self, reads: list[Value]) -> Ring:
         builder = self.builder
         stages = self.job.stages if self.loop_depth else self.job.outer_stages
@@ -197,14 +214,21 @@ class _Stager(Rewriter):
             stages = self.job.rider_stages
         ring = Ring(f"ring{self.ring_count}", stages)
         self.ring_count += 1
-        free = builder.emit("acquire", [], Tile(i32), ring=ring)
-        for read in reads:
-            assert read.node is not None
-            builder.location = read.node.location
-            builder.node(
-                "fill", [free, *self.all(read.node.inputs)],
-                ring=ring, buffer=self._buffer(read, ring.stages), access=read.node.attrs["access"], shared_by=1,
-            )  # fmt: skip
+        # Places come first, so that what they read is on its way while the producer waits for a stage.
+        fills = [fill for read in reads for fill in self._fills(read, self._buffer(read, stages))]
+        limits = {
+            self.buffers[read]: self.boxes[read].valid_rows(self, self.buffers[read].rows)
+            for read in reads
+            if read in self.boxes and self.boxes[read].bounds
+        }
+        whole = [builder.apply("eq", builder.sub(stop, first), buffer.rows) for buffer, (first, stop) in limits.items()]
+        edge = [builder.negate(builder.all(whole))] if limits else []
+        free = builder.emit("acquire", edge, Tile(i32), ring=ring)
+        for read, corner, attrs in fills:
+            builder.location = read.location
+            builder.node("fill", [free, *corner], ring=ring, **attrs, shared_by=1)
+        if limits:
+            builder.node("clear", [free, *edge, *itertools.chain(*limits.values())], ring=ring, buffers=tuple(limits))
         self.stages.update(dict.fromkeys(reads, builder.emit("wait", [], Tile(i32), ring=ring)))
         return ring
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from wavegen.ir import Block, Graph, Value, i32
 from wavegen.ir.analysis import tainted
 from wavegen.job import Job
 from wavegen.simplify.access import Access
+
+from .runs import Boxes
 
 _MOST_AXES = 5
 
@@ -30,7 +32,7 @@ def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
     return (unit, *others) if len(others) < _MOST_AXES else None
 
 
-def find_tma_reads(graph: Graph, candidates: Iterable[Value], job: Job) -> set[Value]:
+def find_tma_reads(graph: Graph, candidates: Iterable[Value], boxes: Mapping[Value, Boxes], job: Job) -> set[Value]:
     """The reads that a producer can issue, knowing only scalars that no consumer computes."""
     if not job.allows("producer") or job.waves >= job.target.max_waves:
         return set()
@@ -46,9 +48,10 @@ def find_tma_reads(graph: Graph, candidates: Iterable[Value], job: Job) -> set[V
             if node.blocks and unknown.isdisjoint(node.inputs[:3]):
                 for child in node.blocks:
                     search(child)
-            elif node.op == "read" and node.result in wanted and unknown.isdisjoint(node.inputs):
-                access = node.attrs["access"]
-                if access.tensor not in job.written and mapped_axes(access, job):
+            elif node.op == "read" and node.result in wanted:
+                runs = boxes.get(node.result)
+                access, inputs = (runs.access, runs.scalars) if runs else (node.attrs["access"], node.inputs)
+                if unknown.isdisjoint(inputs) and access.tensor not in job.written and mapped_axes(access, job):
                     found.add(node.result)
 
     search(graph.body)

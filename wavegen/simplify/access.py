@@ -26,12 +26,23 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Run:
+    """In each stretch of `length` positions along a dim, one axis' coordinate counts up and the others stay."""
+
+    dim: str
+    length: int
+    axis: int
+    guard: int | None = None  # an axis whose base is select(valid, the above, -1)
+
+
+@dataclass(frozen=True)
 class Access:
     tensor: str
     axes: tuple[Axis, ...]
     along: str | None  # the tile's dim whose neighbours are neighbours in memory
     width: int  # how many of those may move together
     whole_vectors: bool  # such a vector is aligned, and all in range or all out
+    run: Run | None = None  # of a gather
 
     def __str__(self) -> str:
         return f"{self.tensor}[{','.join(map(str, self.axes))}]"

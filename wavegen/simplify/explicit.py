@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from wavegen.ir import Graph, Node, Tile, Value, i32
+from wavegen.ir import Block, Graph, Node, Tile, Value, i32
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
-from .access import clipped_dims, find_access, repeated_axes
+from .access import Axis, clipped_dims, find_access, repeated_axes
 from .atomics import addend
 from .control import Control
-from .positions import Term, unbroadcast
+from .positions import Term, scalar_bounds, unbroadcast
+from .runs import find_run
 
 
 def make_explicit(graph: Graph, job: Job) -> Graph:
-    return _Explicit(job).run(graph, "tile")
+    return _Explicit(graph, job).run(graph, "tile")
 
 
 def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
@@ -37,6 +38,11 @@ def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
 
 
 class _Explicit(Control):
+    def __init__(self, graph: Graph, job: Job) -> None:
+        super().__init__(job)
+        self.users = graph.users()
+        self.guarded_reads: dict[tuple[Value, Value, Block], Value] = {}
+
     def default(self, node: Node) -> list[Value]:
         builder, inputs, tile = self.builder, self.all(node.inputs), self.job.shaped(node.result.tile)
         if node.op not in ELEMENTWISE or not inputs:
@@ -52,8 +58,10 @@ class _Explicit(Control):
         dim = node.attrs["dim"]
         if not node.result.dims:
             return self.origin(dim)
-        iota = self.builder.emit("iota", [], self.job.shaped(Tile(i32, (dim,))), dim=dim)
-        return self.builder.add(self.builder.cast(iota, self.index_type.dtype), self.origin(dim))
+        return self.builder.add(self.builder.cast(self._iota(dim), self.index_type.dtype), self.origin(dim))
+
+    def _iota(self, dim: str) -> Value:
+        return self.builder.emit("iota", [], self.job.shaped(Tile(i32, (dim,))), dim=dim)
 
     # Validity.
 
@@ -72,17 +80,42 @@ class _Explicit(Control):
         terms = self._zeroing_terms(value, dim, terms) if kind == "add" else self._with_tail(dim, terms)
         return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]))
 
-    def _gathered_where_valid(self, value: Value, terms: list[Term]) -> Value | None:
+    def _read_where_valid(self, value: Value, terms: list[Term]) -> Value | None:
         """A gather gives 0 where its position is out of range. So masked, it is still a read, and can be staged."""
         read, dims = value.made_by("read"), {dim for term in terms for dim in term.dims}
         if not terms or read is None or (access := read.attrs["access"]).tensor in self.job.written:
             return None
-        for number, (axis, base) in enumerate(zip(access.axes, read.inputs)):
-            if axis.walk is None and dims <= set(base.dims):
-                bases = list(read.inputs)
-                bases[number] = self.builder.select(self.builder.all([term.valid for term in terms]), base, -1)
-                return self.builder.emit("read", bases, value.type, access=access)
-        return None
+        builder, axes, bases, run = self.builder, list(access.axes), list(read.inputs), access.run
+        valid = builder.all([term.valid for term in terms])
+        number = next((n for n, axis in enumerate(axes) if axis.walk is None and dims <= set(bases[n].dims)), None)
+        if number is None:  # rows that lie together become a gather, where that is still loaded ahead
+            if not (run and dims == {run.dim} and scalar_bounds(valid) and self.job.target.copy_async):
+                return None
+            number = run.axis
+            axes[number] = Axis(axes[number].dim, None, plain=False, checked=True)
+            bases[number] = builder.add(builder.cast(self._iota(run.dim), bases[number].dtype), bases[number])
+        if (key := (value, valid, builder.block)) not in self.guarded_reads:
+            bases[number] = builder.select(valid, bases[number], -1)
+            run = replace(run, guard=number) if run and dims == {run.dim} else None
+            access = replace(access, axes=tuple(axes), run=run)
+            self.guarded_reads[key] = builder.emit("read", bases, value.type, access=access)
+        return self.guarded_reads[key]
+
+    def _zeroed(self, factor: Value, dim: str) -> list[Term]:
+        terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
+        return self._zeroing_terms(factor, dim, terms)
+
+    def _as_others_take_it(self, factor: Value) -> Value:
+        """Invalid rows may hold anything here. So where another MMA needs zeros in them, one stage serves both."""
+        read, traced = self[factor].made_by("read"), self.job.traced
+        run = read and read.attrs["access"].run
+        if not run or run.dim not in self.steps or run.dim in traced.twins.values():
+            return self[factor]
+        if not any(user.op == "mma" and user.attrs["dim"] == run.dim for user in self.users[factor]):
+            return self[factor]
+        terms = self._zeroed(factor, run.dim)
+        is_stretch = terms and scalar_bounds(self.builder.all([term.valid for term in terms]))
+        return (is_stretch and self._read_where_valid(self[factor], terms)) or self[factor]
 
     def on_mma(self, node: Node) -> Value:
         dim, operands = node.attrs["dim"], []
@@ -90,9 +123,10 @@ class _Explicit(Control):
             if factor.made_by("decompress"):  # zero past the end, and left alone by conditions
                 operands.append(self[factor])
                 continue
-            terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
-            terms = self._zeroing_terms(factor, dim, terms)
-            operands.append(self._gathered_where_valid(self[factor], terms) or self.masked(self[factor], terms, 0))
+            if terms := self._zeroed(factor, dim):
+                operands.append(self._read_where_valid(self[factor], terms) or self.masked(self[factor], terms, 0))
+            else:
+                operands.append(self._as_others_take_it(factor))
         tile = self.job.shaped(node.result.tile)
         accumulator = [self.builder.broadcast(self[value], tile) for value in node.inputs[2:]]
         return self.builder.emit("mma", [*operands, *accumulator], tile, **node.attrs)
@@ -116,7 +150,8 @@ class _Explicit(Control):
             dim for number, coordinate in enumerate(node.inputs) if number not in repeated for dim in coordinate.dims
         }
         tile = self.job.shaped(Tile(node.result.dtype, tuple(dims)))
-        read = self.builder.emit("read", bases, tile, access=replace(access, axes=tuple(axes)))
+        run = find_run(node, access, self.job) if len(dims) == 2 else None
+        read = self.builder.emit("read", bases, tile, access=replace(access, axes=tuple(axes), run=run))
         return self.builder.broadcast(read, self.job.shaped(node.result.tile))
 
     def on_write(self, node: Node) -> None:

@@ -25,6 +25,17 @@ def unbroadcast(value: Value) -> Value:
     return source.inputs[0] if (source := value.made_by("broadcast")) else value
 
 
+def scalar_bounds(valid: Value) -> list[tuple[Value, bool]]:
+    """If a condition keeps one stretch of a tile, the scalars that bound it, and whether each is an upper bound."""
+    if both := valid.made_by("and"):
+        first, second = map(scalar_bounds, both.inputs)
+        return first and second and first + second
+    inverse = valid.made_by("xor")
+    negated = inverse is not None and inverse.inputs[1].constant is True
+    before = (inverse.inputs[0] if inverse and negated else valid).made_by("before")
+    return [(before.inputs[0], not negated)] if before and not before.inputs[0].dims else []
+
+
 class Positions(Rewriter):
     def __init__(self, job: Job) -> None:
         super().__init__()
