@@ -17,7 +17,8 @@ def test_two_ranks(tmp_path):
         for rank, log in enumerate(logs):
             with log.open("w") as errors:
                 command = [sys.executable, two_ranks.__file__, tmp_path / "store", str(rank)]
-                ranks.append(subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=errors))
+                pipes = {"stdout": subprocess.PIPE, "stderr": errors}
+                ranks.append(subprocess.Popen(command, env=environment, text=True, **pipes))
         passed = [rank.communicate(timeout=600)[0].split() for rank in ranks]
     finally:
         for rank in ranks:

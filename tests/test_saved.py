@@ -191,6 +191,17 @@ def test_each_dtype_a_block_mask_and_odd_names(tmp_path):
     assert_close(out, ((a.float() + sum(each.float() for each in rest)) * keep).sum(1))
 
 
+def test_functions_that_compute_in_f64_keep_their_precision(tmp_path):
+    @wg.kernel(grid={M: 16})
+    def functions(x: wg.Memory[M], sines: wg.Memory[M], logs: wg.Memory[M]):
+        wg.write(wg.sin(wg.read(x)), sines)
+        wg.write(wg.log(wg.read(x)), logs)
+
+    args = x, sines, logs = torch.logspace(-2, 30, 40), blank(40), blank(40)
+    saved(tmp_path, functions, *args)(*args)
+    assert_close(torch.stack([sines, logs]), torch.stack([x.double().sin(), x.double().log()]), 1e-6, 1e-6)
+
+
 def test_a_kernel_with_no_grid_and_a_divided_dim(tmp_path):
     @wg.kernel
     def first(x: wg.Memory[N], halves: wg.Memory[N / 2], out: wg.Memory[()]):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from library_calls import CALLS, arguments_of
 from support import assert_close, assert_equal, refused
 
 import wavegen as wg
@@ -27,6 +28,18 @@ def accumulate(x: wg.Memory[M, N], bias: wg.Memory[N], total: wg.Memory[M, N], s
     def _():
         term = wg.read(x) * scale
         wg.write(wg.read(total) + (term if bias is None else term + wg.read(bias)), total)
+
+
+@wg.kernel(grid={M: 16})
+def sine(x: wg.Memory[M], out: wg.Memory[M]):
+    wg.write(wg.sin(wg.read(x)), out)
+
+
+@wg.kernel(grid={M: 16})
+def flip(x: wg.Memory[M], flipped: wg.Memory[M], tripled: wg.Memory[M], total: wg.Memory[()]):
+    wg.write(wg.read(x, at={M: wg.size(M) - 1 - wg.index(M)}), flipped)
+    wg.write(wg.read(x) * 3, tripled)
+    wg.atomic_add(wg.read(x), total)
 
 
 class Forward(torch.nn.Module):
@@ -107,6 +120,52 @@ def test_writes_mean_what_they_do_in_torch(tmp_path):
         x.clone(), y.clone(), state + x,
     ]  # fmt: skip
     for number, (actual, right) in enumerate(zip(run(x, y, state), expected, strict=True)):
+        assert_equal(actual, right, number)
+
+
+@pytest.mark.parametrize("name", ["matmul", "rms_norm", "mask and bias", "attention_varlen", "attention_decode"])
+def test_the_library_exports(name, tmp_path):
+    args = [x.detach().float() if x.is_floating_point() else x for x in arguments_of(CALLS[name], "cpu", 19)]
+    expected = CALLS[name].function(*args)
+    actual = compiled(export(Forward(CALLS[name].function), args), tmp_path)(*args)
+    for each, right in zip(actual, expected if isinstance(expected, tuple) else [expected]):
+        torch.testing.assert_close(each, right)
+
+
+def test_what_the_library_cannot_export():
+    for name in ("dynamic mask", "topk_attention", "sparse_matmul"):
+        with pytest.raises(wg.Error, match="cannot be exported to IREE"):
+            export(Forward(CALLS[name].function), arguments_of(CALLS[name], "cpu", 19))
+    with pytest.raises(wg.Error, match="only with static lengths"):
+        export(Forward(CALLS["softmax"].function), (torch.zeros(6, 5),), dynamic_shapes={"args": ({0: ROWS},)})
+
+
+def test_an_op_of_a_kernel_exports_for_any_length(tmp_path):
+    product = gemm.as_op("tests::exported", returns="c")
+    exported = export(Forward(lambda a: product(a, a) + 1), (torch.ones(6, 5),), dynamic_shapes={"args": ({0: ROWS},)})
+    a = torch.randint(-9, 9, (20, 5)).float()
+    assert_equal(compiled(exported, tmp_path)(a)[0], a @ a.T + 1)
+
+
+def test_iree_does_not_narrow_the_f64_inside_a_kernel(tmp_path):
+    model, x = Forward(sine.as_op("tests::sine", returns="out")), torch.logspace(-2, 30, 40)
+    assert_close(compiled(export(model, (x,)), tmp_path)(x)[0], x.double().sin(), 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("shapes", [None, {"args": ({0: ROWS},)}])
+def test_equal_tensors_stay_apart(shapes, tmp_path):
+    def function(x):
+        first, second, *doubles, copy = torch.empty_like(x), torch.empty_like(x), x * 2, x * 2, x * 2, x.clone()
+        count = x.new_zeros(())
+        flip(x, first, second, count)
+        flip(*doubles, x.new_zeros(()))
+        flip(x, copy, x.clone(), count)
+        return first, second, *doubles, copy, count
+
+    x = torch.arange(400.0)
+    expected = x.flip(0), 3 * x, 2 * x, 2 * x.flip(0), 6 * x, x.flip(0), 2 * x.sum(), x.clone()
+    run = compiled(export(Forward(function), (x,), dynamic_shapes=shapes), tmp_path)
+    for number, (actual, right) in enumerate(zip(run(x), expected, strict=True)):
         assert_equal(actual, right, number)
 
 

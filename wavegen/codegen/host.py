@@ -16,6 +16,7 @@ _COUNT = """count(%device: !hal.device, %workgroups: index) -> (index, index, in
         %one = arith.constant 1 : index
         hal.return %workgroups, %one, %one : index, index, index
       }"""
+_CPU_ABI = "!llvm.ptr, !llvm.ptr, !llvm.ptr"
 # By the bytes of a vector: a level of x86-64, and those of its features that IREE's runtime can be asked about.
 _X86_LEVELS = {
     16: ("x86-64-v2", ("sse4.2",)),
@@ -108,9 +109,31 @@ def _dispatcher(name: str, interface: Interface, variant: str) -> str:
 
 def assembled_text(name: str, interface: Interface, target: Target, ptx: str) -> str:
     """A saved kernel's executable around its finished PTX, which no later pass of IREE can then change."""
-    data = f'dense<"0x{ptx.encode().hex()}"> : vector<{len(ptx.encode())}xi8>'
-    objects = f'objects([#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>])'
-    return _executable(name, interface, target, "saved", objects)
+    return _executable(name, interface, target, "saved", _objects(f"{name}.ptx", ptx.encode()))
+
+
+def linked_text(name: str, interface: Interface, target: Target, bitcode: bytes) -> str:
+    """The same on the CPU, around the bitcode of `with_body_apart`. IREE would narrow each f64 that it could see."""
+    body = f"llvm.func @{name}_body({_CPU_ABI}) -> i32 attributes {{hal.import.bitcode = true}}"
+    code = f"builtin.module {{ {_forwarder(name)} {body} }}"
+    return _executable(name, interface, target, "saved", _objects(f"{name}.bc", bitcode), code)
+
+
+def with_body_apart(name: str, module: str) -> str:
+    """IREE gives a CPU's entry point internal linkage, so only another function can be linked against."""
+    return module.replace(f"llvm.func @{name}(", f"{_forwarder(name)} llvm.func @{name}_body(", 1)
+
+
+def _forwarder(name: str) -> str:
+    return f"""llvm.func @{name}(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
+      %status = llvm.call @{name}_body(%environment, %dispatch, %workgroup) : ({_CPU_ABI}) -> i32
+      llvm.return %status : i32
+    }}"""
+
+
+def _objects(path: str, content: bytes) -> str:
+    data = f'dense<"0x{content.hex()}"> : vector<{len(content)}xi8>'
+    return f'objects([#hal.executable.object<{{path = "{path}", data = {data}}}>])'
 
 
 def _executable(
@@ -120,7 +143,7 @@ def _executable(
     if target.backend != "cpu":
         size = f"[{interface.threads} : index, 1 : index, 1 : index]"
         launch += [f"workgroup_size = {size}", f"subgroup_size = {target.lanes}"]
-    if objects or (target.backend == "cpu" and not saved):
+    if (not saved) if target.backend == "cpu" else objects:  # a saved kernel's scratch on the CPU is a binding
         launch.append(f"workgroup_local_memory = {interface.shared_bytes}")
     properties = f"<{', '.join(launch)}>" if launch else ""
     # Unless it is lazy, IREE links it with a model's own CPU code as one of two variants, and loads only the other.

@@ -37,16 +37,12 @@ def splice(module: Any, namespace: str, calls: Sequence[tuple[Program, Contract]
         program, contract = calls[number]
         if number not in functions:
             graph = replace(program.graph, name=f"{number}_{program.graph.name}")
-            functions[number], text = embeddable_text(Program(graph, program.interface), target, contract)
+            functions[number], text = embeddable_text(Program(graph, program.interface), target, contract, in_place=False)
             parsed = ir.Module.parse(text, module.context)  # its ops do not keep it alive
             for op in list(parsed.body):
                 module.regions[0].blocks[0].append(op)
         with module.context, placeholder.location:
             _replace(placeholder, functions[number], contract)
-    with module.context, module.location:
-        for op in module.regions[0].blocks[0] if placeholders else ():
-            if op.operation.name == "func.func":
-                _keep_arguments(op)
 
 
 def _replace(placeholder: Any, function: str, contract: Contract) -> None:
@@ -60,16 +56,6 @@ def _replace(placeholder: Any, function: str, contract: Contract) -> None:
         shaped = writer.value("tensor.cast", [new], _builtin_type(old))
         old.replace_all_uses_with(writer.value("torch_c.from_builtin_tensor", [shaped], old.type))
     placeholder.erase()
-
-
-def _keep_arguments(function: Any) -> None:
-    """IREE lets a dispatch overwrite an argument that has no later use, even where torch wrote to a clone of it."""
-    body = function.regions[0].blocks[0]
-    writer = Writer(body.operations[-1])
-    for argument in body.arguments:
-        if str(argument.type).startswith("!torch.vtensor"):
-            tensor = writer.value("torch_c.to_builtin_tensor", [argument], _builtin_type(argument))
-            writer.value("util.optimization_barrier", [tensor])
 
 
 def _from_torch(writer: Writer, value: Ssa, type: str) -> Ssa:

@@ -160,6 +160,18 @@ class _Dispatcher(_Function):
         halves = [number, self.apply("shrui", number, 32)] if slot.dtype == i64 else [number]
         return [self.value(f"arith.trunci {half} : i64 to i32") for half in halves]
 
+    def copy(self, name: str) -> str:
+        """IREE merges equal tensors, such as two empty ones or a clone and its source, and would then bind one buffer
+        to two arguments. It keeps this copy, since it cannot see that the copy covers its destination."""
+        type, shape, count = self.types[name], _braced(self.extents[name]), self.constant(1, "index")
+        for extent in self.extents[name]:
+            count = self.value(f"arith.muli {count}, {extent} : index")
+        room, flat = self.value(f"util.optimization_barrier {count} : index"), f"tensor<?x{type[7:].lstrip('?x')}"
+        source = self.value(f"flow.tensor.reshape {self.arguments[name]} : {type}{shape} -> {flat}{{{count}}}")
+        fresh, start = self.value(f"flow.tensor.alloca : {flat}{{{room}}}"), self.constant(0, "index")
+        filled = f"flow.tensor.update {source}, {fresh}[{start}] : {flat}{{{count}}} -> {fresh} as {flat}{{{room}}}"
+        return self.value(f"flow.tensor.reshape {self.value(filled)} : {flat}{{{room}}} -> {type}{shape}")
+
     def dispatch(self, entry: str, target: Target) -> list[str]:
         """The results."""
         slots, count = self.interface.tensors, self.workgroups()
@@ -185,9 +197,11 @@ class _Dispatcher(_Function):
         return [updated.get(each.name, self.arguments[each.name]) for each in self.contract.results]
 
 
-def dispatcher_text(name: str, contract: Contract, interface: Interface, target: Target) -> str:
+def dispatcher_text(name: str, contract: Contract, interface: Interface, target: Target, in_place: bool) -> str:
     """The private function `name`, from the contract's inputs to its results, which dispatches the export `name`."""
     function = _Dispatcher(contract, interface)
+    if not in_place:
+        function.arguments |= {each.name: function.copy(each.name) for each in contract.results}
     results = function.dispatch(f"@{name}_executable::@{target.backend}::@{name}", target)
     inputs, types = [*map(input_type, contract.inputs)], [*map(input_type, contract.results)]
     text = function.text(_head(f"private @{name}", inputs, types), results, types)

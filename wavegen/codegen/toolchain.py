@@ -21,7 +21,7 @@ from .contract import Contract
 from .cpu import CpuEmitter
 from .cuda import CudaEmitter
 from .emitter import Emitter, symbol_of
-from .host import assembled_text, executable_target
+from .host import assembled_text, executable_target, linked_text, with_body_apart
 from .line_table import text_with_line_table
 from .rocm import RocmEmitter
 from .tensor_host import dispatcher_text, main_text
@@ -89,20 +89,28 @@ def compile_program(program: Program, target: Target, launcher: LauncherName, lo
     return Binary(emitter.own_assembly(assembly), output if launcher == "iree" else b"")
 
 
-def embeddable_text(program: Program, target: Target, contract: Contract) -> tuple[str, str]:
+def embeddable_text(program: Program, target: Target, contract: Contract, in_place: bool) -> tuple[str, str]:
     """The name of a function on tensors, and the ops that define it, for any module that IREE is yet to compile."""
     name, interface = symbol_of(program.graph), program.interface
     if target.backend == "cuda":
         executable = assembled_text(name, interface, target, compile_program(program, target, "saved").asm)
     else:
-        with _converted(program, target, "saved", locations=False) as emitter:
-            executable = emitter.module.body.operations[0].get_asm(assume_verified=True, use_local_scope=True)
-    return name, f"{executable}\n{dispatcher_text(name, contract, interface, target)}"
+        executable = linked_text(name, interface, target, _bitcode(name, program, target))
+    return name, f"{executable}\n{dispatcher_text(name, contract, interface, target, in_place)}"
+
+
+def _bitcode(name: str, program: Program, target: Target) -> bytes:
+    with _converted(program, target, "saved", locations=False) as emitter:
+        source = with_body_apart(name, emitter.module.operation.get_asm(assume_verified=True))
+    with tempfile.TemporaryDirectory(prefix="wavegen-") as folder:
+        dump = f"--iree-hal-dump-executable-intermediates-to={folder}"
+        _iree_compile(source, ["--compile-from=executable-targets", "--compile-to=hal", dump], target)
+        return next(Path(folder).glob("*.codegen.bc")).read_bytes()
 
 
 def compile_standalone(program: Program, target: Target, contract: Contract) -> bytes:
     """A module whose `main` needs nothing but IREE's runtime."""
-    name, kernel = embeddable_text(program, target, contract)
+    name, kernel = embeddable_text(program, target, contract, in_place=True)
     kind, executable = "cuda" if target.backend == "cuda" else "local", executable_target(target, portable=True)
     device = f'#hal.device.target<"{kind}", [#hal.executable.target{executable}]> : !hal.device'
     source = f"module attributes {{hal.device.targets = [{device}]}} {{\n{kernel}\n{main_text(name, contract)}\n}}"

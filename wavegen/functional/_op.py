@@ -10,7 +10,8 @@ import torch
 from torch._C import _get_deterministic_algorithms, is_grad_enabled
 from torch.autograd import forward_ad
 
-from wavegen.runtime.block_mask import BlockMask
+from wavegen.ir import Error
+from wavegen.runtime.block_mask import BlockMask, unwrapped
 from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.tape import Replay, Tape, recording
@@ -53,6 +54,12 @@ class LibraryOp(Op):
             results = self._run(*args)
         self._replays.put(key, tape.replay(results, partial(self._record, key)) or self._run_unrecorded)
         return results
+
+    def _export(self, args: Sequence[Any]) -> Any:
+        for x in map(unwrapped, args):
+            if isinstance(x, Tensor) and not all(isinstance(size, int) for size in x.shape):
+                raise Error(f"{self._name} picks its kernels by shape, so it exports to IREE only with static lengths")
+        return super()._export(args)
 
     def _received(self, x: Any) -> Any:
         x = super()._received(x)

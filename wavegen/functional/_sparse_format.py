@@ -101,7 +101,7 @@ def _new_compressed(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return a.new_empty((rows, columns // 2)), words
 
 
-_compress = Op("wavegen::compress_2_4", "(Tensor a) -> (Tensor, Tensor)", _compressed, _new_compressed)
+_compress = Op("wavegen::compress_2_4", "(Tensor a) -> (Tensor, Tensor)", _compressed, _new_compressed, exports=False)
 
 
 def words_for(columns: int) -> int:

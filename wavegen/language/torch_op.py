@@ -15,6 +15,7 @@ from wavegen.ops.context import as_wavegen_dtype, refuse
 from wavegen.runtime.arguments import check_arguments, check_rank, size_of
 from wavegen.runtime.block_mask import unwrapped
 from wavegen.runtime.eager import needs_gradient
+from wavegen.runtime.exporting import EXPORTER
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.torch_op import Gradient, Op
 
@@ -123,6 +124,10 @@ class KernelOp:
 
     def _run(self, *args: Any) -> Any:
         plain = [unwrapped(x) for x in args]
+        if EXPORTER.get():  # whose tensors have no memory to check
+            results = {name: x.zero_() for name, x in self._new_results(plain).items()}
+            self._kernel(*self._complete(args, results), **self._constants)
+            return _packed(results)
         key: Any = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in plain)
         if key not in self._needs_zeros:
             check_arguments(self._inputs, args)

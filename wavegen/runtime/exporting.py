@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
 # While it is set, a kernel hands itself, its arguments and its keywords to it, and launches nothing.
 EXPORTER: ContextVar[Callable[..., None] | None] = ContextVar("exporter", default=None)
-KERNEL_OPS: dict[str, Any] = {}  # what `kernel.as_op` has made, by name

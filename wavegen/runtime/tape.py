@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .block_mask import unwrapped
+from .exporting import EXPORTER
 
 Tensor = torch.Tensor
 Replay = Callable[[Sequence[Any]], Any]
@@ -98,7 +99,7 @@ def new_tensor(
 ) -> Tensor:  # fmt: skip
     """On `like`'s device. Only kernels may write to it, since a tape would miss what torch does."""
     dtype = dtype or like.dtype
-    if strides:
+    if strides and not EXPORTER.get():  # IREE's tensors are dense
         make = methodcaller("new_empty_strided", shape, strides, dtype=dtype)
     else:
         sizes: Any = shape or [()]  # torch parses separate sizes sooner than a tuple

@@ -14,6 +14,7 @@ from wavegen.ir import Error
 
 from .block_mask import BlockMask, unwrapped
 from .eager import has_elements, is_watched, needs_gradient
+from .exporting import EXPORTER
 
 Tensor = torch.Tensor
 
@@ -37,9 +38,9 @@ class Op:
 
     def __init__(
         self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any],
-        gradient: Gradient | None = None, mutated: Sequence[str] = (),
+        gradient: Gradient | None = None, mutated: Sequence[str] = (), exports: bool = True,
     ) -> None:  # fmt: skip
-        self._name, self._run, self._gradient = name, run, gradient
+        self._name, self._run, self._gradient, self._exports = name, run, gradient, exports
         definition = torch.library.custom_op(name, self._from_dispatcher, mutates_args=mutated, schema=schema)
         definition.register_fake(fake)
         if not mutated:
@@ -67,11 +68,19 @@ class Op:
             return self._dispatch(args)
         if _are_functorch_transforms_active() or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
             raise Error(f"{self._name} supports neither torch.func's transforms, such as vmap, nor forward-mode AD")
+        if EXPORTER.get():
+            return self._export(args)
         if is_watched() or not all(map(has_elements, tensors)):
             return self._dispatch(args)
         return self._apply(*args) if tracked else self._launch(args)
 
     def _launch(self, args: Sequence[Any]) -> Any:
+        return self._run(*args)
+
+    def _export(self, args: Sequence[Any]) -> Any:
+        """IREE knows no op of ours, so the exporter is shown the kernels inside."""
+        if not self._exports:
+            raise Error(f"{self._name} cannot be exported to IREE, since it sorts or reads a tensor with torch's ops")
         return self._run(*args)
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
