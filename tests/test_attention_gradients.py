@@ -96,5 +96,5 @@ def test_the_backward_pass_may_run_on_a_thread_outside_the_simulation():
 def test_second_derivatives_are_refused(hardware):
     q, k, v = (placed(x, hardware.device).detach().requires_grad_() for x in operands(256, 256))
     (d_q,) = torch.autograd.grad(attention(q, k, v, causal=True).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(wg.Error, match="attention has no second derivative"):
         d_q.sum().backward()

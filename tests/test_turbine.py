@@ -11,6 +11,7 @@ from support import assert_close, assert_equal, refused
 
 import wavegen as wg
 from examples.gemm import gemm
+from wavegen.functional import attention
 
 pytest.importorskip("iree.turbine")
 
@@ -199,6 +200,12 @@ def test_a_model_compiles_for_hopper(tmp_path):
     compiled(export(OnWeights(torch.float16), (torch.randn(32, 24).half(),), target="sm_90a"), tmp_path, "cuda")
     content = (tmp_path / "model.vmfb").read_bytes()
     assert set(re.findall(rb"\.target (\w+)", content)) == {b"sm_80", b"sm_90a"} and b"wgmma.mma_async" in content
+
+
+def test_attention_that_would_share_its_loads_exports_for_hopper():
+    q = torch.empty(1, 1, 8192, 128, dtype=torch.float16)
+    text = str(export(Forward(attention), (q, q, q), target="sm_90a").mlir_module)
+    assert (text.count("hal.executable.export"), text.count("torch.operator")) == (1, 0)
 
 
 @pytest.mark.gpu

@@ -36,8 +36,8 @@ def splice(module: Any, namespace: str, calls: Sequence[tuple[Program, Contract]
         number = placeholder.operands[0].owner.attributes["value"].value
         program, contract = calls[number]
         if number not in functions:
-            graph = replace(program.graph, name=f"{number}_{program.graph.name}")
-            functions[number], text = embeddable_text(Program(graph, program.interface), target, contract, in_place=False)
+            renamed = Program(replace(program.graph, name=f"{number}_{program.graph.name}"), program.interface)
+            functions[number], text = embeddable_text(renamed, target, contract, in_place=False)
             parsed = ir.Module.parse(text, module.context)  # its ops do not keep it alive
             for op in list(parsed.body):
                 module.regions[0].blocks[0].append(op)

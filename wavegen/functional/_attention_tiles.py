@@ -11,6 +11,7 @@ import torch
 import wavegen as wg
 from wavegen.kernels.attention import B, G, M, N, R, attention
 from wavegen.kernels.attention_backward import Inner, Outer, key_gradients, query_gradients, row_statistics
+from wavegen.runtime.exporting import EXPORTER
 from wavegen.targets import Target
 
 _Kernel = Callable[..., None]
@@ -29,6 +30,8 @@ class Problem(NamedTuple):
 
 
 def suits_tma(x: torch.Tensor) -> bool:
+    if EXPORTER.get():  # which leaves no host to encode tensor maps
+        return False
     *strides, last = x.stride()
     return last == 1 and x.numel() > 0 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in strides)
 

@@ -104,7 +104,8 @@ class _Call:
     def launch_keys(self, by_head: list[Tensor], d_k: Tensor | None, d_v: Tensor | None) -> None:
         if d_k is None and d_v is None:
             return
-        block, step = tiles.key_tiles(self.problem)
+        # Without TMA, the addresses of a sequence's rows take as many registers as a mask does.
+        block, step = tiles.key_tiles(self.problem if self.problem.target.tma else self.problem._replace(heavy=True))
         pieces = _pieces(self.key_offsets, self.query_offsets, len(self.k), len(self.q), block)
         self.launch(_by_keys(block, step), *map(self.grouped, by_head), *map(_heads_first, (d_k, d_v)), pieces, block)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 import wavegen as wg
+from wavegen.runtime.exporting import check_not_exporting
 from wavegen.runtime.torch_op import Op
 
 from ._common import FLOATS, check_tensors, is_count
@@ -35,6 +36,7 @@ def prepare_dynamic_mask(
 
 def by_importance(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The scores from the highest down, and their keys. On a tie the earlier key comes first."""
+    check_not_exporting("a choice of keys by importance", "IREE has no stable sort")
     return (scores + 0).sort(dim=-1, descending=True, stable=True)  # a radix sort may tell -0 from 0
 
 
@@ -55,7 +57,7 @@ def _find_cutoffs(allowed: torch.Tensor, order: torch.Tensor, keep: int) -> torc
 # An op, since a tracer would unroll its loop, and so fix the lengths.
 _cutoffs = Op(
     "wavegen::dynamic_mask_cutoffs", "(Tensor allowed, Tensor order, SymInt keep) -> Tensor", _find_cutoffs,
-    lambda allowed, order, keep: order.new_empty((*allowed.shape[:3], 1), dtype=torch.int32), exports=False,
+    lambda allowed, order, keep: order.new_empty((*allowed.shape[:3], 1), dtype=torch.int32),
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ import torch
 
 from wavegen.ir import Error
 from wavegen.ir.divided import COLUMNS_PER_WORD
+from wavegen.runtime.exporting import check_not_exporting
 from wavegen.runtime.torch_op import Op
 
 from ._common import BYTES, FLOATS, check_tensors, rounded_up
@@ -68,6 +69,7 @@ def prune_2_4(a: torch.Tensor) -> torch.Tensor:
 def compress_2_4(a: torch.Tensor) -> SparseMatrix:
     """A matrix with at most two non-zeros in each four columns, as those values and their places."""
     _check_matrix(a, SPARSE_DTYPES)
+    check_not_exporting("compress_2_4", "it checks its input on the host; compress the weights first")
     values, words = _compress(a.detach())
     sparse = object.__new__(SparseMatrix)  # its codes are legal, and a tracer could not check them
     object.__setattr__(sparse, "values", values)
@@ -101,7 +103,7 @@ def _new_compressed(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return a.new_empty((rows, columns // 2)), words
 
 
-_compress = Op("wavegen::compress_2_4", "(Tensor a) -> (Tensor, Tensor)", _compressed, _new_compressed, exports=False)
+_compress = Op("wavegen::compress_2_4", "(Tensor a) -> (Tensor, Tensor)", _compressed, _new_compressed)
 
 
 def words_for(columns: int) -> int:

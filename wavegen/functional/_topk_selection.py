@@ -98,5 +98,5 @@ def _best_so_far(merits: Tensor, keep: int) -> Tensor:
 
 _select = Op(
     "wavegen::topk_selection", f"(Tensor importance, SymInt keep, SymInt queries) -> ({', '.join(['Tensor'] * 6)})",
-    _fill_tables, _new_tables, exports=False,
+    _fill_tables, _new_tables,
 )  # fmt: skip

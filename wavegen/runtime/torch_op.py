@@ -38,9 +38,9 @@ class Op:
 
     def __init__(
         self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any],
-        gradient: Gradient | None = None, mutated: Sequence[str] = (), exports: bool = True,
+        gradient: Gradient | None = None, mutated: Sequence[str] = (),
     ) -> None:  # fmt: skip
-        self._name, self._run, self._gradient, self._exports = name, run, gradient, exports
+        self._name, self._run, self._gradient = name, run, gradient
         definition = torch.library.custom_op(name, self._from_dispatcher, mutates_args=mutated, schema=schema)
         definition.register_fake(fake)
         if not mutated:
@@ -79,8 +79,6 @@ class Op:
 
     def _export(self, args: Sequence[Any]) -> Any:
         """IREE knows no op of ours, so the exporter is shown the kernels inside."""
-        if not self._exports:
-            raise Error(f"{self._name} cannot be exported to IREE, since it sorts or reads a tensor with torch's ops")
         return self._run(*args)
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
