@@ -22,7 +22,7 @@ def dims(names: str) -> tuple[sympy.Symbol, ...]:
 class Size:
     """`rows: wg.Size[M]` annotates an int argument that gives a dim its size."""
 
-    dim: str
+    _dim: str
 
     def __class_getitem__(cls, dim: Any) -> Size:
         return cls(dim_name(dim))

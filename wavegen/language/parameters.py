@@ -135,7 +135,7 @@ def _parameter(declared: inspect.Parameter, names: dict[str, Any], location: Loc
     if isinstance(annotation, MemoryType):
         return Parameter(name, "memory", annotation.dims, annotation.dtype)
     if isinstance(annotation, Size):
-        return Parameter(name, "size", (annotation.dim,))
+        return Parameter(name, "size", (annotation._dim,))
     for kind, dtype in _SCALARS:
         if annotation is kind:
             return Parameter(name, "scalar", (), dtype)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from wavegen.ir import DType, Tile
 
-SWIZZLE_PERIOD = 1024  # bytes after which every swizzle repeats
 _BOX_ALIGNMENT = 128  # bytes
 TALLEST_BOX = 256  # elements along each side of what TMA moves at once
 

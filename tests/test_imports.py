@@ -1,0 +1,62 @@
+"""Imports flow one way, and the slow ones wait for their first use."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import wavegen
+
+PACKAGE = Path(wavegen.__file__).parent
+
+# Each imports only from those before it. A module belongs to the longest name that it starts with.
+LAYERS = """
+    ir layout.layout targets ops job simplify layout schedule expansion lowering pipeline codegen simulator runtime
+    language tuning __init__ kernels runtime.summaries functional nn transformers turbine lit cli __main__
+""".split()
+# A BlockMask is summarised by kernels in the public language, which are imported when the first is made.
+BACKWARD = [("runtime.block_mask", "runtime.summaries")]
+
+
+def layer_of(module):
+    names = [name for name in LAYERS if f"{module}.".startswith(f"{name}.")]
+    assert names, f"give wavegen.{module} its place in LAYERS"
+    return LAYERS.index(max(names, key=len))
+
+
+def imports_of(path):
+    """The package's own modules, at the top of the file or inside a function."""
+    folder = path.relative_to(PACKAGE.parent).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = [*folder[: len(folder) + 1 - node.level]] if getattr(node, "level", 0) else []
+            start += (getattr(node, "module", None) or "").split(".")
+            for alias in node.names:
+                package, *parts = filter(None, [*start, *alias.name.split(".")])
+                if package == "wavegen":
+                    while parts and not any(PACKAGE.joinpath(*parts).with_suffix(end).exists() for end in ("", ".py")):
+                        parts.pop()
+                    yield ".".join(parts) or "__init__"
+
+
+def test_imports_flow_one_way():
+    modules = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    edges = {(module, imported) for module, path in modules.items() for imported in imports_of(path)}
+    assert sorted(edge for edge in edges if layer_of(edge[0]) < layer_of(edge[1])) == BACKWARD
+
+
+def test_the_library_kernels_use_the_public_language_alone():
+    imported = {module for path in (PACKAGE / "kernels").glob("*.py") for module in imports_of(path)}
+    assert {module.split(".")[0] for module in imported} == {"__init__", "kernels"}
+
+
+def test_slow_modules_wait_for_their_first_use():
+    program = """if True:
+        import sys, torch
+        before = set(sys.modules)
+        import wavegen, wavegen.functional, wavegen.nn
+        print(*sys.modules.keys() - before)
+    """
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    slow = "iree", "jinja2", "torch._dynamo", "torch.distributed.tensor", "transformers", "wavegen.pipeline"
+    assert "wavegen.functional" in loaded and not [name for name in loaded if name.startswith(slow)]
