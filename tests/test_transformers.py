@@ -55,7 +55,7 @@ def test_prefill_in_chunks(name, static):
     (ours, eager), (ids, real) = twins(name), tokens(padding="left")
     cache = transformers.StaticCache(ours.config, 20) if static else transformers.DynamicCache(config=ours.config)
     chunks = [(0, 4), (4, 7), (7, 8), (8, 13)]
-    logits = [ours(ids[:, start:end], real[:, :end], cache=cache).logits for start, end in chunks]
+    logits = [ours(ids[:, start:end], real[:, :end], None, cache).logits for start, end in chunks]
     assert_same(torch.cat(logits, 1)[real == 1], eager(ids, real).logits[real == 1])
 
 
@@ -97,7 +97,7 @@ def test_own_masks_replace_the_causal_one():
 def test_a_model_that_reads_its_mask_finds_the_eager_one(name, builder, slots):
     create, real = getattr(transformers.masking_utils, f"create_{builder}_mask"), tokens(padding="left")[1]
     ours, eager = (
-        create(model.config, torch.empty(2, 13, 0), real, cache=slots and transformers.StaticCache(model.config, slots))
+        create(model.config, torch.empty(2, 13, 0), real, slots and transformers.StaticCache(model.config, slots))
         for model in twins(name)
     )
     assert torch.equal(ours, eager) and ours.tolist() == eager.tolist()
@@ -149,7 +149,8 @@ def test_padding_is_one_mask_by_key_for_all_layers_and_heads_stay_grouped(calls)
 def test_training(checkpointing):
     (ours, eager), inputs = twins("llama"), tokens(padding="left")
     if checkpointing:
-        ours.activation_checkpointing_enable(checkpointing)
+        enable = getattr(ours, "activation_checkpointing_enable", ours.gradient_checkpointing_enable)  # its older name
+        enable(checkpointing)
     with torch.enable_grad():
         assert_same(*(training_step(model, *inputs) for model in (ours, eager)))
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers", minversion="5.27")
+transformers = pytest.importorskip("transformers", minversion="5.17")
 
 import wavegen.transformers  # noqa: E402, F401
 
