@@ -1,5 +1,8 @@
 """`kernel.as_op`."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from support import assert_equal
@@ -91,6 +94,31 @@ def test_what_a_kernel_leaves_unwritten_is_zero(hardware, monkeypatch):
         assert_equal(large, x * (x > 2))
 
 
+def test_an_op_that_another_replaced_refuses_to_run():
+    x, y = torch.ones(40), torch.zeros(40)
+    first = axpy.as_op("tests::twice", updates="y")
+    compiled = torch.compile(lambda x, y: first(x, y, 1), backend="aot_eager")
+    compiled(x, y)
+    second = axpy.as_op("tests::twice", updates="y", constants={"negated": True})
+    for stale in (compiled, lambda x, y: first(x, y, 1)):
+        with pytest.raises(wg.Error, match="has replaced this tests::twice"):
+            stale(x, y)
+    second(x, y, 3)
+    assert_equal(y, -2)
+
+
+def test_an_op_is_copied_by_name():
+    assert copy.deepcopy(product) is pickle.loads(pickle.dumps(product)) is product
+
+
+def test_a_warm_kernel_refuses_a_view_of_freed_memory():
+    x, y = torch.ones(48)[8:], torch.ones(40)
+    axpy(x, y, 1, negated=True)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(wg.Error, match="has no memory"):
+        axpy(x, y, 1, negated=True)
+
+
 def test_a_bare_kernel_breaks_the_graph_and_says_why():
     def doubled(x):
         y = torch.zeros_like(x)
@@ -109,6 +137,9 @@ def test_a_bare_kernel_breaks_the_graph_and_says_why():
         ("product", {"returns": "c"}, "two identifiers"),
         ("tests::a(b", {"returns": "c"}, "two identifiers"),
         ("wavegen::matmul", {"returns": "c"}, "namespace of wavegen::matmul is taken"),
+        ("quantized::add", {"returns": "c"}, "choose another name"),
+        ("tests::name", {"returns": "c"}, "choose another name"),
+        ("tests::lambda", {"returns": "c"}, "Python keyword"),
         ("tests::bad", {}, "needs the tensors that the kernel writes"),
         ("tests::bad", {"returns": "scale"}, "they have 'scale'"),
         ("tests::bad", {"returns": "c", "updates": "c"}, "each once"),
@@ -138,6 +169,8 @@ def test_bad_calls():
         (lambda: count(x, -1, None), "bins is the size of a dim"),
         (lambda: subtract(a[0], a[1], 1, negated=False), "constants are fixed"),
         (lambda: subtract(a[0], tracked[0], 1), "y requires grad"),
+        (lambda: subtract(tracked[0], a[0], 1), "x requires grad"),
+        (lambda: product(a, a.to("meta")), "b is on meta, but a is on cpu"),
         (lambda: undeclared(a, a.clone(), torch.zeros(19, 19)), "writes to c, so name that"),
         (lambda: partial(a, tracked).sum().backward(), "must give a dict with 'b'"),
         (lambda: gemm.as_op("tests::plain", returns="c")(a, tracked).sum().backward(), "tests::plain has no gradient"),

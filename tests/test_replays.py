@@ -75,8 +75,9 @@ def test_a_tape_holds_no_tensor_alive(hardware):
     assert [each() for each in alive] == [None] * len(alive)
 
 
-def test_a_warm_call_still_refuses_freed_memory():
-    x = Maker("cpu")(5, LENGTH)
+@pytest.mark.parametrize("offset", [0, 8])
+def test_a_warm_call_still_refuses_freed_memory(offset):
+    x = Maker("cpu")(offset + 5, LENGTH)[offset:]
     F.softmax(x)
     x.untyped_storage().resize_(0)
     with pytest.raises(wg.Error, match="has no memory"):

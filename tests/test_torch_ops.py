@@ -1,11 +1,13 @@
 """The library among torch's tools. Eager calls, which other tests hold to float64, are the reference here."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy
 import pytest
 import torch
-from library_calls import CALLS, Maker, arguments_of, assert_same, outcome
+from library_calls import CALLS, DIM, Maker, arguments_of, assert_same, outcome
 from support import needs_driver
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -86,6 +88,64 @@ def test_a_block_mask_made_in_compiled_code(hardware):
 
     args = arguments_of(CALLS["mask and bias"], hardware.device, LENGTHS[0])
     assert_same(outcome(torch.compile(layer, backend="aot_eager", fullgraph=True), args), outcome(layer, args))
+
+
+def test_compiled_code_summarises_a_plain_mask_anew(hardware):
+    q, k, v, mask, bias = args = arguments_of(CALLS["mask and bias"], hardware.device, LENGTHS[0])
+    expected, values = outcome(_layer, args), mask.clone()
+    _awaiting_backward = _layer(q, k, v, mask.zero_(), bias)
+    mask.data.copy_(values)  # which torch does not count, as it does not a collective's write
+    assert_same(outcome(torch.compile(_layer, backend="aot_eager", fullgraph=True), args), expected)
+
+
+def test_a_block_mask_follows_new_data_and_outlives_an_empty_call(hardware):
+    q, k, v, mask, bias = arguments_of(CALLS["mask and bias"], hardware.device, LENGTHS[0])
+    summary = F.BlockMask(torch.zeros_like(mask))
+    summary.tensor.data = mask
+    summary._expanded((0, *mask.shape))._summaries()  # as the keys' gradients of a call with no queries do
+    assert_same(outcome(_layer, (q, k, v, summary, bias)), outcome(_layer, (q, k, v, mask, bias)))
+
+
+@pytest.mark.parametrize("form", [F.BlockMask, lambda mask: mask], ids=["BlockMask", "plain"])
+def test_the_backward_pass_takes_the_mask_that_a_hook_saved(hardware, form):
+    def offloaded(q, k, v, mask, bias):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+            results = _layer(q, k, v, form(mask), bias)
+        mask.logical_not_()
+        return results
+
+    args = arguments_of(CALLS["mask and bias"], hardware.device, LENGTHS[0])
+    assert_same(outcome(_layer, args), outcome(offloaded, args))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_mask_is_freed_with_the_saved_tensors(checkpointed):
+    def layer(q, k, v, mask, bias):
+        masks.append(weakref.ref(made := ~mask))
+        return _layer(q, k, v, made, bias)[0]
+
+    masks, args = [], arguments_of(CALLS["mask and bias"], "cpu", LENGTHS[0])
+    out = checkpoint(layer, *args, use_reentrant=False) if checkpointed else layer(*args)
+    assert (masks[0]() is None) == checkpointed
+    out.backward(torch.ones_like(out))
+    assert masks[0]() is None
+
+
+def test_compiled_code_takes_a_numpy_scale_and_a_length_from_a_tensor():
+    def layer(q, k, v, offsets):
+        longest = offsets.max().item()
+        return F.attention_varlen(q, k, v, offsets, offsets, longest, longest, causal=True, scale=1 / numpy.sqrt(DIM))
+
+    args = arguments_of(CALLS["attention_varlen"], "cpu", LENGTHS[0])
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_same(outcome(torch.compile(layer, backend="aot_eager"), args), outcome(layer, args))
+
+
+def test_compiled_autograd_goes_back_through_an_eager_call():
+    args = arguments_of(CALLS["matmul"], "cpu", LENGTHS[0])
+    expected = outcome(F.matmul, args)
+    with torch._dynamo.compiled_autograd._enable(partial(torch.compile, backend="eager")):
+        assert_same(outcome(F.matmul, args), expected)
 
 
 def test_a_sparse_layer_compiles(hardware):
@@ -170,6 +230,19 @@ def test_transforms_that_would_lose_a_derivative_are_refused():
         torch.vmap(F.softmax)(x)
     with forward_ad.dual_level(), pytest.raises(wg.Error, match="forward-mode"):
         F.softmax(forward_ad.make_dual(x, x))
+    with pytest.raises(wg.Error, match="torch.func"):
+        torch.func.grad(lambda weight: (weight * F.softmax(x)).sum())(x)
+    with pytest.raises(wg.Error, match="forward-mode"):
+        torch.compile(lambda x: torch.func.jvp(F.softmax, (x,), (x,)), backend="aot_eager")(x)
+
+
+def test_tensors_that_the_dispatcher_would_mishandle_are_refused():
+    with pytest.raises(wg.Error, match="nested"):
+        F.softmax(torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged))
+    layer = SparseLinear(64, 24)
+    layer.bias = layer.bias.to("meta")
+    with pytest.raises(wg.Error, match="bias is on meta"):
+        layer(Maker("cpu")(19, 64))
 
 
 @pytest.mark.gpu

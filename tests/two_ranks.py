@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import wavegen as wg
 from examples import context_parallel
-from wavegen.functional import BlockMask, attention
+from wavegen.functional import BlockMask, attention, softmax
 
 QUERIES, KEYS, DIM = 20, 28, 32
 WHOLE = Replicate()
@@ -79,6 +79,8 @@ def refusals(mesh):
             attention(*(distribute_tensor(x, mesh, [placement]) for x in (q, k, v)))
     with pytest.raises(wg.Error, match="k must be a DTensor"):
         attention(distribute_tensor(q, mesh, [Partial()]), k, v)
+    with pytest.raises(wg.Error, match="softmax takes no DTensor"):
+        softmax(distribute_tensor(q, mesh, [Shard(0)]))
 
 
 def ring(mesh):

@@ -48,7 +48,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     tracked = needs_gradient(q, k, v, bias)
     if tracked and isinstance(mask, Tensor) and mask.dtype == torch.bool:
-        mask = wg.BlockMask(mask)  # so that both passes share one summary
+        mask = wg.BlockMask._of(mask)  # so that both passes share one summary
     out, log_totals, peaks = _forward(q, k, v, mask, bias, *options, return_lse or tracked)
     if not return_lse:
         return out, None
@@ -86,6 +86,7 @@ def _gradients(
     wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any
 ) -> tuple[Tensor | None, ...]:
     *options, with_lse, out, log_totals, peaks, d_out, d_lse, _ = rest
+    mask = None if mask is None else wg.BlockMask._of(mask)  # so that the kernels share one summary
     if not with_lse:  # the graph was traced for inference
         _, log_totals, peaks = _forward(q, k, v, mask, bias, *options, True)
     d_q, d_k, d_v, d_bias = _backward(

@@ -56,7 +56,7 @@ class Call:
     def of(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, options: Options) -> Call:
         (batch, _, queries, head_dim), keys = q.shape, k.shape[2]
         if mask is not None:
-            mask = mask if isinstance(mask, wg.BlockMask) else wg.BlockMask(mask)
+            mask = wg.BlockMask._of(mask)
             mask = mask._expanded((batch, score_shape(mask.tensor)[1], queries, keys))
         bias = None if bias is None else bias.view(score_shape(bias))
         return Call(q, k, v, mask, bias, options.resolved(head_dim, max(queries, keys)))
@@ -137,7 +137,7 @@ def key_gradients(
                 _part(x, *place, groups)
                 for x in (call.q, call.k, call.v, bias, call.mask and call.mask.tensor, d_k, d_v, total, *rows)
             )
-            one = Call(q, k, v, None if mask is None else wg.BlockMask(mask), part, call.options)
+            one = Call(q, k, v, None if mask is None else wg.BlockMask._of(mask), part, call.options)
             _launch_keys(one, own[3:], *own[:3], heads_inside=heads_inside, adds_bias=True)
     else:
         _launch_keys(call, rows, d_k, d_v, total, heads_inside=heads_inside, adds_bias=True)

@@ -40,7 +40,8 @@ def attention_varlen(
     zeros. The longest lengths only choose the tiles. The log-sum-exp is `[H, total_q]`.
     """
     for name, length in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if not is_count(length) or not 0 <= length < 2**63:
+        # A tracer cannot compare a length that comes from `item()`.
+        if not is_count(length) or not (torch.compiler.is_compiling() or 0 <= length < 2**63):
             raise wg.Error(f"{name} must be a Python int that is not negative, not {length!r}")
     options = checked_options(causal, window, scale, softcap, return_lse)
     with_lse = return_lse or needs_gradient(q, k, v)

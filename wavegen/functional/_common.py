@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch._C import _is_any_autocast_enabled
 
@@ -48,6 +49,8 @@ def check_same_dtype(**tensors: torch.Tensor) -> None:
 
 
 def check_number(name: str, value: object) -> float:
+    if isinstance(value, numpy.ndarray) and value.ndim == 0:  # what torch.compile makes of a numpy scalar
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat):
         raise Error(f"{name} must be a Python number, not {type(value).__name__}")
     try:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C import _get_deterministic_algorithms, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _get_deterministic_algorithms, is_grad_enabled
 from torch.autograd import forward_ad
 
 from wavegen.ir import Error
@@ -38,7 +38,8 @@ class LibraryOp(Op):
         self._replays: Memo[Replay] = Memo(_REMEMBERED_GEOMETRIES)
 
     def __call__(self, *args: Any) -> Any:
-        if not is_watched() and forward_ad._current_level < 0 and (replay := self._replays.get(_geometry(args))):
+        plain = not (is_watched() or _are_functorch_transforms_active()) and forward_ad._current_level < 0
+        if plain and (replay := self._replays.get(_geometry(args))):
             return replay(args)
         return super().__call__(*args)
 
@@ -63,7 +64,7 @@ class LibraryOp(Op):
 
     def _received(self, x: Any) -> Any:
         x = super()._received(x)
-        return BlockMask(x) if isinstance(x, Tensor) and x.dtype == torch.bool else x
+        return BlockMask._of(x) if isinstance(x, Tensor) and x.dtype == torch.bool else x
 
     def _run_unrecorded(self, args: Sequence[Any]) -> Any:
         return self._run(*args)
@@ -85,7 +86,9 @@ def _geometry(args: Sequence[Any]) -> Hashable:
                 if x.requires_grad and is_grad_enabled():
                     return None
                 address = x.data_ptr()
-                key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address and address & 15 | 16
+                # A view of freed storage has its offset for an address.
+                alignment = address & 15 if address != x.storage_offset() * x.itemsize else None
+                key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), alignment
             elif type(x) in _OPTIONS:
                 key.append(x)
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,9 +29,12 @@ Backward = Callable[..., Mapping[str, Tensor | None]]
 
 _SCALARS = {f32: "float", i32: "SymInt", boolean: "bool", None: "SymInt"}
 _REMEMBERED_DTYPES = 256
+_BY_NAME: dict[str, KernelOp] = {}
 
 
 class KernelOp:
+    _replaced: bool
+
     def __init__(
         self, kernel: Kernel, name: str, returns: Returns, updates: str | Sequence[str], backward: Backward | None,
         constants: Mapping[str, Any],
@@ -46,25 +50,48 @@ class KernelOp:
         self._check_sizes()
         self._needs_zeros: Memo[frozenset[str]] = Memo(_REMEMBERED_DTYPES)
         gradient = Gradient(self._keep, self._gradients) if backward else None
-        self._op = Op(name, self._schema(), self._run, self._fake, gradient, self._updates)
+        # torch unregisters an op of the same name, and may crash on a call of it. A notebook's cell must run twice.
+        if name in _BY_NAME:
+            _BY_NAME[name]._replaced = True
+        _BY_NAME[name], self._replaced = self, False
+        try:
+            self._op = Op(name, self._schema(), self._run, self._fake, gradient, self._updates)
+        except (RuntimeError, AttributeError) as error:
+            del _BY_NAME[name]
+            raise refuse(f"torch cannot register an op as {name}; choose another name") from error
 
     def __repr__(self) -> str:
         return repr(self._op)
 
+    def __reduce__(self) -> tuple[Callable[[str], KernelOp], tuple[str]]:
+        """By name, as a function is, so that a module which holds it can be copied and saved."""
+        self._check_current()
+        return _named, (self._name,)
+
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        self._check_current()
         if keywords or len(args) != len(self._inputs):
             args, left = self._kernel._parameters.by_position(args, keywords, self._inputs)
             for name in left:
                 raise Error(f"{self._name} has no argument {name} left; constants are fixed by as_op(constants=...)")
-        for parameter, x in zip(self._inputs, args):
-            if parameter.name in self._updates and needs_gradient(x):
-                raise Error(f"{parameter.name} requires grad, and autograd cannot follow {self._name}'s writes to it")
+        for parameter, x in zip(self._inputs, args if self._updates else ()):
+            if needs_gradient(x):
+                raise Error(
+                    f"{parameter.name} requires grad, and autograd cannot follow {self._name}'s writes in place;"
+                    " detach it, or call the op under torch.no_grad()"
+                )
         return self._op(*args)
+
+    def _check_current(self) -> None:
+        if self._replaced:
+            raise Error(f"a later as_op has replaced this {self._name}; give each op a name of its own")
 
     def _check_roles(self, returns: list[str]) -> None:
         if not isinstance(self._name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", self._name, re.ASCII):
             raise refuse(f'an op\'s name is two identifiers, as in "my_library::gemm", not {self._name!r}')
-        if self._name.split("::")[0] in ("wavegen", "aten", "prim"):
+        if any(map(keyword.iskeyword, self._name.split("::"))):
+            raise refuse(f"compiled code could not name {self._name}, since a part of it is a Python keyword")
+        if self._name.split("::")[0] in ("wavegen", "aten", "prim", "prims"):
             raise refuse(f"the namespace of {self._name} is taken; use one of your own")
         named = [*returns, *self._updates]
         for name in named:
@@ -163,6 +190,12 @@ class KernelOp:
             if not isinstance(found, Mapping) or name not in found:
                 raise Error(f"{name} requires grad, so the `backward` of {self._name} must give a dict with {name!r}")
         return [found[parameter.name] if parameter.name in needed else None for parameter in self._inputs]
+
+
+def _named(name: str) -> KernelOp:
+    if name not in _BY_NAME:
+        raise Error(f"the op {name} is not defined; import the module that calls as_op first")
+    return _BY_NAME[name]
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -26,14 +26,14 @@ class BlockMask:
     The mask is summarised on its device, with no host synchronisation, and again after it has changed in place.
     """
 
-    __slots__ = ("__weakref__", "_by_stream", "_tensor")
+    __slots__ = ("__weakref__", "_by_stream", "_source", "_tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise refuse(f"wg.BlockMask takes a bool torch.Tensor, not {type(tensor).__name__}")
         if tensor.dtype != torch.bool:
             raise refuse(f"wg.BlockMask takes a bool tensor, where True keeps, not one of {tensor.dtype}")
-        self._tensor = tensor
+        self._tensor = self._source = tensor
         self._by_stream: dict[int, Summaries] = {}
         if not is_watched() and has_elements(tensor):
             from .arguments import check_tensor  # which needs this class
@@ -54,14 +54,23 @@ class BlockMask:
         """A copy of the tensor counts its versions anew, so a copy of the summaries could not tell when it is stale."""
         return BlockMask, (self._tensor,)
 
+    @staticmethod
+    def _of(mask: BlockMask | torch.Tensor) -> BlockMask:
+        """Of a plain mask, one for a single call. No other call finds it: the mask may change without torch's count."""
+        if isinstance(mask, BlockMask):
+            return mask
+        own = object.__new__(BlockMask)
+        own._tensor, own._source, own._by_stream = mask, mask, {}
+        return own
+
     def _expanded(self, shape: Sequence[int]) -> BlockMask:
-        """As `tensor.expand(shape)`. The two share their summaries."""
+        """As `tensor.expand(shape)`. The two share their summaries, which are of the source: a view may be empty."""
         other = object.__new__(BlockMask)
         try:
             other._tensor = self._tensor.expand(shape)
         except RuntimeError:
             raise refuse(f"a mask of shape {tuple(self._tensor.shape)} does not broadcast to {tuple(shape)}") from None
-        other._by_stream = self._by_stream
+        other._source, other._by_stream = self._source, self._by_stream
         return other
 
     def _table(self, summary: Summary) -> torch.Tensor:
@@ -79,11 +88,11 @@ class BlockMask:
         stream, epoch = known._moment()
         return known if stream in known._by_stream and known._by_stream[stream].epoch == epoch else None
 
-    def _moment(self) -> tuple[int, tuple[int, int]]:
-        tensor = self._tensor
+    def _moment(self) -> tuple[int, tuple[int, ...]]:
+        tensor = self._source
         stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
         version = 0 if tensor.is_inference() else tensor._version
-        return stream, (version, _capture(stream, tensor.get_device()) if stream else -1)
+        return stream, (version, tensor.data_ptr(), _capture(stream, tensor.get_device()) if stream else -1)
 
     def _summaries(self) -> Summaries:
         """Each stream makes its own, so they need no events. So does each capture: its replays see the mask change."""
@@ -92,7 +101,7 @@ class BlockMask:
         if summaries is None or summaries.epoch != epoch:
             from .summaries import Summaries  # its kernels need the whole language
 
-            summaries = self._by_stream[stream] = Summaries(self._tensor, epoch)
+            summaries = self._by_stream[stream] = Summaries(self._source, epoch)
         return summaries
 
 

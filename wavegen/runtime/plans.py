@@ -55,7 +55,8 @@ class Fingerprinter:
                 x = x.tensor
             address = x.data_ptr()
             addresses.append(address)
-            alignment = address % ALIGNMENT if address else None
+            # A view of freed storage has its offset for an address.
+            alignment = address % ALIGNMENT if address != x.storage_offset() * x.itemsize else None
             key += type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_neg(), alignment
         for place in self._sizes:
             key += type(args[place]), args[place]
@@ -163,7 +164,7 @@ def _mask_slot(shape: torch.Size, summary: Summary | None, mask: BlockMask | tor
     """A replay may be given a mask in either form."""
     if summary is None:
         return unwrapped(mask)
-    return (mask if isinstance(mask, BlockMask) else BlockMask(mask))._expanded(shape)._table(summary)
+    return BlockMask._of(mask)._expanded(shape)._table(summary)
 
 
 def _geometry(slot: ScalarSlot, arguments: Arguments) -> int:

@@ -37,7 +37,7 @@ class _Flags(NamedTuple):
 class Summaries:
     """Those that were made in one `epoch`: while the mask did not change, and in one stream's order."""
 
-    def __init__(self, mask: torch.Tensor, epoch: tuple[int, int]) -> None:
+    def __init__(self, mask: torch.Tensor, epoch: tuple[int, ...]) -> None:
         self.epoch = epoch
         self._mask = _without_repeats(mask)
         self._flags = {(1, 1): _Flags(self._mask, self._mask)}

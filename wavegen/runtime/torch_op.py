@@ -52,8 +52,9 @@ class Op:
             for place, argument in enumerate(self.overload._schema.arguments)
             if "Tensor" in str(argument.type)
         )
-        # A class for each op, so that autograd's graph and errors show its name.
-        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        # A class for each op, so that autograd's graph and errors show its name. Compiled autograd takes no method.
+        backward = staticmethod(lambda context, *d_results: self._backward(context, *d_results))
+        methods = {"forward": staticmethod(self._forward), "backward": backward}
         self._apply = type(short_name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
@@ -64,10 +65,10 @@ class Op:
         tracked = needs_gradient(*tensors)
         if tracked and self._gradient and self._gradient.check:
             self._gradient.check(*args)
-        if is_dynamo_compiling():
-            return self._dispatch(args)
         if _are_functorch_transforms_active() or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
             raise Error(f"{self._name} supports neither torch.func's transforms, such as vmap, nor forward-mode AD")
+        if is_dynamo_compiling():
+            return self._dispatch(args)
         if EXPORTER.get():
             return self._export(args)
         if is_watched() or not all(map(has_elements, tensors)):
@@ -83,9 +84,16 @@ class Op:
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
         args = [unwrapped(x) for x in args]
-        for place, name, optional in self._tensors:
-            if not isinstance(args[place], Tensor) and not (optional and args[place] is None):
-                raise Error(f"{name} must be a torch tensor, not {type(args[place]).__name__}")
+        given = [(name, args[at]) for at, name, optional in self._tensors if args[at] is not None or not optional]
+        for name, x in given:
+            if not isinstance(x, Tensor):
+                raise Error(f"{name} must be a torch tensor, not {type(x).__name__}")
+            if x.is_nested:
+                raise Error(f"{name} must be a dense tensor, not a nested one")
+            if hasattr(x, "device_mesh") and self._name.startswith("wavegen::"):  # a user's op may have a sharding rule
+                raise Error(f"{self._name} takes no DTensor, as only attention does; pass each rank's to_local()")
+            if x.device != given[0][1].device:  # one meta tensor would send the call to `fake`
+                raise Error(f"{name} is on {x.device}, but {given[0][0]} is on {given[0][1].device}")
         return self.overload(*args)
 
     def _from_dispatcher(self, *args: Any) -> Any:
@@ -102,8 +110,9 @@ class Op:
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         kept = self._gradient.keep(ctx.needs_input_grad, inputs, output) if self._gradient else ()
-        ctx.others = [None if isinstance(x, Tensor) else x for x in kept]
-        ctx.save_for_backward(*map(_tensor_to_save, kept))
+        saved = [_tensor_to_save(x) for x in kept]
+        ctx.others = [x if tensor is None else None for x, tensor in zip(kept, saved)]
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
 
     def _backward(self, context: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -113,15 +122,18 @@ class Op:
         wanted = context.needs_input_grad
         if all(each is None for each in d_results):
             return (None,) * len(wanted)
-        kept = [saved if other is None else other for saved, other in zip(context.saved_tensors, context.others)]
+        saved = [getattr(x, "_block_mask", x) for x in context.saved_tensors]
+        kept = [other if x is None else x for x, other in zip(saved, context.others)]
         gradients = self._gradient.compute(wanted, *kept, *d_results)
         return *gradients, *[None] * (len(wanted) - len(gradients))
 
 
 def _tensor_to_save(x: object) -> Tensor | None:
-    """A BlockMask's tensor is saved too, so that autograd refuses to go back through one that has changed since."""
-    if isinstance(x, BlockMask):
-        return None if x.tensor.is_inference() else x.tensor
+    """A BlockMask rides on its tensor, so autograd checks and frees it, and drops it where a hook replaces that."""
+    if isinstance(x, BlockMask) and not x.tensor.is_inference():
+        carrier: Any = x.tensor.detach()
+        carrier._block_mask = x
+        return carrier
     return x if isinstance(x, Tensor) else None
 
 
