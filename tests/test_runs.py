@@ -85,6 +85,17 @@ def test_runs_on_every_machine(machine, name):
     check(machine, *PLACES[name][:2])
 
 
+@on("sm_90a")
+def test_a_dividend_that_wraps(machine):
+    """It wraps 32 keys into the first tile, which is then no run of 96."""
+
+    def place(key, table, _):
+        shifted = key.to(torch.int32) + 2**31 // 96 * 96
+        return table(shifted // 96 % 3), shifted % 96
+
+    check(machine, place, 96, first=0, loop={K: 96})
+
+
 @pytest.mark.parametrize("width, options", [(64, {"stages": 1}), (96, {"waves": 2}), (16, {}), (128, {"stages": 2})])
 @on("sm_90a")
 def test_any_bounds_under_each_swizzle(machine, width, options):

@@ -55,7 +55,8 @@ def _pattern(coordinate: Value, dim: str, job: Job) -> Pattern:
         if node.op in ("floordiv", "mod") and (divisor := node.inputs[1].constant or 0) > 0:
             slope, rest = without_index(linear(node.inputs[0]), dim)
             if slope == 1 and not any(leaf and leaf.dims for leaf in rest):
-                return math.gcd(extent, divisor, *rest.values()), int(node.op == "mod")
+                period = 1 << 32 if rest else 0  # a sum may wrap, and is then a multiple only of powers of two
+                return math.gcd(extent, divisor, period, *rest.values()), int(node.op == "mod")
         return _IRREGULAR
 
     return derive(coordinate, sources, rule)
