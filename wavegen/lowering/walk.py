@@ -214,7 +214,7 @@ class _Lowerer(Walker[Value]):
 
         def play(is_producer: bool) -> None:
             if producer_waves(job) == WARPGROUP:
-                few, many = register_split(job)
+                few, many = register_split(self.graph, job)
                 machine.instruction(hardware.SetRegisters(few if is_producer else many, more=not is_producer))
             if is_producer:
                 machine.branch(is_worker, lambda: self.inline(producer), idle)

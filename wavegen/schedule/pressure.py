@@ -9,6 +9,7 @@ from wavegen.layout.layout import layout_of
 
 WARPGROUP = 4  # waves
 _LEAST_FOR_PRODUCER = 24
+_LEAST_FOR_RUNS = 32  # the producer then holds the places of a tile's runs all at once
 
 
 def registers_at_launch(job: Job, waves: int) -> int:
@@ -22,8 +23,10 @@ def producer_waves(job: Job) -> int:
     return WARPGROUP if job.waves in (8, 12, 16) else 1
 
 
-def register_split(job: Job, spare: int = _LEAST_FOR_PRODUCER) -> tuple[int, int]:
-    """Registers for each thread of a producer warpgroup, at least `spare`, and for each consumer."""
+def register_split(graph: Graph, job: Job) -> tuple[int, int]:
+    """Registers for each thread of a producer warpgroup, and for each consumer."""
+    has_runs = any(node.op == "fill" and "rows" in node.attrs for node in graph.walk())
+    spare = _LEAST_FOR_RUNS if has_runs else _LEAST_FOR_PRODUCER
     groups = job.waves // WARPGROUP
     pool = registers_at_launch(job, job.waves + WARPGROUP) * (groups + 1)
     consumer = (pool - spare) // groups // 8 * 8
@@ -33,7 +36,9 @@ def register_split(job: Job, spare: int = _LEAST_FOR_PRODUCER) -> tuple[int, int
 def register_budget(graph: Graph, job: Job) -> int:
     if not graph.attrs.get("producer"):
         return registers_at_launch(job, job.waves)
-    return register_split(job)[1] if producer_waves(job) == WARPGROUP else registers_at_launch(job, job.waves + 1)
+    if producer_waves(job) == WARPGROUP:
+        return register_split(graph, job)[1]
+    return registers_at_launch(job, job.waves + 1)
 
 
 def register_pressure(graph: Graph) -> int:
