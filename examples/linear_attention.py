@@ -15,7 +15,7 @@ B, H, T, Chunk, M, N, D, E = wg.dims("B H T Chunk M N D E")
 CHUNK = 64
 
 
-@wg.kernel(grid={B: 1, H: 1, E: 32}, loop={Chunk: 1})
+@wg.kernel(grid={B: 1, H: 1, E: 64}, loop={Chunk: 1})
 def linear_attention(
     q: wg.Memory[B, H, T, D], k: wg.Memory[B, H, T, D], v: wg.Memory[B, H, T, E], log_decay: wg.Memory[B, H, T],
     out: wg.Memory[B, H, T, E], state: wg.Memory[B, H, D, E], chunks: wg.Size[Chunk], chunk: wg.Size[M],
@@ -38,6 +38,9 @@ def linear_attention(
         return wg.mma(keys, (values * wg.exp(at_end - at_column)).to(k.dtype), carried * wg.exp(at_end))
 
     wg.write(last, state)
+
+
+linear_attention = linear_attention.configure(waves=8)  # with 4, a chunk and the state outgrow the registers
 
 
 def chunked(q, k, v, log_decay, state):

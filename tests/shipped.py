@@ -11,6 +11,7 @@ from support import meta
 
 import examples
 import wavegen as wg
+from examples import linear_attention
 from wavegen import functional
 from wavegen.language.kernel import Kernel
 from wavegen.nn import SparseLinear
@@ -142,6 +143,8 @@ def _examples():
                     for each in kernel._parameters.positional
                 ]
                 kernel(*args, **dict(zip(flags, settings)))
+    x = _empty(1, 2, 256, 128)  # its chunk is a scalar's size, which is 1 above
+    linear_attention.chunked(x, x, x, _empty(1, 2, 256, dtype=torch.float32), _empty(1, 2, 128, 128).float())
 
 
 CALLS = {
