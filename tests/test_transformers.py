@@ -1,5 +1,7 @@
 """`attn_implementation="wavegen"` against each model's eager attention, in f32 on the CPU."""
 
+import inspect
+
 import pytest
 import torch
 from tiny_models import assert_same, generated, tokens, training_step, transformers, twins
@@ -96,9 +98,10 @@ def test_own_masks_replace_the_causal_one():
 @pytest.mark.parametrize("slots", [None, 20])
 def test_a_model_that_reads_its_mask_finds_the_eager_one(name, builder, slots):
     create, real = getattr(transformers.masking_utils, f"create_{builder}_mask"), tokens(padding="left")[1]
+    cache = "cache" if "cache" in inspect.signature(create).parameters else "past_key_values"  # its older name
     ours, eager = (
-        create(model.config, torch.empty(2, 13, 0), real, slots and transformers.StaticCache(model.config, slots))
-        for model in twins(name)
+        create(config, torch.empty(2, 13, 0), real, **{cache: slots and transformers.StaticCache(config, slots)})
+        for config in (model.config for model in twins(name))
     )
     assert torch.equal(ours, eager) and ours.tolist() == eager.tolist()
 
