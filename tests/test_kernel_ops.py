@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -107,6 +108,19 @@ def test_an_op_that_another_replaced_refuses_to_run():
     assert_equal(y, -2)
 
 
+def test_inductor_forgets_an_op_that_is_defined_anew():
+    a, b, d_c = _whole("cpu", 19, 21).requires_grad_(), _whole("cpu", 5, 21), _whole("cpu", 19, 5)
+    for factor in (1.0, 2.0):
+        torch._dynamo.reset()
+        backward = partial(lambda factor, d_c, a, b, c, scale: {"a": product(d_c, b.T, factor)}, factor)
+        op = gemm.as_op("tests::edited", returns="c", backward=backward)
+        assert_equal(torch.autograd.grad(torch.compile(op)(a, b), a, d_c)[0], factor * d_c @ b)
+    for dtype in (torch.float32, torch.int32):
+        torch._dynamo.reset()
+        op = gemm.as_op("tests::edited", returns={"c": dtype})
+        assert_equal(torch.compile(lambda a, op=op: op(a, b).flip(0))(a.detach()), (a.detach() @ b.T).flip(0))
+
+
 def test_an_op_is_copied_by_name():
     assert copy.deepcopy(product) is pickle.loads(pickle.dumps(product)) is product
 
@@ -158,7 +172,7 @@ def test_bad_definitions(name, options, complaint):
 def test_bad_calls():
     a, tracked, x = _whole("cpu", 19, 21), _whole("cpu", 19, 21).requires_grad_(), torch.zeros(50, dtype=torch.int32)
     undeclared = gemm.as_op("tests::undeclared", updates="a")
-    partial = gemm.as_op("tests::partial", returns="c", backward=lambda d_c, a, b, c, scale: {"a": a})
+    lacking = gemm.as_op("tests::lacking", returns="c", backward=lambda d_c, a, b, c, scale: {"a": a})
     count(x, 8, None)
     for call, complaint in [
         (lambda: product(a, a[0]), "b must have rank 2"),
@@ -172,7 +186,7 @@ def test_bad_calls():
         (lambda: subtract(tracked[0], a[0], 1), "x requires grad"),
         (lambda: product(a, a.to("meta")), "b is on meta, but a is on cpu"),
         (lambda: undeclared(a, a.clone(), torch.zeros(19, 19)), "writes to c, so name that"),
-        (lambda: partial(a, tracked).sum().backward(), "must give a dict with 'b'"),
+        (lambda: lacking(a, tracked).sum().backward(), "must give a dict with 'b'"),
         (lambda: gemm.as_op("tests::plain", returns="c")(a, tracked).sum().backward(), "tests::plain has no gradient"),
     ]:
         with pytest.raises(wg.Error, match=complaint):

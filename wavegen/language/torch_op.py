@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from wavegen.ir import Error, boolean, f32, i32
 from wavegen.ir.divided import divisor_of, undivided
@@ -50,6 +51,8 @@ class KernelOp:
         self._check_sizes()
         self._needs_zeros: Memo[frozenset[str]] = Memo(_REMEMBERED_DTYPES)
         gradient = Gradient(self._keep, self._gradients) if backward else None
+        if backward:
+            torch.compiler.allow_in_graph(_trace_backward_anew)
         # torch unregisters an op of the same name, and may crash on a call of it. A notebook's cell must run twice.
         if name in _BY_NAME:
             _BY_NAME[name]._replaced = True
@@ -80,7 +83,18 @@ class KernelOp:
                     f"{parameter.name} requires grad, and autograd cannot follow {self._name}'s writes in place;"
                     " detach it, or call the op under torch.no_grad()"
                 )
-        return self._op(*args)
+        results = self._op(*args)
+        if is_dynamo_compiling():
+            self._tell_caches(results)
+        return results
+
+    def _tell_caches(self, results: Any) -> None:
+        """torch keeps compiled graphs on disk and knows an op there by name, though its definition may have changed."""
+        for x in _unpacked(results):
+            if type(x) is Tensor:  # a subclass may have no rule for it
+                torch.ops.aten._assert_tensor_metadata.default(x, dtype=x.dtype)
+            if self._backward and x.requires_grad:
+                _trace_backward_anew(x)
 
     def _check_current(self) -> None:
         if self._replaced:
@@ -177,7 +191,7 @@ class KernelOp:
         return frozenset(name for name in self._dtypes if not _is_overwritten(traced, name))
 
     def _keep(self, wanted: Sequence[bool], args: Sequence[Any], results: Any) -> Sequence[Any]:
-        return self._complete(args, dict(zip(self._dtypes, results if isinstance(results, tuple) else [results])))
+        return self._complete(args, dict(zip(self._dtypes, _unpacked(results))))
 
     def _gradients(self, wanted: Sequence[bool], *rest: Any) -> list[Tensor | None]:
         assert self._backward is not None
@@ -213,6 +227,14 @@ def _result_dtype(parameter: Parameter, given: object) -> torch.dtype | None:
 def _packed(results: dict[str, Tensor]) -> Any:
     tensors = tuple(results.values())
     return tensors if len(tensors) > 1 else tensors[0] if tensors else None
+
+
+def _unpacked(results: Any) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else () if results is None else (results,)
+
+
+def _trace_backward_anew(result: Tensor) -> None:
+    """AOTAutograd keeps no graph that calls an unknown function. Inductor still keeps the code made of it."""
 
 
 def _is_overwritten(traced: Traced, name: str) -> bool:
