@@ -154,6 +154,7 @@ def test_kernels_pass_as_compiled(case, target):
         (gemm, "sm_90a", "ProxyFence", "no ProxyFence"),
         (weighted_products, "sm_90a", "ProxyFence", r"TmaLoad .* no ProxyFence since the LoadMatrix \(.*py:\d+\)"),
         (bounded_gemm, "sm_90a", "ProxyFence", "Wgmma .* no ProxyFence since the store_shared"),
+        (bounded_gemm, "sm_90a", "WaveSync", "Wgmma .* store_shared"),
         (gemm, "sm_90a", "MbarrierInitFence", "no MbarrierInitFence"),
         (gemm, "sm_90a", "WgmmaCommit", "wait|commit|race"),
     ],
@@ -161,6 +162,17 @@ def test_kernels_pass_as_compiled(case, target):
 def test_missing_synchronisation_is_caught(mutate, case, target, removed, pattern):
     mutate(lambda node: [] if name_of(node) == removed else [node])
     assert_caught(case, target, pattern)
+
+
+def test_zeros_that_do_not_wait_for_their_load_are_caught(mutate):
+    def change(node):
+        for block in node.blocks:
+            if "WaveSync" in map(name_of, block.nodes):
+                block.nodes = [inner for inner in block.nodes if name_of(inner) != "MbarrierWait"]
+        return [node]
+
+    mutate(change)
+    assert_caught(bounded_gemm, "sm_90a", "store_shared .* race.* TmaLoad")
 
 
 @pytest.mark.parametrize("case", [gemm, attention])
