@@ -170,6 +170,8 @@ def test_a_compiled_call_is_checked():
     q, k, v = Maker("cpu").heads(LENGTHS[0])
     with pytest.raises(Exception, match="must agree in batch and head dim"):
         torch.compile(F.attention, backend="aot_eager", fullgraph=True)(q[:1], k, v)
+    with pytest.raises(Exception, match="softcap must be"):
+        torch.compile(F.attention, backend="aot_eager", fullgraph=True)(q, k, v, softcap=-1.0)
 
 
 @each_call

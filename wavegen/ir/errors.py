@@ -22,7 +22,8 @@ class Error(Exception):
     """The base of every error raised on purpose."""
 
     def __init__(self, message: str, location: Location | None = None) -> None:
-        super().__init__(message if location is None else f"{message}\n  {location}")
+        # Not through `super()`, which torch.compile would complain of in the message's place.
+        self.args = (message if location is None else f"{message}\n  {location}",)
         self.message = message
         self.location = location
 
