@@ -100,6 +100,7 @@ def test_the_stock_tool_runs_it(gemm_file):
     a, b = whole_numbers(300, 136, dtype=HALF, low=-2, high=3), whole_numbers(520, 136, dtype=HALF, low=-2, high=3)
     (c,) = run_module(gemm_file, a, b, "300x520xf16=7", device="cuda")
     assert_equal(c, a.double() @ b.double().T)
+    assert run_module(gemm_file, "0x8xf16", "8x8xf16", "0x8xf16", device="cuda")[0].shape == (0, 8)
     assert "K in a must be a multiple of 8" in run_module(gemm_file, "8x9xf16", "8x9xf16", "8x8xf16", device="cuda")
 
 

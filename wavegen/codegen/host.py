@@ -12,9 +12,11 @@ from wavegen.targets import Target
 
 from .binary import LauncherName, block_bytes, constant_count
 
+# CUDA refuses an empty grid, and IREE skips one only if all its three counts are 0.
 _COUNT = """count(%device: !hal.device, %workgroups: index) -> (index, index, index) {
         %one = arith.constant 1 : index
-        hal.return %workgroups, %one, %one : index, index, index
+        %rest = arith.minui %workgroups, %one : index
+        hal.return %workgroups, %rest, %rest : index, index, index
       }"""
 _CPU_ABI = "!llvm.ptr, !llvm.ptr, !llvm.ptr"
 # By the bytes of a vector: a level of x86-64, and those of its features that IREE's runtime can be asked about.
