@@ -123,6 +123,17 @@ def test_threads_share_a_loaded_kernel(gemm_file):
         assert list(pool.map(product, range(16))) == [[50.0 * number] for number in range(16)]
 
 
+def test_torch_compile_goes_round_a_loaded_kernel(gemm_file):
+    kernel = wg.load(gemm_file)
+
+    @torch.compile(backend="eager")
+    def product(a):
+        kernel(a + 1, a, c := torch.empty(3, 3))
+        return c + 1
+
+    assert product(torch.ones(3, 5)).unique().tolist() == [11]
+
+
 def test_a_loaded_kernel_is_called_as_the_kernel_was(update_file):
     kernel, (x, _, out, count, *_) = wg.load(update_file), update_arguments()
     kernel(x.requires_grad_(), None, out, count, 35, 2, on=True, shift=-(2**20))

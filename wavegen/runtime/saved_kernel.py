@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
 from wavegen.codegen.binary import BUFFER_ALIGNMENT
 from wavegen.codegen.host import architecture
@@ -20,6 +21,7 @@ from wavegen.ops.context import refuse
 
 from . import saved_file
 from .arguments import Arguments, check_arguments, check_no_gradient, check_runnable
+from .exporting import check_not_exporting
 from .overlap import find_aliases, views_of
 from .saved_file import Manifest, PathLike
 
@@ -52,6 +54,9 @@ class SavedKernel:
         return f"<kernel {self._contract.name}{self.__signature__}, saved for {self._manifest.target}>"
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.__call__)(*args, **keywords)
+        check_not_exporting("a loaded kernel", "its file is a finished module; call the kernel itself")
         contract = self._contract
         try:
             values = self.__signature__.bind(*args, **keywords).arguments
