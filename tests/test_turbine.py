@@ -1,6 +1,7 @@
 """Torch modules that call kernels, exported through iree-turbine into one module, and run by IREE's runtime."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy
@@ -52,6 +53,17 @@ class Forward(torch.nn.Module):
         return self.function(*args)
 
 
+class Stateful(torch.nn.Module):
+    def __init__(self, function, weight, **buffers):
+        super().__init__()
+        self.function, self.weight = function, torch.nn.Parameter(weight, requires_grad=False)
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer.clone())
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
 class Layers(torch.nn.Module):
     def __init__(self, dtype=torch.float32):
         super().__init__()
@@ -72,17 +84,27 @@ def reference(model, x):
         return model(x, lambda a, b, out: out.copy_(a @ b.T))
 
 
+def flipped(x):
+    flip(x, out := torch.empty_like(x), torch.empty_like(x), x.new_zeros(()))
+    return out
+
+
 def compiled(exported, folder, driver="local-task"):
     """The module's function, on torch tensors. It gives its results, and then its arguments as they are afterwards."""
     path, cuda = Path(folder, "model.vmfb"), driver == "cuda"
     exported.session.set_flags("--iree-cuda-target=sm_80" if cuda else "--iree-llvmcpu-target-cpu=generic")
     exported.compile(path, target_backends="cuda" if cuda else "llvm-cpu")
 
-    def run(*tensors):
+    @cache
+    def loaded():
         config = runtime.Config(driver)
         module = runtime.VmModule.copy_buffer(config.vm_instance, path.read_bytes())
-        arrays = [runtime.asdevicearray(config.device, tensor.numpy()) for tensor in tensors]
-        results = runtime.load_vm_module(module, config).main(*arrays)
+        return config.device, runtime.load_vm_module(module, config)
+
+    def run(*tensors):
+        device, module = loaded()
+        arrays = [runtime.asdevicearray(device, tensor.numpy()) for tensor in tensors]
+        results = module.main(*arrays)
         results = results if isinstance(results, tuple) else (results,)
         return [torch.from_numpy(numpy.array(each.to_host())) for each in (*results, *arrays)]
 
@@ -170,6 +192,74 @@ def test_equal_tensors_stay_apart(shapes, tmp_path):
         assert_equal(actual, right, number)
 
 
+def test_scalars_arrive_as_in_eager_and_one_example_may_stand_for_two(tmp_path):
+    def function(x, y):
+        rows, totals = x.shape[0], [torch.zeros_like(x) for _ in range(4)]
+        for total, scale, on in zip(totals, [0.1, 1e300, rows, 0.5 * rows], [True, True, True, rows > 10]):
+            accumulate(x - y, None, total, scale, rows, on)
+        return tuple(totals)
+
+    example, any_length = torch.ones(20, 5), {0: torch.export.Dim.DYNAMIC}
+    run = compiled(export(Forward(function), (example,) * 2, dynamic_shapes={"args": (any_length,) * 2}), tmp_path)
+    for rows in (20, 4):
+        x, y = torch.full((rows, 5), 3.0), torch.full((rows, 5), 2.0)
+        for number, (actual, right) in enumerate(zip(run(x, y), [0.1, torch.inf, rows, rows / 2 * (rows > 10)])):
+            assert torch.equal(actual, torch.full_like(x, right)), number
+
+
+def test_what_a_model_overwrites_keeps_its_old_value_for_those_who_need_it(tmp_path):
+    def function(self, x, y):
+        results = y.clone(), flipped(flipped(x)) + y, self.last.clone(), self.earlier + self.reset
+        self.earlier.copy_(results[2])
+        self.last.copy_(y)
+        self.reset.copy_(self.weight)
+        y.copy_(x)
+        x.zero_()
+        return results
+
+    zeros = torch.zeros(50_000)
+    model = Stateful(function, zeros + 7, last=zeros, earlier=zeros, reset=zeros)
+    run = compiled(export(model, (zeros, zeros)), tmp_path)
+    for _ in range(3):
+        x, y = (torch.randint(-9, 9, zeros.shape).float() for _ in range(2))
+        for number, (actual, right) in enumerate(zip(run(x, y), [*model(x, y), x, y], strict=True)):
+            assert_equal(actual, right, number)
+
+
+def test_bf16_weights_export_and_a_flag_that_widens_them_is_noticed(tmp_path):
+    weight = torch.randn(2000, dtype=torch.bfloat16)
+    exported = export(Stateful(lambda self: flipped(self.weight).float(), weight), ())
+    assert_equal(compiled(exported, tmp_path)()[0], weight.flip(0))
+    exported.session.set_flags("--iree-input-promote-bf16-to-f32")
+    with pytest.raises(RuntimeError, match="flip: it takes bf16, so compile the model with no flag that promotes"):
+        compiled(exported, tmp_path)()
+
+
+def test_what_would_be_lost_or_fail_in_iree_is_refused():
+    x = torch.zeros(4)
+    for function, weight, message in [
+        (lambda self, x, count: self.weight.add_(x) + x, x, "writes to its parameter weight"),
+        (lambda self, x, count: count.add_(1) + x, x, "cannot write to the integer argument"),
+        (lambda self, x, count: self.seen.copy_(x > 0) + x, x, "cannot write to the bool buffer seen"),
+        (lambda self, x, count: x + 1, x.to(torch.float8_e4m3fn), "cannot store the fp8 weight"),
+        (lambda self, x, count: None, x, "turbine cannot import the module: .*None"),
+    ]:
+        with pytest.raises(wg.Error, match=message):
+            export(Stateful(function, weight, seen=x > 0), (x, x.int()))
+    model = Forward(lambda x, y: accumulate(x[:4], None, x[y.shape[0] - 5 : y.shape[0] - 1], 1.0, 4, True))
+    with refused("total and x are one view in the example, but may not be at other lengths"):
+        export(model, (torch.zeros(40, 5), torch.zeros(5)), dynamic_shapes={"args": (None, {0: torch.export.Dim.AUTO})})
+
+
+def sliced_weights(self):
+    return flipped(self.weight[1:2001].clone()) + flipped(self.weight[4:2004])
+
+
+def test_a_gpu_kernel_gets_a_copy_of_a_slice_that_is_not_aligned():
+    text = str(export(Stateful(sliced_weights, torch.zeros(2004)), (), target="sm_80").mlir_module)
+    assert re.findall(r"util.call @wavegen_(helper|0)", text) == ["helper", "0", "0"]
+
+
 def test_bad_calls_are_refused_as_in_eager():
     x = torch.zeros(6, 5)
     with refused("N is 5 in x, but 4 in total"):
@@ -214,3 +304,9 @@ def test_a_model_runs_on_the_gpu(tmp_path):
     target = "sm_90a" if torch.cuda.get_device_capability() == (9, 0) else "sm_80"
     run = compiled(export(model, (x,), target=target), tmp_path, "cuda")
     assert_close(run(x)[0], reference(model.float(), x.float()), 2e-2, 2e-2)
+
+
+@pytest.mark.gpu
+def test_a_slice_that_is_not_aligned_reaches_the_gpu(tmp_path):
+    model = Stateful(sliced_weights, torch.arange(2004.0))
+    assert_equal(compiled(export(model, (), target="sm_80"), tmp_path, "cuda")()[0], model())

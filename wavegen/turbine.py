@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.export.graph_signature import TensorArgument
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .codegen.splicing import splice
 from .ir import Error
 from .runtime.devices import target_for
-from .runtime.placeholders import NAMESPACE, recorded_calls
+from .runtime.placeholders import NAMESPACE, copy_unaligned_slices, recorded_calls
 from .targets import find_target
 
 if find_spec("iree.turbine") is None:
@@ -37,9 +40,73 @@ def export(
         raise Error(f"args must be a tuple of the module's arguments, not {type(args).__name__}")
     devices = [x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and not x.is_meta]
     chosen = target_for([*devices, torch.device("cpu")][0]) if target is None else find_target(target)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), kwargs)
+    # torch would take a tensor that is given twice for one argument, and ignore the other.
+    args, kwargs = tree_map_only(torch.Tensor, _dense_like, (tuple(args), kwargs))
     # Dynamo would look inside a kernel's call, so the trace is not strict.
     with torch.no_grad(), recorded_calls(chosen) as calls:
-        program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    exported = aot.export(program.run_decompositions(aot.current_aot_decompositions()), **options)
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    program = program.run_decompositions(aot.current_aot_decompositions())
+    _check_weights(program)
+    _write_back_last(program)
+    for node in program.graph.find_nodes(op="call_function", target=torch.sym_float):  # which turbine lacks
+        node.target, node.args = operator.truediv, (*node.args, 1)
+    if chosen.backend != "cpu":
+        copy_unaligned_slices(program.graph)
+    try:
+        with _Bf16AsBits():
+            exported = aot.export(program, **options)
+    except (NotImplementedError, AssertionError) as error:
+        raise Error(f"turbine cannot import the module: {str(error).partition(', {')[0]:.300}") from error
     splice(exported.mlir_module, NAMESPACE, calls, chosen)
     return exported
+
+
+def _dense_like(example: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(example, memory_format=torch.contiguous_format)
+
+
+class _Bf16AsBits(TorchFunctionMode):
+    """Turbine takes a weight's bytes through NumPy, which has no bf16."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__array__ and args[0].dtype == torch.bfloat16:
+            return args[0].view(torch.int16).numpy()
+        return function(*args, **kwargs or {})
+
+
+def _check_weights(program: torch.export.ExportedProgram) -> None:
+    for name, weight in (program.state_dict | program.constants).items():
+        if getattr(weight, "dtype", None) == torch.float8_e4m3fn and not aot.ExternalTensorTrait.get(weight):
+            raise Error(f"IREE cannot store the fp8 weight {name}; keep it as int8, and view that as fp8 in forward")
+
+
+def _write_back_last(program: torch.export.ExportedProgram) -> None:
+    """Gives the new value of each buffer and argument a node of its own, at the end.
+
+    Turbine writes it back when it meets that node. It would miss a value that is an input or that two tensors share,
+    and would read a buffer's new value for its old one.
+    """
+    graph, signature = program.graph, program.graph_signature
+    inputs = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    nodes = {(spec.kind.name, spec.target or node.name): node for node, spec in inputs}
+    output = graph.output_node()
+    values = tree_leaves(output.args)
+    for place, spec in enumerate(signature.output_specs):
+        kind = spec.kind.name.removesuffix("_MUTATION")
+        if (old := nodes.get((kind, spec.target))) is not None:
+            _check_writable(kind, spec.target, old.meta["val"].dtype)
+            with graph.inserting_before(output):
+                new = values[place] = graph.call_function(torch.ops.aten.copy.default, (old, values[place]))
+            new.meta, spec.arg = dict(old.meta), TensorArgument(new.name)
+    output.args = (tuple(values),)
+
+
+def _check_writable(kind: str, name: str | None, dtype: torch.dtype) -> None:
+    if kind == "PARAMETER":
+        raise Error(f"the module writes to its parameter {name}, which an export fixes; make it a buffer")
+    if kind == "BUFFER" and dtype == torch.bool:
+        raise Error(f"turbine cannot write to the bool buffer {name}; make it int8")
+    if kind == "USER_INPUT" and not dtype.is_floating_point and dtype != torch.bool:
+        raise Error(f"IREE cannot write to the integer argument {name}; write to a clone, and return that")

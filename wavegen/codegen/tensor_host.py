@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from wavegen.ir import Interface, ScalarSlot, boolean, f32, i32, i64
+from wavegen.ir import Interface, ScalarSlot, bf16, boolean, f16, f32, i32, i64
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Parameter
 from wavegen.targets import Target
 
-from .binary import scratch_stride
+from .binary import BUFFER_ALIGNMENT, scratch_stride
 from .contract import ELEMENT_TYPES, Contract
 from .host import portable_cpu
 
@@ -80,6 +80,34 @@ class _Function:
     def require(self, a: int | str, predicate: str, b: int | str, message: str) -> None:
         self.demand(self.apply(f"cmpi {predicate},", a, b), message)
 
+    def extents_of(self, tensor: str, type: str) -> list[str]:
+        axes = [self.constant(axis, "index") for axis in range(type.count("?"))]
+        return [self.value(f"tensor.dim {tensor}, {axis} : {type}") for axis in axes]
+
+    def flattened(self, tensor: str, type: str) -> tuple[str, str]:
+        """The tensor with rank 1, and its length."""
+        extents, count = self.extents_of(tensor, type), self.constant(1, "index")
+        for extent in extents:
+            count = self.value(f"arith.muli {count}, {extent} : index")
+        return self.value(f"flow.tensor.reshape {tensor} : {type}{_braced(extents)} -> {_flat(type, count)}"), count
+
+    def opaque(self, index: str) -> str:
+        return self.value(f"util.optimization_barrier {index} : index")
+
+    def overlaid(self, source: tuple[str, str], destination: tuple[str, str], like: str, type: str) -> str:
+        """One flattened tensor on the front of another, in the shape of `like`."""
+        (front, count), (whole, room), start = source, destination, self.constant(0, "index")
+        types = f"{_flat(type, count)} -> {whole} as {_flat(type, room)}"
+        result = self.value(f"flow.tensor.update {front}, {whole}[{start}] : {types}")
+        shape = type + _braced(self.extents_of(like, type))
+        return self.value(f"flow.tensor.reshape {result} : {_flat(type, room)} -> {shape}")
+
+    def copy(self, tensor: str, type: str) -> str:
+        """One that IREE keeps, since it cannot see that the copy covers its destination."""
+        source = self.flattened(tensor, type)
+        room = self.opaque(source[1])
+        return self.overlaid(source, (self.value(f"flow.tensor.alloca : {_flat(type, room)}"), room), tensor, type)
+
     def text(self, head: str, results: Sequence[str] = (), types: Sequence[str] = ()) -> str:
         last = f"util.return {', '.join(results)} : {', '.join(types)}" if results else "util.return"
         return "\n".join([f"  {head} {{", *(f"    {line}" for line in (*self.lines, last)), "  }"])
@@ -92,6 +120,10 @@ def _head(symbol: str, inputs: Sequence[str], results: Sequence[str]) -> str:
 
 def _braced(extents: Sequence[str]) -> str:
     return f"{{{', '.join(extents)}}}" if extents else ""
+
+
+def _flat(type: str, length: str) -> str:
+    return f"tensor<?x{type.removeprefix('tensor<').lstrip('?x')}{{{length}}}"
 
 
 class _Dispatcher(_Function):
@@ -111,8 +143,7 @@ class _Dispatcher(_Function):
         name, argument = parameter.name, self.arguments[parameter.name]
         sizes = [argument]
         if parameter.kind == "memory":
-            axes = [self.constant(axis, "index") for axis in range(len(parameter.dims))]
-            self.extents[name] = [self.value(f"tensor.dim {argument}, {axis} : {self.types[name]}") for axis in axes]
+            self.extents[name] = self.extents_of(argument, self.types[name])
             sizes = [self.from_index(extent) for extent in self.extents[name]]
             if limit := self.contract.element_limits.get(name):
                 self.require(self.product(sizes), "ule", limit, f"{name} must have at most {limit} elements")
@@ -160,18 +191,6 @@ class _Dispatcher(_Function):
         halves = [number, self.apply("shrui", number, 32)] if slot.dtype == i64 else [number]
         return [self.value(f"arith.trunci {half} : i64 to i32") for half in halves]
 
-    def copy(self, name: str) -> str:
-        """IREE merges equal tensors, such as two empty ones or a clone and its source, and would then bind one buffer
-        to two arguments. It keeps this copy, since it cannot see that the copy covers its destination."""
-        type, shape, count = self.types[name], _braced(self.extents[name]), self.constant(1, "index")
-        for extent in self.extents[name]:
-            count = self.value(f"arith.muli {count}, {extent} : index")
-        room, flat = self.value(f"util.optimization_barrier {count} : index"), f"tensor<?x{type[7:].lstrip('?x')}"
-        source = self.value(f"flow.tensor.reshape {self.arguments[name]} : {type}{shape} -> {flat}{{{count}}}")
-        fresh, start = self.value(f"flow.tensor.alloca : {flat}{{{room}}}"), self.constant(0, "index")
-        filled = f"flow.tensor.update {source}, {fresh}[{start}] : {flat}{{{count}}} -> {fresh} as {flat}{{{room}}}"
-        return self.value(f"flow.tensor.reshape {self.value(filled)} : {flat}{{{room}}} -> {type}{shape}")
-
     def dispatch(self, entry: str, target: Target) -> list[str]:
         """The results."""
         slots, count = self.interface.tensors, self.workgroups()
@@ -200,12 +219,31 @@ class _Dispatcher(_Function):
 def dispatcher_text(name: str, contract: Contract, interface: Interface, target: Target, in_place: bool) -> str:
     """The private function `name`, from the contract's inputs to its results, which dispatches the export `name`."""
     function = _Dispatcher(contract, interface)
-    if not in_place:
-        function.arguments |= {each.name: function.copy(each.name) for each in contract.results}
+    # IREE merges equal tensors, such as two empty ones or a clone and its source, and would bind one buffer twice.
+    for each in [] if in_place else contract.results:
+        function.arguments[each.name] = function.copy(function.arguments[each.name], input_type(each))
     results = function.dispatch(f"@{name}_executable::@{target.backend}::@{name}", target)
     inputs, types = [*map(input_type, contract.inputs)], [*map(input_type, contract.results)]
     text = function.text(_head(f"private @{name}", inputs, types), results, types)
-    return f"{_cpu_check(contract, target)}\n{text}" if target.backend == "cpu" else text
+    checks = [_cpu_check(contract, target)] * (target.backend == "cpu") + [_width_check(contract)] * (not in_place)
+    return "\n".join([*checks, text])
+
+
+def copier_text(name: str, type: str) -> str:
+    """The private function `name`, which copies a tensor whose lengths are all dynamic."""
+    function = _Function(name)
+    return function.text(_head(f"private @{name}", [type], [type]), [function.copy("%a0", type)], [type])
+
+
+def waiter_text(name: str, type: str) -> str:
+    """The same for one that gives its first tensor once its second is made: it copies none of that one's elements."""
+    function = _Function(name)
+    (awaited, count), start = function.flattened("%a1", type), function.constant(0, "index")
+    none = function.opaque(start)
+    types = f"{_flat(type, count)} -> {_flat(type, none)}"
+    nothing = function.value(f"flow.tensor.slice {awaited}[{start} for {none}] : {types}")
+    result = function.overlaid((nothing, none), function.flattened("%a0", type), "%a0", type)
+    return function.text(_head(f"private @{name}", [type, type], [type]), [result], [type])
 
 
 def _cpu_check(contract: Contract, target: Target) -> str:
@@ -214,6 +252,21 @@ def _cpu_check(contract: Contract, target: Target) -> str:
     for feature in features:
         present = function.apply("cmpi ne,", function.query("hal.cpu", feature, 0), 0)
         function.demand(present, f"it was saved for {cpu}, and this CPU has no {feature}", _FAILED_PRECONDITION)
+    return function.text("util.initializer")
+
+
+def _width_check(contract: Contract) -> str:
+    """Flags such as --iree-input-promote-bf16-to-f32 change a model's tensors, but not the kernel that reads them."""
+    function = _Function(contract.name)
+    for dtype in dict.fromkeys(each.dtype for each in contract.tensors.values()):
+        if dtype in (f16, bf16, f32):
+            type = f"tensor<{BUFFER_ALIGNMENT}x{dtype}>"
+            sample = function.value(f"flow.tensor.empty : {type}")
+            buffer = function.value(f"hal.tensor.export {sample} : {type} -> !hal.buffer")
+            length = function.from_index(function.value(f"hal.buffer.length<{buffer} : !hal.buffer> : index"))
+            same = function.apply("cmpi eq,", length, BUFFER_ALIGNMENT * dtype.bytes)
+            message = f"it takes {dtype}, so compile the model with no flag that promotes or demotes {dtype}"
+            function.demand(same, message, _FAILED_PRECONDITION)
     return function.text("util.initializer")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -11,6 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from wavegen.codegen.contract import Contract
 from wavegen.ir import Program, f32
@@ -30,6 +32,7 @@ from .signature import ALIGNMENT
 NAMESPACE = "wavegen_export"
 Call = tuple[Program, Contract]
 
+_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _STORAGE_BYTES = 2**48  # fake tensors have no addresses, so each storage gets a range this long
 
 
@@ -62,6 +65,9 @@ class _Recorder(TorchFunctionMode):
         arguments = check_arguments(parameters.positional, _examples(args))
         traced = kernel._trace(arguments, parameters.constants(keywords))
         same_as = find_aliases(_views({name: values[name] for name in arguments.tensors}), traced)
+        for name, root in same_as.items():
+            if not _always_one_view(values[name], values[root]):
+                raise refuse(f"{name} and {root} are one view in the example, but may not be at other lengths")
         example = Example(arguments.parameters, _example_sizes(arguments, traced, values), same_as)
         number = self._number(traced, kernel._schedule, example)
         _, contract = self.calls[number]
@@ -80,6 +86,34 @@ class _Recorder(TorchFunctionMode):
         return self._numbers[key]
 
 
+def copy_unaligned_slices(graph: torch.fx.Graph) -> None:
+    """IREE may bind a slice where it lies, and a GPU's kernel counts on aligned tensors.
+
+    IREE also drops a clone, a factor of 1 and so on, so whatever follows from such a slice is copied for a kernel.
+    """
+    suspects = set[torch.fx.Node]()
+    for node in list(graph.nodes):
+        if getattr(node.target, "namespace", None) != NAMESPACE:
+            if suspects.intersection(node.all_input_nodes) or _may_be_unaligned(node):
+                suspects.add(node)
+            continue
+        for place, kind in enumerate(node.target._opname, 1):
+            if kind == "r" and (tensor := node.args[place]) in suspects:
+                with graph.inserting_before(node):
+                    node.update_arg(place, graph.call_function(_placeholder("w").default, (-1, tensor)))
+                node.args[place].meta = dict(tensor.meta)
+
+
+def _may_be_unaligned(node: torch.fx.Node) -> bool:
+    """torch's offset is also IREE's only in a contiguous source."""
+    view = node.meta.get("val")
+    if not isinstance(view, torch.Tensor) or statically_known_true(view.storage_offset() == 0):
+        return False
+    sources = tree_leaves([each.meta.get("val") for each in node.all_input_nodes])
+    aligned = statically_known_true(view.storage_offset() * view.itemsize % ALIGNMENT == 0)
+    return not aligned or not all(each.is_contiguous() for each in sources if isinstance(each, torch.Tensor))
+
+
 @cache
 def _placeholder(kinds: str) -> Any:
     """For arguments that are each a tensor that is read (r), one that is written (w), or a scalar (s)."""
@@ -96,16 +130,15 @@ def _placeholder(kinds: str) -> Any:
 
 
 def _operand(parameter: Parameter, value: Any) -> Any:
-    if parameter.kind == "memory":
+    if parameter.kind == "memory" or isinstance(value, _SYMBOLIC):
         return value
-    if isinstance(value, torch.SymBool):
-        return int(bool(value))  # the export then holds only for lengths that give the same
-    return torch.sym_float(value) if parameter.dtype == f32 else torch.sym_int(value)
+    # IREE would round a double towards zero.
+    return ctypes.c_float(value).value if parameter.dtype == f32 else int(value)
 
 
 def _hint(number: Any) -> Any:
     """A symbolic number's value in the example, without tying the export to it."""
-    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if not isinstance(number, _SYMBOLIC):
         return number
     if number.node.hint is None:
         raise refuse("a kernel cannot be exported with a length or a scalar that depends on a tensor's elements")
@@ -134,6 +167,13 @@ def _example_sizes(arguments: Arguments, traced: Traced, values: dict[str, Any])
                 factor = next(each for each in (ALIGNMENT, 8, 4, 1) if statically_known_true(length % each == 0))
                 sizes[dim] = arguments.sizes[dim] // ALIGNMENT * ALIGNMENT + factor
     return sizes
+
+
+def _always_one_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def placement(x: torch.Tensor) -> list[Any]:
+        return [x.storage_offset(), *x.shape, *(stride for size, stride in zip(x.shape, x.stride()) if _hint(size) > 1)]
+
+    return a is b or all(statically_known_true(x == y) for x, y in zip(placement(a), placement(b)))
 
 
 def _views(tensors: dict[str, torch.Tensor]) -> dict[str, View]:
