@@ -12,7 +12,7 @@ import torch
 
 import wavegen as wg
 from wavegen.ir import DTYPES, DType, Error, bf16, boolean, f32
-from wavegen.ir.divided import divisor_of, undivided
+from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter
 from wavegen.language.kernel import Kernel
 from wavegen.runtime.arguments import Arguments, check_arguments
@@ -146,7 +146,7 @@ def _stand_in(
     name = parameter.name
     if name not in dtypes:
         return None
-    shape = [-(-sizes[undivided(dim)] // divisor_of(dim)) for dim in parameter.dims]
+    shape = [divided_size(dim, sizes[undivided(dim)]) for dim in parameter.dims]
     try:
         tensor = torch.empty(shape, dtype=getattr(torch, dtypes[name].torch_name), device="meta")
     except (RuntimeError, TypeError):

@@ -99,7 +99,7 @@ _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias"
 # A row's log-sum-exp is its log total plus its peak, which only a bias keeps apart and which counts as a constant.
 _forward = LibraryOp(
     f"attention({_OPERANDS}, {OPTIONS_SCHEMA}, bool with_lse) -> (Tensor, Tensor?, Tensor?)", _run_forward,
-    _new_results, Gradient(lambda wanted, args, results: (*args, *results), _gradients),
+    _new_results, Gradient(_gradients),
 )  # fmt: skip
 _backward = LibraryOp(
     f"attention_backward({_OPERANDS}, Tensor out, Tensor log_totals, Tensor? peaks, Tensor? d_out, Tensor? d_lse,"

@@ -162,7 +162,7 @@ _ARGUMENTS = (
 )
 _forward = LibraryOp(
     f"attention_varlen({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?)", _run_forward, _new_results,
-    Gradient(lambda wanted, args, results: (*args, *results), _gradients),
+    Gradient(_gradients),
 )  # fmt: skip
 _backward = LibraryOp(
     f"attention_varlen_backward(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, {_ARGUMENTS}, bool for_q,"

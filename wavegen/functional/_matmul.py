@@ -109,7 +109,7 @@ def _gradients(
 
 _product = LibraryOp(
     "matmul(Tensor a, Tensor b, ScalarType? out_dtype, str? precision) -> Tensor", _multiply, _new_product,
-    Gradient(_keep, _gradients, _check_gradient),
+    Gradient(_gradients, _keep, _check_gradient),
 )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from wavegen.ir import Error
 from wavegen.runtime.block_mask import BlockMask, unwrapped
 from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
 from wavegen.runtime.memo import Memo
+from wavegen.runtime.signature import ALIGNMENT
 from wavegen.runtime.tape import Replay, Tape, recording
 from wavegen.runtime.torch_op import Gradient, Op
 from wavegen.simulator import active_simulation
@@ -53,7 +54,7 @@ class LibraryOp(Op):
     def _record(self, key: Hashable, args: Sequence[Any]) -> Any:
         with recording(tape := Tape(args)):
             results = self._run(*args)
-        self._replays.put(key, tape.replay(results, partial(self._record, key)) or self._run_unrecorded)
+        self._replays.put(key, tape.replay(results, partial(self._record, key)) or super()._launch)
         return results
 
     def _export(self, args: Sequence[Any]) -> Any:
@@ -65,9 +66,6 @@ class LibraryOp(Op):
     def _received(self, x: Any) -> Any:
         x = super()._received(x)
         return BlockMask._of(x) if isinstance(x, Tensor) and x.dtype == torch.bool else x
-
-    def _run_unrecorded(self, args: Sequence[Any]) -> Any:
-        return self._run(*args)
 
 
 def _geometry(args: Sequence[Any]) -> Hashable:
@@ -87,7 +85,7 @@ def _geometry(args: Sequence[Any]) -> Hashable:
                     return None
                 address = x.data_ptr()
                 # A view of freed storage has its offset for an address.
-                alignment = address & 15 if address != x.storage_offset() * x.itemsize else None
+                alignment = address % ALIGNMENT if address != x.storage_offset() * x.itemsize else None
                 key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), alignment
             elif type(x) in _OPTIONS:
                 key.append(x)

@@ -112,7 +112,7 @@ def _run_rms_norm_backward(
 
 _softmax = LibraryOp(
     "softmax(Tensor x, int dim) -> Tensor", _run_softmax, _new_softmax,
-    Gradient(lambda wanted, args, out: (out, args[1]), _softmax_gradients),
+    Gradient(_softmax_gradients, lambda wanted, args, out: (out, args[1])),
 )  # fmt: skip
 _softmax_backward = LibraryOp(
     "softmax_backward(Tensor out, Tensor d_out, int dim) -> Tensor", _run_softmax_backward,
@@ -120,7 +120,7 @@ _softmax_backward = LibraryOp(
 )  # fmt: skip
 _rms_norm = LibraryOp(
     "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor", _run_rms_norm, _new_rms_norm,
-    Gradient(lambda wanted, args, out: args, _rms_norm_gradients),
+    Gradient(_rms_norm_gradients, lambda wanted, args, out: args),
 )  # fmt: skip
 _rms_norm_backward = LibraryOp(
     "rms_norm_backward(Tensor x, Tensor? weight, Tensor d_out, float eps, bool for_x, bool for_weight)"

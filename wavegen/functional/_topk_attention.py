@@ -186,7 +186,7 @@ _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor importance, float? scale, Sym
 )
 _forward = LibraryOp(
     f"topk_attention({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?, Tensor?)", _run_forward, _new_results,
-    Gradient(lambda wanted, args, results: (*args, *results), _gradients),
+    Gradient(_gradients),
 )  # fmt: skip
 _backward = LibraryOp(
     f"topk_attention_backward(Tensor out, Tensor log_totals, Tensor peaks, Tensor? d_out, {_ARGUMENTS}, bool for_q,"

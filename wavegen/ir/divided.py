@@ -20,3 +20,8 @@ def undivided(dim: str) -> str:
 
 def divisor_of(dim: str) -> int:
     return int(dim.partition("/")[2] or 1)
+
+
+def divided_size(dim: str, full: int) -> int:
+    """The size of `dim`, where its undivided dim has `full`."""
+    return (full + divisor_of(dim) - 1) // divisor_of(dim)

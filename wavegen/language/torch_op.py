@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from wavegen.ir import Error, boolean, f32, i32
-from wavegen.ir.divided import divisor_of, undivided
+from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter, Traced
 from wavegen.ops.context import as_wavegen_dtype, refuse
 from wavegen.runtime.arguments import check_arguments, check_rank, size_of
@@ -50,7 +50,7 @@ class KernelOp:
         self._inputs = tuple(each for each in self._all.values() if each.name not in given)
         self._check_sizes()
         self._needs_zeros: Memo[frozenset[str]] = Memo(_REMEMBERED_DTYPES)
-        gradient = Gradient(self._keep, self._gradients) if backward else None
+        gradient = Gradient(self._gradients, self._keep) if backward else None
         if backward:
             torch.compiler.allow_in_graph(_trace_backward_anew)
         # torch unregisters an op of the same name, and may crash on a call of it. A notebook's cell must run twice.
@@ -151,7 +151,7 @@ class KernelOp:
         def size(name: str, dim: str) -> Any:
             if dim not in sizes and undivided(dim) not in sizes:
                 raise Error(f"the size of {name}'s dim {dim} is unknown, since the arguments that have it are None")
-            return sizes[dim] if dim in sizes else (sizes[undivided(dim)] + divisor_of(dim) - 1) // divisor_of(dim)
+            return sizes[dim] if dim in sizes else divided_size(dim, sizes[undivided(dim)])
 
         if not tensors:
             raise Error(f"{self._name} needs a tensor among its arguments, which says on what device it runs")

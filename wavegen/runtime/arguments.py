@@ -12,14 +12,14 @@ import numpy
 import torch
 
 from wavegen.ir import DTYPES, DType, boolean, f32, i32, i64
-from wavegen.ir.divided import divisor_of, undivided
+from wavegen.ir.divided import divided_size, divisor_of, undivided
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
 from .block_mask import BlockMask
 
 _TORCH_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
-_WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
+WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Arguments:
 
     @property
     def index_dtype(self) -> DType:
-        return i64 if any(size >= _WIDE_INDEX_SIZE for size in self.sizes.values()) else i32
+        return i64 if any(size >= WIDE_INDEX_SIZE for size in self.sizes.values()) else i32
 
 
 def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arguments:
@@ -65,7 +65,7 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
 def _check_divided_dims(sources: dict[str, tuple[int, str]]) -> None:
     for dim, (size, name) in sources.items():
         full, source = sources.get(undivided(dim), (size * divisor_of(dim), name))
-        if size != (expected := -(-full // divisor_of(dim))):
+        if size != (expected := divided_size(dim, full)):
             raise refuse(f"{undivided(dim)} is {full} in {source}, so {dim} must be {expected} in {name}, not {size}")
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -23,7 +22,7 @@ from wavegen.simulator.context import unsimulated
 from wavegen.targets import Target
 
 from .arguments import Arguments, check_arguments
-from .block_mask import BlockMask
+from .block_mask import unwrapped
 from .exporting import EXPORTER
 from .overlap import View, find_aliases
 from .saving import Example, lowered, specialised
@@ -43,24 +42,20 @@ def recorded_calls(target: Target) -> Iterator[list[Call]]:
     token = EXPORTER.set(recorder.record)
     try:
         # The library chooses its tiles for the simulated target.
-        with recorder, unsimulated(), nullcontext() if target.serial else simulate(target):
+        with unsimulated(), nullcontext() if target.serial else simulate(target):
             yield recorder.calls
     finally:
         EXPORTER.reset(token)
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder:
     def __init__(self, target: Target) -> None:
-        super().__init__()
         self.calls: list[Call] = []
         self._target, self._numbers = target, dict[object, int]()
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return function(*args, **kwargs or {})
-
     def record(self, kernel: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
         parameters = kernel._parameters
-        args = [arg.tensor if isinstance(arg, BlockMask) else arg for arg in args]
+        args = [unwrapped(arg) for arg in args]
         values = {each.name: arg for each, arg in zip(parameters.positional, args)}
         arguments = check_arguments(parameters.positional, _examples(args))
         traced = kernel._trace(arguments, parameters.constants(keywords))

@@ -20,9 +20,9 @@ from wavegen.pipeline import lower
 from wavegen.targets import Target
 
 from . import saved_file
-from .arguments import _WIDE_INDEX_SIZE
+from .arguments import WIDE_INDEX_SIZE
 from .saved_file import Manifest, PathLike
-from .signature import _WIDE_SPAN, ALIGNMENT
+from .signature import ALIGNMENT, WIDE_SPAN
 
 _MOST_TENSORS, _MOST_CONSTANTS = 16, 63  # of a dispatch in IREE's runtime, which on the CPU needs one more constant
 _NO_MAPS = "it needs tensor maps, which only the host's CUDA driver can encode"
@@ -62,12 +62,12 @@ def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signa
         even = False
         if unit is not None and target.backend != "cpu" and elements and sizes[dims[unit]] % vector == 0:
             even, multiples[dims[unit]] = True, max(vector, multiples.get(dims[unit], 1))
-        tensors[name] = TensorSignature(unit, (), even, even, elements > _WIDE_SPAN, example.same_as.get(name))
+        tensors[name] = TensorSignature(unit, (), even, even, elements > WIDE_SPAN, example.same_as.get(name))
     return Signature(tuple(tensors.items()), tuple(compiled_in.items())), Contract(
         traced.graph.name, example.parameters, traced.written, dict(example.same_as), compiled_in,
         multiples={dim: multiple for dim, multiple in multiples.items() if dim not in compiled_in},
-        size_limit=_WIDE_INDEX_SIZE if traced.index_dtype == i32 else 2**63,
-        element_limits={name: _WIDE_SPAN for name, each in tensors.items() if not each.wide},
+        size_limit=WIDE_INDEX_SIZE if traced.index_dtype == i32 else 2**63,
+        element_limits={name: WIDE_SPAN for name, each in tensors.items() if not each.wide},
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from wavegen.targets import Target
 from .arguments import Arguments
 
 ALIGNMENT = 16
-_WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past the end
+WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past the end
 
 
 def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str], target: Target) -> Signature:
@@ -29,7 +29,7 @@ def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str
             even = aligned and tensor.shape[unit_axis] * tensor.itemsize % ALIGNMENT == 0
         axes = list(enumerate(zip(tensor.shape, tensor.stride())))
         broadcast = tuple(axis for axis, (size, stride) in axes if size > 1 and stride == 0)
-        wide = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) >= _WIDE_SPAN
+        wide = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) >= WIDE_SPAN
         summarised = name in arguments.block_masks and tensor.dim() > 0
         signature = TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name), summarised)
         tensors.append((name, signature))

@@ -19,13 +19,17 @@ from .exporting import EXPORTER
 Tensor = torch.Tensor
 
 
+def _keep_everything(wanted: Sequence[bool], args: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
+    return *args, *results
+
+
 class Gradient(NamedTuple):
     """`wanted` says of each argument whether it needs a gradient."""
 
-    # (wanted, args, results): the tensors and other values that `compute` needs
-    keep: Callable[[Sequence[bool], Sequence[Any], Any], Sequence[Any]]
     # (wanted, *kept, *the results' gradients, each None if unused): the gradients of the first arguments
     compute: Callable[..., Sequence[Tensor | None]]
+    # (wanted, args, results): the tensors and other values that `compute` needs
+    keep: Callable[[Sequence[bool], Sequence[Any], Any], Sequence[Any]] = _keep_everything
     # (*args): raises for a call that has no gradient
     check: Callable[..., None] | None = None
 
