@@ -13,6 +13,7 @@ Call = Callable[[], object]
 Race = Callable[[Sequence[Call]], list[float]]
 
 _ROUNDS = 7
+_HOST_ROUNDS = 21  # a shared host's speed jumps by half from one moment to the next
 _PAUSE = 0.05  # a card throttles under steady load, and a CPU's idle threads spin for a while
 _GRAPH_BELOW = 100e-6
 _CALLS_IN_GRAPH = 20
@@ -31,7 +32,7 @@ def race_on_device(contenders: Sequence[Call]) -> list[float]:
 
 def race_on_cpu(contenders: Sequence[Call]) -> list[float]:
     count = max(3, round(_CPU_ROUND / min(_wall_seconds(call, 1) for call in contenders)))
-    return _medians(partial(_wall_seconds, count=count), contenders)
+    return _medians(partial(_wall_seconds, count=count), contenders, _HOST_ROUNDS)
 
 
 def race_to_launch(contenders: Sequence[Call]) -> list[float]:
@@ -41,12 +42,12 @@ def race_to_launch(contenders: Sequence[Call]) -> list[float]:
         torch.cuda.synchronize()
         return _wall_seconds(call, _CALLS_IN_HOST_ROUND)
 
-    return _medians(host_seconds, contenders)
+    return _medians(host_seconds, contenders, _HOST_ROUNDS)
 
 
-def _medians(clock: Callable[[Call], float], contenders: Sequence[Call]) -> list[float]:
+def _medians(clock: Callable[[Call], float], contenders: Sequence[Call], rounds: int = _ROUNDS) -> list[float]:
     times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for own, call in zip(times, contenders):
             time.sleep(_PAUSE)
             own.append(clock(call))
