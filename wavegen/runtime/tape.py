@@ -12,6 +12,7 @@ from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from .block_mask import unwrapped
 from .exporting import EXPORTER
@@ -106,8 +107,15 @@ def new_tensor(
         make = methodcaller("new_zeros" if zeros else "new_empty", *sizes, dtype=dtype)
     result = make(like)
     if tape := RECORDING.get():
-        tape.add(make, 0, result)
+        tape.add(_quicker(make, result) if result.is_cuda and not zeros else make, 0, result)
     return result
+
+
+def _quicker(make: Callable[[Tensor], Tensor], result: Tensor) -> Callable[[Tensor], Tensor]:
+    """The allocator of torch.compile's own code takes half the time, but knows only the current device."""
+    shape, strides, dtype, device = tuple(result.shape), result.stride(), result.dtype, result.get_device()
+    current_device = torch._C._cuda_getDevice
+    return lambda like: _empty_strided_cuda(shape, strides, dtype) if current_device() == device else make(like)
 
 
 def derived(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
