@@ -66,6 +66,16 @@ show(
 # CHECK-COUNT-32: vector.fma {{.*}} : vector<8xf32>
 # CHECK-NOT: vector.fma
 
+# Two vectors of a, and a square of b. Each has a prefetch; those and c's two each have one comparison for their edge.
+packing = gemm(CPU, torch.float32, grid={M: 256, N: 256}, loop={K: 256}).mlir
+show("cpu: prefetches", packing, only="prefetch")
+# CHECK-LABEL: [cpu: prefetches]
+# CHECK-NEXT: in all: 10 lines
+
+show("cpu: edges", packing, only="cmpi .*vector<")
+# CHECK-LABEL: [cpu: edges]
+# CHECK-NEXT: in all: 12 lines
+
 show("gfx942: 32x32x8", gemm("gfx942", grid={M: 64, N: 32}, loop={K: 32}, waves=1).mlir, only="subgroup_size =|mfma")
 # CHECK-LABEL: [gfx942: 32x32x8]
 # CHECK-NEXT: in all: 9 lines

@@ -150,6 +150,13 @@ class CpuEmitter(Emitter):
     def emit_barrier(self, node: Node) -> None:
         """One thread has nobody to wait for."""
 
+    def emit_prefetch(self, node: Node, offset: Ssa) -> None:
+        writer, number = self.writer, node.attrs["tensor"]
+        element = self.stored(self.interface.tensors[number].dtype)
+        start = writer.value("arith.index_cast", [self.position(node, offset)], "i64")
+        pointer = writer.advance(self.pointers[number], start, element)
+        writer.op("llvm.intr.prefetch", [pointer], rw="0 : i32", hint="2 : i32", cache="1 : i32")  # data, into L2
+
     # A full mask is the common case, and takes a plain access: masked ones are slow, and for narrow elements serial.
 
     def all_of(self, mask: Ssa) -> Ssa:

@@ -58,7 +58,7 @@ def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]
     for piece in pieces:
         coordinates, shifts = _address(builder, access, bases, layout, piece[0])
         vectors.append(
-            builder.emit("read", coordinates, Vector(node.result.dtype, len(piece)), access=access, shifts=shifts)
+            builder.emit("read", coordinates, Vector(node.result.dtype, len(piece)), **node.attrs, shifts=shifts)
         )
     return Fragments.of(layout.dims, pieces, vectors)
 

@@ -28,6 +28,7 @@ _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
 _HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
 _STEPS_WORTH_A_SPLIT = 8
+_TILES_FOR_EACH_CORE = 4
 
 
 def matmul(a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precision: Precision = None) -> Tensor:
@@ -144,7 +145,9 @@ def _kernel_for(
         return min(tile, max(16, power_of_two_above(size)))
 
     if target.serial:
-        return _kernel(batched, at_most(m, 256), at_most(n, 256), at_most(k, 256))
+        # A wider tile packs `a` less often. At this depth, a panel of `b` takes half of a 32 KiB cache.
+        wide = count(256, 512) >= _TILES_FOR_EACH_CORE * parallel
+        return _kernel(batched, at_most(m, 256), at_most(n, 512 if wide else 256), at_most(k, 128))
     has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype == torch.float8_e4m3fn
     if not has_atom or (dtype == torch.float32 and not precision):
         return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from wavegen.ir import Node, Value, Vector, i32, i64
 from wavegen.simplify.access import Access
@@ -16,7 +17,7 @@ class Address:
     offset: Value
     shift: int
     inside: Value  # along every axis but the one that `row` covers
-    row: Callable[[int], Value] | None  # whether an element of the vector is in range, where that differs among them
+    row: Callable[[Sequence[int]], Value] | None  # whether these elements are in range, where that differs among them
 
 
 def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], length: int) -> Address:
@@ -24,13 +25,19 @@ def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], le
     signature = machine.job.signature(access.tensor)
     dtype = i64 if signature.wide else i32
 
-    def in_range(number: int, extra: int = 0) -> Value:
-        axis, coordinate, shift = access.axes[number], coordinates[number], node.attrs["shifts"][number] + extra
+    def in_range(number: int, elements: Sequence[int] = (0,)) -> Value:
+        def each(scalar: Value) -> Value:
+            return machine.build([scalar] * len(elements)) if len(elements) > 1 else scalar
+
+        axis, coordinate = access.axes[number], coordinates[number]
         size = machine.size(axis.dim)
+        steps = [machine.constant(node.attrs["shifts"][number] + element, coordinate.dtype) for element in elements]
+        shift = machine.build(steps) if len(steps) > 1 else steps[0]
         if axis.plain:  # so that the comparison takes an immediate
-            return machine.apply("lt", shift, machine.sub(size, coordinate))
+            return machine.apply("lt", shift, each(machine.sub(size, coordinate)))
         common = i64 if i64 in (size.dtype, coordinate.dtype) else i32
-        return machine.apply("ult", machine.cast(machine.add(coordinate, shift), common), machine.cast(size, common))
+        position = machine.add(each(coordinate), shift)
+        return machine.apply("ult", machine.cast(position, common), each(machine.cast(size, common)))
 
     offset, unit, shifts = machine.constant(0, dtype), signature.unit_axis, node.attrs["shifts"]
     for number, coordinate in enumerate(coordinates):
@@ -41,7 +48,7 @@ def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], le
     checked = [number for number, axis in enumerate(access.axes) if axis.checked]
     ragged = length > 1 and not access.whole_vectors and unit in checked
     inside = machine.all([in_range(number) for number in checked if not (ragged and number == unit)])
-    row = (lambda element: in_range(unit, element)) if ragged and unit is not None else None
+    row = partial(in_range, unit) if ragged and unit is not None else None
     return Address(offset, 0 if unit is None else shifts[unit], inside, row)
 
 
@@ -56,6 +63,12 @@ def _access(
     access, length = node.attrs["access"], type.length
     address = locate(machine, node, coordinates, length)
     align = type.dtype.bytes * (length if access.whole_vectors else 1)
+
+    if "ahead" in node.attrs:
+        dim, distance = node.attrs["ahead"]
+        strides = [machine.stride(access.tensor, number) for number, axis in enumerate(access.axes) if axis.walk == dim]
+        later = machine.mad(reduce(machine.add, strides), distance, address.offset)
+        machine.node("prefetch", [later], tensor=machine.tensor(access.tensor), shift=address.shift)
 
     def move(predicate: Value) -> list[Value]:
         inputs = [*value, address.offset, *([] if predicate.constant else [predicate])]
@@ -72,12 +85,12 @@ def _access(
             valid if valid.length > 1 else machine.build([valid] * length),
         ]
         if address.row:
-            conditions.append(machine.build([address.row(element) for element in range(length)]))
+            conditions.append(address.row(range(length)))
         return move(machine.all(conditions))
 
     if address.row is None or valid.length > 1:
         return move_some()
-    whole = machine.all([address.inside, valid, address.row(0), address.row(length - 1)])
+    whole = machine.all([address.inside, valid, address.row([0]), address.row([length - 1])])
     return machine.branch(whole, lambda: move(machine.all([])), move_some)
 
 

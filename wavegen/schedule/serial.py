@@ -23,6 +23,8 @@ from wavegen.layout.layout import Digit, Layout
 from .fma import contract
 from .fusion import Fusion
 
+_ROWS_AHEAD = 4
+
 
 def walk_serially(graph: Graph, job: Job) -> Graph:
     return _Serialiser(graph, job).run(graph)
@@ -35,6 +37,7 @@ class _Window:
     extents: dict[str, int]
     offsets: dict[str, Value]
     vector: tuple[str, int] | None  # the dim that vectors lie along, and their length
+    rows: str | None = None  # the dim that the nest steps along once it has finished a row
 
     def tile(self, dtype: DType, dims: Sequence[str]) -> Tile:
         fragment = [self.vector] if self.vector and self.vector[0] in dims else []
@@ -117,6 +120,7 @@ class _Serialiser(Rewriter):
         if value in self.stored:
             return self._load(self.stored[value], value.dims, window)
         assert node is not None
+        attrs = node.attrs
         if node.op == "rename":
             old = {new: old for old, new in node.attrs["names"]}
             window_before = window.renamed({dim: old.get(dim, dim) for dim in value.dims})
@@ -125,18 +129,22 @@ class _Serialiser(Rewriter):
             inputs = [self._evaluate(source, window) for source in node.inputs]
         if node.op == "read":
             inputs = list(self._bases(node, inputs, window))
+            # Each row of a tile may lie in a page of its own, where the hardware's prefetcher has to start over.
+            if window.rows and any(axis.walk == window.rows for axis in node.attrs["access"].axes):
+                attrs = attrs | {"ahead": (window.rows, max(_ROWS_AHEAD, window.extents[window.rows]))}
         if node.op == "before":
             inputs = [builder.sub(inputs[0], window.offsets[node.attrs["dim"]])]
         builder.location = node.location
-        result = builder.emit(node.op, inputs, window.tile(value.dtype, value.dims), **node.attrs)
+        result = builder.emit(node.op, inputs, window.tile(value.dtype, value.dims), **attrs)
         return builder.add(result, window.offsets[node.attrs["dim"]]) if node.op == "iota" else result
 
     def _materialise(self, value: Value, buffer: Buffer) -> Buffer:
         across = self.fusion.contiguous_dims(value)
-        self._nest(
-            self._ordered(value.tile, by_panels=not across), self._window(value.tile, across),
-            lambda window: self._put(self._evaluate(value, window), buffer, window),
-        )  # fmt: skip
+        shape, window = self._ordered(value.tile, by_panels=not across), self._window(value.tile, across)
+        if len(shape) > 1 and len(set(across)) == 1 and (along := across[0]) in shape:
+            shape[along] = shape.pop(along)  # innermost, so that a tensor is read in the order of its addresses
+            window = replace(window, rows=list(shape)[-2])
+        self._nest(shape, window, lambda window: self._put(self._evaluate(value, window), buffer, window))
         return buffer
 
     def _produce(
