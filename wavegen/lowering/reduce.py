@@ -12,6 +12,11 @@ _LONGEST_CHAIN = 8  # a longer vector is halved first, so that independent ops h
 
 
 def _fold(machine: MachineBuilder, kind: str, elements: list[Value]) -> Value:
+    choice = machine.build(elements).made_by("select") if kind == "or" else None
+    if choice and choice.inputs[1].made_by("splat") and choice.inputs[2].constant == 0:
+        # As in the scan of a mask, whose bytes are then tested a word at a time.
+        some = machine.emit("reduce", choice.inputs[:1], Vector(boolean), kind=kind)
+        return machine.select(some, machine.extract(choice.inputs[1], 0), 0)
     while len(elements) > _LONGEST_CHAIN and len(elements) % 2 == 0:
         halves = machine.build(elements[::2]), machine.build(elements[1::2])
         elements = machine.elements(machine.apply(kind, *halves))

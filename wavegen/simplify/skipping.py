@@ -87,7 +87,10 @@ def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Call
     def bits_of(number: Value) -> Value:
         terms = enter(number)
         dims = dict.fromkeys(name for term in terms for name in term.valid.dims)
-        valid = builder.all([term.valid for term in (*terms, *(end for name in dims for end in positions.tail(name)))])
+        reads = [read for term in terms if (read := term.valid.made_by("read"))]  # which give False past an end
+        clipped = {axis.walk for read in reads for axis in read.attrs["access"].axes if axis.plain}
+        tails = [end for name in dims if name not in clipped for end in positions.tail(name)]
+        valid = builder.all([term.valid for term in (*terms, *tails)])
         return builder.select(valid, builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32)), 0)
 
     with builder.inside():  # a trial, for the dims alone
