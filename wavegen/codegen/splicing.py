@@ -16,7 +16,8 @@ from wavegen.ir import Program
 from wavegen.targets import Target
 
 from .contract import Contract
-from .tensor_host import copier_text, input_type, waiter_text
+from .function_text import FunctionText, flat_type, function_head
+from .tensor_host import input_type
 from .toolchain import embeddable_text
 from .writer import Ssa, Writer
 
@@ -47,7 +48,7 @@ def splice(module: Any, namespace: str, calls: Sequence[tuple[Program, Contract]
             if number >= 0:
                 _call(placeholder, functions[number], calls[number][1])
             else:
-                copy = _applied(module, placeholder, copier_text, placeholder.operands[1])
+                copy = _applied(module, placeholder, _copier_text, placeholder.operands[1])
                 placeholder.result.replace_all_uses_with(copy)
         placeholder.erase()
     for overwrite in _ops(module, "torch.overwrite.tensor.contents"):
@@ -57,7 +58,7 @@ def splice(module: Any, namespace: str, calls: Sequence[tuple[Program, Contract]
     for store in _ops(module, "util.global.store"):
         with module.context, store.location:
             conversion = store.operands[0].owner
-            conversion.operands[0] = _applied(module, conversion, copier_text, conversion.operands[0])
+            conversion.operands[0] = _applied(module, conversion, _copier_text, conversion.operands[0])
 
 
 def _ops(module: Any, name: str) -> list[Any]:
@@ -97,10 +98,10 @@ def _keep_old_value(module: Any, overwrite: Any) -> None:
     argument = overwrite.operands[1]
     (read,) = [use.owner for use in argument.uses if use.owner.name == "torch.copy.to_vtensor"]
     old = Writer(read).value(read.name, [argument], read.result.type)
-    kept = _applied(module, read, copier_text, old)
+    kept = _applied(module, read, _copier_text, old)
     read.result.replace_all_uses_with(kept)
     read.erase()
-    overwrite.operands[0] = _applied(module, overwrite, waiter_text, overwrite.operands[0], kept)
+    overwrite.operands[0] = _applied(module, overwrite, _waiter_text, overwrite.operands[0], kept)
 
 
 def _applied(module: Any, before: Any, text_of: Callable[[str, str], str], *tensors: Ssa) -> Ssa:
@@ -130,3 +131,20 @@ def _builtin_type(tensor: Ssa) -> str:
     """`!torch.vtensor<[4,?],si32>` is `tensor<4x?xi32>`."""
     ((shape, element),) = re.findall(r"<\[(.*)\],[su]?(.+)>", str(tensor.type))
     return f"tensor<{'x'.join([*filter(None, shape.split(',')), element])}>"
+
+
+def _copier_text(name: str, type: str) -> str:
+    """The private function `name`, which copies a tensor whose lengths are all dynamic."""
+    function = FunctionText(name)
+    return function.text(function_head(f"private @{name}", [type], [type]), [function.copy("%a0", type)], [type])
+
+
+def _waiter_text(name: str, type: str) -> str:
+    """The same for one that gives its first tensor once its second is made: it copies none of that one's elements."""
+    function = FunctionText(name)
+    (awaited, count), start = function.flattened("%a1", type), function.constant(0, "index")
+    none = function.opaque(start)
+    types = f"{flat_type(type, count)} -> {flat_type(type, none)}"
+    nothing = function.value(f"flow.tensor.slice {awaited}[{start} for {none}] : {types}")
+    result = function.overlaid((nothing, none), function.flattened("%a0", type), "%a0", type)
+    return function.text(function_head(f"private @{name}", [type, type], [type]), [result], [type])
