@@ -159,6 +159,27 @@ def test_a_bad_state_changes_nothing(key, change, message):
     assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
 
 
+def test_values_and_metadata_travel_together():
+    def new():
+        return SparseLinear.from_dense(torch.nn.Linear(36, 10, dtype=torch.bfloat16), prune=True)
+
+    source, first, x = new(), new(), normal(3, 36, dtype=torch.bfloat16)
+    state, expected, before = source.state_dict(), source(x), first(x)
+    assert_equal(torch.func.functional_call(first, state, x), expected)
+
+    sharing, exported = new(), torch.export.export(new(), (x,)).module()
+    sharing.values, sharing.metadata = first.values, first.metadata
+    with torch.inference_mode():
+        frozen = new()
+    exported.load_state_dict(state, strict=False)
+    for layer in (sharing, frozen):
+        layer.load_state_dict(state, assign=True)
+    for layer in (sharing, frozen, exported):
+        assert_equal(layer(x), expected)
+    assert_equal(first(x), before)
+    assert sharing.metadata.stride() == first.to("meta").metadata.stride() == (1, 12)
+
+
 def test_an_absent_state_is_reported_as_torch_does():
     missing = pruned_model().load_state_dict({}, strict=False).missing_keys
     assert sorted(missing) == ["0.bias", "0.metadata", "0.values", "0.version"]

@@ -18,12 +18,17 @@ _VERSION = 1
 _DTYPES = (torch.float16, torch.bfloat16)
 
 
+def _laid_out(metadata: torch.Tensor) -> torch.Tensor:
+    """The same words, stored as the kernel likes them."""
+    return by_columns(metadata).T[: len(metadata)]
+
+
 class SparseLinear(torch.nn.Module):
     """`x @ weight.T + bias`, for inference. A new one holds zeros: use `from_dense`, or load a state into it."""
 
     values: torch.Tensor
+    metadata: torch.Tensor
     bias: torch.Tensor | None
-    _words: torch.Tensor  # the metadata, as the kernel likes it stored
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, *,
@@ -38,7 +43,7 @@ class SparseLinear(torch.nn.Module):
         metadata = torch.full((out_features, words_for(in_features)), FIRST_TWO_KEPT, dtype=torch.int32, device=device)
         self.register_buffer("values", torch.zeros(out_features, in_features // 2, device=device, dtype=dtype))
         self.register_buffer("bias", torch.zeros(out_features, device=device, dtype=dtype) if bias else None)
-        self.register_buffer("_words", by_columns(metadata), persistent=False)
+        self.register_buffer("metadata", _laid_out(metadata))
 
     @classmethod
     @torch.no_grad()
@@ -49,14 +54,10 @@ class SparseLinear(torch.nn.Module):
         weight, has_bias = linear.weight, linear.bias is not None
         layer = cls(weight.shape[1], weight.shape[0], has_bias, device=weight.device, dtype=weight.dtype)
         sparse = compress_2_4(prune_2_4(weight) if prune else weight)
-        layer.values, layer._words = sparse.values, by_columns(sparse.metadata)
+        layer.values, layer.metadata = sparse.values, _laid_out(sparse.metadata)
         if layer.bias is not None:
             layer.bias.copy_(linear.bias)
         return layer
-
-    @property
-    def metadata(self) -> torch.Tensor:
-        return self._words.T[: self.out_features]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         check_no_gradient(x)
@@ -72,6 +73,14 @@ class SparseLinear(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
+    def _apply(self, *args: Any, **keywords: Any) -> SparseLinear:
+        """A move to another device drops the metadata's padding."""
+        before = self.metadata
+        super()._apply(*args, **keywords)
+        if self.metadata is not before:
+            self.metadata = _laid_out(self.metadata)
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "metadata"] = self.metadata.clone(memory_format=torch.contiguous_format)
@@ -84,15 +93,11 @@ class SparseLinear(torch.nn.Module):
         """The layer takes a whole, checked state or none of it: values mean nothing without their metadata."""
         keys = [prefix + name for name in ("version", "values", "metadata")]
         version, values, metadata = map(state.get, keys)
+        buffers = {key: tensor for key, tensor in state.items() if key != keys[0]}
         if version is None and values is None and metadata is None:
-            missing += keys[::2]
+            missing.append(keys[0])
         else:
-            sparse = self._checked(state, keys, prefix + "bias")
-            device = sparse.values.device if local_metadata.get("assign_to_params_buffers") else self.values.device
-            words = by_columns(sparse.metadata).to(device)
-            # In place where it can be, like any buffer, so that captured CUDA graphs see it.
-            self._words = self._words.copy_(words) if self._words.device == device else words
-        buffers = {key: tensor for key, tensor in state.items() if key not in keys[::2]}
+            buffers[keys[2]] = _laid_out(self._checked(state, keys, prefix + "bias").metadata)
         super()._load_from_state_dict(buffers, prefix, local_metadata, strict, missing, *faults)
 
     def _checked(self, state: dict[str, Any], keys: list[str], bias_key: str) -> SparseMatrix:
