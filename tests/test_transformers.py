@@ -207,3 +207,14 @@ def test_the_benchmark_checks_what_it_times(training, monkeypatch):
         monkeypatch.setattr(integration, "attention", lambda q, k, v, *args, **options: q + (k + v).repeat(1, 2, 1, 1))
         with pytest.raises(ValueError, match="wrong result"):
             case.measure()
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_torch_export(padding):
+    ours, eager = twins("llama")
+    ids, real = tokens(padding=padding)
+    keywords = {"attention_mask": real, "use_cache": False}
+    exported = torch.export.export(ours, (ids,), keywords)
+    assert any(node.target is torch.ops.wavegen.attention.default for node in exported.graph.nodes)
+    actual, expected = (model(ids, **keywords).logits for model in (exported.module(), eager))
+    assert_same(actual[real.bool()], expected[real.bool()])

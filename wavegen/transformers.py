@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from wavegen import Error
 from wavegen.functional import BlockMask, attention
+from wavegen.runtime.eager import has_elements
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
@@ -77,9 +78,12 @@ class _LazyMask(Tensor):
     written: Tensor | None
 
     @staticmethod
-    def of(pattern: _Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> _LazyMask:
+    def of(pattern: _Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
         # NaN, so that a read that gets past `__torch_function__` shows.
-        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(_LazyMask)
+        stand_in = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+        if type(stand_in) is not Tensor:  # a fake tensor, as under torch.export, can take no other class
+            return pattern.additive(stand_in.shape, dtype, stand_in.device)
+        mask = stand_in.as_subclass(_LazyMask)
         mask.pattern, mask.written = pattern, None
         return mask
 
@@ -178,7 +182,9 @@ def _real_keys(padding: Tensor | None, first: int, count: int, batch_size: int) 
 
 
 def _can_be_read(x: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+    if torch.compiler.is_compiling() or not has_elements(x):
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _attention(
