@@ -12,7 +12,7 @@ from support import assert_close, assert_equal, refused
 
 import wavegen as wg
 from examples.gemm import gemm
-from wavegen.functional import attention
+from wavegen.functional import attention, matmul
 
 pytest.importorskip("iree.turbine")
 
@@ -153,6 +153,55 @@ def test_the_library_exports(name, tmp_path):
     actual = compiled(export(Forward(CALLS[name].function), args), tmp_path)(*args)
     for each, right in zip(actual, expected if isinstance(expected, tuple) else [expected]):
         torch.testing.assert_close(each, right)
+
+
+def test_batched_products(tmp_path):
+    def function(a, b):
+        return matmul(a, b), matmul(a[0], b), matmul(a.transpose(0, 1), b[0]), matmul(a[:, None], b)
+
+    a, b = torch.randint(-9, 9, (3, 4, 5)).float(), torch.randint(-9, 9, (3, 5, 6)).float()
+    actual = compiled(export(Forward(function), (a, b)), tmp_path)(a, b)
+    for each, right in zip(actual, (a @ b, a[0] @ b, a.transpose(0, 1) @ b[0], a[:, None] @ b)):
+        assert_equal(each, right)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_the_library_takes_meta_examples(target):
+    example = torch.empty(64, 64, dtype=torch.half, device="meta")
+    exported = export(Forward(lambda a: matmul(a, a)), (example,), target=target)
+    assert str(exported.mlir_module).count("util.call") == 1
+
+
+def test_a_write_through_an_expanded_view_owes_nothing_to_the_old_values(tmp_path):
+    def function(x):
+        outs = [torch.full((4,), old) for old in (1e8, torch.nan, torch.inf)]
+        flip(x, outs[0].expand(4), outs[1].broadcast_to(1, 1, 4)[0, 0], x.new_zeros(()))
+        outs[2].expand_as(x).copy_(x)
+        copy = x[:1].expand(4).contiguous()
+        flip(x, copy, torch.empty_like(x), x.new_zeros(()))
+        return *outs, copy
+
+    x = torch.arange(4.0)
+    actual = compiled(export(Forward(function), (x,)), tmp_path)(x)
+    for each, right in zip(actual, (x.flip(0), 3 * x, x, x.flip(0))):
+        assert_equal(each, right)
+
+
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [
+        ("unfold", lambda out: out.unfold(0, 2, 2)[0]),
+        ("expand", lambda out: out.expand(3, 4)[1, :2]),
+        ("broadcast_tensors", lambda out: torch.broadcast_tensors(out, out[None])[0][0, :2]),
+    ],
+)
+def test_a_write_through_a_view_that_repeats_elements_is_refused(name, view):
+    def function(x):
+        sine(x, view(out := torch.ones(4)))
+        return out
+
+    with pytest.raises(wg.Error, match=f"through a view from `{name}`"):
+        export(Forward(function), (torch.ones(2),))
 
 
 def test_what_the_library_cannot_export():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch.export.graph_signature import TensorArgument
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -24,6 +25,9 @@ if find_spec("iree.turbine") is None:
 from iree.turbine import aot
 
 __all__ = ["export"]
+
+_EXPANDING = ("expand", "expand_as", "broadcast_to")
+_REPEATING = (*_EXPANDING, "broadcast_tensors", "meshgrid", "unfold")
 
 
 def export(
@@ -47,6 +51,8 @@ def export(
     # Dynamo would look inside a kernel's call, so the trace is not strict.
     with torch.no_grad(), recorded_calls(chosen) as calls:
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    _mend_written_views(program.graph)
+    program.graph_module.recompile()
     program = program.run_decompositions(aot.current_aot_decompositions())
     _check_weights(program)
     _write_back_last(program)
@@ -80,6 +86,38 @@ def _check_weights(program: torch.export.ExportedProgram) -> None:
     for name, weight in (program.state_dict | program.constants).items():
         if getattr(weight, "dtype", None) == torch.float8_e4m3fn and not aot.ExternalTensorTrait.get(weight):
             raise Error(f"IREE cannot store the fp8 weight {name}; keep it as int8, and view that as fp8 in forward")
+
+
+def _mend_written_views(graph: torch.fx.Graph) -> None:
+    """torch takes a write back through a view that may repeat elements by sums, which round and which spread a NaN."""
+    for write in [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]:
+        for argument, value in zip(write.target._schema.arguments, write.args):
+            if argument.is_write and isinstance(value, torch.fx.Node):
+                for view in _views_behind(value):
+                    _mend_view(view)
+
+
+def _views_behind(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
+    def storages(node: torch.fx.Node) -> set[int]:
+        return {x.untyped_storage()._cdata for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)}
+
+    own = storages(node)
+    while source := next((each for each in node.all_input_nodes if own & storages(each)), None):
+        yield node
+        node = source
+
+
+def _mend_view(view: Any) -> None:
+    if (name := getattr(view.target, "_opname", None)) not in _REPEATING:
+        return
+    result = view.meta["val"]
+    if name not in _EXPANDING or not statically_known_true(result.numel() == view.args[0].meta["val"].numel()):
+        raise Error(f"the module writes through a view from `{name}`, which torch exports wrongly; use view or a slice")
+    source = view.args[0]  # which gains nothing but leading axes of length 1
+    with view.graph.inserting_before(view):
+        for _ in range(result.dim() - source.meta["val"].dim()):
+            source = view.graph.call_function(torch.ops.aten.unsqueeze.default, (source, 0))
+    view.target, view.args, view.kwargs = torch.ops.aten.alias.default, (source,), {}
 
 
 def _write_back_last(program: torch.export.ExportedProgram) -> None:

@@ -61,9 +61,10 @@ def check_number(name: str, value: object) -> float:
 
 def machine_for(x: torch.Tensor) -> tuple[Target, int]:
     """The target that a call on this tensor compiles for, and how many workgroups run side by side."""
-    if x.is_cpu and (simulation := active_simulation()):
+    device = torch.device("cpu") if x.is_meta else x.device  # only an export gets here with a meta tensor
+    if device.type == "cpu" and (simulation := active_simulation()):
         return simulation.target, simulation.multiprocessors
-    return target_for(x.device), multiprocessors(x.device)
+    return target_for(device), multiprocessors(device)
 
 
 def autocast(*operands: Any) -> tuple[Any, ...]:

@@ -72,7 +72,8 @@ def _multiply(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, precision: Pr
     if precision or a.dtype in BYTES:
         a, b = along_depth(a, n), along_depth(b.mT, m).mT
     if batch:
-        a, b, c = (x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), batch[-1], *x.shape[-2:]) for x in (a, b, c))
+        a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+        a, b, c = (x.reshape(math.prod(batch[:-1]), batch[-1], *x.shape[-2:]) for x in (a, b, c))
     kernel = _kernel_for(bool(batch), math.prod(batch), m, k, n, a.dtype, precision, *machine_for(a))
     kernel(a, b, c, precision=precision)
     return result
