@@ -55,9 +55,10 @@ def manifest_of(path):
     return json.loads(Path(path).read_bytes().splitlines()[-2])
 
 
-def with_manifest(path, new_path, **changes):
+def with_manifest(path, new_path, without=None, **changes):
     """A copy as another machine would have written it, made by the documented format."""
     front = Path(path).read_bytes().rsplit(b"\n", 3)[0]
-    content = front + b"\n" + json.dumps(manifest_of(path) | changes).encode() + b"\n"
+    manifest = {key: value for key, value in manifest_of(path).items() if key != without}
+    content = front + b"\n" + json.dumps(manifest | changes).encode() + b"\n"
     new_path.write_bytes(content + hashlib.sha256(content).hexdigest().encode() + b"\n")
     return new_path

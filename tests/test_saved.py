@@ -143,6 +143,23 @@ def test_a_loaded_kernel_is_called_as_the_kernel_was(update_file):
     assert repr(kernel) == "<kernel update(x, bias, out, count, rows, scale, shift, on), saved for cpu>"
 
 
+def test_defaults_are_kept(tmp_path):
+    @wg.kernel(grid={M: 16})
+    def affine(x: wg.Memory[M], out: wg.Memory[M], factor: float = 3.0, bias: wg.Memory[M] = None):
+        wg.write(wg.read(x) * factor + (0 if bias is None else wg.read(bias)), out)
+
+    x, out = whole_numbers(20), blank(20)
+    affine.compile(x, out).save(tmp_path / "affine.vmfb")
+    loaded = wg.load(tmp_path / "affine.vmfb")
+    loaded(x, out)
+    assert_equal(out, 3 * x)
+    loaded(x, out, factor=2.0)
+    assert_equal(out, 2 * x)
+
+    wg.load(with_manifest(tmp_path / "affine.vmfb", tmp_path / "bare.vmfb", without="defaults"))(x, out, 4.0, None)
+    assert_equal(out, 4 * x)
+
+
 def test_bad_calls_are_refused_before_anything_is_written(update_file):
     kernel, good = wg.load(update_file), update_arguments()
     x, _, out, count, *scalars = good
@@ -277,7 +294,7 @@ def test_a_cpu_that_lacks_a_feature(tmp_path, monkeypatch):
 
 def test_the_manifest_of_version_1(update_file):
     manifest = manifest_of(update_file)
-    assert list(manifest) == ["iree", "target", "architecture", "shared_bytes", "contract"]
+    assert list(manifest) == ["iree", "target", "architecture", "shared_bytes", "contract", "defaults"]
     parameters = [tuple(each.values()) for each in manifest["contract"].pop("parameters")]
     assert parameters == [
         ("x", "memory", ["M", "N"], "f32"), ("bias", "memory", ["N"], None), ("out", "memory", ["M", "N"], "f32"),

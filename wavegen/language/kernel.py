@@ -78,7 +78,7 @@ class Kernel:
         constants = self._parameters.constants(keywords)
         arguments = check_arguments(self._parameters.positional, args)
         chosen = _default_target(arguments.device) if target is None else find_target(target)
-        return Compiled(self._specialised(arguments, constants, chosen), arguments)
+        return Compiled(self._specialised(arguments, constants, chosen), arguments, self._parameters.plain_defaults())
 
     def as_op(
         self, name: str, *, returns: Returns = (), updates: str | Sequence[str] = (), backward: Backward | None = None,

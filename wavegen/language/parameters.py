@@ -7,6 +7,7 @@ import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from itertools import takewhile
 from numbers import Number
 from types import CodeType, FrameType
 from typing import Any
@@ -70,6 +71,11 @@ class Parameters:
                     f" tuple, dtype or function, say), but it is this {type(value).__name__}: {value!r:.80}"
                 ) from None
         return constants
+
+    def plain_defaults(self) -> dict[str, Any]:
+        """Those that a file can hold, of as many of the last positional parameters as all have one."""
+        defaults = ((each.name, self._defaults.get(each.name, ...)) for each in reversed(self.positional))
+        return dict(takewhile(lambda pair: isinstance(pair[1], int | float | None), defaults))
 
     def _take(self, name: str, keywords: dict[str, Any]) -> Any:
         if name in keywords:

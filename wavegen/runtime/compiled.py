@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -82,8 +82,8 @@ class Variant:
 class Compiled:
     """What `kernel.compile` gives: the text of each stage, made when it is asked for."""
 
-    def __init__(self, variant: Variant, arguments: Arguments) -> None:
-        self._variant, self._stages = variant, variant.stages()
+    def __init__(self, variant: Variant, arguments: Arguments, defaults: dict[str, Any]) -> None:
+        self._variant, self._stages, self._defaults = variant, variant.stages(), defaults
         self._parameters, self._sizes = arguments.parameters, arguments.sizes
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -92,7 +92,8 @@ class Compiled:
 
         variant = self._variant
         same_as = {name: each.same_as for name, each in variant._signature.tensors if each.same_as}
-        save(path, variant.traced, variant.schedule, variant.target, Example(self._parameters, self._sizes, same_as))
+        example = Example(self._parameters, self._sizes, same_as)
+        save(path, variant.traced, variant.schedule, variant.target, example, self._defaults)
 
     @property
     def schedule(self) -> Schedule:

@@ -7,7 +7,7 @@ import json
 import os
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from wavegen.codegen.contract import Contract
@@ -28,6 +28,7 @@ class Manifest:
     architecture: str | None  # of a CPU
     shared_bytes: int
     contract: Contract
+    defaults: dict[str, float | None] = field(default_factory=dict)
 
 
 def minor_version(version: str) -> str:

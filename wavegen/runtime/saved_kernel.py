@@ -41,9 +41,10 @@ class SavedKernel:
     def __init__(self, path: Path, vmfb: bytes, manifest: Manifest) -> None:
         self._path, self._vmfb, self._manifest, self._contract = path, vmfb, manifest, manifest.contract
         self._device_type = "cpu" if manifest.target == "cpu" else "cuda"
-        by_either = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        by_either, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        names = [each.name for each in self._contract.parameters]
         self.__signature__ = inspect.Signature(
-            [inspect.Parameter(each.name, by_either) for each in self._contract.parameters]
+            [inspect.Parameter(name, by_either, default=manifest.defaults.get(name, required)) for name in names]
         )
         self._check_machine()
         self._main = cache(self._instantiate)
@@ -59,7 +60,7 @@ class SavedKernel:
         check_not_exporting("a loaded kernel", "its file is a finished module; call the kernel itself")
         contract = self._contract
         try:
-            values = self.__signature__.bind(*args, **keywords).arguments
+            values = self._manifest.defaults | self.__signature__.bind(*args, **keywords).arguments
         except TypeError as error:
             raise refuse(f"{contract.name}{self.__signature__} was called wrongly: {error}") from None
         arguments = self._checked([values[each.name] for each in contract.parameters])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iree.compiler.version import VERSION
 
@@ -42,12 +42,15 @@ class Example(NamedTuple):
     same_as: Mapping[str, str]
 
 
-def save(path: PathLike, traced: Traced, schedule: Schedule, target: Target, example: Example) -> None:
+def save(
+    path: PathLike, traced: Traced, schedule: Schedule, target: Target, example: Example, defaults: dict[str, Any]
+) -> None:
     file = saved_file.checked_path(path)
     signature, contract = specialised(traced, target, example)
     program = lowered(traced, signature, schedule, target)
     cpu = architecture() if target.backend == "cpu" else None
-    manifest = Manifest(saved_file.minor_version(VERSION), target.name, cpu, program.interface.shared_bytes, contract)
+    iree = saved_file.minor_version(VERSION)
+    manifest = Manifest(iree, target.name, cpu, program.interface.shared_bytes, contract, defaults)
     saved_file.write(file, compile_standalone(program, target, contract), manifest)
 
 
