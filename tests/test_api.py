@@ -31,8 +31,7 @@ def signature(name, function):
 
 
 def members(name, cls):
-    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    for member in sorted({*vars(cls), *fields}):
+    for member in sorted({*vars(cls), *inspect.get_annotations(cls)}):
         if not member.startswith("_"):
             value = getattr(cls, member, None)
             yield signature(f"{name}.{member}", value) if inspect.isroutine(value) else f"{name}.{member}"
