@@ -78,6 +78,7 @@ def test_it_can_be_captured():
         ({"importance": torch.ones(2, 3, 20).int()}, "importance is torch.int32"),
         ({"keep": -1}, "keep must be an int"),
         ({"keep": 0.5}, "keep must be an int"),
+        ({"queries": 2**70}, "more elements than torch can count"),
         ({"queries": True}, "queries must be an int"),
         ({"allowed": torch.ones(7, 20)}, "allowed is torch.float32"),
         ({"allowed": torch.ones(7, 20, device="meta").bool()}, "allowed is on meta"),

@@ -103,7 +103,7 @@ def test_rms_norm(arguments, complaint):
         ({"causal": 1}, "causal must be True or False"),
         ({"return_lse": "yes"}, "return_lse must be True or False"),
         *(({"window": window}, "window must be") for window in (3, (1,), (-1, 0), (0, -1), (1.0, 1), (True, 1))),
-        *(({"softcap": softcap}, "softcap must be") for softcap in (0, -1.0, torch.inf, torch.nan, "30")),
+        *(({"softcap": softcap}, "softcap must be") for softcap in (0, -1.0, 1e-40, 3e38, torch.inf, torch.nan, "30")),
         ({"scale": torch.tensor(1.0)}, "scale must be a Python number"),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -50,8 +49,8 @@ def checked_options(
         if not isinstance(flag, bool):
             raise wg.Error(f"{name} must be True or False, not {flag!r}")
     left, right = (None, None) if window is None else _window_sides(window)
-    if softcap is not None and not 0 < (softcap := check_number("softcap", softcap)) < math.inf:
-        raise wg.Error(f"softcap must be positive and finite, not {softcap}")
+    if softcap is not None and not 1e-30 <= (softcap := check_number("softcap", softcap)) <= 1e30:
+        raise wg.Error(f"softcap must be from 1e-30 to 1e30, as kernels scale by it in f32, not {softcap}")
     return Options(left, 0 if causal else right, None if scale is None else check_number("scale", scale), softcap)
 
 

@@ -71,6 +71,8 @@ def _checked_shape(
         if not is_count(count) or count < 0:
             raise wg.Error(f"{name} must be an int that is not negative, not {count!r}")
     batch, heads, keys = importance.shape
+    if queries is not None and queries * max(importance.numel(), 1) >= 2**63:
+        raise wg.Error(f"queries is {queries}, so the mask would have more elements than torch can count")
     if allowed is None:
         return batch, heads, 1 if queries is None else queries, keys
     check_tensors([torch.bool], allowed=allowed)

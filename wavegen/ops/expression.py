@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy
 import sympy
 
-from wavegen.ir import DType, Value, boolean, f32, i32, i64
+from wavegen.ir import DType, Error, Value, boolean, f32, i32, i64
 
 from . import arithmetic
-from .context import as_wavegen_dtype, current, refuse
+from .context import as_wavegen_dtype, current, refuse, user_location
 from .promotion import Operand, convert
 
 ValueLike: TypeAlias = "Expression | float"
@@ -54,6 +54,10 @@ def _operators(op: str, rule: Callable[[str, Operand, Operand], Operand]) -> tup
         return Expression(rule(op, operand(other), operand(self)))
 
     return forward, swapped
+
+
+class _NoAttribute(Error, AttributeError):
+    """So that `hasattr` still works."""
 
 
 class Expression:
@@ -110,13 +114,13 @@ class Expression:
             " @wg.when(condition) for `if`, & | ~ for `and` `or` `not`, and wg.maximum or wg.minimum for max and min"
         )
 
-    def _not_a_number(self) -> NoReturn:
+    def _not_a_number(self, *_: object) -> NoReturn:
         raise refuse(
             "a traced value is not a Python number; use wg's functions (wg.sqrt, wg.exp, .to) on it and @wg.iterate"
             " to loop, or make the parameter keyword-only so that it is a compile-time constant"
         )
 
-    __float__ = __int__ = __index__ = _not_a_number
+    __float__ = __int__ = __index__ = __round__ = __trunc__ = __divmod__ = __rdivmod__ = _not_a_number
 
     def _not_a_sequence(self, *_: object) -> NoReturn:
         raise refuse("a traced value cannot be indexed or unpacked; pick positions with wg.read(memory, at={dim: ...})")
@@ -125,6 +129,12 @@ class Expression:
 
     def __matmul__(self, other: object) -> NoReturn:
         raise refuse("values have named dims and no order of axes; write wg.mma(a, b) for a @ b")
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = "use wg's functions, as in wg.sum(value, dim=N)"
+            raise _NoAttribute(f"a traced value has .to and .dtype, but no .{name}; {advice}", user_location())
 
     @classmethod
     def __torch_function__(cls, function: object, *_: object, **__: object) -> NoReturn:
