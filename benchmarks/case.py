@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -107,6 +108,7 @@ def _compare(actual: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor) -> 
 
 
 def peak_beyond_results(call: Function) -> int:
+    gc.collect()  # or earlier garbage might be freed meanwhile, and hide what the call takes
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = sum(x.nbytes for x in _each(call()))

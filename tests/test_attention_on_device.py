@@ -8,6 +8,7 @@ from accuracy import assert_follows_its_stream, check, on_gpu
 from attention_support import by_tiles, operands, plain_attention, upstream_for, with_gradients
 from support import assert_equal, needs_driver
 
+from benchmarks.case import peak_beyond_results
 from wavegen.functional import BlockMask, attention
 
 pytestmark = pytest.mark.gpu
@@ -32,12 +33,9 @@ def test_memory_grows_linearly_under_a_bias_per_key():
     def extra_bytes(length):
         q, k, v = operands(length, length, 128, heads=4, kv_heads=2, make=on_gpu)
         inputs = q, k, v, on_gpu(2, 1, length), *upstream_for(q, v)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        results = sum(x.nbytes for x in with_gradients(attention)(*inputs))
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - results
+        return peak_beyond_results(lambda: with_gradients(attention)(*inputs))
 
-    assert extra_bytes(81920) <= 10.1 * extra_bytes(8192)
+    assert 0 < extra_bytes(81920) <= 10.1 * extra_bytes(8192)
 
 
 @pytest.mark.parametrize("summarised", [False, True])

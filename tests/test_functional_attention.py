@@ -6,6 +6,7 @@ from accuracy import assert_follows_its_stream, assert_repeats, assert_replays, 
 from attention_support import BF16, operands, plain_attention
 from support import assert_equal, normal
 
+from benchmarks.case import peak_beyond_results
 from wavegen.functional import attention
 
 
@@ -124,10 +125,7 @@ def test_large_with_options(options):
 def test_no_memory_beyond_the_results():
     q, k, v = (x.transpose(1, 2) for x in on_gpu(3, 2, 2048, 8, 128))
     attention(q, k, v, causal=True, return_lse=True)  # IREE's launcher allocates its argument block once
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    out, lse = attention(q, k, v, causal=True, return_lse=True)
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= out.nbytes + lse.nbytes
+    assert peak_beyond_results(lambda: attention(q, k, v, causal=True, return_lse=True)) == 0
 
 
 @pytest.mark.gpu
