@@ -22,7 +22,8 @@ from wavegen.simulator import active_simulation
 Tensor = torch.Tensor
 
 _REMEMBERED_GEOMETRIES = 1024
-_OPTIONS = frozenset({bool, int, float, str, torch.dtype})
+_OPTIONS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_BEYOND_OFFSETS = 2**44  # bytes
 
 
 class LibraryOp(Op):
@@ -39,8 +40,8 @@ class LibraryOp(Op):
         self._replays: Memo[Replay] = Memo(_REMEMBERED_GEOMETRIES)
 
     def __call__(self, *args: Any) -> Any:
-        plain = not (is_watched() or _are_functorch_transforms_active()) and forward_ad._current_level < 0
-        if plain and (replay := self._replays.get(_geometry(args))):
+        watched = is_watched() or _are_functorch_transforms_active() or forward_ad._current_level >= 0
+        if not watched and (replay := self._replays.get(_geometry(args))):
             return replay(args)
         return super().__call__(*args)
 
@@ -75,22 +76,19 @@ def _geometry(args: Sequence[Any]) -> Hashable:
     key: list[Hashable] = [_get_deterministic_algorithms()]
     try:
         for x in args:
-            if x is None:
-                key.append(None)
-                continue
-            if type(x) is BlockMask:
-                x = x.tensor
-            if type(x) in PLAIN_TENSORS:
-                if x.requires_grad and is_grad_enabled():
-                    return None
-                address = x.data_ptr()
-                # A view of freed storage has its offset for an address.
-                alignment = address % ALIGNMENT if address != x.storage_offset() * x.itemsize else None
-                key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), alignment
-            elif type(x) in _OPTIONS:
+            kind = type(x)
+            if kind in _OPTIONS:
                 key.append(x)
-            else:
+                continue
+            if kind is BlockMask:
+                x = x.tensor
+                kind = type(x)
+            if kind not in PLAIN_TENSORS or (x.requires_grad and is_grad_enabled()):
                 return None
+            address = x.data_ptr()
+            # A view of freed storage has its offset for an address.
+            held = address > _BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
+            key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % ALIGNMENT if held else None
     except RuntimeError:  # a tensor with no address or no strides, which the checks will refuse
         return None
     return tuple(key)

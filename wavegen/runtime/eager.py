@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -11,7 +11,7 @@ PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 def is_watched() -> bool:
     """Whether a tracer, or a mode such as selective checkpointing, must see each op."""
-    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state())
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def has_elements(x: torch.Tensor) -> bool:

@@ -5,10 +5,12 @@ A short kernel takes less time than the checks, views and choices that lead to i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from operator import itemgetter, methodcaller
+from functools import cache
+from operator import methodcaller
+from types import CodeType
 from typing import Any
 
 import torch
@@ -30,7 +32,8 @@ class Tape:
 
     def __init__(self, args: Sequence[Any]) -> None:
         self._values = [*args, None]
-        self._steps: list[tuple[Callable[[Any], Any], Callable[[list[Any]], Any]]] = []
+        self._none = len(args)
+        self._steps: dict[int, tuple[Callable[[Any], Any], str]] = {}  # by the place of what each gave
         self._by_address: dict[int, int] = {}
         self._twins: list[tuple[int, int]] = []  # arguments that start at one address, and so cannot be told apart
         self._spoilt = False
@@ -44,11 +47,11 @@ class Tape:
         """`result` is `function` of the value at the place `source`. Gives its own place."""
         place = len(self._values)
         self._by_address.setdefault(result.data_ptr(), place)
-        self._append(function, itemgetter(source), result)
+        self._append(function, f"v{source}", result)
         return place
 
     def add_launch(self, launch: Callable[[Sequence[Tensor]], None], places: Sequence[int]) -> None:
-        self._append(launch, itemgetter(*places) if len(places) > 1 else lambda values: [values[places[0]]], None)
+        self._append(launch, _listed(places), None)
 
     def place_at(self, tensor: Tensor) -> Any:
         """Of the value that starts at this tensor's address."""
@@ -62,24 +65,35 @@ class Tape:
         return place
 
     def replay(self, results: Any, otherwise: Replay) -> Replay | None:
-        """What gives these results anew, for other arguments. It calls `otherwise` for those that it does not suit."""
-        places = map(self.place_of, results if isinstance(results, tuple) else [results])
-        steps, twins, pick_results = self._steps, self._twins, itemgetter(*places)
+        """What gives these results anew, for other arguments. It calls `otherwise` for those that it does not suit.
 
-        def replay(args: Sequence[Any]) -> Any:
-            for first, second in twins:
-                if args[first].data_ptr() != args[second].data_ptr():
-                    return otherwise(args)
-            values = [*args, None]
-            for function, pick in steps:
-                values.append(function(pick(values)))
-            return pick_results(values)
+        It is straight-line Python, since a loop over the steps would take as long as an allocation.
+        """
+        picked = _listed(map(self.place_of, results)) if isinstance(results, tuple) else f"v{self.place_of(results)}"
+        lines = [
+            f"{_listed(range(self._none + 1))} = *args, None",
+            *(f"if v{a}.data_ptr() != v{b}.data_ptr(): return otherwise(args)" for a, b in self._twins),
+            *(f"v{place} = step{place}({operand})" for place, (_, operand) in self._steps.items()),
+            f"return {picked}",
+        ]
+        if self._spoilt:
+            return None
+        names = {"otherwise": otherwise} | {f"step{place}": step for place, (step, _) in self._steps.items()}
+        exec(_compiled("\n    ".join(["def replay(args):", *lines])), names)
+        return names.pop("replay")
 
-        return None if self._spoilt else replay
-
-    def _append(self, function: Callable[[Any], Any], pick: Callable[[list[Any]], Any], result: object) -> None:
-        self._steps.append((function, pick))
+    def _append(self, function: Callable[[Any], Any], operand: str, result: object) -> None:
+        self._steps[len(self._values)] = function, operand
         self._values.append(result)
+
+
+@cache  # calls of any length share their text
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<tape>", "exec")
+
+
+def _listed(places: Iterable[int]) -> str:
+    return f"({''.join(f'v{place}, ' for place in places)})"
 
 
 RECORDING: ContextVar[Tape | None] = ContextVar("tape", default=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -46,5 +46,4 @@ def unsimulated() -> Iterator[None]:
         _active.reset(token)
 
 
-def active_simulation() -> Simulation | None:
-    return _active.get()
+active_simulation: Callable[[], Simulation | None] = _active.get
