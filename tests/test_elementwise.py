@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 
+import numpy
 import pytest
 import torch
 from support import DTYPES, FLOATS, INTEGERS, assert_close, assert_equal, blank, guarded, whole_numbers
@@ -83,6 +84,14 @@ def test_float_division_and_powers(machine):
 
     numbers = [0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 7.0, -8.0, math.inf, -math.inf, math.nan]
     check_rounded(machine, expressions, *all_pairs(numbers, torch.float32))
+
+
+def test_numpy_scalars_on_the_left_are_python_numbers(machine):
+    def expressions(lib, x, y):
+        three, half = (3, 0.5) if lib is torch else (numpy.int64(3), numpy.float32(0.5))
+        return {"sub": three - x, "mul": half * x, "lt": half < x, "eq": three == x, "and": three & y.to(torch.int32)}
+
+    check_rounded(machine, expressions, *all_pairs([0.0, -2.5, 3.0, 7.0], torch.float32))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)

@@ -3,6 +3,7 @@
 import math
 import time
 
+import numpy
 import pytest
 import torch
 from support import SIMULATED, meta, refused
@@ -36,6 +37,10 @@ EXPRESSIONS = [
     (lambda x, **_: math.exp(wg.read(x)), r"not a Python number; use wg's functions"),
     (lambda x, **_: range(wg.size(N)), r"@wg.iterate"),
     (lambda x, **_: torch.exp(wg.read(x)), r"torch's functions"),
+    (lambda x, **_: numpy.exp(wg.read(x)), r"NumPy's functions"),
+    (lambda x, **_: numpy.maximum(0.0, wg.read(x)), r"NumPy's functions"),
+    (lambda x, **_: numpy.where(wg.read(x) > 0, 1, 2), r"NumPy's functions"),
+    (lambda x, **_: numpy.ones(8) * wg.read(x), r"not ndarray"),
     (lambda x, **_: wg.read(x) * torch.ones(8), r"Tensor|torch's"),
     (lambda x, **_: wg.read(x).sum(), r"no \.sum; use wg's functions"),
     (lambda x, **_: round(wg.read(x)), r"not a Python number"),

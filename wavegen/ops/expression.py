@@ -94,7 +94,7 @@ class Expression:
     __eq__ = _operators("eq", arithmetic.compare)[0]  # type: ignore[assignment]
     __ne__ = _operators("ne", arithmetic.compare)[0]  # type: ignore[assignment]
     __hash__ = object.__hash__
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+    __array_priority__ = 100  # so that a NumPy scalar on the left defers to us
 
     def __neg__(self) -> Expression:
         return Expression(arithmetic.signed("neg", operand(self)))
@@ -135,6 +135,9 @@ class Expression:
         def __getattr__(self, name: str) -> NoReturn:
             advice = "use wg's functions, as in wg.sum(value, dim=N)"
             raise _NoAttribute(f"a traced value has .to and .dtype, but no .{name}; {advice}", user_location())
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise refuse("NumPy's functions cannot be traced; use wg's functions, as in wg.exp(value)")
 
     @classmethod
     def __torch_function__(cls, function: object, *_: object, **__: object) -> NoReturn:
