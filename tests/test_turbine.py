@@ -248,7 +248,7 @@ def test_scalars_arrive_as_in_eager_and_one_example_may_stand_for_two(tmp_path):
             accumulate(x - y, None, total, scale, rows, on)
         return tuple(totals)
 
-    example, any_length = torch.ones(20, 5), {0: torch.export.Dim.DYNAMIC}
+    example, any_length = torch.ones(20, 5), {0: ROWS}
     run = compiled(export(Forward(function), (example,) * 2, dynamic_shapes={"args": (any_length,) * 2}), tmp_path)
     for rows in (20, 4):
         x, y = torch.full((rows, 5), 3.0), torch.full((rows, 5), 2.0)
@@ -298,6 +298,29 @@ def test_what_would_be_lost_or_fail_in_iree_is_refused():
     model = Forward(lambda x, y: accumulate(x[:4], None, x[y.shape[0] - 5 : y.shape[0] - 1], 1.0, 4, True))
     with refused("total and x are one view in the example, but may not be at other lengths"):
         export(model, (torch.zeros(40, 5), torch.zeros(5)), dynamic_shapes={"args": (None, {0: torch.export.Dim.AUTO})})
+
+
+@pytest.mark.parametrize("length", [torch.export.Dim.AUTO, torch.export.Dim.DYNAMIC], ids=["auto", "dynamic"])
+def test_an_unnamed_length_exports_only_if_torch_assumed_nothing_of_it(length, tmp_path):
+    examples, shapes = (torch.ones(20), torch.ones(20)), {"args": ({0: length},) * 2}
+    for holds, assumed in [
+        (lambda x, y: x.shape[0] > 10, "> 10"),
+        (lambda x, y: x.shape[0] % 4 == 0, "% 4"),
+        (lambda x, y: x.shape[0] == y.shape[0], r"== args\[1\]"),
+    ]:
+        model = Forward(lambda x, y, holds=holds: flipped(x) if holds(x, y) else x + 1)
+        with pytest.raises(wg.Error, match=f"torch assumed that .*{assumed}.*named torch.export.Dim"):
+            export(model, examples, dynamic_shapes=shapes)
+    run = compiled(export(Forward(lambda x, y: flipped(x) + y.sum()), examples, dynamic_shapes=shapes), tmp_path)
+    x = torch.arange(7.0)
+    assert_equal(run(x, torch.ones(3))[0], x.flip(0) + 3)
+
+
+def test_lengths_that_further_examples_make_dynamic_are_unnamed():
+    further = torch.export.AdditionalInputs()
+    further.add((torch.ones(30),))
+    with pytest.raises(wg.Error, match="torch assumed that .*> 10"):
+        export(Forward(lambda x: flipped(x) if x.shape[0] > 10 else x + 1), (torch.ones(20),), dynamic_shapes=further)
 
 
 def sliced_weights(self):

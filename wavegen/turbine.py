@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -44,13 +45,15 @@ def export(
         raise Error(f"args must be a tuple of the module's arguments, not {type(args).__name__}")
     devices = [x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and not x.is_meta]
     chosen = target_for([*devices, torch.device("cpu")][0]) if target is None else find_target(target)
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # which knows the examples by identity
+    # A collection knows the examples by identity.
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), kwargs)
     # torch would take a tensor that is given twice for one argument, and ignore the other.
     args, kwargs = tree_map_only(torch.Tensor, _dense_like, (tuple(args), kwargs))
     # Dynamo would look inside a kernel's call, so the trace is not strict.
     with torch.no_grad(), recorded_calls(chosen) as calls:
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    _check_assumptions(program, dynamic_shapes)
     _mend_written_views(program.graph)
     program.graph_module.recompile()
     program = program.run_decompositions(aot.current_aot_decompositions())
@@ -80,6 +83,17 @@ class _Bf16AsBits(TorchFunctionMode):
         if function is torch.Tensor.__array__ and args[0].dtype == torch.bfloat16:
             return args[0].view(torch.int16).numpy()
         return function(*args, **kwargs or {})
+
+
+def _check_assumptions(program: torch.export.ExportedProgram, dynamic_shapes: Any) -> None:
+    """IREE checks none of torch's guards. Those on a named `Dim` are no risk: torch proves them from its range."""
+    unnamed = any(isinstance(dim, type(torch.export.Dim.AUTO)) for dim in tree_leaves(dynamic_shapes))
+    if unnamed and program._guards_code:
+        assumed = re.sub(r"L\['(\w+)'\]", r"\1", program._guards_code[0])
+        raise Error(
+            f"torch assumed that {assumed}, which an IREE module cannot check; give each dynamic length as a named"
+            " torch.export.Dim, and the same one to lengths that are equal"
+        )
 
 
 def _check_weights(program: torch.export.ExportedProgram) -> None:
