@@ -94,7 +94,7 @@ def _compressed(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     codes[:, :groups] = low + 4 * high
     pairs = codes[:, 0::2] | codes[:, 1::2] << 4
     packed = pairs.reshape(rows * words, 4).view(torch.int32) if pairs.numel() else pairs.int()
-    return values, by_columns(packed.view(rows, words))
+    return values, _by_columns(packed.view(rows, words))
 
 
 def _new_compressed(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -110,7 +110,12 @@ def words_for(columns: int) -> int:
     return -(-columns // COLUMNS_PER_WORD)
 
 
-def by_columns(metadata: torch.Tensor) -> torch.Tensor:
+def laid_out(metadata: torch.Tensor) -> torch.Tensor:
+    """The same words, stored as the kernel likes them."""
+    return _by_columns(metadata).T[: len(metadata)]
+
+
+def _by_columns(metadata: torch.Tensor) -> torch.Tensor:
     """The transpose, with its rows padded to 16 bytes: a tile's words then lie in a few long runs, as TMA likes."""
     rows, words = metadata.shape
     padded = metadata.new_zeros(words, rounded_up(rows, _ROWS_PER_VECTOR))

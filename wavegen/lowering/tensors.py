@@ -27,12 +27,12 @@ def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], le
 
     def in_range(number: int, elements: Sequence[int] = (0,)) -> Value:
         def each(scalar: Value) -> Value:
-            return machine.build([scalar] * len(elements)) if len(elements) > 1 else scalar
+            return machine.build([scalar] * len(elements))
 
         axis, coordinate = access.axes[number], coordinates[number]
         size = machine.size(axis.dim)
         steps = [machine.constant(node.attrs["shifts"][number] + element, coordinate.dtype) for element in elements]
-        shift = machine.build(steps) if len(steps) > 1 else steps[0]
+        shift = machine.build(steps)
         if axis.plain:  # so that the comparison takes an immediate
             return machine.apply("lt", shift, each(machine.sub(size, coordinate)))
         common = i64 if i64 in (size.dtype, coordinate.dtype) else i32

@@ -10,17 +10,12 @@ import torch
 from wavegen.functional import SparseMatrix, compress_2_4, prune_2_4
 from wavegen.functional._common import autocast, check_same_dtype, check_tensors
 from wavegen.functional._sparse import check_no_gradient, sparse_product
-from wavegen.functional._sparse_format import by_columns, words_for
+from wavegen.functional._sparse_format import laid_out, words_for
 from wavegen.ir import Error
 from wavegen.ir.divided import FIRST_TWO_KEPT
 
 _VERSION = 1
 _DTYPES = (torch.float16, torch.bfloat16)
-
-
-def _laid_out(metadata: torch.Tensor) -> torch.Tensor:
-    """The same words, stored as the kernel likes them."""
-    return by_columns(metadata).T[: len(metadata)]
 
 
 class SparseLinear(torch.nn.Module):
@@ -43,7 +38,7 @@ class SparseLinear(torch.nn.Module):
         metadata = torch.full((out_features, words_for(in_features)), FIRST_TWO_KEPT, dtype=torch.int32, device=device)
         self.register_buffer("values", torch.zeros(out_features, in_features // 2, device=device, dtype=dtype))
         self.register_buffer("bias", torch.zeros(out_features, device=device, dtype=dtype) if bias else None)
-        self.register_buffer("metadata", _laid_out(metadata))
+        self.register_buffer("metadata", laid_out(metadata))
 
     @classmethod
     @torch.no_grad()
@@ -54,7 +49,7 @@ class SparseLinear(torch.nn.Module):
         weight, has_bias = linear.weight, linear.bias is not None
         layer = cls(weight.shape[1], weight.shape[0], has_bias, device=weight.device, dtype=weight.dtype)
         sparse = compress_2_4(prune_2_4(weight) if prune else weight)
-        layer.values, layer.metadata = sparse.values, _laid_out(sparse.metadata)
+        layer.values, layer.metadata = sparse.values, laid_out(sparse.metadata)
         if layer.bias is not None:
             layer.bias.copy_(linear.bias)
         return layer
@@ -78,7 +73,7 @@ class SparseLinear(torch.nn.Module):
         before = self.metadata
         super()._apply(*args, **keywords)
         if self.metadata is not before:
-            self.metadata = _laid_out(self.metadata)
+            self.metadata = laid_out(self.metadata)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -97,7 +92,7 @@ class SparseLinear(torch.nn.Module):
         if version is None and values is None and metadata is None:
             missing.append(keys[0])
         else:
-            buffers[keys[2]] = _laid_out(self._checked(state, keys, prefix + "bias").metadata)
+            buffers[keys[2]] = laid_out(self._checked(state, keys, prefix + "bias").metadata)
         super()._load_from_state_dict(buffers, prefix, local_metadata, strict, missing, *faults)
 
     def _checked(self, state: dict[str, Any], keys: list[str], bias_key: str) -> SparseMatrix:

@@ -32,7 +32,7 @@ class Tape:
 
     def __init__(self, args: Sequence[Any]) -> None:
         self._values = [*args, None]
-        self._none = len(args)
+        self._argument_count = len(args)
         self._steps: dict[int, tuple[Callable[[Any], Any], str]] = {}  # by the place of what each gave
         self._by_address: dict[int, int] = {}
         self._twins: list[tuple[int, int]] = []  # arguments that start at one address, and so cannot be told apart
@@ -70,14 +70,14 @@ class Tape:
         It is straight-line Python, since a loop over the steps would take as long as an allocation.
         """
         picked = _listed(map(self.place_of, results)) if isinstance(results, tuple) else f"v{self.place_of(results)}"
+        if self._spoilt:
+            return None
         lines = [
-            f"{_listed(range(self._none + 1))} = *args, None",
+            f"{_listed(range(self._argument_count + 1))} = *args, None",
             *(f"if v{a}.data_ptr() != v{b}.data_ptr(): return otherwise(args)" for a, b in self._twins),
             *(f"v{place} = step{place}({operand})" for place, (_, operand) in self._steps.items()),
             f"return {picked}",
         ]
-        if self._spoilt:
-            return None
         names = {"otherwise": otherwise} | {f"step{place}": step for place, (step, _) in self._steps.items()}
         exec(_compiled("\n    ".join(["def replay(args):", *lines])), names)
         return names.pop("replay")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value
 from wavegen.job import Job
 
 from .linear import linear, without_index
-from .positions import Positions
+from .positions import Positions, Term
 
 
 @dataclass(frozen=True)
@@ -115,3 +115,9 @@ def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Valu
             if {walk, *base.dims} == set(coordinate.dims):
                 return Axis(dim, walk, plain=False, checked=True), base
     return Axis(dim, None, plain=False, checked=True), positions[coordinate]
+
+
+def unclipped_tails(positions: Positions, dims: Iterable[str], accesses: Iterable[Access]) -> list[Term]:
+    """The tails of those dims that no plain axis walks: such an axis checks its own range."""
+    clipped = {axis.walk for access in accesses for axis in access.axes if axis.plain}
+    return [term for dim in dims if dim not in clipped for term in positions.tail(dim)]

@@ -8,7 +8,7 @@ from wavegen.ir import Block, Graph, Node, Tile, Value, i32
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
-from .access import Axis, clipped_dims, find_access, repeated_axes
+from .access import Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
 from .atomics import addend
 from .control import Control
 from .positions import Term, scalar_bounds, unbroadcast
@@ -158,9 +158,7 @@ class _Explicit(Control):
         value, *coordinates = node.inputs
         dims = sorted({dim for coordinate in coordinates for dim in coordinate.dims})
         access, _ = find_access(self, node.attrs["tensor"], coordinates)
-        # A plain axis' own range check drops what lies past the end.
-        clipped = {axis.walk for axis in access.axes if axis.plain}
-        tails = [term for dim in dims if dim not in clipped for term in self.tail(dim)]
+        tails = unclipped_tails(self, dims, [access])
         terms = [term for term in self.terms if set(term.dims) <= set(dims)]
         tile, conditions = addend(self, node, self.terms) if node.attrs.get("add") else (self[value], [])
         valid = self.builder.all([*(term.valid for term in (*terms, *tails)), *conditions])

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from wavegen.ir import Node, Tile, Value, i32
 from wavegen.ir.builder import TileBuilder
 
-from .access import Access, Axis, plain_dim
+from .access import Access, Axis, plain_dim, unclipped_tails
 from .positions import Positions, Term
 
 _STEPS_A_SCAN = 30
@@ -88,8 +88,7 @@ def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Call
         terms = enter(number)
         dims = dict.fromkeys(name for term in terms for name in term.valid.dims)
         reads = [read for term in terms if (read := term.valid.made_by("read"))]  # which give False past an end
-        clipped = {axis.walk for read in reads for axis in read.attrs["access"].axes if axis.plain}
-        tails = [end for name in dims if name not in clipped for end in positions.tail(name)]
+        tails = unclipped_tails(positions, dims, [read.attrs["access"] for read in reads])
         valid = builder.all([term.valid for term in (*terms, *tails)])
         return builder.select(valid, builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32)), 0)
 
