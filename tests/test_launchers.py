@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import multiprocessing
+import os
 import struct
 import threading
 import weakref
@@ -17,7 +18,7 @@ from machine_graphs import CPU, Machine
 
 from wavegen.codegen import Binary, build
 from wavegen.ir import Error, Interface, ScalarSlot, TensorMap, TensorSlot, bf16, f32, i32, i64
-from wavegen.runtime import devices
+from wavegen.runtime import devices, iree_module
 from wavegen.runtime.launch import load
 from wavegen.targets import TARGETS
 
@@ -109,6 +110,35 @@ def test_a_forked_process_gets_workers_of_its_own():
     child.start()
     child.join(30)
     assert child.exitcode == 0 and tensors[2].tolist() == [3] * 8
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
+@pytest.mark.parametrize(("own", "waiting"), [("OTHER", "BATCH"), ("BATCH", "BATCH"), ("IDLE", "IDLE")])
+def test_a_caller_waits_as_a_batch_thread_and_keeps_its_policy(own, waiting):
+    def fail(*_):
+        raise RuntimeError(os.sched_getscheduler(0))
+
+    def policies():
+        try:
+            os.sched_setscheduler(0, getattr(os, f"SCHED_{own}"), os.sched_param(0))
+        except OSError:
+            pytest.skip("this system has no such policy")
+        with pytest.raises(RuntimeError) as caught:
+            iree_module._invoke(SimpleNamespace(invoke=fail), None, None, None)
+        return *caught.value.args, os.sched_getscheduler(0)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(policies).result() == tuple(getattr(os, f"SCHED_{name}") for name in (waiting, own))
+
+
+def test_a_system_that_refuses_a_policy_still_runs_kernels(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "sched_setscheduler", refuse, raising=False)
+    tensors = [torch.ones(8), torch.ones(8), torch.zeros(8)]
+    axpy("cpu", "iree").prepare(tensors, [8, 0, 2.0], 8)(tensors)
+    assert tensors[2].tolist() == [3] * 8
 
 
 @needs_gpu

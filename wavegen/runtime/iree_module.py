@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -47,6 +48,30 @@ def _instantiate(vmfb: bytes, device: Any, function: str) -> tuple[Any, Any]:
     return context, module.lookup_function(function)
 
 
+def _invoke(context: Any, function: Any, inputs: Any, results: Any) -> None:
+    """Once woken, a caller spins until the worker that woke it has gone on.
+
+    If it has taken that worker's core, this lasts for a tick of the scheduler. Linux lets no batch thread do so.
+    """
+    switched = hasattr(os, "SCHED_BATCH") and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+    try:
+        context.invoke(function, inputs, results)
+    finally:
+        if switched:
+            _switch_policy(os.SCHED_BATCH, os.SCHED_OTHER)
+
+
+def _switch_policy(old: int, new: int) -> bool:
+    """Of this thread alone."""
+    try:
+        if os.sched_getscheduler(0) != old:
+            return False
+        os.sched_setscheduler(0, new, os.sched_param(0))
+    except OSError:  # as in some sandboxes
+        return False
+    return True
+
+
 class IreeModule:
     """Runs one kernel on one argument block, for one thread at a time."""
 
@@ -64,7 +89,7 @@ class IreeModule:
         inputs.push_ref(self._block)
         inputs.push_int(workgroups)
         try:
-            self._context.invoke(self._function, inputs, self._results)
+            _invoke(self._context, self._function, inputs, self._results)
         except (RuntimeError, ValueError) as error:
             raise _failure("run", error) from None
 
@@ -89,7 +114,7 @@ class IreeMain:
                 else:
                     (values.push_float if isinstance(value, float) else values.push_int)(value)
             with self._lock:
-                self._context.invoke(self._function, values, runtime.VmVariantList(1))
+                _invoke(self._context, self._function, values, runtime.VmVariantList(1))
         except (RuntimeError, ValueError) as error:
             raise _failure("run", error) from None
 
