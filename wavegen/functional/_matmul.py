@@ -28,7 +28,9 @@ _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
 _HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
 _STEPS_WORTH_A_SPLIT = 8
-_TILES_FOR_EACH_CORE = 4
+_CPU_TILES = ((256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64))
+_PRODUCTS_FOR_A_PACKING = 16  # packing one element takes a core as long as so many products
+_LATE_CORE = 0.1  # tiles by which the last core ends after the others
 
 
 def matmul(a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precision: Precision = None) -> Tensor:
@@ -145,10 +147,12 @@ def _kernel_for(
     def at_most(size: int, tile: int) -> int:
         return min(tile, max(16, power_of_two_above(size)))
 
+    def time_on_cores(tile: tuple[int, int]) -> float:
+        return (-(-count(*tile) // parallel) + _LATE_CORE) * (math.prod(tile) + _PRODUCTS_FOR_A_PACKING * sum(tile))
+
     if target.serial:
-        # A wider tile packs `a` less often. At this depth, a panel of `b` takes half of a 32 KiB cache.
-        wide = count(256, 512) >= _TILES_FOR_EACH_CORE * parallel
-        return _kernel(batched, at_most(m, 256), at_most(n, 512 if wide else 256), at_most(k, 128))
+        rows, columns = min(((at_most(m, tall), at_most(n, wide)) for tall, wide in _CPU_TILES), key=time_on_cores)
+        return _kernel(batched, rows, columns, at_most(k, 128))  # a panel of `b` then takes half of a 32 KiB cache
     has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype == torch.float8_e4m3fn
     if not has_atom or (dtype == torch.float32 and not precision):
         return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)
