@@ -49,7 +49,7 @@ GROUPS = {
     "switches": Group("a transformation switched off, against the same kernel with it on", switches.CASES),
     "models": Group("a Llama-shaped model from Transformers, against the same on SDPA", models.CASES),
     "ampere": Group("attention for sm_80 against SDPA on FlashAttention-2", attention.AMPERE_CASES, target="sm_80"),
-    "call": Group("host time of a warm matmul against torch.mm", [gemm.CALL_CASE]),
+    "call": Group("host time of a warm matmul against torch.mm", gemm.CALL_CASES),
     "compile": Group("the first call of causal attention, dim 128", [compile_time.FirstCall()], needs_gpu=False),
     "cpu": Group("f32 against torch on the same cores", [gemm.CPU_CASE, attention.CPU_CASE], needs_gpu=False),
 }

@@ -14,7 +14,7 @@ from wavegen.ir import Error
 from wavegen.runtime.block_mask import BlockMask, unwrapped
 from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
 from wavegen.runtime.memo import Memo
-from wavegen.runtime.signature import ALIGNMENT
+from wavegen.runtime.signature import ALIGNMENT, BEYOND_OFFSETS
 from wavegen.runtime.tape import Replay, Tape, recording
 from wavegen.runtime.torch_op import Gradient, Op
 from wavegen.simulator import active_simulation
@@ -23,7 +23,6 @@ Tensor = torch.Tensor
 
 _REMEMBERED_GEOMETRIES = 1024
 _OPTIONS = frozenset({type(None), bool, int, float, str, torch.dtype})
-_BEYOND_OFFSETS = 2**44  # bytes
 
 
 class LibraryOp(Op):
@@ -86,8 +85,7 @@ def _geometry(args: Sequence[Any]) -> Hashable:
             if kind not in PLAIN_TENSORS or (x.requires_grad and is_grad_enabled()):
                 return None
             address = x.data_ptr()
-            # A view of freed storage has its offset for an address.
-            held = address > _BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
+            held = address > BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
             key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % ALIGNMENT if held else None
     except RuntimeError:  # a tensor with no address or no strides, which the checks will refuse
         return None

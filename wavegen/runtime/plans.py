@@ -24,7 +24,7 @@ from .launch import Prepared
 from .memo import Memo
 from .overlap import pairs_at_risk, views_of
 from .packing import MAX_WORKGROUPS
-from .signature import ALIGNMENT, meaningful_strides
+from .signature import ALIGNMENT, BEYOND_OFFSETS, meaningful_strides
 from .tape import RECORDING, Tape
 
 _REMEMBERED_PLACEMENTS = 64
@@ -55,8 +55,8 @@ class Fingerprinter:
                 x = x.tensor
             address = x.data_ptr()
             addresses.append(address)
-            # A view of freed storage has its offset for an address.
-            alignment = address % ALIGNMENT if address != x.storage_offset() * x.itemsize else None
+            held = address > BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
+            alignment = address % ALIGNMENT if held else None
             key += type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_neg(), alignment
         for place in self._sizes:
             key += type(args[place]), args[place]

@@ -13,6 +13,7 @@ from wavegen.targets import Target
 from .arguments import Arguments
 
 ALIGNMENT = 16
+BEYOND_OFFSETS = 2**44  # a view of freed storage has its offset for an address, which is never this large
 WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past the end
 
 
