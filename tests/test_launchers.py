@@ -188,8 +188,10 @@ def driver(monkeypatch):
         encoded = ctypes.create_string_buffer(struct.pack("<Q", address), 128)
         return 0, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
 
-    def launch(function, *arguments):
-        *geometry, stream, table, extra = arguments
+    def launch(config, function, table, extra):
+        geometry = [getattr(config, f"{level}Dim{axis}") for level in ("grid", "block") for axis in "XYZ"]
+        geometry, stream = [*geometry, config.sharedMemBytes], int(config.hStream)
+        assert config.numAttrs == 0
         kinds = [ctypes.c_uint64] * 3 + [ctypes.c_float]
         values = [kind.from_address(at).value for kind, at in zip(kinds, (ctypes.c_void_p * 4).from_address(table))]
         record.launches.append((function, geometry, stream, thread.context, values))
@@ -209,7 +211,7 @@ def driver(monkeypatch):
         "cuFuncSetAttribute": lambda function, attribute, value: (record.limits.append(value),),
         "cuGetErrorString": lambda status: (0, b"too much"),
         "cuTensorMapEncodeTiled": encode,
-        "cuLaunchKernel": launch,
+        "cuLaunchKernelEx": launch,
     }
     for name, call in calls.items():
         monkeypatch.setattr(real, name, call)
@@ -230,6 +232,16 @@ def test_the_driver_gets_the_stream_the_context_and_the_parameters(driver):
         assert driver.thread.context == context
     assert driver.limits == [100_000]
     assert driver.maps == [(out.data_ptr(), [72, 1, 5], [144, 160], [64, 1, 8]) for out in (b, a)]
+
+
+def test_each_launch_takes_the_stream_of_its_moment(driver, monkeypatch):
+    streams, tensors = [0, 0, 7000, 7000, 8000, 0], [torch.empty(1, 1, 8, dtype=torch.bfloat16)] * 2
+    upcoming = iter(streams)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: next(upcoming))
+    prepared = driver.launcher.prepare(tensors, [1.0], 1)
+    for _ in streams:
+        prepared(tensors)
+    assert [stream for _, _, stream, *_ in driver.launches] == streams
 
 
 def test_an_empty_tensor_gets_a_map_of_harmless_memory(driver):

@@ -44,14 +44,15 @@ class _Launch:
         interface, self._device = launcher.interface, launcher.device
         self._context = int(primary_context(self._device))
         self._current_stream = torch._C._cuda_getCurrentRawStream
-        self._geometry = (launcher.function, workgroups, 1, 1, interface.threads, 1, 1, interface.shared_bytes)
+        self._function, self._config = launcher.function, _config(interface, workgroups)
         self._pack = block_packer(interface, tensors, scalars, self._device)
         *starts, size = argument_offsets(interface)
         self._block = ctypes.create_string_buffer(size)
         self._table = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self._block) + start for start in starts))
         self._parameters = ctypes.addressof(self._table)
         self._addresses: list[int] | None = None
-        self._lock = threading.Lock()  # the driver reads the block with the GIL released
+        self._stream: int | None = None
+        self._lock = threading.Lock()  # the driver reads the block and the config with the GIL released
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:
         if int(driver.cuCtxGetCurrent()[1] or 0) != self._context:
@@ -64,6 +65,19 @@ class _Launch:
                 self._addresses = None  # an interrupt must not leave them out of step with the block
                 self._block.raw = self._pack(addresses)
                 self._addresses = addresses
-            returned = driver.cuLaunchKernel(*self._geometry, stream, self._parameters, 0)
+            if stream != self._stream:
+                self._stream = None
+                self._config.hStream = stream
+                self._stream = stream
+            returned = driver.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
         if returned[0]:
             check(returned, "launch the kernel")
+
+
+def _config(interface: Interface, workgroups: int) -> driver.CUlaunchConfig:
+    """Made once, since the bindings convert each argument of `cuLaunchKernel` on every call."""
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = workgroups, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = interface.threads, 1, 1
+    config.sharedMemBytes = interface.shared_bytes
+    return config

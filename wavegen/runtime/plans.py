@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
+from torch._C import _increment_version
 
 from wavegen import simulator
 from wavegen.ir import Interface, ScalarSlot, Summary, boolean, f32, i32
@@ -119,19 +119,15 @@ class Plan:
     def launch(self, args: Sequence[Any], scalar_bits: bytes) -> None:
         if not self._workgroups:
             return
-        tensors = self._slots(args)
+        tensors = [args[place] for place in self._tensors]
+        for number, summary in self._masks:
+            tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
         prepared = self._prepared.get(scalar_bits) or self._prepare(args, tensors, scalar_bits)
         prepared(tensors)
         if tape := RECORDING.get():
             self._record(tape, args, prepared, tensors)
         # So that autograd notices if it had saved one of them.
-        increment_version([args[place] for place in self._written])
-
-    def _slots(self, args: Sequence[Any]) -> list[torch.Tensor]:
-        tensors = [args[place] for place in self._tensors]
-        for number, summary in self._masks:
-            tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
-        return tensors
+        _increment_version([args[place] for place in self._written])
 
     def _record(self, tape: Tape, args: Sequence[Any], prepared: Prepared, tensors: list[torch.Tensor]) -> None:
         places = {
