@@ -17,6 +17,7 @@ from wavegen.targets import TARGETS
 M, N, K = wg.dims("M N K")
 
 CPU = replace(TARGETS["cpu"], vector_bytes=32)  # whatever the host has
+AVX512 = replace(CPU, vector_bytes=64)
 
 
 def meta(*shape, dtype=torch.bfloat16):

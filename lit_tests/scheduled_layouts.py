@@ -2,7 +2,7 @@
 """Layouts, and the trips through shared memory where they disagree."""
 
 import torch
-from cases import CPU, K, M, N, attention, gemm, meta, show, step
+from cases import AVX512, CPU, K, M, N, attention, gemm, meta, show, step
 
 import wavegen as wg
 
@@ -62,4 +62,14 @@ show("a sum across waves", row_sums.configure(waves=4).compile(meta(8, 4096), me
 show("the cpu walks a window", step(gemm(CPU, torch.float32).scheduled, "fma"))
 # CHECK-LABEL: [the cpu walks a window]
 # CHECK-COUNT-4: fma {{.*}} : f32[M: 4r, N: 16r]
+# CHECK-NOT: fma
+
+for columns in (128, 32):
+    scheduled = gemm(AVX512, torch.float32, grid={M: 64, N: columns}).scheduled
+    show(f"32 registers, {columns} columns", step(scheduled, "fma"))
+# CHECK-LABEL: [32 registers, 128 columns]
+# CHECK-COUNT-4: fma {{.*}} : f32[M: 4r, N: 64r]
+# CHECK-NOT: fma
+# CHECK-LABEL: [32 registers, 32 columns]
+# CHECK-COUNT-4: fma {{.*}} : f32[M: 8r, N: 32r]
 # CHECK-NOT: fma

@@ -152,7 +152,7 @@ def _kernel_for(
 
     if target.serial:
         rows, columns = min(((at_most(m, tall), at_most(n, wide)) for tall, wide in _CPU_TILES), key=time_on_cores)
-        return _kernel(batched, rows, columns, at_most(k, 128))  # a panel of `b` then takes half of a 32 KiB cache
+        return _kernel(batched, rows, columns, at_most(k, 128))  # a panel of `b` then takes at most 32 KiB
     has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype == torch.float8_e4m3fn
     if not has_atom or (dtype == torch.float32 and not precision):
         return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)

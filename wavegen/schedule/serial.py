@@ -56,6 +56,8 @@ class _Serialiser(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job, self.fusion, self.width = job, Fusion(graph, job), job.target.vector_bytes // 4
+        # Of an MMA's window. Where 32 registers allow it, a wider one needs fewer loads for each FMA.
+        self.mma_vectors = 4 if self.width == 16 else 2
         self.stored: dict[Value, Buffer] = {}
         self.in_place: dict[Value, Buffer] = {}
         self.numbers = itertools.count()
@@ -65,8 +67,8 @@ class _Serialiser(Rewriter):
     def _buffer(self, tile: Tile) -> Buffer:
         inner = self.fusion.vector_dim(tile.dims)
         # An MMA then finds the vectors of its successive steps next to each other.
-        panel = math.gcd(tile.shape[inner], 2 * self.width) if inner in self.fusion.mma_vector_dims else 0
-        return Buffer.holding(f"scratch{next(self.numbers)}", tile, inner, panel)
+        panel = self.mma_vectors * self.width if inner in self.fusion.mma_vector_dims else tile.shape[inner]
+        return Buffer.holding(f"scratch{next(self.numbers)}", tile, inner, math.gcd(tile.shape[inner], panel))
 
     def _window(self, tile: Tile, across: Sequence[str | None], vectors: int = 2) -> _Window:
         """A few vectors; or a square, to be transposed, if memory is contiguous along another dim."""
@@ -204,11 +206,11 @@ class _Serialiser(Rewriter):
         buffers = [self.stored[factor] for factor in node.inputs[:2]]
         window, shape = _Window({}, {}, None), self._ordered(result.tile, by_panels=True)
         if result.dims:
-            window = self._window(result.tile, [])
+            window = self._window(result.tile, [], self.mma_vectors)
             vector_dim = self.fusion.vector_dim(result.dims)
             for rows in [name for name in shape if name != vector_dim][-1:]:
-                # As many accumulators as leave room for two vectors of one operand and one of the other.
-                most = 8 if self.width == 16 else 6
+                # As many accumulators as leave room for a row of one operand and an element of the other.
+                most = 8 if self.width == 16 and window.extents[vector_dim] <= 32 else 6
                 window.extents[rows] = max(count for count in range(1, most + 1) if shape[rows] % count == 0)
 
         def compute(window: _Window) -> Value:
