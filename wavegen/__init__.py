@@ -33,6 +33,8 @@ from .runtime.saved_kernel import load
 from .simulator import simulate
 from .tuning import autotune
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BlockMask", "Error", "Memory", "Size", "Value", "abs", "atomic_add", "autotune", "bf16", "bool", "cos", "cumsum",
     "dims", "erf", "exp", "exp2", "f16", "f32", "f8e4m3", "full", "i32", "i64", "i8", "index", "iterate", "kernel",
