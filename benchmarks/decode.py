@@ -42,18 +42,35 @@ def _against_copy(batch: int, keys: int, page: int | None) -> Contest:
         return [normal(batch, _HEADS, 1, _DIM), *caches, lengths, *table]
 
     return Contest(
-        f"batch {batch} x {keys} keys, {f'pages of {page}' if page else 'flat'}", inputs,
-        _decode, lambda _, k, *__: k.clone(), _plain_decode,
+        f"batch {batch} x {keys} keys, {f'pages of {page}' if page else 'flat'}",
+        inputs,
+        _decode,
+        lambda _, k, *__: k.clone(),
+        _plain_decode,
         bytes_moved=2 * batch * keys * _KV_HEADS * _DIM * torch.bfloat16.itemsize,
-    )  # fmt: skip
+    )
 
 
 def _in_one_part(kernel: Function, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
     out, page, groups = torch.empty_like(q), k.shape[2], (len(q), _KV_HEADS)
     kernel(
-        q.view(*groups, -1, 1, _DIM), k, v, lengths, table, page * table.shape[1], out.view(*groups, 1, -1, _DIM),
-        None, None, None, _DIM**-0.5, 1.0, 0, 0, scoring=Scoring(False, False, False, late_scale=True), page=page,
-    )  # fmt: skip
+        q.view(*groups, -1, 1, _DIM),
+        k,
+        v,
+        lengths,
+        table,
+        page * table.shape[1],
+        out.view(*groups, 1, -1, _DIM),
+        None,
+        None,
+        None,
+        _DIM**-0.5,
+        1.0,
+        0,
+        0,
+        scoring=Scoring(False, False, False, late_scale=True),
+        page=page,
+    )
     return out
 
 

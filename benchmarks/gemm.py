@@ -31,9 +31,13 @@ def _own_kernel(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tens
 def _call_into_a_tensor() -> Contest:
     """The peer takes `b` as it lies, so that it pays for no view."""
     return Contest(
-        "examples/gemm.py, against torch.mm with out=", lambda: [normal(128, 128) for _ in range(3)], _own_kernel,
-        lambda a, b, c: torch.mm(a, b, out=c), lambda a, b, _: a @ b.T, race=race_to_launch,
-    )  # fmt: skip
+        "examples/gemm.py, against torch.mm with out=",
+        lambda: [normal(128, 128) for _ in range(3)],
+        _own_kernel,
+        lambda a, b, c: torch.mm(a, b, out=c),
+        lambda a, b, _: a @ b.T,
+        race=race_to_launch,
+    )
 
 
 CASES = [_product(*sizes, transposed) for sizes in _SIZES for transposed in (False, True)]

@@ -63,10 +63,12 @@ class Forward:
         sdpa = partial(scaled_dot_product_attention, queries, keys, values, merged, enable_gqa=True)
         return {
             "given a BlockMask": [
-                partial(attention, q, k, v, wg.BlockMask(mask), bias), partial(_flex, q, k, v, build(), bias), sdpa,
+                partial(attention, q, k, v, wg.BlockMask(mask), bias),
+                partial(_flex, q, k, v, build(), bias),
+                sdpa,
             ],
             "from a plain mask": [partial(attention, q, k, v, mask, bias), lambda: _flex(q, k, v, build(), bias), sdpa],
-        }  # fmt: skip
+        }
 
 
 class Backward:

@@ -13,9 +13,14 @@ from .timing import Race, race_on_device
 
 # The layers of Llama 3 8B. An eighth of them, with an eighth of its vocabulary, leaves attention its share of the time.
 _LLAMA = dict(
-    hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8, num_hidden_layers=4,
-    vocab_size=16000, max_position_embeddings=16384,
-)  # fmt: skip
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    num_hidden_layers=4,
+    vocab_size=16000,
+    max_position_embeddings=16384,
+)
 _TOLERANCE = 0.1  # of a result's norm: two bf16 models differ by a few percent, and a wrong mask by far more
 
 

@@ -18,11 +18,19 @@ def _plain_rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 CASES = [
     Contest(
-        f"softmax {_ROWS}x{_LENGTH}", lambda: [normal(_ROWS, _LENGTH)],
-        softmax, torch.clone, lambda x: x.softmax(-1), bytes_moved=_BYTES_MOVED,
+        f"softmax {_ROWS}x{_LENGTH}",
+        lambda: [normal(_ROWS, _LENGTH)],
+        softmax,
+        torch.clone,
+        lambda x: x.softmax(-1),
+        bytes_moved=_BYTES_MOVED,
     ),
     Contest(
-        f"rms_norm {_ROWS}x{_LENGTH}", lambda: [normal(_ROWS, _LENGTH), normal(_LENGTH)],
-        rms_norm, lambda x, _: x.clone(), _plain_rms_norm, bytes_moved=_BYTES_MOVED,
+        f"rms_norm {_ROWS}x{_LENGTH}",
+        lambda: [normal(_ROWS, _LENGTH), normal(_LENGTH)],
+        rms_norm,
+        lambda x, _: x.clone(),
+        _plain_rms_norm,
+        bytes_moved=_BYTES_MOVED,
     ),
-]  # fmt: skip
+]

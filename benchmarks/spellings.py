@@ -19,9 +19,14 @@ _kernel = wg.kernel(grid={B: 1, H: 1, M: 128}, loop={N: 128})
 
 @_kernel
 def textbook(
-    q: wg.Memory[B, H, M, D], k: wg.Memory[B, H, N, D], v: wg.Memory[B, H, N, E],
-    out: wg.Memory[B, H, M, E], scale: float, *, causal: bool,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    causal: bool,
+) -> None:
     """The peak starts at -inf, and no reduction or MMA takes an accumulator."""
     queries = wg.read(q)
 
@@ -39,9 +44,14 @@ def textbook(
 
 @_kernel
 def swapped(
-    q: wg.Memory[B, H, M, D], k: wg.Memory[B, H, N, D], v: wg.Memory[B, H, N, E],
-    out: wg.Memory[B, H, M, E], scale: float, *, causal: bool,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    causal: bool,
+) -> None:
     """Reads, operands and carried values come in the opposite order, and q is read inside the loop."""
 
     @wg.iterate(N, init=(0.0, 0.0, -1e30), where=(lambda: wg.index(M) >= wg.index(N)) if causal else None)
@@ -60,9 +70,14 @@ def swapped(
 
 @_kernel
 def base_two(
-    q: wg.Memory[B, H, M, D], k: wg.Memory[B, H, N, D], v: wg.Memory[B, H, N, E],
-    out: wg.Memory[B, H, M, E], scale: float, *, causal: bool,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    causal: bool,
+) -> None:
     """The author has turned exp into exp2 by hand."""
     queries, rate = wg.read(q), scale * math.log2(math.e)
 

@@ -32,9 +32,13 @@ def _multiply(kernel: Callable[..., None], a: Tensor, b: Tensor) -> Tensor:
 
 def _gemm(m: int, n: int, k: int, kernel: Any = gemm, **off: Any) -> Contest:
     return Contest(
-        f"gemm {m}x{n}x{k}, {_named(off)}", lambda: [normal(m, k), normal(n, k)],
-        partial(_multiply, kernel.configure(**off)), partial(_multiply, kernel), lambda a, b: a @ b.T, 2 * m * n * k,
-    )  # fmt: skip
+        f"gemm {m}x{n}x{k}, {_named(off)}",
+        lambda: [normal(m, k), normal(n, k)],
+        partial(_multiply, kernel.configure(**off)),
+        partial(_multiply, kernel),
+        lambda a, b: a @ b.T,
+        2 * m * n * k,
+    )
 
 
 def _attend(kernel: Callable[..., None], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -45,9 +49,12 @@ def _attend(kernel: Callable[..., None], q: Tensor, k: Tensor, v: Tensor) -> Ten
 
 def _attention(**off: Any) -> Contest:
     return replace(
-        against_sdpa(128, 4096, causal=True), name=f"causal attention, dim 128, length 4096, {_named(off)}",
-        ours=partial(_attend, attention.configure(**off)), peer=partial(_attend, attention), counts_memory=False,
-    )  # fmt: skip
+        against_sdpa(128, 4096, causal=True),
+        name=f"causal attention, dim 128, length 4096, {_named(off)}",
+        ours=partial(_attend, attention.configure(**off)),
+        peer=partial(_attend, attention),
+        counts_memory=False,
+    )
 
 
 @wg.kernel(grid={H: 1, M: 128}, loop={N: 128})

@@ -36,7 +36,11 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
 
 CASES = [
     Contest(
-        f"{len(_LENGTHS)} causal sequences of {min(_LENGTHS)} to {max(_LENGTHS)}, dim {_DIM}", _inputs,
-        _packed, lambda *inputs: attention(*inputs[-1], causal=True), _plain, flops=2 * _SCORES * _DIM,
+        f"{len(_LENGTHS)} causal sequences of {min(_LENGTHS)} to {max(_LENGTHS)}, dim {_DIM}",
+        _inputs,
+        _packed,
+        lambda *inputs: attention(*inputs[-1], causal=True),
+        _plain,
+        flops=2 * _SCORES * _DIM,
     )
-]  # fmt: skip
+]

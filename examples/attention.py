@@ -12,9 +12,14 @@ B, H, M, N, D, E = wg.dims("B H M N D E")
 
 @wg.kernel(grid={B: 1, H: 1, M: 128}, loop={N: 128})
 def attention(
-    q: wg.Memory[B, H, M, D], k: wg.Memory[B, H, N, D], v: wg.Memory[B, H, N, E],
-    out: wg.Memory[B, H, M, E], scale: float, *, causal: bool = False,
-):  # fmt: skip
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    causal: bool = False,
+):
     queries = wg.read(q)
     visible = (lambda: wg.index(N) <= wg.index(M)) if causal else None
 

@@ -13,9 +13,13 @@ BLOCK = 128
 
 @wg.kernel(grid={Piece: 1, M: BLOCK, N: 256}, loop={K: 64})
 def multiply_pieces(
-    x: wg.Memory[Row, K], weights: wg.Memory[Expert, N, K], out: wg.Memory[Row, N],
-    cuts: wg.Memory[Cut, wg.i32], experts: wg.Memory[Piece, wg.i32], block: wg.Size[M],
-):  # fmt: skip
+    x: wg.Memory[Row, K],
+    weights: wg.Memory[Expert, N, K],
+    out: wg.Memory[Row, N],
+    cuts: wg.Memory[Cut, wg.i32],
+    experts: wg.Memory[Piece, wg.i32],
+    block: wg.Size[M],
+):
     """Piece p has the rows from `cuts[p]` up to `cuts[p + 1]`: at most `block`, and all of one expert."""
     first, end = (wg.read(cuts, at={Cut: wg.index(Piece) + side}) for side in (0, 1))
     rows, expert = first + wg.index(M), wg.read(experts)

@@ -17,9 +17,15 @@ CHUNK = 64
 
 @wg.kernel(grid={B: 1, H: 1, E: 64}, loop={Chunk: 1})
 def linear_attention(
-    q: wg.Memory[B, H, T, D], k: wg.Memory[B, H, T, D], v: wg.Memory[B, H, T, E], log_decay: wg.Memory[B, H, T],
-    out: wg.Memory[B, H, T, E], state: wg.Memory[B, H, D, E], chunks: wg.Size[Chunk], chunk: wg.Size[M],
-):  # fmt: skip
+    q: wg.Memory[B, H, T, D],
+    k: wg.Memory[B, H, T, D],
+    v: wg.Memory[B, H, T, E],
+    log_decay: wg.Memory[B, H, T],
+    out: wg.Memory[B, H, T, E],
+    state: wg.Memory[B, H, D, E],
+    chunks: wg.Size[Chunk],
+    chunk: wg.Size[M],
+):
     """Starts from `state`, and leaves the last one there, so that another call can go on with the sequence."""
     twin = wg.rename(wg.index(M), {M: N})
 

@@ -63,7 +63,10 @@ CALLS = {
     "attention_decode": Call(
         _paged,
         lambda new, n: (
-            new(2, 4, 1, DIM), new(n, 2, 16, DIM), new(n, 2, 16, DIM), new.indices(n, 5),
+            new(2, 4, 1, DIM),
+            new(n, 2, 16, DIM),
+            new(n, 2, 16, DIM),
+            new.indices(n, 5),
             new.indices((3, 1, 0), (2, 4, 5)),
         ),
         differentiable=False,
@@ -73,7 +76,7 @@ CALLS = {
         lambda new, n: (new(24, 64), new(64, n)),
         differentiable=False,
     ),
-}  # fmt: skip
+}
 
 
 def arguments_of(call, device, length):

@@ -16,9 +16,17 @@ M, N, R = wg.dims("M N R")
 
 @wg.kernel(grid={M: 16})
 def update(
-    x: wg.Memory[M, N], bias: wg.Memory[N], out: wg.Memory[M, N], count: wg.Memory[()], rows: wg.Size[R], scale: float,
-    shift: int, on: bool, *, sign: int = 1,
-):  # fmt: skip
+    x: wg.Memory[M, N],
+    bias: wg.Memory[N],
+    out: wg.Memory[M, N],
+    count: wg.Memory[()],
+    rows: wg.Size[R],
+    scale: float,
+    shift: int,
+    on: bool,
+    *,
+    sign: int = 1,
+):
     """It writes only the first rows of `out`, and counts them."""
 
     @wg.when((wg.index(M) < rows) & on)

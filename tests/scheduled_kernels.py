@@ -21,9 +21,14 @@ def gemm(a: wg.Memory[M, K], b: wg.Memory[N, K], c: wg.Memory[M, N], runs: int):
 
 @wg.kernel(grid={B: 1, H: 1, M: 128}, loop={N: 64})
 def attention(
-    q: wg.Memory[B, H, M, D], k: wg.Memory[B, H, N, D], v: wg.Memory[B, H, N, E], out: wg.Memory[B, H, M, E],
-    scale: float, *, mask: str,
-):  # fmt: skip
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    mask: str,
+):
     queries, (left, right) = wg.read(q), MASKS[mask]
 
     def kept():

@@ -114,9 +114,13 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-5, what=""):
     expected = torch.as_tensor(expected)
     common = torch.float64 if actual.is_floating_point() or expected.is_floating_point() else torch.int64
     torch.testing.assert_close(
-        actual.to(common), expected.to(common).expand(actual.shape), rtol=rtol, atol=atol, equal_nan=True,
+        actual.to(common),
+        expected.to(common).expand(actual.shape),
+        rtol=rtol,
+        atol=atol,
+        equal_nan=True,
         msg=lambda message: f"{what}\n{message}",
-    )  # fmt: skip
+    )
 
 
 def assert_equal(actual, expected, what=""):

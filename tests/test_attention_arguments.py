@@ -13,9 +13,17 @@ from wavegen.functional import BlockMask, attention
 def test_shapes_that_are_refused_name_both():
     q, k, v = grouped()
     for shape in [
-        (3, 4, QUERIES, KEYS), (2, 3, QUERIES, KEYS), (2, 8, QUERIES, KEYS), (2, 4, 2, KEYS), (2, 4, QUERIES, 1),
-        (KEYS, QUERIES), (2, KEYS), (KEYS + 1,), (1, 2, 4, QUERIES, KEYS), (),
-    ]:  # fmt: skip
+        (3, 4, QUERIES, KEYS),
+        (2, 3, QUERIES, KEYS),
+        (2, 8, QUERIES, KEYS),
+        (2, 4, 2, KEYS),
+        (2, 4, QUERIES, 1),
+        (KEYS, QUERIES),
+        (2, KEYS),
+        (KEYS + 1,),
+        (1, 2, 4, QUERIES, KEYS),
+        (),
+    ]:
         mask = torch.ones(shape, dtype=torch.bool)
         for name, value in [("mask", mask), ("bias", mask.float()), *[("mask", BlockMask(mask))] * bool(shape)]:
             both = f"{name} has shape {shape}, but the scores have shape {(2, 4, QUERIES, KEYS)}"

@@ -43,8 +43,13 @@ def test_nothing_one_corner_and_everything(machine):
 def test_rows_of_minus_infinity_and_of_the_least_number(machine):
     bias, least = torch.randn(QUERIES, KEYS, dtype=BF16), torch.finfo(BF16).min
     bias[3], bias[4], bias[5, :130], bias[6, 5:], bias[7, :130], bias[7, 130:] = (
-        -torch.inf, least, least, least, -torch.inf, least,
-    )  # fmt: skip
+        -torch.inf,
+        least,
+        least,
+        least,
+        -torch.inf,
+        least,
+    )
     mask = torch.rand(QUERIES, KEYS) < 0.9
     out, lse, d_q, _, _, d_bias = check_gradients(machine.device, *inputs(), mask, bias)
     assert lse[0, 0, 3].isneginf() and not (out[0, 0, 3].any() or d_q[0, 0, 3].any() or d_bias[3].any())

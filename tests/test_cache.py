@@ -17,11 +17,17 @@ from wavegen.targets import TARGETS
 
 ENTRY = (
     Interface(
-        (TensorSlot("é\n", bf16, True),), (ScalarSlot("stride", "é\n", i64, 1),), (TensorMap(0, (1, 0), (64, 8), 128),),
-        384, 1024, (("M", 128),), cluster=2, persistent=True,
+        (TensorSlot("é\n", bf16, True),),
+        (ScalarSlot("stride", "é\n", i64, 1),),
+        (TensorMap(0, (1, 0), (64, 8), 128),),
+        384,
+        1024,
+        (("M", 128),),
+        cluster=2,
+        persistent=True,
     ),
     Binary("line\nline", bytes(range(256)) * 1000),
-)  # fmt: skip
+)
 
 
 @pytest.fixture(autouse=True)

@@ -48,9 +48,11 @@ def new_kernel():
 def test_arguments_by_position_keyword_or_default(hardware):
     axpy, x, out = new_kernel(), torch.ones(3, 5, device=hardware.device), torch.ones(3, 5, device=hardware.device)
     for args, keywords, expected in [
-        ((x, out), {}, 2), ((x, out, 3), {}, 3), ((x,), {"b": 5, "out": out}, 7),
+        ((x, out), {}, 2),
+        ((x, out, 3), {}, 3),
+        ((x,), {"b": 5, "out": out}, 7),
         ((), {"out": out, "a": numpy.float32(0.5), "x": torch.nn.Parameter(x), "b": numpy.int64(1)}, 1.5),
-    ]:  # fmt: skip
+    ]:
         axpy(*args, **keywords)
         assert_equal(out.cpu(), expected)
     assert (axpy.__name__, axpy.__doc__) == ("axpy", "Scale and shift.")
@@ -64,9 +66,13 @@ def test_annotations_may_name_the_locals_of_enclosing_functions():
 
         @wg.kernel
         def fill(
-            out: wg.Memory[rows, columns, dtype], a: Optional[wg.Memory[rows]],  # noqa: UP045
-            b: None | wg.Memory[columns], count: wg.Size[rows], *, unused: NotDefined = 0,  # noqa: F821
-        ):  # fmt: skip
+            out: wg.Memory[rows, columns, dtype],
+            a: Optional[wg.Memory[rows]],  # noqa: UP045
+            b: None | wg.Memory[columns],
+            count: wg.Size[rows],
+            *,
+            unused: NotDefined = 0,  # noqa: F821
+        ):
             wg.write(count + (a is None) + (b is None), out)
 
         return fill

@@ -42,10 +42,15 @@ def test_clear_removes_only_its_own(folder, tmp_path):
     (folder / "sub").mkdir()
     (folder / f"{'d' * 64}.kernel").mkdir()
     others = {
-        folder / "notes.txt": b"mine", folder / "settings.json": b'{"format": 1}', folder / "letter.draft": b"Dear",
-        folder / "saved.kernel": kernel, folder / "sub" / f"{HASH}.kernel": kernel, tmp_path / "outside": kernel,
-        folder / f"{HASH}.kernel": b"another program's", folder / f"{HASH}.json": b'{"format": 1, "call": "mine"}',
-    }  # fmt: skip
+        folder / "notes.txt": b"mine",
+        folder / "settings.json": b'{"format": 1}',
+        folder / "letter.draft": b"Dear",
+        folder / "saved.kernel": kernel,
+        folder / "sub" / f"{HASH}.kernel": kernel,
+        tmp_path / "outside": kernel,
+        folder / f"{HASH}.kernel": b"another program's",
+        folder / f"{HASH}.json": b'{"format": 1, "call": "mine"}',
+    }
     for path, content in others.items():
         path.write_bytes(content)
     (folder / f"{'e' * 64}.kernel").symlink_to(tmp_path / "outside")

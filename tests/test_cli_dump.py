@@ -60,9 +60,14 @@ def test_a_call_writes_every_stage_even_on_a_cache_hit(root, monkeypatch):
 
 @pytest.mark.parametrize(
     "module, step, written",
-    [(pipeline, "make_explicit", 1), (pipeline, "expand", 2), (pipeline, "lower_to_machine", 3),
-     (toolchain, "emitted", 4), (toolchain, "_iree_compile", 5)],
-)  # fmt: skip
+    [
+        (pipeline, "make_explicit", 1),
+        (pipeline, "expand", 2),
+        (pipeline, "lower_to_machine", 3),
+        (toolchain, "emitted", 4),
+        (toolchain, "_iree_compile", 5),
+    ],
+)
 def test_a_failure_leaves_what_exists(module, step, written, root, monkeypatch):
     monkeypatch.setattr(module, step, fail)
     with pytest.raises(CompilerError, match="it broke"):

@@ -53,11 +53,20 @@ def assert_within(ulps, actual, exact, name, atol=0.0):
 @pytest.mark.parametrize("length", [1, 8])
 def test_functions_hold_over_the_whole_range(length):
     references = {
-        "exp2": (np.exp2, 2), "log2": (np.log2, 1), "log": (np.log, 1), "sqrt": (np.sqrt, 0.5),
-        "rsqrt": (lambda x: 1 / np.sqrt(x), 2), "tanh": (np.tanh, 2), "erf": (np.vectorize(math.erf), 2),
-        "sin": (np.sin, 1), "cos": (np.cos, 1), "floor": (np.floor, 0), "neg": (np.negative, 0), "abs": (np.abs, 0),
+        "exp2": (np.exp2, 2),
+        "log2": (np.log2, 1),
+        "log": (np.log, 1),
+        "sqrt": (np.sqrt, 0.5),
+        "rsqrt": (lambda x: 1 / np.sqrt(x), 2),
+        "tanh": (np.tanh, 2),
+        "erf": (np.vectorize(math.erf), 2),
+        "sin": (np.sin, 1),
+        "cos": (np.cos, 1),
+        "floor": (np.floor, 0),
+        "neg": (np.negative, 0),
+        "abs": (np.abs, 0),
         "reciprocal": (np.reciprocal, 1),
-    }  # fmt: skip
+    }
     hardest_to_reduce = torch.tensor([16367173 * 2.0**72, 16367173 * 2.0**73, 10741887 * 2.0**11])
     x = torch.cat([floats(0), torch.arange(20_000).double().mul(math.pi / 2).float(), hardest_to_reduce])
     results = elementwise(lambda m, x: [m.apply(op, x) for op in references], [x], length)
@@ -70,10 +79,16 @@ def test_functions_hold_over_the_whole_range(length):
 @pytest.mark.parametrize("length", [1, 5])
 def test_float_arithmetic(length):
     references = {
-        "add": (np.add, 0), "sub": (np.subtract, 0), "mul": (np.multiply, 0), "div": (np.divide, 0),
-        "fast_div": (np.divide, 2), "rem": (np.fmod, 0), "min": (np.minimum, 0), "max": (np.maximum, 0),
+        "add": (np.add, 0),
+        "sub": (np.subtract, 0),
+        "mul": (np.multiply, 0),
+        "div": (np.divide, 0),
+        "fast_div": (np.divide, 2),
+        "rem": (np.fmod, 0),
+        "min": (np.minimum, 0),
+        "max": (np.maximum, 0),
         "pow": (np.power, 1),
-    }  # fmt: skip
+    }
     comparisons = {"eq": torch.eq, "ne": torch.ne, "lt": torch.lt, "le": torch.le}
     a, b = float_pairs()
     results = elementwise(lambda m, a, b: [m.apply(op, a, b) for op in references | comparisons], [a, b], length)
@@ -99,12 +114,26 @@ def test_integer_arithmetic(dtype, length):
     a, b = torch.cartesian_prod(numbers, numbers).T
     operands = {"signed": (a, b), "natural": (a.abs(), b.abs()), "count": (a, b & info.bits - 1)}
     cases = {
-        "add": a + b, "sub": a - b, "mul": a * b, "div": a.div(b, rounding_mode="trunc"), "rem": a.fmod(b),
-        "min": a.minimum(b), "max": a.maximum(b), "and": a & b, "or": a | b, "xor": a ^ b,
-        "eq": a == b, "ne": a != b, "lt": a < b, "le": a <= b, "ult": (a ^ info.min) < (b ^ info.min),
-        "udiv": a.abs() // b.abs(), "urem": a.abs() % b.abs(),
-        "shl": a << operands["count"][1], "shr": a >> operands["count"][1],
-    }  # fmt: skip
+        "add": a + b,
+        "sub": a - b,
+        "mul": a * b,
+        "div": a.div(b, rounding_mode="trunc"),
+        "rem": a.fmod(b),
+        "min": a.minimum(b),
+        "max": a.maximum(b),
+        "and": a & b,
+        "or": a | b,
+        "xor": a ^ b,
+        "eq": a == b,
+        "ne": a != b,
+        "lt": a < b,
+        "le": a <= b,
+        "ult": (a ^ info.min) < (b ^ info.min),
+        "udiv": a.abs() // b.abs(),
+        "urem": a.abs() % b.abs(),
+        "shl": a << operands["count"][1],
+        "shr": a >> operands["count"][1],
+    }
 
     def apply(m, *inputs):
         first = {"udiv": 2, "urem": 2, "shl": 4, "shr": 4}

@@ -225,10 +225,15 @@ def test_hopper_instructions(launcher, assemble):
     m = ampere_instructions()
     thread, group = m.id("thread_id"), m.id("workgroup_id")
     once = [
-        (isa.PrefetchMap(0),), (isa.MbarrierInit(2), 8), (isa.MbarrierExpect(1024), 8), (isa.TmaLoad(0), 0, 8, group),
-        (isa.TmaLoad(0, multicast=3), 0, 8, 1, 2, 3, 4, group), (isa.TmaStore(0), 0, group, 0), (isa.TmaStoreWait(0),),
+        (isa.PrefetchMap(0),),
+        (isa.MbarrierInit(2), 8),
+        (isa.MbarrierExpect(1024), 8),
+        (isa.TmaLoad(0), 0, 8, group),
+        (isa.TmaLoad(0, multicast=3), 0, 8, 1, 2, 3, 4, group),
+        (isa.TmaStore(0), 0, group, 0),
+        (isa.TmaStoreWait(0),),
         *((isa.MbarrierArrive(cluster), 8, m.apply("lt", group, 1)) for cluster in (1, 2, 2)),
-    ]  # fmt: skip
+    ]
     others = [(isa.MbarrierInitFence(),), (isa.ClusterSync(),), (isa.ProxyFence(),), *[(isa.MbarrierWait(), 8, 0)] * 2]
     for instruction in once + others:
         m.instruction(*instruction)

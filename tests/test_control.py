@@ -142,9 +142,11 @@ def test_tails_count_as_the_identity_whatever_was_computed_there(machine):
         def results(total, peak, least, ratio):
             value = wg.read(x)
             return (
-                wg.sum(value + 1, total, dim=N), wg.max(-value, peak, dim=N), wg.min(value, least, dim=N),
+                wg.sum(value + 1, total, dim=N),
+                wg.max(-value, peak, dim=N),
+                wg.min(value, least, dim=N),
                 wg.sum(value / value, ratio, dim=N),
-            )  # fmt: skip
+            )
 
         for row, result in enumerate(results):
             wg.write(result, out, at={R: row})
@@ -186,9 +188,14 @@ CONDITIONS = {
 def test_where_masks_reductions_and_writes(machine, name):
     @wg.kernel(grid={M: 16}, loop={N: 16})
     def masked(
-        x: wg.Memory[M, N], lengths: wg.Memory[M], mask: wg.Memory[M, N],
-        copied: wg.Memory[M, N], totals: wg.Memory[M], peaks: wg.Memory[M], shift: int,
-    ):  # fmt: skip
+        x: wg.Memory[M, N],
+        lengths: wg.Memory[M],
+        mask: wg.Memory[M, N],
+        copied: wg.Memory[M, N],
+        totals: wg.Memory[M],
+        peaks: wg.Memory[M],
+        shift: int,
+    ):
         def condition():
             return CONDITIONS[name](wg.index(M), wg.index(N), shift, wg.read(lengths), wg.read(mask))
 

@@ -25,9 +25,15 @@ def evaluate(machine, expressions, *inputs):
 
     @wg.kernel(grid={N: 128})
     def kernel(
-        floats: wg.Memory[R, N], integers: wg.Memory[R, N], a: wg.Memory[N], b: wg.Memory[N] = None,
-        c: wg.Memory[N] = None, d: wg.Memory[N] = None, e: wg.Memory[N] = None, f: wg.Memory[N] = None,
-    ):  # fmt: skip
+        floats: wg.Memory[R, N],
+        integers: wg.Memory[R, N],
+        a: wg.Memory[N],
+        b: wg.Memory[N] = None,
+        c: wg.Memory[N] = None,
+        d: wg.Memory[N] = None,
+        e: wg.Memory[N] = None,
+        f: wg.Memory[N] = None,
+    ):
         values = [wg.read(memory) for memory in (a, b, c, d, e, f) if memory is not None]
         for row, (name, value) in enumerate(expressions(wg, *values).items()):
             dtypes[name] = value.dtype
@@ -60,11 +66,22 @@ def test_exact_float_ops_on_special_values(machine, dtype):
     def expressions(lib, x, y):
         return {
             **{op.__name__: op(x, y) for op in (operator.add, operator.sub, operator.mul, *COMPARISONS)},
-            "neg": -x, "pos": +x, "abs": lib.abs(x), "builtin abs": abs(x), "square": x**2,
-            "maximum": lib.maximum(x, y), "minimum": lib.minimum(x, y), "where": lib.where(x > 0, x, y),
-            "not less": ~(x < y), "itself": x == x, "minus itself": x - x, "times zero": x * 0.0,
-            "sign of neg": 1 / -x > 0, "sign of abs": 1 / abs(x) > 0, "sign of plus zero": 1 / (x + 0.0) > 0,
-        }  # fmt: skip
+            "neg": -x,
+            "pos": +x,
+            "abs": lib.abs(x),
+            "builtin abs": abs(x),
+            "square": x**2,
+            "maximum": lib.maximum(x, y),
+            "minimum": lib.minimum(x, y),
+            "where": lib.where(x > 0, x, y),
+            "not less": ~(x < y),
+            "itself": x == x,
+            "minus itself": x - x,
+            "times zero": x * 0.0,
+            "sign of neg": 1 / -x > 0,
+            "sign of abs": 1 / abs(x) > 0,
+            "sign of plus zero": 1 / (x + 0.0) > 0,
+        }
 
     check_exact(machine, expressions, *all_pairs(SPECIAL, dtype))
 
@@ -78,9 +95,18 @@ def test_functions_on_special_and_ordinary_values(machine, dtype):
 def test_float_division_and_powers(machine):
     def expressions(lib, x, y):
         return {
-            "div": x / y, "reciprocal": 1 / x, "by a number": x / 3, "floordiv": x // y, "mod": x % y, "pow": x**y,
-            "cube": x**3, "zeroth": x**0, "negative": x**-2, "of a number": 2**x, "fraction": abs(x) ** 1.5,
-        }  # fmt: skip
+            "div": x / y,
+            "reciprocal": 1 / x,
+            "by a number": x / 3,
+            "floordiv": x // y,
+            "mod": x % y,
+            "pow": x**y,
+            "cube": x**3,
+            "zeroth": x**0,
+            "negative": x**-2,
+            "of a number": 2**x,
+            "fraction": abs(x) ** 1.5,
+        }
 
     numbers = [0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 7.0, -8.0, math.inf, -math.inf, math.nan]
     check_rounded(machine, expressions, *all_pairs(numbers, torch.float32))
@@ -101,11 +127,26 @@ def test_integer_ops(machine, dtype):
         ops = (operator.add, operator.sub, operator.mul, operator.and_, operator.or_, operator.xor, *COMPARISONS)
         return {
             **{op.__name__: op(x, y) for op in ops},
-            "floordiv": x // divisor, "mod": x % divisor, "by 4": x // 4, "mod 4": x % 4, "by 7": x // 7,
-            "mod 7": x % 7, "by -3": x // -3, "mod -3": x % -3, "of a number": 100 // divisor, "shl": x << y,
-            "shr": x >> y, "neg": -x, "abs": lib.abs(x), "invert": ~x, "cube": x**3, "from a number": 3 - x,
-            "maximum": lib.maximum(x, y), "minimum": lib.minimum(x, y), "where": lib.where(x < y, x, -9),
-        }  # fmt: skip
+            "floordiv": x // divisor,
+            "mod": x % divisor,
+            "by 4": x // 4,
+            "mod 4": x % 4,
+            "by 7": x // 7,
+            "mod 7": x % 7,
+            "by -3": x // -3,
+            "mod -3": x % -3,
+            "of a number": 100 // divisor,
+            "shl": x << y,
+            "shr": x >> y,
+            "neg": -x,
+            "abs": lib.abs(x),
+            "invert": ~x,
+            "cube": x**3,
+            "from a number": 3 - x,
+            "maximum": lib.maximum(x, y),
+            "minimum": lib.minimum(x, y),
+            "where": lib.where(x < y, x, -9),
+        }
 
     limits = torch.iinfo(dtype)
     numbers = [0, 1, -1, 2, -3, 7, -8, 31, 32, 63, 64, 1000003, limits.max, limits.min]
@@ -117,9 +158,14 @@ def test_bool_ops(machine):
         ops = (operator.and_, operator.or_, operator.xor, operator.add, operator.mul, *COMPARISONS)
         return {
             **{op.__name__: op(x, y) for op in ops},
-            "invert": ~x, "and True": x & True, "or True": x | True, "maximum": lib.maximum(x, y),
-            "minimum": lib.minimum(x, y), "where": lib.where(x, y, ~y), "of numbers": lib.where(x, 1.5, -2),
-        }  # fmt: skip
+            "invert": ~x,
+            "and True": x & True,
+            "or True": x | True,
+            "maximum": lib.maximum(x, y),
+            "minimum": lib.minimum(x, y),
+            "where": lib.where(x, y, ~y),
+            "of numbers": lib.where(x, 1.5, -2),
+        }
 
     check_exact(machine, expressions, *all_pairs([False, True], torch.bool))
 
@@ -176,9 +222,14 @@ def test_each_16_bit_op_rounds(machine):
 def test_a_write_casts_to_every_dtype(machine, length):
     @wg.kernel(grid={N: 32})
     def spread(
-        x: wg.Memory[N], a: wg.Memory[N], b: wg.Memory[N], c: wg.Memory[N], d: wg.Memory[N], e: wg.Memory[N],
+        x: wg.Memory[N],
+        a: wg.Memory[N],
+        b: wg.Memory[N],
+        c: wg.Memory[N],
+        d: wg.Memory[N],
+        e: wg.Memory[N],
         f: wg.Memory[N],
-    ):  # fmt: skip
+    ):
         for memory in (a, b, c, d, e, f):
             wg.write(wg.read(x), memory)
 

@@ -35,11 +35,14 @@ def softmax_attention(q, k, v, scale, causal):
 @pytest.mark.parametrize(
     "dtype, depth, width, causal",
     [
-        (torch.bfloat16, 128, 128, True), (torch.bfloat16, 64, 64, False), (torch.float16, 40, 72, True),
-        (torch.float16, 96, 256, False), (torch.float32, 32, 17, True),
+        (torch.bfloat16, 128, 128, True),
+        (torch.bfloat16, 64, 64, False),
+        (torch.float16, 40, 72, True),
+        (torch.float16, 96, 256, False),
+        (torch.float32, 32, 17, True),
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_attention(machine, dtype, depth, width, causal):
     for batch, heads, queries, keys in [(2, 2, 1, 1), (1, 1, 113, 203), (1, 1, 260, 256)]:
         q, k = normal(batch, heads, queries, depth, dtype=dtype), normal(batch, heads, keys, depth, dtype=dtype)

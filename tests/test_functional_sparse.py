@@ -128,9 +128,11 @@ def test_the_state_survives_a_file(hardware, on_meta):
     torch.save(model.state_dict(), file)
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert {key: (tuple(x.shape), x.dtype) for key, x in state.items()} == {
-        "0.version": ((), torch.int64), "0.values": ((7, 20), BF16), "0.metadata": ((7, 2), torch.int32),
+        "0.version": ((), torch.int64),
+        "0.values": ((7, 20), BF16),
+        "0.metadata": ((7, 2), torch.int32),
         "0.bias": ((7,), BF16),
-    }  # fmt: skip
+    }
     assert state["0.version"] == 1 and all(x.is_contiguous() for x in state.values())
     fresh = torch.nn.Sequential(SparseLinear(40, 7, device="meta" if on_meta else hardware.device))
     fresh.load_state_dict(state, assign=on_meta)

@@ -30,8 +30,14 @@ def test_copy(machine, dtype):
 
 def test_values_broadcast_and_transpose_by_name(machine):
     @wg.kernel(grid={M: 8, N: 32})
-    def combine(x: wg.Memory[N, K, M], row: wg.Memory[M], column: wg.Memory[N], one: wg.Memory[()],
-                out: wg.Memory[M, K, N], spread: wg.Memory[M, N]):  # fmt: skip
+    def combine(
+        x: wg.Memory[N, K, M],
+        row: wg.Memory[M],
+        column: wg.Memory[N],
+        one: wg.Memory[()],
+        out: wg.Memory[M, K, N],
+        spread: wg.Memory[M, N],
+    ):
         wg.write(wg.read(x) * wg.read(row) + wg.read(column) - wg.read(one), out)
         wg.write(wg.read(row), spread)
 

@@ -173,9 +173,13 @@ def test_a_binary_runs_only_where_it_can():
 
 CARD = torch.device("cuda", 77)  # an index that no real device has, since what is learnt of one is remembered
 INTERFACE = Interface(
-    (TensorSlot("x", bf16, False), TensorSlot("out", bf16, True)), (ScalarSlot("value", "scale", f32),),
-    (TensorMap(1, (2, 0, 1), (64, 1, 8), 128),), 256, 100_000, (),
-)  # fmt: skip
+    (TensorSlot("x", bf16, False), TensorSlot("out", bf16, True)),
+    (ScalarSlot("value", "scale", f32),),
+    (TensorMap(1, (2, 0, 1), (64, 1, 8), 128),),
+    256,
+    100_000,
+    (),
+)
 
 
 @pytest.fixture
@@ -267,10 +271,15 @@ def test_the_drivers_errors_are_ours(driver):
 @pytest.mark.parametrize(
     ("capability", "wanted", "outcome"),
     [
-        ((9, 0), "", "sm_90a"), ((9, 0), "sm_80", "sm_80"), ((8, 6), "", "sm_80"), ((12, 0), "", "sm_80"),
-        ((7, 5), "", "too old"), ((10, 0), "sm_90a", "runs only sm_80"), ((9, 0), "cpu", "only sm_90a and sm_80"),
+        ((9, 0), "", "sm_90a"),
+        ((9, 0), "sm_80", "sm_80"),
+        ((8, 6), "", "sm_80"),
+        ((12, 0), "", "sm_80"),
+        ((7, 5), "", "too old"),
+        ((10, 0), "sm_90a", "runs only sm_80"),
+        ((9, 0), "cpu", "only sm_90a and sm_80"),
     ],
-)  # fmt: skip
+)
 def test_targets_follow_the_card(capability, wanted, outcome, driver, monkeypatch):
     properties = SimpleNamespace(name="Card", major=capability[0], minor=capability[1], multi_processor_count=46)
     monkeypatch.setattr(devices, "_properties", lambda index: properties)

@@ -22,9 +22,13 @@ M, N = wg.dims("M N")
 
 @pytest.mark.parametrize("name", [*MACHINES, pytest.param("gpu", marks=pytest.mark.gpu)])
 @settings(
-    max_examples=8, derandomize=True, deadline=None, database=None,
-    phases=[Phase.generate, Phase.shrink], suppress_health_check=list(HealthCheck),
-)  # fmt: skip
+    max_examples=8,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate, Phase.shrink],
+    suppress_health_check=list(HealthCheck),
+)
 @given(st.randoms(note_method_calls=False).map(generate))
 def test_random_programs_equal_their_eager_evaluation(name, program):
     expected = expectation(program)

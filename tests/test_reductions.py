@@ -49,9 +49,13 @@ def test_init_counts_once_whatever_its_dims(machine):
     def reduce(x: wg.Memory[M, N], first: wg.Memory[M], other: wg.Memory[K], out: wg.Memory[R, M, K]):
         value = wg.read(x)
         results = [
-            wg.sum(value, 0.5, dim=N), wg.sum(value, wg.read(first), dim=N), wg.sum(value, wg.read(other), dim=N),
-            wg.max(value, wg.read(first), dim=N), wg.min(value, wg.read(other), dim=N), wg.sum(3, dim=N),
-        ]  # fmt: skip
+            wg.sum(value, 0.5, dim=N),
+            wg.sum(value, wg.read(first), dim=N),
+            wg.sum(value, wg.read(other), dim=N),
+            wg.max(value, wg.read(first), dim=N),
+            wg.min(value, wg.read(other), dim=N),
+            wg.sum(3, dim=N),
+        ]
         for row, result in enumerate(results):
             wg.write(result, out, at={R: row})
 
@@ -152,9 +156,13 @@ def test_a_scaled_accumulator_is_scaled_once_a_step(machine):
 def test_products_with_batch_dims_and_vectors(machine):
     @wg.kernel(grid={B: 2})
     def products(
-        a: wg.Memory[B, M, K], b: wg.Memory[B, K, N], v: wg.Memory[K],
-        batched: wg.Memory[B, M, N], by_vector: wg.Memory[B, M], by_rows: wg.Memory[B, K],
-    ):  # fmt: skip
+        a: wg.Memory[B, M, K],
+        b: wg.Memory[B, K, N],
+        v: wg.Memory[K],
+        batched: wg.Memory[B, M, N],
+        by_vector: wg.Memory[B, M],
+        by_rows: wg.Memory[B, K],
+    ):
         x = wg.read(a)
         wg.write(wg.mma(x, wg.read(b)), batched)
         wg.write(wg.mma(x, wg.read(v)), by_vector)

@@ -58,8 +58,13 @@ def test_a_line_is_followed_through_hoppers_attention(report):
         assert titles == ["read k", "mma over D", "mul", "fill k", *["wgmma ×4", "mul"] * 2]
 
         # Two copies of a step, each 64 deep. The other product is 64 wide.
-        for stage, op, count in [("graph", "= mma", 1), ("expanded", "= mma ", 8), ("mlir", "m64n128k16", 8),
-                                 ("asm", "m64n128k16", 8), ("asm", "m64n64k16", 0)]:  # fmt: skip
+        for stage, op, count in [
+            ("graph", "= mma", 1),
+            ("expanded", "= mma ", 8),
+            ("mlir", "m64n128k16", 8),
+            ("asm", "m64n128k16", 8),
+            ("asm", "m64n64k16", 0),
+        ]:
             assert sum(op in row for row in texts(page, f'[data-view="{stage}"] .chosen')) == count, stage
             assert (
                 texts(page, f'[data-view="{stage}"] .code > div')

@@ -15,9 +15,15 @@ F16 = torch.float16
 
 @wg.kernel(grid={M: 64}, loop={K: 64})
 def gathered_product(
-    a: wg.Memory[M, K], b: wg.Memory[Page, Slot, N], table: wg.Memory[Entry], c: wg.Memory[M, N],
-    first: int, stop: int, *, place,
-):  # fmt: skip
+    a: wg.Memory[M, K],
+    b: wg.Memory[Page, Slot, N],
+    table: wg.Memory[Entry],
+    c: wg.Memory[M, N],
+    first: int,
+    stop: int,
+    *,
+    place,
+):
     @wg.iterate(K, init=0.0, where=lambda: (wg.index(K) >= first) & (wg.index(K) < stop))
     def product(acc):
         page, slot = place(wg.index(K), lambda entry: wg.read(table, at={Entry: entry}), first)

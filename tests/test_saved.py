@@ -60,14 +60,19 @@ def test_the_stock_tool_passes_scalars_and_keeps_what_is_not_written(update_file
 @pytest.mark.parametrize(
     "place, value, message",
     [
-        (0, "4x8xf16", "x element type mismatch"), (0, "4x8xi32", "x element type mismatch"),
-        (0, "32xf32", "update: x must have rank 2"), (1, "1x4x8xf32", "out must have rank 2"),
-        (2, "1xi32", "count must have rank 0"), (1, "5x8xf32", "M must be the same in x and out"),
-        (1, "4x9xf32", "N must be the same in x and out"), (3, -1, "R in rows must be from 0 to 1073741823"),
-        (3, 2**30, "R in rows must be from 0"), (5, 2**31, "shift must fit in 32 bits"),
+        (0, "4x8xf16", "x element type mismatch"),
+        (0, "4x8xi32", "x element type mismatch"),
+        (0, "32xf32", "update: x must have rank 2"),
+        (1, "1x4x8xf32", "out must have rank 2"),
+        (2, "1xi32", "count must have rank 0"),
+        (1, "5x8xf32", "M must be the same in x and out"),
+        (1, "4x9xf32", "N must be the same in x and out"),
+        (3, -1, "R in rows must be from 0 to 1073741823"),
+        (3, 2**30, "R in rows must be from 0"),
+        (5, 2**31, "shift must fit in 32 bits"),
         (5, -(2**31) - 1, "shift must fit in 32 bits"),
     ],
-)  # fmt: skip
+)
 def test_the_module_refuses_wrong_inputs(update_file, place, value, message):
     inputs = ["4x8xf32", "4x8xf32", "i32=0", 4, 1.0, 0, 1]
     inputs[place] = value
@@ -199,9 +204,15 @@ def test_each_dtype_a_block_mask_and_odd_names(tmp_path):
     (odd,) = wg.dims("é")
 
     def total_of(
-        keep: wg.Memory[M, N], a: wg.Memory[M, N], b: wg.Memory[N], c: wg.Memory[N], d: wg.Memory[N], e: wg.Memory[N],
-        unused: wg.Memory[odd], out: wg.Memory[M],
-    ):  # fmt: skip
+        keep: wg.Memory[M, N],
+        a: wg.Memory[M, N],
+        b: wg.Memory[N],
+        c: wg.Memory[N],
+        d: wg.Memory[N],
+        e: wg.Memory[N],
+        unused: wg.Memory[odd],
+        out: wg.Memory[M],
+    ):
         @wg.iterate(N, init=0.0, where=lambda: wg.read(keep))
         def total(acc):
             return wg.sum(sum(wg.read(each).to(wg.f32) for each in (a, b, c, d, e)), acc, dim=N)
@@ -258,10 +269,14 @@ def test_a_foreign_file(gemm_file, tmp_path):
     torch.save({}, tmp_path / "weights.pt")
     (tmp_path / "plain.vmfb").write_bytes(gemm_file.read_bytes().rpartition(b"\nwavegen module")[0])
     for path, message in [
-        (__file__, "is not a saved wavegen kernel"), (tmp_path / "weights.pt", "was not written by compiled.save"),
-        (tmp_path / "plain.vmfb", "was not written by compiled.save"), (tmp_path / "absent", "No such file"),
-        (tmp_path, "Is a directory"), (3, "expected the path of a file"), ("a\0b", "expected the path of a file"),
-    ]:  # fmt: skip
+        (__file__, "is not a saved wavegen kernel"),
+        (tmp_path / "weights.pt", "was not written by compiled.save"),
+        (tmp_path / "plain.vmfb", "was not written by compiled.save"),
+        (tmp_path / "absent", "No such file"),
+        (tmp_path, "Is a directory"),
+        (3, "expected the path of a file"),
+        ("a\0b", "expected the path of a file"),
+    ]:
         with refused(message):
             wg.load(path)
 
@@ -297,14 +312,24 @@ def test_the_manifest_of_version_1(update_file):
     assert list(manifest) == ["iree", "target", "architecture", "shared_bytes", "contract", "defaults"]
     parameters = [tuple(each.values()) for each in manifest["contract"].pop("parameters")]
     assert parameters == [
-        ("x", "memory", ["M", "N"], "f32"), ("bias", "memory", ["N"], None), ("out", "memory", ["M", "N"], "f32"),
-        ("count", "memory", [], "i32"), ("rows", "size", ["R"], None), ("scale", "scalar", [], "f32"),
-        ("shift", "scalar", [], "i32"), ("on", "scalar", [], "bool"),
-    ]  # fmt: skip
+        ("x", "memory", ["M", "N"], "f32"),
+        ("bias", "memory", ["N"], None),
+        ("out", "memory", ["M", "N"], "f32"),
+        ("count", "memory", [], "i32"),
+        ("rows", "size", ["R"], None),
+        ("scale", "scalar", [], "f32"),
+        ("shift", "scalar", [], "i32"),
+        ("on", "scalar", [], "bool"),
+    ]
     assert manifest["contract"] == {
-        "name": "update", "written": ["count", "out"], "same_as": {}, "sizes": {"N": 8}, "multiples": {},
-        "size_limit": 2**30, "element_limits": dict.fromkeys(["x", "out", "count"], 2**31 - 2**24),
-    }  # fmt: skip
+        "name": "update",
+        "written": ["count", "out"],
+        "same_as": {},
+        "sizes": {"N": 8},
+        "multiples": {},
+        "size_limit": 2**30,
+        "element_limits": dict.fromkeys(["x", "out", "count"], 2**31 - 2**24),
+    }
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -64,13 +64,21 @@ def _on_and_off(*names):
 
 GEMM_OPTIONS = [
     *_on_and_off("producer", "pipeline", "persistent", "staged_writes"),
-    {"band": 1}, {"band": 2}, {"cluster": 1}, {"cluster": 2}, {"splits": 2}, {"splits": 4},
-    {"stages": 1}, {"stages": 2}, {"waves": 4}, {"waves": 2},
+    {"band": 1},
+    {"band": 2},
+    {"cluster": 1},
+    {"cluster": 2},
+    {"splits": 2},
+    {"splits": 4},
+    {"stages": 1},
+    {"stages": 2},
+    {"waves": 4},
+    {"waves": 2},
     {"cluster": 2, "persistent": False, "pipeline": False},
     {"cluster": 2, "band": 2, "stages": 2, "staged_writes": False},
     {"producer": False, "persistent": True, "staged_writes": True},
     {"splits": 2, "producer": False, "pipeline": False},
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("options", GEMM_OPTIONS, ids=_named)

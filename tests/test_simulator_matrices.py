@@ -13,25 +13,31 @@ from wavegen.targets import instructions as op
     ("target", "record", "shape", "a_layout", "b_layout", "c_layout"),
     [
         (
-            "sm_80", op.MmaSync, (16, 8, 16),
+            "sm_80",
+            op.MmaSync,
+            (16, 8, 16),
             ([(4, 32), (8, 1)], [(2, 16), (2, 8), (2, 128)]),
             ([(4, 16), (8, 1)], [(2, 8), (2, 64)]),
             ([(4, 32), (8, 1)], [(2, 16), (2, 8)]),
         ),
         (
-            "gfx942", lambda dtype: op.Mfma(16, dtype), (16, 16, 16),
+            "gfx942",
+            lambda dtype: op.Mfma(16, dtype),
+            (16, 16, 16),
             ([(16, 1), (4, 64)], [(4, 16)]),
             ([(16, 1), (4, 64)], [(4, 16)]),
             ([(16, 16), (4, 4)], [(4, 1)]),
         ),
         (
-            "gfx942", lambda dtype: op.Mfma(32, dtype), (32, 32, 8),
+            "gfx942",
+            lambda dtype: op.Mfma(32, dtype),
+            (32, 32, 8),
             ([(32, 1), (2, 128)], [(4, 32)]),
             ([(32, 1), (2, 128)], [(4, 32)]),
             ([(32, 32), (2, 4)], [(4, 1), (4, 8)]),
         ),
     ],
-)  # fmt: skip
+)
 def test_one_waves_mma(target, record, shape, a_layout, b_layout, c_layout, dtype):
     """The layouts are over column-major (M, K), (N, K) and (M, N)."""
     rows, columns, depth = shape

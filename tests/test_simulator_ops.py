@@ -175,10 +175,15 @@ def test_print_shows_the_valid_part_of_a_tile_once(capsys):
     m.run()
     place = 'in workgroup 0, File "kernel.py", line 7'
     assert capsys.readouterr().out.splitlines() == [
-        f"i32[B=2, M=4:6, N=0:3] {place}", "[[40 41 42]", " [50 51 52]]",
-        f"i32[M=4:6, N=0:2] {place}", "[[40 --]", " [50 51]]",
-        f"f32 {place}", "1.5",
-    ]  # fmt: skip
+        f"i32[B=2, M=4:6, N=0:3] {place}",
+        "[[40 41 42]",
+        " [50 51 52]]",
+        f"i32[M=4:6, N=0:2] {place}",
+        "[[40 --]",
+        " [50 51]]",
+        f"f32 {place}",
+        "1.5",
+    ]
 
 
 def test_simulate_nests_and_ends():

@@ -92,11 +92,15 @@ def test_copies_may_all_store_their_value():
         (lambda m: m.do(op.NamedBarrier(64), 0), "id from 1 to 15"),
         (lambda m: m.do(op.NamedBarrier(32), 1), "race: it counts toward phase 1"),
         (lambda m: m.do(op.MbarrierWait(), 0, 1), "not initialised"),
-        (lambda m: m.branch(m.apply("eq", m.wave, 0), lambda: m.do(op.MbarrierInit(1), 0),
-                            lambda: m.do(op.MbarrierWait(), 0, 1)), "not with a barrier"),
+        (
+            lambda m: m.branch(
+                m.apply("eq", m.wave, 0), lambda: m.do(op.MbarrierInit(1), 0), lambda: m.do(op.MbarrierWait(), 0, 1)
+            ),
+            "not with a barrier",
+        ),
         (lambda m: [m.do(op.MbarrierInit(1), 0), m.store_shared(m.wave, 4)], "which is an mbarrier"),
     ],
-)  # fmt: skip
+)
 def test_faults_of_two_waves(build, message):
     m = Machine(torch.zeros(1, dtype=torch.int32), waves=2, shared=128)
     build(m)

@@ -15,9 +15,12 @@ FORMS = pytest.mark.parametrize("form", [torch.as_tensor, wg.BlockMask], ids=["t
 
 
 def masked_product(
-    a: wg.Memory[M, D], b: wg.Memory[N, D], mask: wg.Memory[B, M, N], by_rows: wg.Memory[B, M, D],
+    a: wg.Memory[M, D],
+    b: wg.Memory[N, D],
+    mask: wg.Memory[B, M, N],
+    by_rows: wg.Memory[B, M, D],
     by_columns: wg.Memory[B, N, D],
-):  # fmt: skip
+):
     """`(a @ b.T * mask) @ b`, or the same for the transpose."""
     dim, held, walked, out = (N, a, b, by_rows) if by_columns is None else (M, b, a, by_columns)
 

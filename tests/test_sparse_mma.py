@@ -50,11 +50,15 @@ def test_any_number_of_steps(machine):
 @pytest.mark.parametrize(
     ("dtype", "tiles"),
     [
-        (BF16, (64, 16, 32)), (BF16, (128, 48, 96)), (BF16, (48, 16, 32)), (torch.int8, (16, 16, 192)),
-        (torch.int8, (256, 16, 128)), (F8, (32, 16, 64)),
+        (BF16, (64, 16, 32)),
+        (BF16, (128, 48, 96)),
+        (BF16, (48, 16, 32)),
+        (torch.int8, (16, 16, 192)),
+        (torch.int8, (256, 16, 128)),
+        (F8, (32, 16, 64)),
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_tiles(machine, dtype, tiles):
     check_gemm(machine, tiled(*tiles), tiles[0] + 4, 24, 224, dtype)
 

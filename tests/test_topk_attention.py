@@ -84,10 +84,13 @@ def test_results_and_gradients(machine):
 @pytest.mark.parametrize(
     "queries, keys, keep, kind",
     [
-        (530, 530, 130, "rising"), (400, 150, 20, "ties"), (70, 90, 1000, "holes"), (9, 900, 600, "ties"),
+        (530, 530, 130, "rising"),
+        (400, 150, 20, "ties"),
+        (70, 90, 1000, "holes"),
+        (9, 900, 600, "ties"),
         (9, 9, 2, "none"),
     ],
-)  # fmt: skip
+)
 def test_shapes(hardware, queries, keys, keep, kind):
     check_topk(hardware.device, *small(queries, keys), IMPORTANCE[kind](2, 2, keys), keep, ordered=kind == "rising")
 
@@ -127,12 +130,17 @@ def test_nothing_or_one_query(hardware, batch, queries, keys):
 @pytest.mark.parametrize(
     "change, pattern",
     [
-        ({"keep": 0}, "keep must be"), ({"keep": 2.0}, "keep must be"), ({"keep": True}, "keep must be"),
-        ({"importance": torch.zeros(1, 2, 9)}, "importance has shape"), ({"importance": None}, "importance must be"),
+        ({"keep": 0}, "keep must be"),
+        ({"keep": 2.0}, "keep must be"),
+        ({"keep": True}, "keep must be"),
+        ({"importance": torch.zeros(1, 2, 9)}, "importance has shape"),
+        ({"importance": None}, "importance must be"),
         ({"importance": torch.zeros(1, 1, 9, dtype=torch.int32)}, "importance is torch.int32"),
-        ({"causal": 1}, "causal must be"), ({"scale": "1"}, "scale must be"), ({"v": torch.zeros(9)}, "v is"),
+        ({"causal": 1}, "causal must be"),
+        ({"scale": "1"}, "scale must be"),
+        ({"v": torch.zeros(9)}, "v is"),
     ],
-)  # fmt: skip
+)
 def test_bad_input(change, pattern):
     arguments = dict(zip("qkv", operands(9, 9))) | {"importance": torch.zeros(1, 1, 9), "keep": 2}
     with pytest.raises(wg.Error, match=pattern):

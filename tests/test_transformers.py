@@ -35,9 +35,19 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize(
     "name, padding",
-    [("llama", None), ("llama", "left"), ("llama", "right"), ("mistral", "left"), ("gemma2", None), ("gpt_oss", None),
-     ("llama4_text", "left"), ("doge", "left"), ("bert", "right"), ("modernbert", None)],
-)  # fmt: skip
+    [
+        ("llama", None),
+        ("llama", "left"),
+        ("llama", "right"),
+        ("mistral", "left"),
+        ("gemma2", None),
+        ("gpt_oss", None),
+        ("llama4_text", "left"),
+        ("doge", "left"),
+        ("bert", "right"),
+        ("modernbert", None),
+    ],
+)
 def test_logits(name, padding, calls):
     (ours, eager), (ids, real) = twins(name), tokens(padding=padding)
     assert_same(ours(ids, real).logits[real == 1], eager(ids, real).logits[real == 1])

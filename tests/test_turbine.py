@@ -139,9 +139,13 @@ def test_writes_mean_what_they_do_in_torch(tmp_path):
     x, y, state = (torch.randint(-9, 9, (20, 5)).float() for _ in range(3))
     rows = torch.arange(20)[:, None]
     expected = [
-        y + 0.5 * x * (rows < 19), torch.nn.functional.pad(3 * x * (rows < 2), (2, 5)), 2 * x * (1 + (rows < 3)),
-        x.clone(), y.clone(), state + x,
-    ]  # fmt: skip
+        y + 0.5 * x * (rows < 19),
+        torch.nn.functional.pad(3 * x * (rows < 2), (2, 5)),
+        2 * x * (1 + (rows < 3)),
+        x.clone(),
+        y.clone(),
+        state + x,
+    ]
     for number, (actual, right) in enumerate(zip(run(x, y, state), expected, strict=True)):
         assert_equal(actual, right, number)
 

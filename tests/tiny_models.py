@@ -11,9 +11,18 @@ import wavegen.transformers  # noqa: E402, F401
 
 # One head dim for all, so that the models share their kernels. Large weights make attention far from uniform.
 _DECODER = dict(
-    vocab_size=50, hidden_size=64, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4,
-    num_key_value_heads=2, head_dim=16, initializer_range=0.15, pad_token_id=0, bos_token_id=1, eos_token_id=None,
-)  # fmt: skip
+    vocab_size=50,
+    hidden_size=64,
+    intermediate_size=32,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+    initializer_range=0.15,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=None,
+)
 _EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, experts_implementation="eager")
 _PLAIN = dict(vocab_size=50, hidden_size=64, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.15)
 _MODELS = {
@@ -59,9 +68,14 @@ def training_step(model, ids, real, **inputs):
 def generated(model, ids, real, count=4, **options):
     """Greedy tokens, and the logits behind each."""
     result = model.generate(
-        ids, attention_mask=real, max_new_tokens=count, do_sample=False, output_logits=True,
-        return_dict_in_generate=True, **options,
-    )  # fmt: skip
+        ids,
+        attention_mask=real,
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
     return result.sequences, torch.stack(result.logits)
 
 

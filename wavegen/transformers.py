@@ -30,19 +30,27 @@ __all__: list[str] = []
 _Window = tuple[int | None, int | None]
 
 # Models pass their own arguments on to every layer. These have no bearing on attention, or are in the mask already.
-_HARMLESS = frozenset("""
+_HARMLESS = frozenset(
+    """
     block_sequence_ids cache_position cu_seq_lens_k cu_seqlens decoder_attention_mask decoder_input_ids deterministic
     grid_thw image_grid_thw indices input_ids interpolate_pos_encoding labels logits_to_keep max_length_k max_length_q
     max_seqlen mm_token_type_ids num_items_in_batch position_embeddings position_ids return_dict seq_idx shift_labels
     token_type_ids use_cache
-""".split())  # fmt: skip
+""".split()
+)
 # What models and torch.compile ask of a tensor without reading it. A property arrives as its getter.
-_METADATA = tuple(getattr(Tensor, name) for name in """
+_METADATA = tuple(
+    getattr(Tensor, name)
+    for name in """
     _is_view dim get_device is_conj is_floating_point is_neg numel size storage_offset stride untyped_storage
-""".split()) + tuple(getattr(Tensor, name).__get__ for name in """
+""".split()
+) + tuple(
+    getattr(Tensor, name).__get__
+    for name in """
     _base device dtype grad is_cpu is_cuda is_leaf is_meta is_mkldnn is_nested is_quantized is_sparse layout ndim
     requires_grad shape
-""".split())  # fmt: skip
+""".split()
+)
 
 
 @dataclass
@@ -108,11 +116,20 @@ class _LazyMask(Tensor):
 
 
 def _mask(
-    batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor = 0, kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function, attention_mask: Tensor | None = None,
-    local_size: int | None = None, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu",
-    config: object = None, use_vmap: bool = False, **_: object,
-) -> Tensor:  # fmt: skip
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: object = None,
+    use_vmap: bool = False,
+    **_: object,
+) -> Tensor:
     _check_uses_interface(config)
     window, used = _window_of(mask_function, local_size), None
     if window is not None and window != (None, None):
@@ -122,10 +139,17 @@ def _mask(
             window = None
     if window is None:
         keep = masking_utils.sdpa_mask(
-            batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
-            mask_function=mask_function, attention_mask=attention_mask, allow_is_causal_skip=False, use_vmap=use_vmap,
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
             device=device,
-        )  # fmt: skip
+        )
         pattern = _Pattern(keep=keep)
     else:
         keep = _real_keys(attention_mask, kv_offset, kv_length if used is None else used, batch_size)
@@ -188,11 +212,23 @@ def _can_be_read(x: Tensor) -> bool:
 
 
 def _attention(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, *,
-    dropout: float = 0.0, scaling: float | None = None, softcap: float | None = None, is_causal: bool | None = None,
-    sliding_window: int | None = None, position_bias: Tensor | None = None, s_aux: Tensor | None = None,
-    sinks: Tensor | None = None, cu_seq_lens_q: Tensor | None = None, **others: object,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
     _check_supported(module, dropout, others)
     query, key, value = _in_kernel_dtype(query, key, value)
     if len(query) == 1:  # learned queries serve the whole batch
@@ -217,9 +253,16 @@ def _attention(
         sinks = s_aux.reshape(-1, 1, 1)
 
     out = attention(
-        query, key, value, pattern.mask(), bias, window=pattern.window, scale=scaling, softcap=softcap,
+        query,
+        key,
+        value,
+        pattern.mask(),
+        bias,
+        window=pattern.window,
+        scale=scaling,
+        softcap=softcap,
         return_lse=sinks is not None,
-    )  # fmt: skip
+    )
     if sinks is not None:  # one more score in each row's softmax, whose value is 0
         out, lse = out
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)

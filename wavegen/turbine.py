@@ -32,9 +32,14 @@ _REPEATING = (*_EXPANDING, "broadcast_tensors", "meshgrid", "unfold")
 
 
 def export(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any] | None = None, *,
-    dynamic_shapes: Any = None, target: str | None = None, **options: Any,
-) -> aot.ExportOutput:  # fmt: skip
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    target: str | None = None,
+    **options: Any,
+) -> aot.ExportOutput:
     """As `aot.export(module, args=args, ...)`, with each kernel compiled for `target` and put into the module.
 
     By default the target is that of the first tensor's device. `options`, such as `function_name`, go to turbine.

@@ -7,10 +7,11 @@ def read(draft, dims, dtype, values=range(-3, 4), units=()):
     """A read with exactly these dims, of a new tensor or one that the kernel has already."""
     axes = {*dims, *units, *draft.some(draft.open_units, 0.7)}
     known = [
-        name for name, tensor in draft.tensors.items()
+        name
+        for name, tensor in draft.tensors.items()
         if tensor.dtype == dtype and draft.in_values(tensor.dims) == dims
         if {*units} <= {*tensor.dims} <= {*dims, *draft.open_units} and tensor.values == values
-    ]  # fmt: skip
+    ]
     if known and draft.chance(0.2):
         return f"wg.read({draft.pick(*known)})"
     at = {}
@@ -60,9 +61,10 @@ def _position(draft, dim, dims):
 def read_back(draft, dims, dtype):
     """A read of what this workgroup may have written, or None. Only along whole dims may it look elsewhere."""
     names = [
-        name for name in draft.written
+        name
+        for name in draft.written
         if draft.in_values(axes := draft.tensors[name].dims) == dims and {*axes} <= {*dims, *draft.open_units}
-    ]  # fmt: skip
+    ]
     if not names:
         return None
     moved = draft.some(dims & set("DEF"), 0.3)
@@ -80,9 +82,13 @@ def write(draft, value, axes, dtype, exact):
         index = f"wg.index({dim})"
         plain.remove(dim)
         at[draft.new_dim(draft.sizes[dim] + draft.pick(0, 8))] = draft.pick(
-            f"{index} + 8", f"{index} - 3", f"wg.size({dim}) - 1 - {index}", f"2 * {index}",
-            f"{index} ^ 1", f"{index} + {draft.scalar(draft.pick(0, 2, -1))}",
-        )  # fmt: skip
+            f"{index} + 8",
+            f"{index} - 3",
+            f"wg.size({dim}) - 1 - {index}",
+            f"2 * {index}",
+            f"{index} ^ 1",
+            f"{index} + {draft.scalar(draft.pick(0, 2, -1))}",
+        )
     name = draft.tensor({*plain, *at}, dtype, _BEFORE_WRITING, written=True)
     if at or not exact:
         return f"wg.write({value}, {name}{_at(at)})"

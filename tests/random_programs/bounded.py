@@ -31,19 +31,41 @@ class Bounded(NamedTuple):
 
 
 _EXACT = {
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "shl": np.left_shift, "shr": np.right_shift,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "floordiv": np.floor_divide, "mod": np.mod,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
     "ult": lambda a, b: a.astype(np.uint64) < b.astype(np.uint64),
-}  # fmt: skip
+}
 _ARITHMETIC = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.minimum, "max": np.maximum, "neg": np.negative,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "neg": np.negative,
     "abs": np.abs,
-}  # fmt: skip
+}
 _FUNCTIONS = {
-    "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5,
-    "tanh": np.tanh, "erf": lambda x: torch.erf(torch.tensor(x)).numpy(), "sin": np.sin, "cos": np.cos,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "log2": np.log2,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "tanh": np.tanh,
+    "erf": lambda x: torch.erf(torch.tensor(x)).numpy(),
+    "sin": np.sin,
+    "cos": np.cos,
     "reciprocal": np.reciprocal,
-}  # fmt: skip
+}
 
 
 def _certain(x):

@@ -10,10 +10,20 @@ from .draft import Draft
 
 _FLOATS, _INTEGERS = ("f32", "f16", "bf16"), ("i32", "i64")
 _FUNCTIONS = (
-    "wg.exp(wg.minimum({0}, 3))", "wg.exp2(-wg.abs({0}))", "wg.log(wg.abs({0}) + 1)", "wg.log2(wg.abs({0}) + 2)",
-    "wg.sqrt(wg.abs({0}))", "wg.rsqrt(wg.abs({0}) + 1)", "wg.tanh({0})", "wg.sigmoid({0})", "wg.erf({0})",
-    "wg.sin(wg.tanh({0}))", "wg.cos(wg.tanh({0}))", "{0} / 3", "{0} * 0.1",
-)  # fmt: skip
+    "wg.exp(wg.minimum({0}, 3))",
+    "wg.exp2(-wg.abs({0}))",
+    "wg.log(wg.abs({0}) + 1)",
+    "wg.log2(wg.abs({0}) + 2)",
+    "wg.sqrt(wg.abs({0}))",
+    "wg.rsqrt(wg.abs({0}) + 1)",
+    "wg.tanh({0})",
+    "wg.sigmoid({0})",
+    "wg.erf({0})",
+    "wg.sin(wg.tanh({0}))",
+    "wg.cos(wg.tanh({0}))",
+    "{0} / 3",
+    "{0} * 0.1",
+)
 _ARITHMETIC = ("{0} + {1}", "{0} - {1}", "{0} * {1}", "wg.maximum({0}, {1})", "wg.minimum({0}, {1})", "{0} * 2 + {1}")
 _ON_INTEGERS = ("{0} // {1}", "{0} % {1}", "{0} & {1}", "{0} | {1}", "{0} ^ {1}", "{0} << ({1} & 3)", "{0} >> {1}")
 
@@ -183,10 +193,11 @@ class _Generator:
         """One to reduce along, or None. Each term that mentions it lies within an operand."""
         draft = self.draft
         choices = [
-            dim for dim in "DEF"
+            dim
+            for dim in "DEF"
             if dim not in dims and all(draft.fits({*operand, dim}) for operand in operands)
             if all(any(term <= {*operand, dim} for operand in operands) for term in draft.terms if dim in term)
-        ]  # fmt: skip
+        ]
         return draft.pick(*choices) if choices else None
 
     def start(self, dims, dtype, depth, exact):
@@ -341,9 +352,10 @@ class _Generator:
             half = draft.half if draft.chance(0.9) else "f32"
             values = self.value(columns | {dim}, half, depth - 1 if draft.chance(0.2) else 0)
             return [
-                new, f"wg.sum({p}, {total} * {alpha}, dim={dim})",
+                new,
+                f"wg.sum({p}, {total} * {alpha}, dim={dim})",
                 f"wg.mma({p}.to(wg.{half}), {values}, {acc} * {alpha}, dim={dim})",
-            ]  # fmt: skip
+            ]
 
         _, total, acc = self.loop(dim, rows, [draft.pick("-1e30", "-1e30", "-20.0"), "0.0", "0.0"], body, 0.6)
         return f"{acc} / wg.maximum({total}, 0.5)"

@@ -8,9 +8,13 @@ import torch
 import wavegen as wg
 
 DTYPES = {
-    "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32,
-    "i32": torch.int32, "i64": torch.int64, "bool": torch.bool,
-}  # fmt: skip
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "bool": torch.bool,
+}
 _PATCH = 128  # positions along each axis
 _GUARD = 256  # elements before and after a tensor
 

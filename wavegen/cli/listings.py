@@ -47,11 +47,12 @@ def _numbered(program: Program) -> tuple[Program, dict[int, Location | None]]:
     def copy(block: Block) -> Block:
         nodes = [
             replace(
-                node, location=Location(_NUMBERED, numbers.setdefault(node.location, len(numbers))),
+                node,
+                location=Location(_NUMBERED, numbers.setdefault(node.location, len(numbers))),
                 blocks=list(map(copy, node.blocks)),
             )
             for node in block.nodes
-        ]  # fmt: skip
+        ]
         return replace(block, nodes=nodes)
 
     copied = replace(program, graph=replace(program.graph, body=copy(program.graph.body)))

@@ -19,9 +19,17 @@ from .lexer import StageLexer
 from .listings import Listing, listing, stage_text
 
 _COLOURS = {
-    Token: "", Comment: "brightblack", Keyword: "magenta", Keyword.Pseudo: "brightblack", Keyword.Type: "cyan",
-    Name.Variable: "brightblue", Name.Label: "*blue*", Name.Attribute: "brightblack", Number: "yellow", String: "green",
-}  # fmt: skip
+    Token: "",
+    Comment: "brightblack",
+    Keyword: "magenta",
+    Keyword.Pseudo: "brightblack",
+    Keyword.Type: "cyan",
+    Name.Variable: "brightblue",
+    Name.Label: "*blue*",
+    Name.Attribute: "brightblack",
+    Number: "yellow",
+    String: "green",
+}
 _SCHEME = {token: (colour, colour) for token, colour in _COLOURS.items()}  # for light and for dark terminals
 
 

@@ -9,10 +9,15 @@ from wavegen.ir.source import Parameter
 
 # Each dtype in a tensor type of MLIR, and in a buffer view of the IREE runtime.
 ELEMENT_TYPES: dict[DType, tuple[str, str]] = {
-    boolean: ("i1", "BOOL_8"), i8: ("i8", "INT_8"), i32: ("i32", "INT_32"), i64: ("i64", "INT_64"),
-    f8e4m3: ("f8E4M3FN", "FLOAT_8_E4M3_FN"), f16: ("f16", "FLOAT_16"), bf16: ("bf16", "BFLOAT_16"),
+    boolean: ("i1", "BOOL_8"),
+    i8: ("i8", "INT_8"),
+    i32: ("i32", "INT_32"),
+    i64: ("i64", "INT_64"),
+    f8e4m3: ("f8E4M3FN", "FLOAT_8_E4M3_FN"),
+    f16: ("f16", "FLOAT_16"),
+    bf16: ("bf16", "BFLOAT_16"),
     f32: ("f32", "FLOAT_32"),
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)

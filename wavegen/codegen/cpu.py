@@ -37,9 +37,13 @@ class CpuEmitter(Emitter):
     def binding(self, number: int) -> Ssa:
         writer = self.writer
         buffer = writer.value(
-            "hal.interface.binding.subspan", [], "memref<1xi8>", layout=self.layout, binding=f"{number} : index",
+            "hal.interface.binding.subspan",
+            [],
+            "memref<1xi8>",
+            layout=self.layout,
+            binding=f"{number} : index",
             operandSegmentSizes="array<i32: 0, 0>",
-        )  # fmt: skip
+        )
         address = writer.value("memref.extract_aligned_pointer_as_index", [buffer], "index")
         return writer.value("llvm.inttoptr", [writer.value("arith.index_cast", [address], "i64")], "!llvm.ptr")
 

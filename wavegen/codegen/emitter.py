@@ -21,17 +21,38 @@ from .host import module_text
 from .writer import Ssa, Writer, length_of, shaped
 
 _ON_INTEGERS = {
-    "add": "arith.addi", "sub": "arith.subi", "mul": "arith.muli", "div": "arith.divsi", "rem": "arith.remsi",
-    "udiv": "arith.divui", "urem": "arith.remui", "min": "arith.minsi", "max": "arith.maxsi",
-    "and": "arith.andi", "or": "arith.ori", "xor": "arith.xori", "shl": "arith.shli", "shr": "arith.shrsi",
-}  # fmt: skip
+    "add": "arith.addi",
+    "sub": "arith.subi",
+    "mul": "arith.muli",
+    "div": "arith.divsi",
+    "rem": "arith.remsi",
+    "udiv": "arith.divui",
+    "urem": "arith.remui",
+    "min": "arith.minsi",
+    "max": "arith.maxsi",
+    "and": "arith.andi",
+    "or": "arith.ori",
+    "xor": "arith.xori",
+    "shl": "arith.shli",
+    "shr": "arith.shrsi",
+}
 _ON_BOOLS = {**_ON_INTEGERS, "min": "arith.andi", "max": "arith.ori"}
 _FUSABLE = {"add": "arith.addf", "sub": "arith.subf", "mul": "arith.mulf"}
 _ON_FLOATS = {
-    "div": "arith.divf", "fast_div": "arith.divf", "rem": "arith.remf", "neg": "arith.negf", "pow": "math.powf",
-    "exp2": "math.exp2", "log2": "math.log2", "log": "math.log", "rsqrt": "math.rsqrt", "tanh": "math.tanh",
-    "erf": "math.erf", "sin": "math.sin", "cos": "math.cos",
-}  # fmt: skip
+    "div": "arith.divf",
+    "fast_div": "arith.divf",
+    "rem": "arith.remf",
+    "neg": "arith.negf",
+    "pow": "math.powf",
+    "exp2": "math.exp2",
+    "log2": "math.log2",
+    "log": "math.log",
+    "rsqrt": "math.rsqrt",
+    "tanh": "math.tanh",
+    "erf": "math.erf",
+    "sin": "math.sin",
+    "cos": "math.cos",
+}
 # On a GPU, IREE takes the arith and math ops for these to library calls, which drop NaN, approximate, or link slowly.
 _INTRINSICS = {"min": "minimum", "max": "maximum", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
 _INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "ult": "ult"}

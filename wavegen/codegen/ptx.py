@@ -35,9 +35,14 @@ class Assembler:
         constraints += [_CONSTRAINTS[str(value.type)] for value in inputs] + ["~{memory}"]
         returned = [f"!llvm.struct<({', '.join(types)})>"] if len(types) > 1 else types
         call = writer.op(
-            "llvm.inline_asm", [*tied, *inputs], returned, asm_string=ir.StringAttr.get(text),
-            constraints=ir.StringAttr.get(",".join(constraints)), has_side_effects="unit", convergent="unit",
-        )  # fmt: skip
+            "llvm.inline_asm",
+            [*tied, *inputs],
+            returned,
+            asm_string=ir.StringAttr.get(text),
+            constraints=ir.StringAttr.get(",".join(constraints)),
+            has_side_effects="unit",
+            convergent="unit",
+        )
         if len(types) <= 1:
             return list(call.results)
         fields = [call.result]

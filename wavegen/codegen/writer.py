@@ -118,9 +118,13 @@ class Writer:
 
     def intrinsic(self, name: str, operands: Sequence[Ssa], types: Sequence[MlirType]) -> list[Ssa]:
         call = self.op(
-            "llvm.call_intrinsic", operands, types, intrin=f'"{name}"', op_bundle_sizes="array<i32>",
+            "llvm.call_intrinsic",
+            operands,
+            types,
+            intrin=f'"{name}"',
+            op_bundle_sizes="array<i32>",
             operandSegmentSizes=f"array<i32: {len(operands)}, 0>",
-        )  # fmt: skip
+        )
         return list(call.results)
 
     def advance(self, pointer: Ssa, count: int | Ssa, element: str = "i8") -> Ssa:

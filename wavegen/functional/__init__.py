@@ -13,6 +13,17 @@ from ._sparse_format import SparseMatrix, compress_2_4, prune_2_4
 from ._topk_attention import topk_attention
 
 __all__ = [
-    "BlockMask", "SparseMatrix", "attention", "attention_decode", "attention_varlen", "compress_2_4", "matmul",
-    "prepare_dynamic_mask", "prune_2_4", "rms_norm", "softmax", "sparse_matmul", "topk_attention",
-]  # fmt: skip
+    "BlockMask",
+    "SparseMatrix",
+    "attention",
+    "attention_decode",
+    "attention_varlen",
+    "compress_2_4",
+    "matmul",
+    "prepare_dynamic_mask",
+    "prune_2_4",
+    "rms_norm",
+    "softmax",
+    "sparse_matmul",
+    "topk_attention",
+]

@@ -22,10 +22,18 @@ Tensor = torch.Tensor
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | wg.BlockMask | None = None, bias: Tensor | None = None, *,
-    causal: bool = False, window: tuple[int | None, int | None] | None = None, scale: float | None = None,
-    softcap: float | None = None, return_lse: bool = False,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | wg.BlockMask | None = None,
+    bias: Tensor | None = None,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
     """`softmax(scale * q @ k.T + bias) @ v` for q `[B, H, Sq, D]`, k `[B, Hkv, Sk, D]` and v `[B, Hkv, Sk, E]`.
 
     `mask` keeps where it is True. It and `bias` are `[B or 1, H or Hkv or 1, Sq or 1, Sk]`. `causal` and
@@ -72,9 +80,18 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None
 
 
 def _run_backward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, out: Tensor, log_totals: Tensor,
-    peaks: Tensor | None, d_out: Tensor | None, d_lse: Tensor | None, *rest: Any,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    bias: Tensor | None,
+    out: Tensor,
+    log_totals: Tensor,
+    peaks: Tensor | None,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor | None, ...]:
     call = passes.Call.of(q, k, v, mask, bias, Options(*rest[:4]))
     d_q, d_k, d_v = new_gradients((q, k, v), rest[4:])
     rows = passes.backward_rows(call, out, log_totals, peaks, d_out, d_lse)
@@ -98,11 +115,14 @@ def _gradients(
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias"
 # A row's log-sum-exp is its log total plus its peak, which only a bias keeps apart and which counts as a constant.
 _forward = LibraryOp(
-    f"attention({_OPERANDS}, {OPTIONS_SCHEMA}, bool with_lse) -> (Tensor, Tensor?, Tensor?)", _run_forward,
-    _new_results, Gradient(_gradients),
-)  # fmt: skip
+    f"attention({_OPERANDS}, {OPTIONS_SCHEMA}, bool with_lse) -> (Tensor, Tensor?, Tensor?)",
+    _run_forward,
+    _new_results,
+    Gradient(_gradients),
+)
 _backward = LibraryOp(
     f"attention_backward({_OPERANDS}, Tensor out, Tensor log_totals, Tensor? peaks, Tensor? d_out, Tensor? d_lse,"
     f" {OPTIONS_SCHEMA}, bool for_q, bool for_k, bool for_v, bool for_bias) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
-    _run_backward, lambda q, k, v, mask, bias, *rest: new_gradients((q, k, v, bias), rest[-4:]),
-)  # fmt: skip
+    _run_backward,
+    lambda q, k, v, mask, bias, *rest: new_gradients((q, k, v, bias), rest[-4:]),
+)

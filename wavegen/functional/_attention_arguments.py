@@ -55,9 +55,11 @@ def checked_options(
 
 
 def _window_sides(window: Any) -> list[Any]:
-    if not isinstance(window, tuple | list) or len(window) != 2 or not all(
-        side is None or (is_count(side) and side >= 0) for side in window
-    ):  # fmt: skip
+    if (
+        not isinstance(window, tuple | list)
+        or len(window) != 2
+        or not all(side is None or (is_count(side) and side >= 0) for side in window)
+    ):
         raise wg.Error(f"window must be (left, right), each None or an int that is not negative, not {window!r}")
     return [side if side is None or side < _WIDEST_WINDOW else None for side in window]
 

@@ -19,9 +19,14 @@ _PAGE_GRANULE = 16
 
 
 def attention_decode(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, block_table: Tensor | None = None,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    *,
+    block_table: Tensor | None = None,
     scale: float | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Causal attention of a few queries `[B, H, Sq, D]` on the first `lengths[b]` keys of a cache. It has no gradient.
 
     A cache is `[B, Hkv, S, D]`, or `[pages, Hkv, page, D]` with a `block_table` `[B, pages per sequence]`. `lengths`
@@ -59,5 +64,7 @@ def _run(
 
 _decode = LibraryOp(
     "attention_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, Tensor? block_table, float? scale)"
-    " -> Tensor", _run, _new_output,
-)  # fmt: skip
+    " -> Tensor",
+    _run,
+    _new_output,
+)

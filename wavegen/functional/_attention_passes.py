@@ -65,9 +65,13 @@ class Call:
     def problem(self) -> tiles.Problem:
         q, k, v, bias = self.q, self.k, self.v, self.bias
         return tiles.Problem(
-            machine_for(q)[0], max(q.shape[3], v.shape[3]), q.shape[2], k.shape[2], self.options.limited,
+            machine_for(q)[0],
+            max(q.shape[3], v.shape[3]),
+            q.shape[2],
+            k.shape[2],
+            self.options.limited,
             heavy=self.mask is not None or bias is not None or self.options.softcap is not None,
-        )  # fmt: skip
+        )
 
     def grouped(self, x: Tensor | None) -> Any:
         """With the heads as `[key head, member]`."""
@@ -77,10 +81,16 @@ class Call:
     def launch(self, kernel: Any, *own: object, **constants: bool) -> None:
         q, options, bias = self.q, self.options, self.bias
         kernel(
-            self.grouped(q), self.k, self.v, *own,
-            self.mask, None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], -1),
-            *options.scalars, scoring=options.scoring(bias is not None), **constants,
-        )  # fmt: skip
+            self.grouped(q),
+            self.k,
+            self.v,
+            *own,
+            self.mask,
+            None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], -1),
+            *options.scalars,
+            scoring=options.scoring(bias is not None),
+            **constants,
+        )
 
 
 def forward(call: Call, out: Tensor, log_totals: Tensor | None, peaks: Tensor | None) -> None:
@@ -154,14 +164,27 @@ def _part(x: Tensor | None, batch: int, group: int, groups: int) -> Any:
 
 
 def _launch_keys(
-    call: Call, rows: list[Any], d_k: Tensor | None, d_v: Tensor | None, d_bias: Tensor | None = None,
-    d_key_bias: Tensor | None = None, *, heads_inside: bool = False, adds_bias: bool = False,
-) -> None:  # fmt: skip
+    call: Call,
+    rows: list[Any],
+    d_k: Tensor | None,
+    d_v: Tensor | None,
+    d_bias: Tensor | None = None,
+    d_key_bias: Tensor | None = None,
+    *,
+    heads_inside: bool = False,
+    adds_bias: bool = False,
+) -> None:
     if d_k is None and d_v is None and d_bias is None and d_key_bias is None:
         return
     members = call.q.shape[1] // max(call.k.shape[1], 1)
     call.launch(
-        tiles.key_kernel(call.problem, heads_inside), *map(call.grouped, rows), d_k, d_v, d_bias,
-        call.grouped(d_key_bias), *((1, members) if heads_inside else (members, 1)),
-        heads_inside=heads_inside, adds_bias=adds_bias,
-    )  # fmt: skip
+        tiles.key_kernel(call.problem, heads_inside),
+        *map(call.grouped, rows),
+        d_k,
+        d_v,
+        d_bias,
+        call.grouped(d_key_bias),
+        *((1, members) if heads_inside else (members, 1)),
+        heads_inside=heads_inside,
+        adds_bias=adds_bias,
+    )

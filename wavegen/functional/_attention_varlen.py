@@ -30,10 +30,20 @@ _cut_pieces = wg.kernel(kernels.cut_pieces, grid={Piece: 32}, loop={Offset: 32})
 
 
 def attention_varlen(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
-    *, causal: bool = False, window: tuple[int | None, int | None] | None = None, scale: float | None = None,
-    softcap: float | None = None, return_lse: bool = False,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
     """`attention` on each sequence of q `[total_q, H, D]`, k `[total_k, Hkv, D]` and v `[total_k, Hkv, E]`.
 
     Sequence i has the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, which are int32. Rows in no sequence give
@@ -84,9 +94,13 @@ class _Call:
         most_queries, most_keys, *given = rest
         options = Options(*given).resolved(q.shape[2], max(len(q), len(k)))
         problem = tiles.Problem(
-            machine_for(q)[0], max(q.shape[2], v.shape[2]), most_queries, most_keys, limited=True,
+            machine_for(q)[0],
+            max(q.shape[2], v.shape[2]),
+            most_queries,
+            most_keys,
+            limited=True,
             heavy=options.softcap is not None,
-        )  # fmt: skip
+        )
         return _Call(q, k, v, query_offsets, key_offsets, options, problem)
 
     def grouped(self, x: Tensor | None) -> Any:
@@ -161,11 +175,14 @@ _ARGUMENTS = (
     f" {OPTIONS_SCHEMA}"
 )
 _forward = LibraryOp(
-    f"attention_varlen({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?)", _run_forward, _new_results,
+    f"attention_varlen({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?)",
+    _run_forward,
+    _new_results,
     Gradient(_gradients),
-)  # fmt: skip
+)
 _backward = LibraryOp(
     f"attention_varlen_backward(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, {_ARGUMENTS}, bool for_q,"
-    " bool for_k, bool for_v) -> (Tensor?, Tensor?, Tensor?)", _run_backward,
+    " bool for_k, bool for_v) -> (Tensor?, Tensor?, Tensor?)",
+    _run_backward,
     lambda out, lse, d_out, d_lse, *args: new_gradients(args, args[-3:]),
-)  # fmt: skip
+)

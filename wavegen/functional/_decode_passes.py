@@ -43,9 +43,15 @@ def _count_parts(tiles: int, keys: int, side_by_side: int) -> int:
 
 
 def decode_forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor, lse: Tensor | None,
-    lengths: Tensor | None = None, table: Tensor | None = None,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    out: Tensor,
+    lse: Tensor | None,
+    lengths: Tensor | None = None,
+    table: Tensor | None = None,
+) -> None:
     (batch, heads, queries, depth), (_, groups, slots, width) = q.shape, v.shape
     if not batch * heads * queries:
         return
@@ -62,9 +68,17 @@ def decode_forward(
 
     def launch(*results: Tensor | None) -> None:
         kernel(
-            q.unflatten(1, (groups, -1)), k, v, lengths, table, capacity, *results, *options.scalars,
-            scoring=options.scoring(), page=None if table is None else slots,
-        )  # fmt: skip
+            q.unflatten(1, (groups, -1)),
+            k,
+            v,
+            lengths,
+            table,
+            capacity,
+            *results,
+            *options.scalars,
+            scoring=options.scoring(),
+            page=None if table is None else slots,
+        )
 
     shape = (batch, groups, parts, rows)
     if parts == 1:

@@ -56,9 +56,11 @@ def _find_cutoffs(allowed: torch.Tensor, order: torch.Tensor, keep: int) -> torc
 
 # An op, since a tracer would unroll its loop, and so fix the lengths.
 _cutoffs = Op(
-    "wavegen::dynamic_mask_cutoffs", "(Tensor allowed, Tensor order, SymInt keep) -> Tensor", _find_cutoffs,
+    "wavegen::dynamic_mask_cutoffs",
+    "(Tensor allowed, Tensor order, SymInt keep) -> Tensor",
+    _find_cutoffs,
     lambda allowed, order, keep: order.new_empty((*allowed.shape[:3], 1), dtype=torch.int32),
-)  # fmt: skip
+)
 
 
 def _checked_shape(

@@ -92,9 +92,14 @@ def _keep(wanted: Sequence[bool], args: Sequence[Any], c: Tensor) -> Sequence[An
 
 
 def _gradients(
-    wanted: Sequence[bool], a: Tensor, b: Tensor, a_shape: torch.Size, b_shape: torch.Size, precision: Precision,
+    wanted: Sequence[bool],
+    a: Tensor,
+    b: Tensor,
+    a_shape: torch.Size,
+    b_shape: torch.Size,
+    precision: Precision,
     d_c: Tensor,
-) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None]:
     d_c = d_c.unsqueeze(-1) if len(b_shape) == 1 else d_c
     d_c = d_c.unsqueeze(-2) if len(a_shape) == 1 else d_c
     if 1 not in d_c.stride()[-2:]:  # as from a sum; a copy costs less than loading it element by element
@@ -112,9 +117,11 @@ def _gradients(
 
 
 _product = LibraryOp(
-    "matmul(Tensor a, Tensor b, ScalarType? out_dtype, str? precision) -> Tensor", _multiply, _new_product,
+    "matmul(Tensor a, Tensor b, ScalarType? out_dtype, str? precision) -> Tensor",
+    _multiply,
+    _new_product,
     Gradient(_gradients, _keep, _check_gradient),
-)  # fmt: skip
+)
 
 
 def check_out_dtype(out_dtype: object) -> None:
@@ -138,9 +145,16 @@ def along_depth(x: Tensor, uses: int) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _kernel_for(
-    batched: bool, batch: int, m: int, k: int, n: int, dtype: torch.dtype, precision: Precision, target: Target,
+    batched: bool,
+    batch: int,
+    m: int,
+    k: int,
+    n: int,
+    dtype: torch.dtype,
+    precision: Precision,
+    target: Target,
     parallel: int,
-) -> Kernel:  # fmt: skip
+) -> Kernel:
     def count(rows: int, columns: int) -> int:
         return batch * -(-m // rows) * -(-n // columns)
 

@@ -111,22 +111,28 @@ def _run_rms_norm_backward(
 
 
 _softmax = LibraryOp(
-    "softmax(Tensor x, int dim) -> Tensor", _run_softmax, _new_softmax,
+    "softmax(Tensor x, int dim) -> Tensor",
+    _run_softmax,
+    _new_softmax,
     Gradient(_softmax_gradients, lambda wanted, args, out: (out, args[1])),
-)  # fmt: skip
+)
 _softmax_backward = LibraryOp(
-    "softmax_backward(Tensor out, Tensor d_out, int dim) -> Tensor", _run_softmax_backward,
+    "softmax_backward(Tensor out, Tensor d_out, int dim) -> Tensor",
+    _run_softmax_backward,
     lambda out, d_out, dim: new_tensor(out, out.shape),
-)  # fmt: skip
+)
 _rms_norm = LibraryOp(
-    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor", _run_rms_norm, _new_rms_norm,
+    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
+    _run_rms_norm,
+    _new_rms_norm,
     Gradient(_rms_norm_gradients, lambda wanted, args, out: args),
-)  # fmt: skip
+)
 _rms_norm_backward = LibraryOp(
     "rms_norm_backward(Tensor x, Tensor? weight, Tensor d_out, float eps, bool for_x, bool for_weight)"
-    " -> (Tensor?, Tensor?)", _run_rms_norm_backward,
+    " -> (Tensor?, Tensor?)",
+    _run_rms_norm_backward,
     lambda x, weight, d_out, eps, *wanted: new_gradients((x, weight), wanted),
-)  # fmt: skip
+)
 
 
 def _weight_gradient(x: Tensor, d_out: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -63,8 +63,10 @@ def _multiply(
 
 sparse_product = LibraryOp(
     "sparse_matmul(Tensor values, Tensor metadata, Tensor b, Tensor? bias, ScalarType? out_dtype, bool transposed)"
-    " -> Tensor", _multiply, _new_product,
-)  # fmt: skip
+    " -> Tensor",
+    _multiply,
+    _new_product,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -92,6 +94,8 @@ def _kernel_for(m: int, n: int, element_size: int, target: Target, parallel: int
 
     step = _HOPPER_STEP if stages(_HOPPER_STEP) > 2 else _HOPPER_STEP // 2
     return sparse_gemm.configure(
-        grid={M: rows, N: columns}, loop={K: step}, stages=min(stages(step), 5),
+        grid={M: rows, N: columns},
+        loop={K: step},
+        stages=min(stages(step), 5),
         cluster=None if count(tile) > parallel else 1,
-    )  # fmt: skip
+    )

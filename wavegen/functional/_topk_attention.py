@@ -114,9 +114,19 @@ def _launch_rows(
     body: _Kernel, slots: int, q: Tensor, k: Tensor, v: Tensor, own: list[Any], selection: Selection, scale: float
 ) -> None:
     _by_rows(body, slots, machine_for(q)[0].tma)(
-        *_grouped(k, q), k, v, *_grouped(k, *own), selection.biases, selection.ends, selection.firsts, selection.stops,
-        -(-q.shape[2] // BLOCK), BLOCK, selection.keep, scale,
-    )  # fmt: skip
+        *_grouped(k, q),
+        k,
+        v,
+        *_grouped(k, *own),
+        selection.biases,
+        selection.ends,
+        selection.firsts,
+        selection.stops,
+        -(-q.shape[2] // BLOCK),
+        BLOCK,
+        selection.keep,
+        scale,
+    )
 
 
 def _scale(q: Tensor, scale: float | None) -> float:
@@ -136,9 +146,17 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, importance: Tensor, scale: flo
 
 
 def _run_backward(
-    out: Tensor, log_totals: Tensor, peaks: Tensor, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, importance: Tensor,
-    scale: float | None, *rest: Any,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
+    out: Tensor,
+    log_totals: Tensor,
+    peaks: Tensor,
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    importance: Tensor,
+    scale: float | None,
+    *rest: Any,
+) -> tuple[Tensor | None, ...]:
     selection, wanted, scale, steps = Selection(*rest[:-4]), rest[-4:], _scale(q, scale), _steps(q, v)
     d_out, shifts, deltas = loadable(d_out, out), new_rows(q, *q.shape[:3]), new_rows(q, *q.shape[:3])
     tiles.statistics_kernel(*_grouped(k, out, d_out, log_totals, None, shifts, deltas))
@@ -185,11 +203,14 @@ _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor importance, float? scale, Sym
     f"Tensor {name}" for name in Selection._fields[1:]
 )
 _forward = LibraryOp(
-    f"topk_attention({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?, Tensor?)", _run_forward, _new_results,
+    f"topk_attention({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?, Tensor?)",
+    _run_forward,
+    _new_results,
     Gradient(_gradients),
-)  # fmt: skip
+)
 _backward = LibraryOp(
     f"topk_attention_backward(Tensor out, Tensor log_totals, Tensor peaks, Tensor? d_out, {_ARGUMENTS}, bool for_q,"
-    " bool for_k, bool for_v, bool for_importance) -> (Tensor?, Tensor?, Tensor?, Tensor?)", _run_backward,
+    " bool for_k, bool for_v, bool for_importance) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _run_backward,
     lambda out, log_totals, peaks, d_out, *args: new_gradients(args, args[-4:]),
-)  # fmt: skip
+)

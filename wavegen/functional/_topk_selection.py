@@ -79,9 +79,20 @@ def _fill_tables(importance: Tensor, keep: int, queries: int) -> tuple[Tensor, .
     entered, up_to_merit = counts - counts[..., :1]
 
     _assign_slots(
-        importance, order, merits, best, entered, up_to_merit, slot_keys, biases, starts, ends,
-        chunks_before, padding, entered.shape[2].bit_length(),
-    )  # fmt: skip
+        importance,
+        order,
+        merits,
+        best,
+        entered,
+        up_to_merit,
+        slot_keys,
+        biases,
+        starts,
+        ends,
+        chunks_before,
+        padding,
+        entered.shape[2].bit_length(),
+    )
     _bound_rows(entered, ends, firsts, stops, keep, chunks_before, keep.bit_length())
     return tables
 
@@ -97,6 +108,8 @@ def _best_so_far(merits: Tensor, keep: int) -> Tensor:
 
 
 _select = Op(
-    "wavegen::topk_selection", f"(Tensor importance, SymInt keep, SymInt queries) -> ({', '.join(['Tensor'] * 6)})",
-    _fill_tables, _new_tables,
-)  # fmt: skip
+    "wavegen::topk_selection",
+    f"(Tensor importance, SymInt keep, SymInt queries) -> ({', '.join(['Tensor'] * 6)})",
+    _fill_tables,
+    _new_tables,
+)

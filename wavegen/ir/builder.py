@@ -31,9 +31,14 @@ class Builder:
         return values[-1].type
 
     def node(
-        self, op: str, inputs: Sequence[Value] = (), types: Sequence[Type] = (), blocks: Sequence[Block] = (), /,
+        self,
+        op: str,
+        inputs: Sequence[Value] = (),
+        types: Sequence[Type] = (),
+        blocks: Sequence[Block] = (),
+        /,
         **attrs: Any,
-    ) -> Node:  # fmt: skip
+    ) -> Node:
         node = Node(op, list(inputs), attrs, [], list(blocks), self.location)
         node.results = [Value(type, node) for type in types]
         self.block.nodes.append(node)
@@ -139,9 +144,14 @@ class Builder:
                 self._known.popitem()
 
     def loop(
-        self, start: Operand, stop: Operand, step: Operand, initial: Sequence[Value],
-        body: Callable[..., Sequence[Value] | None], **attrs: Any,
-    ) -> list[Value]:  # fmt: skip
+        self,
+        start: Operand,
+        stop: Operand,
+        step: Operand,
+        initial: Sequence[Value],
+        body: Callable[..., Sequence[Value] | None],
+        **attrs: Any,
+    ) -> list[Value]:
         """A `for` whose `body(index, *carried)` returns the next carried values."""
         bounds = self._operands([start, stop, step])
         types = [value.type for value in initial]
@@ -150,9 +160,11 @@ class Builder:
         return self.node("for", [*bounds, *initial], types, [block], **attrs).results
 
     def branch(
-        self, condition: Value, then: Callable[[], Sequence[Value] | None],
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value] | None],
         otherwise: Callable[[], Sequence[Value] | None] = lambda: None,
-    ) -> list[Value]:  # fmt: skip
+    ) -> list[Value]:
         if condition.constant is not None:
             return list((then if condition.constant else otherwise)() or ())
         blocks = []

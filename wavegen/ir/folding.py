@@ -12,12 +12,24 @@ from .graph import Value
 from .types import LARGEST_F8, DType, Type, bf16, f8e4m3, f16, f32
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "udiv": operator.floordiv, "urem": operator.mod,
-    "min": min, "max": max, "and": operator.and_, "or": operator.or_, "xor": operator.xor,
-    "shl": operator.lshift, "shr": operator.rshift,
-    "eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "udiv": operator.floordiv,
+    "urem": operator.mod,
+    "min": min,
+    "max": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
     "ult": lambda a, b: a % 2**64 < b % 2**64,
-}  # fmt: skip
+}
 _ON_FLOATS: dict[str, Callable[..., Any]] = {"mul": operator.mul, "neg": operator.neg}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor"}

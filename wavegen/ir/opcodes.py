@@ -189,12 +189,37 @@ POINTWISE = {*ELEMENTWISE, "broadcast", "exp", "floordiv", "mod", "index", "iota
 
 # Equal inputs give equal results, wherever the node stands.
 PURE = {
-    *POINTWISE, "argument", "size", "grid_tile", "rename", "convert", "workgroup_id", "workgroup_count", "thread_id",
-    "lane", "wave", "extract", "build", "splat", "gather", "shared_base",
-}  # fmt: skip
+    *POINTWISE,
+    "argument",
+    "size",
+    "grid_tile",
+    "rename",
+    "convert",
+    "workgroup_id",
+    "workgroup_count",
+    "thread_id",
+    "lane",
+    "wave",
+    "extract",
+    "build",
+    "splat",
+    "gather",
+    "shared_base",
+}
 
 # These may be dropped when nothing takes their results.
 REMOVABLE = {
-    *PURE, "read", "load", "load_shared", "reduce", "mma", "mma_chain", "shuffle", "uniform", "pin", "partial",
-    "share", "decompress",
-}  # fmt: skip
+    *PURE,
+    "read",
+    "load",
+    "load_shared",
+    "reduce",
+    "mma",
+    "mma_chain",
+    "shuffle",
+    "uniform",
+    "pin",
+    "partial",
+    "share",
+    "decompress",
+}

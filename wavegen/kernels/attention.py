@@ -75,9 +75,13 @@ def head_of(heads: object, member: wg.Value | int) -> wg.Value:
 
 
 def online_softmax(
-    keys: Any, scores: Callable[[], wg.Value], values: Callable[[], wg.Value], kept: Callable[[], wg.Value | bool],
-    rate: wg.Value | float, biased: bool,
-) -> tuple[wg.Value, wg.Value, wg.Value]:  # fmt: skip
+    keys: Any,
+    scores: Callable[[], wg.Value],
+    values: Callable[[], wg.Value],
+    kept: Callable[[], wg.Value | bool],
+    rate: wg.Value | float,
+    biased: bool,
+) -> tuple[wg.Value, wg.Value, wg.Value]:
     """Each row's peak score, the sum of its weights `exp(rate * (score - peak))`, and the weighted sum of values."""
 
     # A finite start, so that a row with nothing kept gives 0 and not NaN.
@@ -96,11 +100,21 @@ def normalised(acc: wg.Value, total: wg.Value) -> wg.Value:
 
 
 def attention(
-    q: wg.Memory[B, G, R, M, D], k: wg.Memory[B, G, N, D], v: wg.Memory[B, G, N, E], out: wg.Memory[B, G, R, M, E],
-    peaks: wg.Memory[B, G, R, M], log_totals: wg.Memory[B, G, R, M],
-    mask: wg.Memory[B, MaskHead, M, N], bias: wg.Memory[B, BiasHead, M, N],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, G, R, M, D],
+    k: wg.Memory[B, G, N, D],
+    v: wg.Memory[B, G, N, E],
+    out: wg.Memory[B, G, R, M, E],
+    peaks: wg.Memory[B, G, R, M],
+    log_totals: wg.Memory[B, G, R, M],
+    mask: wg.Memory[B, MaskHead, M, N],
+    bias: wg.Memory[B, BiasHead, M, N],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+) -> None:
     """A row's log-sum-exp is its peak plus its log total. With no `peaks`, the log total has it all."""
     scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q)
     rate = scores.rate

@@ -10,9 +10,13 @@ Outer, Inner, BiasBatch = wg.dims("Outer Inner BiasBatch")
 
 
 def row_statistics(
-    out: wg.Memory[B, G, R, M, E], d_out: wg.Memory[B, G, R, M, E], log_totals: wg.Memory[B, G, R, M],
-    d_lse: wg.Memory[B, G, R, M], shifts: wg.Memory[B, G, R, M], deltas: wg.Memory[B, G, R, M],
-) -> None:  # fmt: skip
+    out: wg.Memory[B, G, R, M, E],
+    d_out: wg.Memory[B, G, R, M, E],
+    log_totals: wg.Memory[B, G, R, M],
+    d_lse: wg.Memory[B, G, R, M],
+    shifts: wg.Memory[B, G, R, M],
+    deltas: wg.Memory[B, G, R, M],
+) -> None:
     """What each row takes from its exponents, in units of log 2, and from the gradients of its probabilities."""
     log_total = wg.read(log_totals)
     wg.write(wg.where(log_total == float("-inf"), float("inf"), log_total * LOG2_E), shifts)
@@ -35,12 +39,23 @@ def through_cap(scores: Scores, capped: wg.Value, d_scores: wg.Value) -> wg.Valu
 
 
 def query_gradients(
-    q: wg.Memory[B, G, R, M, D], k: wg.Memory[B, G, N, D], v: wg.Memory[B, G, N, E], d_out: wg.Memory[B, G, R, M, E],
-    peaks: wg.Memory[B, G, R, M], shifts: wg.Memory[B, G, R, M], deltas: wg.Memory[B, G, R, M],
+    q: wg.Memory[B, G, R, M, D],
+    k: wg.Memory[B, G, N, D],
+    v: wg.Memory[B, G, N, E],
+    d_out: wg.Memory[B, G, R, M, E],
+    peaks: wg.Memory[B, G, R, M],
+    shifts: wg.Memory[B, G, R, M],
+    deltas: wg.Memory[B, G, R, M],
     d_q: wg.Memory[B, G, R, M, D],
-    mask: wg.Memory[B, MaskHead, M, N], bias: wg.Memory[B, BiasHead, M, N],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring,
-) -> None:  # fmt: skip
+    mask: wg.Memory[B, MaskHead, M, N],
+    bias: wg.Memory[B, BiasHead, M, N],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+) -> None:
     scores, queries, d_rows = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q), wg.read(d_out)
     peak, shift, delta = None if peaks is None else wg.read(peaks), wg.read(shifts), wg.read(deltas)
 
@@ -56,14 +71,30 @@ def query_gradients(
 
 
 def key_gradients(
-    q: wg.Memory[B, G, R, M, D], k: wg.Memory[B, G, N, D], v: wg.Memory[B, G, N, E], d_out: wg.Memory[B, G, R, M, E],
-    peaks: wg.Memory[B, G, R, M], shifts: wg.Memory[B, G, R, M], deltas: wg.Memory[B, G, R, M],
-    d_k: wg.Memory[B, G, N, D], d_v: wg.Memory[B, G, N, E],
-    d_bias: wg.Memory[BiasBatch, BiasHead, M, N], d_key_bias: wg.Memory[B, G, R, N],
-    outer: wg.Size[Outer], inner: wg.Size[Inner],
-    mask: wg.Memory[B, MaskHead, M, N], bias: wg.Memory[B, BiasHead, M, N],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring, heads_inside: bool, adds_bias: bool,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, G, R, M, D],
+    k: wg.Memory[B, G, N, D],
+    v: wg.Memory[B, G, N, E],
+    d_out: wg.Memory[B, G, R, M, E],
+    peaks: wg.Memory[B, G, R, M],
+    shifts: wg.Memory[B, G, R, M],
+    deltas: wg.Memory[B, G, R, M],
+    d_k: wg.Memory[B, G, N, D],
+    d_v: wg.Memory[B, G, N, E],
+    d_bias: wg.Memory[BiasBatch, BiasHead, M, N],
+    d_key_bias: wg.Memory[B, G, R, N],
+    outer: wg.Size[Outer],
+    inner: wg.Size[Inner],
+    mask: wg.Memory[B, MaskHead, M, N],
+    bias: wg.Memory[B, BiasHead, M, N],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+    heads_inside: bool,
+    adds_bias: bool,
+) -> None:
     """Each gradient may be None. A group's heads are walked outside the queries, or with `heads_inside` inside them.
 
     Heads that share their mask and bias can go inside, where they sum the bias' gradient in registers. `adds_bias`

@@ -20,12 +20,24 @@ def _finish(peak: wg.Value, total: wg.Value, acc: wg.Value, out: wg.Memory, lse:
 
 
 def decode(
-    q: wg.Memory[B, G, R, Query, D], k: wg.Memory[Page, G, Slot, D], v: wg.Memory[Page, G, Slot, E],
-    lengths: wg.Memory[B], table: wg.Memory[B, Entry], capacity: wg.Size[N],
-    out: wg.Memory[B, G, Part, M, E], lse: wg.Memory[B, G, Part, M],
-    peaks: wg.Memory[B, G, Part, M], totals: wg.Memory[B, G, Part, M],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring, page: int | None,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, G, R, Query, D],
+    k: wg.Memory[Page, G, Slot, D],
+    v: wg.Memory[Page, G, Slot, E],
+    lengths: wg.Memory[B],
+    table: wg.Memory[B, Entry],
+    capacity: wg.Size[N],
+    out: wg.Memory[B, G, Part, M, E],
+    lse: wg.Memory[B, G, Part, M],
+    peaks: wg.Memory[B, G, Part, M],
+    totals: wg.Memory[B, G, Part, M],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+    page: int | None,
+) -> None:
     """Without a table, a batch is one page. With `peaks` and `totals`, `out` is left for `merge_parts` to normalise."""
     scores, count = Scores(scoring, None, None, scale, softcap, left, right), wg.size(Query)
     queries, rate = wg.read(q, at={R: wg.index(M) // count, Query: wg.index(M) % count}), scores.rate
@@ -56,9 +68,12 @@ def decode(
 
 
 def merge_parts(
-    sums: wg.Memory[B, G, Part, M, E], peaks: wg.Memory[B, G, Part, M], totals: wg.Memory[B, G, Part, M],
-    out: wg.Memory[B, G, M, E], lse: wg.Memory[B, G, M],
-) -> None:  # fmt: skip
+    sums: wg.Memory[B, G, Part, M, E],
+    peaks: wg.Memory[B, G, Part, M],
+    totals: wg.Memory[B, G, Part, M],
+    out: wg.Memory[B, G, M, E],
+    lse: wg.Memory[B, G, M],
+) -> None:
     @wg.iterate(Part, init=(LEAST_FINITE, 0.0, 0.0))
     def merged(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
         own_peaks = wg.read(peaks)

@@ -19,9 +19,14 @@ _FIRST, _END, _OTHER_FIRST, _OTHER_END, _DIAGONAL = FIELDS
 
 
 def cut_pieces(
-    offsets: wg.Memory[Offset], other_offsets: wg.Memory[Offset], pieces: wg.Memory[Field, Piece],
-    rows: int, other_rows: int, *, block: int,
-) -> None:  # fmt: skip
+    offsets: wg.Memory[Offset],
+    other_offsets: wg.Memory[Offset],
+    pieces: wg.Memory[Field, Piece],
+    rows: int,
+    other_rows: int,
+    *,
+    block: int,
+) -> None:
     """A piece starts at each block and at each offset. Whatever the offsets are, each row is in exactly one."""
     at_offset = wg.index(Piece) - (wg.size(Piece) - wg.size(Offset))
 
@@ -83,10 +88,20 @@ class _Piece:
 
 
 def packed_attention(
-    q: wg.Memory[G, R, Row, D], k: wg.Memory[G, N, D], v: wg.Memory[G, N, E], out: wg.Memory[G, R, Row, E],
-    lse: wg.Memory[G, R, Row], pieces: wg.Memory[Field, Piece], block: wg.Size[M],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring,
-) -> None:  # fmt: skip
+    q: wg.Memory[G, R, Row, D],
+    k: wg.Memory[G, N, D],
+    v: wg.Memory[G, N, E],
+    out: wg.Memory[G, R, Row, E],
+    lse: wg.Memory[G, R, Row],
+    pieces: wg.Memory[Field, Piece],
+    block: wg.Size[M],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+) -> None:
     scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, M)
     queries, rate = piece.read(q), scores.rate
 
@@ -99,11 +114,22 @@ def packed_attention(
 
 
 def packed_query_gradients(
-    q: wg.Memory[G, R, Row, D], k: wg.Memory[G, N, D], v: wg.Memory[G, N, E], d_out: wg.Memory[G, R, Row, E],
-    shifts: wg.Memory[G, R, Row], deltas: wg.Memory[G, R, Row], d_q: wg.Memory[G, R, Row, D],
-    pieces: wg.Memory[Field, Piece], block: wg.Size[M],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring,
-) -> None:  # fmt: skip
+    q: wg.Memory[G, R, Row, D],
+    k: wg.Memory[G, N, D],
+    v: wg.Memory[G, N, E],
+    d_out: wg.Memory[G, R, Row, E],
+    shifts: wg.Memory[G, R, Row],
+    deltas: wg.Memory[G, R, Row],
+    d_q: wg.Memory[G, R, Row, D],
+    pieces: wg.Memory[Field, Piece],
+    block: wg.Size[M],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+) -> None:
     scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, M)
     queries, d_rows, shift, delta = map(piece.read, (q, d_out, shifts, deltas))
 
@@ -119,11 +145,23 @@ def packed_query_gradients(
 
 
 def packed_key_gradients(
-    q: wg.Memory[G, R, M, D], k: wg.Memory[G, Row, D], v: wg.Memory[G, Row, E], d_out: wg.Memory[G, R, M, E],
-    shifts: wg.Memory[G, R, M], deltas: wg.Memory[G, R, M], d_k: wg.Memory[G, Row, D], d_v: wg.Memory[G, Row, E],
-    pieces: wg.Memory[Field, Piece], block: wg.Size[N],
-    scale: float, softcap: float, left: int, right: int, *, scoring: Scoring,
-) -> None:  # fmt: skip
+    q: wg.Memory[G, R, M, D],
+    k: wg.Memory[G, Row, D],
+    v: wg.Memory[G, Row, E],
+    d_out: wg.Memory[G, R, M, E],
+    shifts: wg.Memory[G, R, M],
+    deltas: wg.Memory[G, R, M],
+    d_k: wg.Memory[G, Row, D],
+    d_v: wg.Memory[G, Row, E],
+    pieces: wg.Memory[Field, Piece],
+    block: wg.Size[N],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    *,
+    scoring: Scoring,
+) -> None:
     """Either gradient may be None."""
     scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, N)
     keys, values = piece.read(k), piece.read(v)

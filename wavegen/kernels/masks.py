@@ -11,9 +11,15 @@ _LOW_BITS, _HIGH_BITS = 0x01010101, 0x80808080 - 2**32
 
 
 def flag_granules(
-    mask: wg.Memory[A, B, M, N], some: wg.Memory[A, B, R, C], every: wg.Memory[A, B, R, C],
-    rows: wg.Size[Y], columns: wg.Size[X], *, height: int, width: int,
-) -> None:  # fmt: skip
+    mask: wg.Memory[A, B, M, N],
+    some: wg.Memory[A, B, R, C],
+    every: wg.Memory[A, B, R, C],
+    rows: wg.Size[Y],
+    columns: wg.Size[X],
+    *,
+    height: int,
+    width: int,
+) -> None:
     """Whether some of a granule's elements are true, and whether every one is. `mask` is bools, or i32 of four each.
 
     `height` and `width` repeat the sizes as constants, which shows the compiler that a granule's rows are aligned.
@@ -30,9 +36,14 @@ def flag_granules(
 
 
 def list_live_tiles(
-    some: wg.Memory[A, B, R, C], every: wg.Memory[A, B, R, C], table: wg.Memory[A, B, L, E],
-    height: wg.Size[Y], width: wg.Size[X], tiles_and_end: wg.Size[T], whole_tiles: int,
-) -> None:  # fmt: skip
+    some: wg.Memory[A, B, R, C],
+    every: wg.Memory[A, B, R, C],
+    table: wg.Memory[A, B, L, E],
+    height: wg.Size[Y],
+    width: wg.Size[X],
+    tiles_and_end: wg.Size[T],
+    whole_tiles: int,
+) -> None:
     """The table that `ir.Summary` describes, for tiles of `height` by `width` granules that are walked along C."""
 
     @wg.iterate(T, init=0)

@@ -39,9 +39,13 @@ def _factors(squares: wg.Value, overlap: wg.Value, scales: wg.Memory | None, eps
 
 
 def rms_norm(
-    x: wg.Memory[B, M, N], weight: wg.Memory[N], d_out: wg.Memory[B, M, N], d_x: wg.Memory[B, M, N],
-    scales: wg.Memory[B, M], eps: float,
-) -> None:  # fmt: skip
+    x: wg.Memory[B, M, N],
+    weight: wg.Memory[N],
+    d_out: wg.Memory[B, M, N],
+    d_x: wg.Memory[B, M, N],
+    scales: wg.Memory[B, M],
+    eps: float,
+) -> None:
     row, upstream = _floats(x), _weighted(d_out, weight)
     scale, share = _factors(wg.sum(row * row, dim=N), wg.sum(row * upstream, dim=N), scales, eps)
     if d_x is not None:
@@ -49,9 +53,13 @@ def rms_norm(
 
 
 def looped_rms_norm(
-    x: wg.Memory[B, M, N], weight: wg.Memory[N], d_out: wg.Memory[B, M, N], d_x: wg.Memory[B, M, N],
-    scales: wg.Memory[B, M], eps: float,
-) -> None:  # fmt: skip
+    x: wg.Memory[B, M, N],
+    weight: wg.Memory[N],
+    d_out: wg.Memory[B, M, N],
+    d_x: wg.Memory[B, M, N],
+    scales: wg.Memory[B, M],
+    eps: float,
+) -> None:
     @wg.iterate(N, init=(0.0, 0.0))
     def sums(squares: wg.Value, overlap: wg.Value) -> tuple[wg.Value, wg.Value]:
         part = _floats(x)

@@ -48,12 +48,21 @@ def _block_of_rows(
 
 
 def topk_attention(
-    q: wg.Memory[B, G, R, Row, D], k: wg.Memory[B, G, Chunk, N, D], v: wg.Memory[B, G, Chunk, N, E],
-    out: wg.Memory[B, G, R, Row, E], peaks: wg.Memory[B, G, R, Row], log_totals: wg.Memory[B, G, R, Row],
-    biases: wg.Memory[B, G, Chunk, N], ends: wg.Memory[B, G, Chunk, N],
-    firsts: wg.Memory[B, G, Chunk, Within], stops: wg.Memory[B, G, Chunk, Within],
-    blocks: wg.Size[Block], block: wg.Size[M], keep: int, scale: float,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, G, R, Row, D],
+    k: wg.Memory[B, G, Chunk, N, D],
+    v: wg.Memory[B, G, Chunk, N, E],
+    out: wg.Memory[B, G, R, Row, E],
+    peaks: wg.Memory[B, G, R, Row],
+    log_totals: wg.Memory[B, G, R, Row],
+    biases: wg.Memory[B, G, Chunk, N],
+    ends: wg.Memory[B, G, Chunk, N],
+    firsts: wg.Memory[B, G, Chunk, Within],
+    stops: wg.Memory[B, G, Chunk, Within],
+    blocks: wg.Size[Block],
+    block: wg.Size[M],
+    keep: int,
+    scale: float,
+) -> None:
     rows, chunk, kept = _block_of_rows(ends, firsts, stops, keep)
     queries = wg.read(q, at=rows)
 
@@ -68,13 +77,23 @@ def topk_attention(
 
 
 def topk_query_gradients(
-    q: wg.Memory[B, G, R, Row, D], k: wg.Memory[B, G, Chunk, N, D], v: wg.Memory[B, G, Chunk, N, E],
-    d_out: wg.Memory[B, G, R, Row, E], peaks: wg.Memory[B, G, R, Row], shifts: wg.Memory[B, G, R, Row],
-    deltas: wg.Memory[B, G, R, Row], d_q: wg.Memory[B, G, R, Row, D],
-    biases: wg.Memory[B, G, Chunk, N], ends: wg.Memory[B, G, Chunk, N],
-    firsts: wg.Memory[B, G, Chunk, Within], stops: wg.Memory[B, G, Chunk, Within],
-    blocks: wg.Size[Block], block: wg.Size[M], keep: int, scale: float,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, G, R, Row, D],
+    k: wg.Memory[B, G, Chunk, N, D],
+    v: wg.Memory[B, G, Chunk, N, E],
+    d_out: wg.Memory[B, G, R, Row, E],
+    peaks: wg.Memory[B, G, R, Row],
+    shifts: wg.Memory[B, G, R, Row],
+    deltas: wg.Memory[B, G, R, Row],
+    d_q: wg.Memory[B, G, R, Row, D],
+    biases: wg.Memory[B, G, Chunk, N],
+    ends: wg.Memory[B, G, Chunk, N],
+    firsts: wg.Memory[B, G, Chunk, Within],
+    stops: wg.Memory[B, G, Chunk, Within],
+    blocks: wg.Size[Block],
+    block: wg.Size[M],
+    keep: int,
+    scale: float,
+) -> None:
     rows, chunk, kept = _block_of_rows(ends, firsts, stops, keep)
     queries, d_rows, peak, shift, delta = (wg.read(x, at=rows) for x in (q, d_out, peaks, shifts, deltas))
 
@@ -89,15 +108,27 @@ def topk_query_gradients(
 
 
 def topk_key_gradients(
-    q: wg.Memory[B, G, R, M, D], k: wg.Memory[B, G, Chunk, Slot, D], v: wg.Memory[B, G, Chunk, Slot, E],
-    d_out: wg.Memory[B, G, R, M, E], peaks: wg.Memory[B, G, R, M], shifts: wg.Memory[B, G, R, M],
-    deltas: wg.Memory[B, G, R, M], d_k: wg.Memory[B, G, Key, D], d_v: wg.Memory[B, G, Key, E],
-    d_importance: wg.Memory[B, G, Key], keys: wg.Memory[B, G, Chunk, Slot], biases: wg.Memory[B, G, Chunk, Slot],
-    starts: wg.Memory[B, G, Chunk, Slot], ends: wg.Memory[B, G, Chunk, Slot],
-    first_starts: wg.Memory[B, G, Chunk, Block], last_starts: wg.Memory[B, G, Chunk, Block],
-    first_ends: wg.Memory[B, G, Chunk, Block], last_ends: wg.Memory[B, G, Chunk, Block],
-    block: wg.Size[N], scale: float,
-) -> None:  # fmt: skip
+    q: wg.Memory[B, G, R, M, D],
+    k: wg.Memory[B, G, Chunk, Slot, D],
+    v: wg.Memory[B, G, Chunk, Slot, E],
+    d_out: wg.Memory[B, G, R, M, E],
+    peaks: wg.Memory[B, G, R, M],
+    shifts: wg.Memory[B, G, R, M],
+    deltas: wg.Memory[B, G, R, M],
+    d_k: wg.Memory[B, G, Key, D],
+    d_v: wg.Memory[B, G, Key, E],
+    d_importance: wg.Memory[B, G, Key],
+    keys: wg.Memory[B, G, Chunk, Slot],
+    biases: wg.Memory[B, G, Chunk, Slot],
+    starts: wg.Memory[B, G, Chunk, Slot],
+    ends: wg.Memory[B, G, Chunk, Slot],
+    first_starts: wg.Memory[B, G, Chunk, Block],
+    last_starts: wg.Memory[B, G, Chunk, Block],
+    first_ends: wg.Memory[B, G, Chunk, Block],
+    last_ends: wg.Memory[B, G, Chunk, Block],
+    block: wg.Size[N],
+    scale: float,
+) -> None:
     """Adds each chunk's share to the gradients that are not None. A key has at most one slot in a chunk."""
     slots = {Slot: wg.index(Block) * BLOCK + wg.index(N)}
     own_k, own_v, bias, start, end = (wg.read(x, at=slots) for x in (k, v, biases, starts, ends))

@@ -33,9 +33,11 @@ def _count(holds: Callable[[wg.Value], wg.Value], length: wg.Value | int) -> wg.
 
 
 def merge_best(
-    best: wg.Memory[B, G, KeyChunk, Best], merged: wg.Memory[B, G, KeyChunk, Best], distance: int,
+    best: wg.Memory[B, G, KeyChunk, Best],
+    merged: wg.Memory[B, G, KeyChunk, Best],
+    distance: int,
     halvings: wg.Size[Halving],
-) -> None:  # fmt: skip
+) -> None:
     """One step of a scan over ascending lists of merits: the upper half of each and the one `distance` before it."""
     before, keep = wg.index(KeyChunk) - distance, wg.size(Best)
     own, other = wg.read(best), wg.read(best, at={KeyChunk: before})
@@ -46,10 +48,13 @@ def merge_best(
 
 
 def mark_entries(
-    merits: wg.Memory[B, G, KeyChunk, Within], same_merits: wg.Memory[B, G, KeyChunk, Earlier],
-    best: wg.Memory[B, G, KeyChunk, Best], by_place: wg.Memory[B, G, Place], by_merit: wg.Memory[B, G, Place],
+    merits: wg.Memory[B, G, KeyChunk, Within],
+    same_merits: wg.Memory[B, G, KeyChunk, Earlier],
+    best: wg.Memory[B, G, KeyChunk, Best],
+    by_place: wg.Memory[B, G, Place],
+    by_merit: wg.Memory[B, G, Place],
     halvings: wg.Size[Halving],
-) -> None:  # fmt: skip
+) -> None:
     """Sets `by_place` one past the place of each key that enters, and `by_merit` at its merit."""
     merit, chunk = wg.read(merits), wg.index(KeyChunk)
     beaten = _count(lambda i: wg.read(best, at={KeyChunk: chunk - 1, Best: i}) < merit, wg.size(Best))
@@ -65,12 +70,20 @@ def mark_entries(
 
 
 def assign_slots(
-    importance: wg.Memory[B, G, Key], order: wg.Memory[B, G, Key], merits: wg.Memory[B, G, KeyChunk, Within],
-    best: wg.Memory[B, G, KeyChunk, Best], entered: wg.Memory[B, G, Place], up_to_merit: wg.Memory[B, G, Place],
-    keys: wg.Memory[B, G, Chunk, Slot], biases: wg.Memory[B, G, Chunk, Slot],
-    starts: wg.Memory[B, G, Chunk, Slot], ends: wg.Memory[B, G, Chunk, Slot],
-    chunks_before: int, padding: int, halvings: wg.Size[Halving],
-) -> None:  # fmt: skip
+    importance: wg.Memory[B, G, Key],
+    order: wg.Memory[B, G, Key],
+    merits: wg.Memory[B, G, KeyChunk, Within],
+    best: wg.Memory[B, G, KeyChunk, Best],
+    entered: wg.Memory[B, G, Place],
+    up_to_merit: wg.Memory[B, G, Place],
+    keys: wg.Memory[B, G, Chunk, Slot],
+    biases: wg.Memory[B, G, Chunk, Slot],
+    starts: wg.Memory[B, G, Chunk, Slot],
+    ends: wg.Memory[B, G, Chunk, Slot],
+    chunks_before: int,
+    padding: int,
+    halvings: wg.Size[Halving],
+) -> None:
     """Each slot's key, or -1, and the rows of the chunk that it serves. `entered` counts the entries before a place."""
     keep, length, slot, chunk = wg.size(Best), wg.size(Within), wg.index(Slot), wg.index(Chunk) + chunks_before
 
@@ -96,10 +109,14 @@ def assign_slots(
 
 
 def bound_rows(
-    entered: wg.Memory[B, G, Place], ends: wg.Memory[B, G, Chunk, Slot],
-    firsts: wg.Memory[B, G, Chunk, Within], stops: wg.Memory[B, G, Chunk, Within],
-    keep: int, chunks_before: int, halvings: wg.Size[Halving],
-) -> None:  # fmt: skip
+    entered: wg.Memory[B, G, Place],
+    ends: wg.Memory[B, G, Chunk, Slot],
+    firsts: wg.Memory[B, G, Chunk, Within],
+    stops: wg.Memory[B, G, Chunk, Within],
+    keep: int,
+    chunks_before: int,
+    halvings: wg.Size[Halving],
+) -> None:
     """The run of slots that holds a row's keys. All before its stop have entered, but some may have gone again."""
     row = wg.index(Chunk) * wg.size(Within) + wg.index(Within)
     origin = (wg.index(Chunk) + chunks_before) * wg.size(Within)
@@ -109,9 +126,12 @@ def bound_rows(
 
 
 def fill_slots(
-    k: wg.Memory[B, G, Key, D], v: wg.Memory[B, G, Key, E], keys: wg.Memory[B, G, Slot],
-    slot_k: wg.Memory[B, G, Slot, D], slot_v: wg.Memory[B, G, Slot, E],
-) -> None:  # fmt: skip
+    k: wg.Memory[B, G, Key, D],
+    v: wg.Memory[B, G, Key, E],
+    keys: wg.Memory[B, G, Slot],
+    slot_k: wg.Memory[B, G, Slot, D],
+    slot_v: wg.Memory[B, G, Slot, E],
+) -> None:
     """An empty slot gets zeros, since a product with its probability of 0 must be 0."""
     at = {Key: wg.read(keys)}
     gathered_k, gathered_v = wg.read(k, at=at), wg.read(v, at=at)

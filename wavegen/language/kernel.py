@@ -81,9 +81,14 @@ class Kernel:
         return Compiled(self._specialised(arguments, constants, chosen), arguments, self._parameters.plain_defaults())
 
     def as_op(
-        self, name: str, *, returns: Returns = (), updates: str | Sequence[str] = (), backward: Backward | None = None,
+        self,
+        name: str,
+        *,
+        returns: Returns = (),
+        updates: str | Sequence[str] = (),
+        backward: Backward | None = None,
         constants: Mapping[str, Any] | None = None,
-    ) -> Callable[..., Any]:  # fmt: skip
+    ) -> Callable[..., Any]:
         """This kernel as the `torch.library` op `name`, "namespace::op", which `torch.compile` and `export` can trace.
 
         The op makes the tensors that `returns` names, and gives them back; a dict names their dtypes too. It takes the

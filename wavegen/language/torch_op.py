@@ -37,9 +37,14 @@ class KernelOp:
     _replaced: bool
 
     def __init__(
-        self, kernel: Kernel, name: str, returns: Returns, updates: str | Sequence[str], backward: Backward | None,
+        self,
+        kernel: Kernel,
+        name: str,
+        returns: Returns,
+        updates: str | Sequence[str],
+        backward: Backward | None,
         constants: Mapping[str, Any],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._kernel, self._name, self._backward = kernel, name, backward
         self._all = {parameter.name: parameter for parameter in kernel._parameters.positional}
         self._constants = kernel._parameters.constants(constants)

@@ -18,9 +18,12 @@ from .dim_rules import check_dims, find_twins
 
 
 def trace_kernel(
-    function: Callable[..., Any], parameters: Sequence[Parameter], constants: Mapping[str, object],
-    schedule: Schedule, index_dtype: DType,
-) -> Traced:  # fmt: skip
+    function: Callable[..., Any],
+    parameters: Sequence[Parameter],
+    constants: Mapping[str, object],
+    schedule: Schedule,
+    index_dtype: DType,
+) -> Traced:
     """`parameters` are the positional ones, with this call's dtypes; a tensor without a dtype was passed as None."""
     grid, loops = tuple(dict(schedule.grid)), tuple(dict(schedule.loop))
     units = frozenset(dim for dim, tile in (*schedule.grid, *schedule.loop) if tile == 1)
@@ -46,9 +49,16 @@ def trace_kernel(
     held = {dim for node in graph.walk() for value in node.results for dim in value.dims}
     whole = {name for dim in held if undivided(dim) not in (*grid, *loops) for name in (dim, undivided(dim))}
     traced = Traced(
-        graph, tensors, frozenset(node.attrs["tensor"] for node in graph.walk() if node.op == "write"),
-        grid, loops, units, tuple(sorted(whole & sized)), twins, index_dtype,
-    )  # fmt: skip
+        graph,
+        tensors,
+        frozenset(node.attrs["tensor"] for node in graph.walk() if node.op == "write"),
+        grid,
+        loops,
+        units,
+        tuple(sorted(whole & sized)),
+        twins,
+        index_dtype,
+    )
     check_dims(traced, sized)
     remove_dead_code(graph.body)  # so that what nothing uses has no say in the tiles
     return traced

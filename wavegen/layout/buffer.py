@@ -75,10 +75,11 @@ class Buffer:
         """
         panels = self.extents[-1] // self.panel
         heights = (
-            rows for rows in range(1, TALLEST_BOX + 1)
+            rows
+            for rows in range(1, TALLEST_BOX + 1)
             if self.rows % rows == 0 and (count := panels * self.rows // rows) % shared_by == 0
             if count == 1 or rows * self.row_bytes % self.alignment == 0
-        )  # fmt: skip
+        )
         return max(heights, default=0) if self.row_bytes % 16 == 0 else 0
 
     @property

@@ -47,9 +47,11 @@ def atoms_for(node: Node, target: Target) -> tuple[Atom, ...]:
         return ()
     dtypes: list[DType] = [a.dtype, f16] if a.dtype == f8e4m3 else [a.dtype]
     return tuple(
-        atom for dtype in dtypes for atom in target.atoms
+        atom
+        for dtype in dtypes
+        for atom in target.atoms
         if dtype in atom.dtypes and bool(atom.metadata) == bool(a.made_by("decompress"))
-    )  # fmt: skip
+    )
 
 
 def is_matrix_product(node: Node, target: Target) -> bool:

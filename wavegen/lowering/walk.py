@@ -39,9 +39,15 @@ def lower_to_machine(graph: Graph, job: Job) -> Program:
     lowered, machine, attrs = lowerer.run(graph, "machine"), lowerer.builder, graph.attrs
     waves = job.waves + (producer_waves(job) if attrs.get("producer") else 0)
     interface = Interface(
-        tuple(machine.tensors), tuple(machine.scalars), tuple(machine.maps), waves * job.target.lanes,
-        attrs["shared_bytes"], attrs["grid"], attrs["cluster"] * attrs.get("splits", 1), attrs["persistent"],
-    )  # fmt: skip
+        tuple(machine.tensors),
+        tuple(machine.scalars),
+        tuple(machine.maps),
+        waves * job.target.lanes,
+        attrs["shared_bytes"],
+        attrs["grid"],
+        attrs["cluster"] * attrs.get("splits", 1),
+        attrs["persistent"],
+    )
     return Program(lowered, interface)
 
 

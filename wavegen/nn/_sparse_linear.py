@@ -26,9 +26,14 @@ class SparseLinear(torch.nn.Module):
     bias: torch.Tensor | None
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *,
-        device: torch.device | str | None = None, dtype: torch.dtype = torch.bfloat16,
-    ) -> None:  # fmt: skip
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
         super().__init__()
         if not all(isinstance(size, int) and size >= 0 for size in (in_features, out_features)) or in_features % 4:
             raise Error(f"features are counts, and in_features a multiple of 4; not {in_features!r}, {out_features!r}")
@@ -82,9 +87,14 @@ class SparseLinear(torch.nn.Module):
         destination[prefix + "version"] = torch.tensor(_VERSION, device="cpu")
 
     def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool, missing: list[str],
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
         *faults: list[str],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """The layer takes a whole, checked state or none of it: values mean nothing without their metadata."""
         keys = [prefix + name for name in ("version", "values", "metadata")]
         version, values, metadata = map(state.get, keys)

@@ -39,9 +39,13 @@ def _operand_dtype(a: DType, b: DType) -> DType:
 
 
 def mma(
-    a: ValueLike, b: ValueLike, acc: ValueLike | None = None, dim: sympy.Symbol | None = None, *,
+    a: ValueLike,
+    b: ValueLike,
+    acc: ValueLike | None = None,
+    dim: sympy.Symbol | None = None,
+    *,
     precision: Literal["tf32"] | None = None,
-) -> Expression:  # fmt: skip
+) -> Expression:
     """`acc` plus the sum along `dim` of `a * b`, in f32 for floats. `dim` is by default the one shared dim.
 
     With `precision="tf32"`, a target may ignore the last 13 bits of f32 operands.

@@ -20,9 +20,14 @@ if TYPE_CHECKING:
     from .compiled import Variant
 
 _FILES = {
-    "graph": "1-graph.txt", "scheduled": "2-scheduled.txt", "expanded": "3-expanded.txt", "machine": "4-machine.txt",
-    "mlir": "5-module.mlir", "asm": "6-asm.txt", "error": "error.txt",
-}  # fmt: skip
+    "graph": "1-graph.txt",
+    "scheduled": "2-scheduled.txt",
+    "expanded": "3-expanded.txt",
+    "machine": "4-machine.txt",
+    "mlir": "5-module.mlir",
+    "asm": "6-asm.txt",
+    "error": "error.txt",
+}
 
 
 def dump(variant: Variant, signature: Signature, root: str) -> None:

@@ -67,11 +67,15 @@ def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signa
             even, multiples[dims[unit]] = True, max(vector, multiples.get(dims[unit], 1))
         tensors[name] = TensorSignature(unit, (), even, even, elements > WIDE_SPAN, example.same_as.get(name))
     return Signature(tuple(tensors.items()), tuple(compiled_in.items())), Contract(
-        traced.graph.name, example.parameters, traced.written, dict(example.same_as), compiled_in,
+        traced.graph.name,
+        example.parameters,
+        traced.written,
+        dict(example.same_as),
+        compiled_in,
         multiples={dim: multiple for dim, multiple in multiples.items() if dim not in compiled_in},
         size_limit=WIDE_INDEX_SIZE if traced.index_dtype == i32 else 2**63,
         element_limits={name: WIDE_SPAN for name, each in tensors.items() if not each.wide},
-    )  # fmt: skip
+    )
 
 
 def lowered(traced: Traced, signature: Signature, schedule: Schedule, target: Target) -> Program:

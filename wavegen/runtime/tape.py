@@ -109,9 +109,13 @@ def recording(tape: Tape | None) -> Iterator[None]:
 
 
 def new_tensor(
-    like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, *, strides: Sequence[int] | None = None,
+    like: Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype | None = None,
+    *,
+    strides: Sequence[int] | None = None,
     zeros: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """On `like`'s device. Only kernels may write to it, since a tape would miss what torch does."""
     dtype = dtype or like.dtype
     if strides and not EXPORTER.get():  # IREE's tensors are dense

@@ -17,9 +17,15 @@ from .packing import address_format, pack_scalars
 
 _REMEMBERED_MAPS = 256  # for each map of a prepared call: a model's layers share one, with a weight each
 _DATA_TYPES = {
-    "bool": "UINT8", "i8": "UINT8", "f8e4m3": "UINT8", "i32": "INT32", "i64": "INT64",
-    "f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32",
-}  # fmt: skip
+    "bool": "UINT8",
+    "i8": "UINT8",
+    "f8e4m3": "UINT8",
+    "i32": "INT32",
+    "i64": "INT64",
+    "f16": "FLOAT16",
+    "bf16": "BFLOAT16",
+    "f32": "FLOAT32",
+}
 _STAND_INS = ".version 7.0\n.target sm_80\n.address_size 64\n.visible .global .align 128 .b8 stand_ins[256];\n"
 
 

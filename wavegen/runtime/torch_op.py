@@ -41,9 +41,14 @@ class Op:
     """
 
     def __init__(
-        self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any],
-        gradient: Gradient | None = None, mutated: Sequence[str] = (),
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        schema: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        gradient: Gradient | None = None,
+        mutated: Sequence[str] = (),
+    ) -> None:
         self._name, self._run, self._gradient = name, run, gradient
         definition = torch.library.custom_op(name, self._from_dispatcher, mutates_args=mutated, schema=schema)
         definition.register_fake(fake)

@@ -139,9 +139,10 @@ def _shrunk(job: Job, dims: tuple[str, ...]) -> dict[str, int] | None:
     traced, least = job.traced, granules(job.traced, job.target)
     floors = {dim: least.get(dim, 1) for dim in map(traced.leader, dims)}
     free = [
-        dim for dim in (*traced.loops, *traced.grid)
+        dim
+        for dim in (*traced.loops, *traced.grid)
         if dim in floors and dim not in job.schedule.bound and job.extents[dim] > floors[dim]
-    ]  # fmt: skip
+    ]
     if not free:
         return None
     dim = max(free, key=lambda dim: job.extents[dim] * (2 if dim in traced.loops else 1))
@@ -194,7 +195,8 @@ def resolved_schedule(job: Job, graph: Graph) -> Schedule:
         job.schedule,
         grid=tuple((dim, job.extents[dim]) for dim in job.traced.grid),
         loop=tuple((dim, job.extents[dim]) for dim in job.traced.loops),
-        waves=job.waves, stages=job.stages,
+        waves=job.waves,
+        stages=job.stages,
         **{option: graph.attrs.get(option, 1) for option in ("cluster", "splits", "band")},
         **{option: graph.attrs.get(option, False) for option in _SWITCHES},
-    )  # fmt: skip
+    )

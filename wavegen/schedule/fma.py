@@ -41,9 +41,12 @@ def widen_fma_operands(graph: Graph, job: Job) -> Graph:
 
 
 def contract(
-    builder: TileBuilder, buffers: Sequence[Buffer], dim: str, accumulator: Value,
+    builder: TileBuilder,
+    buffers: Sequence[Buffer],
+    dim: str,
+    accumulator: Value,
     load: Callable[[Buffer, Value, int], Value],
-) -> Value:  # fmt: skip
+) -> Value:
     """`load(buffer, position, shift)` gives an operand's slice at `position + shift` along the contracted dim."""
     depth = buffers[0].extents[buffers[0].dims.index(dim)]
     unroll = math.gcd(depth, _UNROLL)

@@ -56,10 +56,11 @@ class _Brancher(Rewriter):
             return self[node.result]
         # Later masks under the same conditions share the branch, if what they mask is there already.
         masks = [
-            other for other in self.nodes
+            other
+            for other in self.nodes
             if other.op == "mask" and other.inputs[1:] == node.inputs[1:]
             if other.inputs[0] in self.images and other.result not in self.images
-        ]  # fmt: skip
+        ]
         job, values = self.job, self.all(mask.inputs[0] for mask in masks)
         small = math.prod(node.result.tile.extents) < _WORTH_A_BRANCH * job.waves * job.target.lanes
 

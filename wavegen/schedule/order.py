@@ -35,9 +35,12 @@ class _Orderer(Rewriter):
         banded = len(self.tiled) > 1 and not job.target.serial
         self.band = (job.schedule.band or max(1, _BAND_ROWS // spans[self.tiled[-2]])) if banded else 1
         self.attrs.update(
-            grid=tuple(spans.items()), cluster=2 if self.clustered else 1, persistent=self.persistent,
-            balance=self.uneven is not None, band=self.band,
-        )  # fmt: skip
+            grid=tuple(spans.items()),
+            cluster=2 if self.clustered else 1,
+            persistent=self.persistent,
+            balance=self.uneven is not None,
+            band=self.band,
+        )
 
     def _varies(self, dim: str, values: Iterable[Value]) -> bool:
         return not self.varying[dim].isdisjoint(values)

@@ -26,10 +26,14 @@ def split_loop(graph: Graph, job: Job) -> Graph:
 def _only_accumulates(loop: Node, graph: Graph) -> bool:
     users, earlier = graph.users(), graph.body.nodes[: graph.body.nodes.index(loop) + 1]
     return not any(inner.op in ("write", "print") for node in earlier for inner in node.walk()) and all(
-        (mma := result.made_by("mma")) and mma.inputs[2:] == [carried] and users[carried] == [mma]
-        and users[result] == [loop] and result.dims and result.dtype.is_float
+        (mma := result.made_by("mma"))
+        and mma.inputs[2:] == [carried]
+        and users[carried] == [mma]
+        and users[result] == [loop]
+        and result.dims
+        and result.dtype.is_float
         for carried, result in zip(carried_values(loop), loop.blocks[0].results)
-    )  # fmt: skip
+    )
 
 
 class _Splitter(Rewriter):
@@ -49,10 +53,13 @@ class _Splitter(Rewriter):
         share = builder.ceil_div(builder.apply("max", builder.sub(stop, start), 0), self.splits)
         start = builder.mad(builder.cast(rank, start.dtype), share, start)
         parts = builder.loop(
-            start, builder.apply("min", builder.add(start, share), stop), step,
+            start,
+            builder.apply("min", builder.add(start, share), stop),
+            step,
             [value if value.constant == 0 else builder.select(is_first, value, 0) for value in initial],
-            lambda *state: self.inline(loop.blocks[0], state), **loop.attrs,
-        )  # fmt: skip
+            lambda *state: self.inline(loop.blocks[0], state),
+            **loop.attrs,
+        )
         buffers = [Buffer.swizzled(f"part{number}", part.tile, part.dims[-1]) for number, part in enumerate(parts)]
         for part, buffer in zip(parts, buffers):
             builder.node("store", [part, zero], buffer=buffer)

@@ -240,10 +240,11 @@ class _Stager(Rewriter):
 
     def on_for(self, node: Node) -> list[Value]:
         reads = [
-            inner for inner in node.blocks[0].nodes
+            inner
+            for inner in node.blocks[0].nodes
             if inner.op == "read" and inner.result in self.readers and inner.result not in self.by_tma
             if self._feeds_atoms(inner.result) and can_prefetch(inner, node, self.job)
-        ]  # fmt: skip
+        ]
         if reads:
             reads += [inner for inner in node.blocks[0].nodes if self._rides_on_copies(inner, node)]
         self.prefetched.update(read.result for read in reads)

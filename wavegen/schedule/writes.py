@@ -45,9 +45,11 @@ class _WriteStager(Rewriter):
         rows, columns = sorted(value.dims, key=layout.run)
         down, across = layout[rows], layout[columns]
         is_mma_result = (
-            down[-1:] == (Digit(8, "lane", 4),) and across[-2:] == (Digit(4, "lane", 1), Digit(2)) and len(across) > 2
+            down[-1:] == (Digit(8, "lane", 4),)
+            and across[-2:] == (Digit(4, "lane", 1), Digit(2))
+            and len(across) > 2
             and all(digit.owner == "register" and digit.size % 2 == 0 for digit in (*down[-2:-1], across[-3]))
-        )  # fmt: skip
+        )
         if not is_mma_result or len(down) < 2 or layout.owners("wave") != job.waves:
             return None
         block = Tile.shaped(value.dtype, {rows: STAGED_ROWS, columns: 8 * across[-3].size})

@@ -110,9 +110,14 @@ def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Call
 
 
 def visit_live_steps(
-    positions: Positions, dim: str, first: Value, last: Value, initial: Sequence[Value],
-    enter: Callable[[Value], list[Term]], step: Callable[..., list[Value]],
-) -> list[Value]:  # fmt: skip
+    positions: Positions,
+    dim: str,
+    first: Value,
+    last: Value,
+    initial: Sequence[Value],
+    enter: Callable[[Value], list[Term]],
+    step: Callable[..., list[Value]],
+) -> list[Value]:
     builder = positions.builder
 
     def run(start: Value, *carried: Value) -> list[Value]:

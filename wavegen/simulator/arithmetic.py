@@ -61,32 +61,58 @@ def _minimum(a: Any, b: Any) -> Any:
 
 
 _ON_ANY: dict[str, Function] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": _minimum, "max": _maximum,
-    "eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le, "select": _select,
-}  # fmt: skip
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": _minimum,
+    "max": _maximum,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "select": _select,
+}
 _ON_INTEGERS: dict[str, Function] = {
     **_ON_ANY,
-    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "shl": operator.lshift, "shr": operator.rshift,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
     "div": lambda a, b: (a - _remainder(a, b)) // b,
     "rem": _remainder,
     "udiv": lambda a, b: (_unsigned(a) // _unsigned(_divisor(b))).astype(a.dtype),
     "urem": lambda a, b: (_unsigned(a) % _unsigned(_divisor(b))).astype(a.dtype),
     "ult": lambda a, b: _unsigned(a) < _unsigned(b),
-}  # fmt: skip
+}
 _ON_FLOATS: dict[str, Function] = {
     **_ON_ANY,
-    "div": operator.truediv, "fast_div": operator.truediv, "rem": np.fmod, "neg": operator.neg, "abs": np.abs,
-    "pow": np.power, "floor": np.floor, "log2": np.log2, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh,
-    "sin": np.sin, "cos": np.cos,
+    "div": operator.truediv,
+    "fast_div": operator.truediv,
+    "rem": np.fmod,
+    "neg": operator.neg,
+    "abs": np.abs,
+    "pow": np.power,
+    "floor": np.floor,
+    "log2": np.log2,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
     "reciprocal": lambda a: _flushed(np.reciprocal(_flushed(a))),
     "exp2": lambda a: _flushed(np.exp2(a)),
     "rsqrt": lambda a: np.reciprocal(np.sqrt(a)),
     "erf": lambda a: torch.from_numpy(np.array(a)).erf().numpy(),
-}  # fmt: skip
+}
 _REDUCERS: dict[str, np.ufunc] = {
-    "add": np.add, "min": np.minimum, "max": np.maximum, "and": np.bitwise_and, "or": np.bitwise_or,
-}  # fmt: skip
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+}
 
 
 def function_of(node: Node, lanes: int) -> Function | None:

@@ -135,9 +135,14 @@ class History:
         return mention(self.nodes[int(trace.stamps[cell]) % (1 << _TIME_SHIFT) >> _NODE_SHIFT])
 
     def _check(
-        self, traces: dict[Agent, _Trace], cells: np.ndarray, lanes: Lanes, access: Access, verb: str,
+        self,
+        traces: dict[Agent, _Trace],
+        cells: np.ndarray,
+        lanes: Lanes,
+        access: Access,
+        verb: str,
         where: np.ndarray | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         for agent, trace in traces.items():
             known = access.clock.get(agent, 0)
             if trace.latest <= known:

@@ -18,9 +18,15 @@ from .errors import Fault
 Register: TypeAlias = Any
 
 STORAGE: dict[DType, Any] = {
-    boolean: np.bool_, i32: np.int32, i64: np.int64, f16: np.float16, bf16: np.uint16, f32: np.float32,
-    i8: np.int8, f8e4m3: np.uint8,
-}  # fmt: skip
+    boolean: np.bool_,
+    i32: np.int32,
+    i64: np.int64,
+    f16: np.float16,
+    bf16: np.uint16,
+    f32: np.float32,
+    i8: np.int8,
+    f8e4m3: np.uint8,
+}
 _FLOAT8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 

@@ -43,12 +43,21 @@ TARGETS = {
         Target("cpu", "cpu", 1, 1, 2048 * _KIB, 0, _HOST_VECTOR_BYTES),
         Target("sm_80", "cuda", 32, 32, 163 * _KIB, 64 * _KIB, 16, MMA_SYNC, copy_async=True, load_matrix=True),
         Target(
-            "sm_90a", "cuda", 32, 32, 227 * _KIB, 64 * _KIB, 16, (*WGMMA, *MMA_SYNC),
-            tma=True, copy_async=True, load_matrix=True,
+            "sm_90a",
+            "cuda",
+            32,
+            32,
+            227 * _KIB,
+            64 * _KIB,
+            16,
+            (*WGMMA, *MMA_SYNC),
+            tma=True,
+            copy_async=True,
+            load_matrix=True,
         ),
         Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16)),
     )
-}  # fmt: skip
+}
 
 
 def find_target(target: str | Target) -> Target:

@@ -17,10 +17,18 @@ from wavegen.ir.analysis import carried_values, initial_values
 LONGEST_LABEL = 26
 
 _KINDS = {
-    "read": "tensor", "write": "tensor", "staged_write": "tensor", "fill": "tensor", "copy": "tensor",
-    "load": "buffer", "store": "buffer", "mma": "matrix", "reduce": "reduction",
-    "where": "control", "print": "control",
-}  # fmt: skip
+    "read": "tensor",
+    "write": "tensor",
+    "staged_write": "tensor",
+    "fill": "tensor",
+    "copy": "tensor",
+    "load": "buffer",
+    "store": "buffer",
+    "mma": "matrix",
+    "reduce": "reduction",
+    "where": "control",
+    "print": "control",
+}
 _FILL_BUFFERS = ("store", "fill", "copy")
 _TRACED_ROOTS = ("index", "size", "argument")
 _PASS_ON = ("pin", "mma_fence", "mma_wait")  # each result is the input at its place

@@ -13,10 +13,19 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 _CLASSES = (
-    (Comment, "c"), (String, "s"), (Number, "n"), (Keyword.Type, "t"), (Keyword.Pseudo, "c"), (Keyword, "k"),
-    (Operator.Word, "k"), (Name.Variable, "v"), (Name.Attribute, "c"), (Name.Label, "f"), (Name.Function, "f"),
+    (Comment, "c"),
+    (String, "s"),
+    (Number, "n"),
+    (Keyword.Type, "t"),
+    (Keyword.Pseudo, "c"),
+    (Keyword, "k"),
+    (Operator.Word, "k"),
+    (Name.Variable, "v"),
+    (Name.Attribute, "c"),
+    (Name.Label, "f"),
+    (Name.Function, "f"),
     (Name.Decorator, "f"),
-)  # fmt: skip
+)
 
 
 def coloured(lines: Iterable[str], lexer: Lexer) -> list[Markup]:
