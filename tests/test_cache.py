@@ -10,10 +10,12 @@ import pytest
 from machine_graphs import Machine
 
 from wavegen.codegen import Binary, build
-from wavegen.ir import Interface, ScalarSlot, TensorMap, TensorSlot, bf16, i32, i64
+from wavegen.ir import Error, Interface, ScalarSlot, TensorMap, TensorSlot, bf16, i32, i64
+from wavegen.ir.source import Schedule
 from wavegen.runtime import cache
 from wavegen.runtime.cache import cached
 from wavegen.targets import TARGETS
+from wavegen.tuning import store
 
 ENTRY = (
     Interface(
@@ -106,6 +108,46 @@ def test_a_refused_write_warns_and_leaves_nothing(folder, monkeypatch):
     with pytest.warns(UserWarning, match="Permission denied"):
         assert builds("key")
     assert not list(folder.iterdir())
+
+
+def aged(folder):
+    """Makes each file an hour older, so that no order depends on the resolution of the file system's clock."""
+    for path in folder.iterdir():
+        then = path.stat().st_mtime - 3600
+        os.utime(path, (then, then))
+
+
+def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
+    monkeypatch.setenv("WAVEGEN_CACHE_MIB", "1")  # four entries
+    made = ""
+    for key in "abcdaeacdbe":
+        made += key * builds(key)
+        aged(folder)
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 2**20
+    assert made == "abcdebe"
+
+
+def test_only_wavegens_own_files_make_room(folder, monkeypatch):
+    monkeypatch.setenv("WAVEGEN_CACHE_MIB", "1")
+    folder.mkdir()
+    others = [folder / "notes.kernel", folder / f"{'a' * 64}.kernel", folder / f"{'a' * 64}.json"]
+    abandoned, being_written = folder / "wavegen-aaaaaaaa.draft", folder / "wavegen-bbbbbbbb.draft"
+    for path in (*others, abandoned):
+        path.write_bytes(bytes(2**20))
+    store.save(["key"], "a call", Schedule((), (), ()))
+    aged(folder)
+    being_written.write_bytes(bytes(2**20))
+    assert all(map(builds, "abcde"))
+    assert all(path.exists() for path in (*others, being_written)) and not abandoned.exists()
+    assert store.load(["key"]) is None and len(cache.own_files("kernel")) == 4
+
+
+def test_a_limit_of_zero_keeps_nothing_and_a_bad_one_is_refused(folder, monkeypatch):
+    monkeypatch.setenv("WAVEGEN_CACHE_MIB", "0")
+    assert builds("key") and builds("key")
+    monkeypatch.setenv("WAVEGEN_CACHE_MIB", "1G")
+    with pytest.raises(Error, match="WAVEGEN_CACHE_MIB is '1G'"):
+        builds("key")
 
 
 def test_the_default_folder_is_the_users(tmp_path, monkeypatch):

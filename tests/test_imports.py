@@ -11,8 +11,8 @@ PACKAGE = Path(wavegen.__file__).parent
 
 # Each imports only from those before it. A module belongs to the longest name that it starts with.
 LAYERS = """
-    ir layout.layout targets ops job simplify layout schedule expansion lowering pipeline codegen simulator runtime
-    language tuning __init__ kernels runtime.summaries functional nn transformers turbine lit cli __main__
+    forking ir layout.layout targets ops job simplify layout schedule expansion lowering pipeline codegen simulator
+    runtime language tuning __init__ kernels runtime.summaries functional nn transformers turbine lit cli __main__
 """.split()
 # A BlockMask is summarised by kernels in the public language, which are imported when the first is made.
 BACKWARD = [("runtime.block_mask", "runtime.summaries")]

@@ -185,7 +185,7 @@ INTERFACE = Interface(
 @pytest.fixture
 def driver(monkeypatch):
     real = pytest.importorskip("cuda.bindings.driver")
-    record, thread = SimpleNamespace(maps=[], launches=[], limits=[], status=0), threading.local()
+    record, thread = SimpleNamespace(maps=[], launches=[], limits=[], status=0, version=12020), threading.local()
 
     def encode(type, rank, address, *layout):
         record.maps.append((address, *([int(number) for number in numbers] for numbers in layout[:3])))
@@ -207,6 +207,8 @@ def driver(monkeypatch):
         "cuDeviceGetAttribute": lambda attribute, device: (0, 101_376 if "SHARED" in attribute.name else 32_768),
         "cuDevicePrimaryCtxRetain": lambda device: (0, 1000 + device),
         "cuCtxGetCurrent": lambda: (0, getattr(thread, "context", 0)),
+        "cuCtxGetDevice": lambda: (0, thread.context % 1000) if getattr(thread, "context", 0) else (201, None),
+        "cuDriverGetVersion": lambda: (0, record.version),
         "cuCtxSetCurrent": lambda context: (setattr(thread, "context", context),),
         "cuThreadExchangeStreamCaptureMode": lambda mode: (0, mode),
         "cuModuleLoadData": lambda ptx: (0, "module"),
@@ -236,6 +238,34 @@ def test_the_driver_gets_the_stream_the_context_and_the_parameters(driver):
         assert driver.thread.context == context
     assert driver.limits == [100_000]
     assert driver.maps == [(out.data_ptr(), [72, 1, 5], [144, 160], [64, 1, 8]) for out in (b, a)]
+
+
+def test_a_launch_stays_in_another_context_of_its_device_and_a_load_does_not(driver, monkeypatch):
+    green, loaded_in, tensors = 2077, [], [torch.empty(1, 1, 8, dtype=torch.bfloat16)] * 2
+    monkeypatch.setattr(
+        "cuda.bindings.driver.cuModuleLoadData", lambda ptx: (0, loaded_in.append(driver.thread.context))
+    )
+    driver.thread.context = green
+    launcher = load(Binary(".visible .entry main(", b""), INTERFACE, TARGETS["sm_90a"], "driver", CARD)
+    launcher.prepare(tensors, [1.0], 1)(tensors)
+    assert (loaded_in, driver.launches[0][3], driver.thread.context) == ([1077], green, green)
+
+
+@pytest.mark.parametrize("name", ["driver", "iree"])
+@pytest.mark.parametrize(
+    ("installed", "ptx", "message"),
+    [(12020, "8.3", r"driver 545 or later \(CUDA 12.3, for PTX 8.3\).* for CUDA 12.2"), (11080, "7.0", "driver 525")],
+)
+def test_a_driver_that_is_too_old_is_told_so(driver, name, installed, ptx, message):
+    driver.version = installed
+    binary = Binary(f".version {ptx}\n.target sm_90a\n.visible .entry main(", b"")
+    with pytest.raises(Error, match=message):
+        load(binary, INTERFACE, TARGETS["sm_90a"], name, CARD)
+
+
+def test_a_driver_that_is_just_new_enough_loads(driver):
+    binary = Binary(".version 8.2\n.target sm_90a\n.visible .entry main(", b"")
+    assert load(binary, INTERFACE, TARGETS["sm_90a"], "driver", CARD).function == b"main"
 
 
 def test_each_launch_takes_the_stream_of_its_moment(driver, monkeypatch):

@@ -13,10 +13,9 @@ from pathlib import Path
 import torch
 
 from wavegen.ir import Error
-from wavegen.runtime.cache import cache_folder, draft_files, kernel_files
+from wavegen.runtime.cache import FILE_KINDS, cache_folder, own_files, size_limit
 from wavegen.runtime.devices import multiprocessors, target_for
 from wavegen.targets import TARGETS, Target
-from wavegen.tuning.store import winner_files
 
 from .show import printable
 
@@ -42,6 +41,7 @@ def info() -> str:
         "Targets": [(name, _limits(target)) for name, target in TARGETS.items()],
         "Cache": [
             ("folder", str(cache_folder())),
+            ("limit", f"{size_limit() // 2**20} MiB"),
             *((f"{kind}s", f"{len(paths)} ({_size(paths)})") for kind, paths in files.items()),
         ],
         "Environment": sorted(item for item in os.environ.items() if item[0].startswith("WAVEGEN_")),
@@ -69,7 +69,7 @@ def clear_cache() -> str:
 
 
 def _own_files() -> dict[str, list[Path]]:
-    return {"kernel": kernel_files(), "tuning result": winner_files(), "temporary file": draft_files()}
+    return {kind: own_files(kind) for kind in FILE_KINDS}
 
 
 def _size(paths: Sequence[Path]) -> str:

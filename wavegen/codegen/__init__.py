@@ -5,6 +5,7 @@ IREE's compiler is imported on first use, so a process that finds all its kernel
 
 from __future__ import annotations
 
+from wavegen.forking import delaying_forks
 from wavegen.ir import Program
 from wavegen.targets import Target
 
@@ -13,6 +14,7 @@ from .binary import Binary, LauncherName
 __all__ = ["Binary", "LauncherName", "build", "emit_mlir"]
 
 
+@delaying_forks()
 def emit_mlir(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> str:
     """The module that `build` compiles. With `locations`, each op carries its line of the user's Python."""
     from .toolchain import emitted
@@ -21,6 +23,7 @@ def emit_mlir(program: Program, target: Target, launcher: LauncherName, location
         return emitter.module.operation.get_asm(enable_debug_info=locations, use_local_scope=locations)
 
 
+@delaying_forks()
 def build(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
     """With `locations`, the assembly has `.loc` directives."""
     from .toolchain import compile_program

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 from iree.compiler.tools.binaries import find_tool
 
+from wavegen.forking import delaying_forks
 from wavegen.ir import CompilerError, Error, Program
 from wavegen.targets import Target
 
@@ -24,6 +24,7 @@ from .emitter import Emitter, symbol_of
 from .host import assembled_text, executable_target, linked_text, with_body_apart
 from .line_table import text_with_line_table
 from .rocm import RocmEmitter
+from .scratch import scratch_folder
 from .tensor_host import dispatcher_text, main_text
 
 _EMITTERS: dict[str, type[Emitter]] = {"cpu": CpuEmitter, "cuda": CudaEmitter, "rocm": RocmEmitter}
@@ -59,7 +60,7 @@ def emitted(program: Program, target: Target, launcher: LauncherName, locations:
     context = ir.Context(load_on_create_dialects=_DIALECTS)
     context.enable_multithreading(False)
     try:
-        with context, ir.Location.unknown():
+        with delaying_forks(), context, ir.Location.unknown():
             emitter = _EMITTERS[target.backend](program, target, launcher, locations)
             emitter.module.operation.verify()
             _run_passes(emitter, "cse")  # merges constants and shuffles, and drops vectors that were only split again
@@ -79,14 +80,9 @@ def _converted(program: Program, target: Target, launcher: LauncherName, locatio
 def compile_program(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
     with _converted(program, target, launcher, locations) as emitter:
         source = text_with_line_table(emitter) if locations else emitter.module.operation.get_asm(assume_verified=True)
-    with tempfile.TemporaryDirectory(prefix="wavegen-") as folder:
-        dumped = "binaries" if target.backend == "cuda" else "intermediates"
-        flags = ["--compile-from=executable-targets", f"--iree-hal-dump-executable-{dumped}-to={folder}"]
-        if launcher != "iree":
-            flags.append("--compile-to=hal")
-        output = _iree_compile(source, flags, target)
-        assembly = next(Path(folder).glob(f"*{emitter.assembly_suffix}")).read_text()
-    return Binary(emitter.own_assembly(assembly), output if launcher == "iree" else b"")
+    flags = ["--compile-from=executable-targets"] + ["--compile-to=hal"] * (launcher != "iree")
+    output, assembly = _iree_compile(source, flags, target, dumped=emitter.assembly_suffix)
+    return Binary(emitter.own_assembly(assembly.decode()), output if launcher == "iree" else b"")
 
 
 def embeddable_text(program: Program, target: Target, contract: Contract, in_place: bool) -> tuple[str, str]:
@@ -102,10 +98,8 @@ def embeddable_text(program: Program, target: Target, contract: Contract, in_pla
 def _bitcode(name: str, program: Program, target: Target) -> bytes:
     with _converted(program, target, "saved", locations=False) as emitter:
         source = with_body_apart(name, emitter.module.operation.get_asm(assume_verified=True))
-    with tempfile.TemporaryDirectory(prefix="wavegen-") as folder:
-        dump = f"--iree-hal-dump-executable-intermediates-to={folder}"
-        _iree_compile(source, ["--compile-from=executable-targets", "--compile-to=hal", dump], target)
-        return next(Path(folder).glob("*.codegen.bc")).read_bytes()
+    flags = ["--compile-from=executable-targets", "--compile-to=hal"]
+    return _iree_compile(source, flags, target, dumped=".codegen.bc")[1]
 
 
 def compile_standalone(program: Program, target: Target, contract: Contract) -> bytes:
@@ -114,17 +108,26 @@ def compile_standalone(program: Program, target: Target, contract: Contract) -> 
     kind, executable = "cuda" if target.backend == "cuda" else "local", executable_target(target, portable=True)
     device = f'#hal.device.target<"{kind}", [#hal.executable.target{executable}]> : !hal.device'
     source = f"module attributes {{hal.device.targets = [{device}]}} {{\n{kernel}\n{main_text(name, contract)}\n}}"
-    return _iree_compile(source, [], target)
+    return _iree_compile(source, [], target)[0]
 
 
-def _iree_compile(source: str, flags: list[str], target: Target) -> bytes:
-    """In a process of its own, since LLVM aborts on what it cannot compile, and its flags are global."""
-    try:
-        command = [find_tool("iree-compile"), "-", *_FLAGS, *flags]
-        done = subprocess.run(command, input=source.encode(), capture_output=True)
-    except (OSError, ValueError) as error:
-        raise CompilerError(f"iree-compile could not be started: {_cause(str(error))}") from None
-    if done.returncode or b"error: " in done.stderr:  # after some errors, LLVM goes on to a useless binary
-        cause = _cause(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
-        raise CompilerError(f"IREE could not compile the kernel for {target.name}: {cause}")
-    return done.stdout
+def _iree_compile(source: str, flags: list[str], target: Target, dumped: str = "") -> tuple[bytes, bytes]:
+    """Its output, and the file with the suffix `dumped` among those that it makes on the way.
+
+    It runs in a process of its own, since LLVM aborts on what it cannot compile, and its flags are global.
+    """
+    with scratch_folder() as folder:
+        kind = "binaries" if target.backend == "cuda" else "intermediates"
+        dump = [f"--iree-hal-dump-executable-{kind}-to={folder}"] if dumped else []
+        environment = os.environ | {"TMPDIR": str(folder)}  # for the linker's files
+        try:
+            command = [find_tool("iree-compile"), "-", *_FLAGS, *flags, *dump]
+            done = subprocess.run(command, input=source.encode(), capture_output=True, env=environment)
+        except (OSError, ValueError) as error:
+            raise CompilerError(f"iree-compile could not be started: {_cause(str(error))}") from None
+        files = list(folder.glob(f"*{dumped}")) if dumped else []
+        # After some errors, LLVM goes on to a useless binary. A file that cannot be made is no error to IREE.
+        if done.returncode or b"error: " in done.stderr or (dumped and not files):
+            cause = _cause(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
+            raise CompilerError(f"IREE could not compile the kernel for {target.name}: {cause}")
+        return done.stdout, files[0].read_bytes() if dumped else b""

@@ -12,6 +12,7 @@ import platform
 import re
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -23,11 +24,20 @@ from pathlib import Path
 import torch
 
 from wavegen.codegen import Binary
-from wavegen.ir import DTYPES, Interface, ScalarSlot, Summary, TensorMap, TensorSlot
+from wavegen.ir import DTYPES, Error, Interface, ScalarSlot, Summary, TensorMap, TensorSlot
 
 _FORMAT = b"wavegen kernel 1\n"
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parent.parent
+_DEFAULT_MIB = 512  # some thousands of kernels
+_ABANDONED_SECONDS = 3600  # a draft that is younger may still have its writer
+
+# Patterns for the name of each kind of file in the folder, and for its start.
+FILE_KINDS = {
+    "kernel": (r"[0-9a-f]{64}\.kernel", rb"wavegen kernel \d+\n"),
+    "tuning result": (r"[0-9a-f]{64}\.json", rb'\{"format": \d+, "call": ".*", "winner": \{"grid": '),
+    "temporary file": (r"wavegen-\w{8}\.draft", b""),
+}
 
 
 def cached(key_parts: Sequence[str], make: Callable[[], tuple[Interface, Binary]]) -> tuple[Interface, Binary]:
@@ -53,29 +63,77 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "wavegen")
 
 
-def own_files(name: str, start: bytes = b"") -> list[Path]:
-    """The folder may be anyone's, so only plain files count, whose name and start match these patterns."""
-
-    def is_own(path: Path) -> bool:
-        try:
-            if not re.fullmatch(name, path.name) or path.is_symlink() or not path.is_file():
-                return False
-            with path.open("rb") as file:
-                return bool(re.match(start, file.read(4096)))
-        except OSError:
-            return False
-
-    return sorted(filter(is_own, cache_folder().glob("*")))
+def size_limit() -> int:
+    """In bytes."""
+    setting = os.environ.get("WAVEGEN_CACHE_MIB") or str(_DEFAULT_MIB)
+    if not re.fullmatch(r"[0-9]{1,18}", setting):
+        raise Error(f"WAVEGEN_CACHE_MIB is {setting!r}; it must be a whole number of MiB, such as {_DEFAULT_MIB}")
+    return int(setting) * 2**20
 
 
-def kernel_files() -> list[Path]:
+def own_files(kind: str) -> list[Path]:
     """Of any version."""
-    return own_files(r"[0-9a-f]{64}\.kernel", rb"wavegen kernel \d+\n")
+    return sorted(path for path in cache_folder().glob("*") if _is_own(path, kind))
 
 
-def draft_files() -> list[Path]:
-    """Those that a process is writing, or was when it died."""
-    return own_files(r"wavegen-\w{8}\.draft")
+def _is_own(path: Path, kind: str) -> bool:
+    """The folder may be anyone's, so only a plain file counts, whose name and start both match."""
+    name, start = FILE_KINDS[kind]
+    try:
+        if not re.fullmatch(name, path.name) or path.is_symlink() or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return bool(re.match(start, file.read(4096)))
+    except OSError:
+        return False
+
+
+def read_whole(path: Path) -> bytes:
+    """Nothing if there is no such entry. Its time of modification is that of its last use."""
+    content = b""
+    with suppress(OSError):  # a folder that cannot be written still serves
+        content = path.read_bytes()
+        os.utime(path)
+    return content
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers see a whole entry or none, as it gets its name last."""
+    draft, room = None, size_limit() - len(content)
+    if room < 0:
+        return
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _shrink(path.parent, room)
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix="wavegen-", suffix=".draft", delete=False) as file:
+            draft = file.name
+            file.write(content)
+        os.replace(draft, path)
+    except OSError as error:
+        advice = "free some space, or set WAVEGEN_CACHE_DIR to a folder that can be written"
+        warnings.warn(f"wavegen cannot keep kernels in {path.parent} ({error.strerror}); {advice}", stacklevel=1)
+        if draft is not None:
+            with suppress(OSError):
+                os.unlink(draft)
+
+
+def _shrink(folder: Path, room: int) -> None:
+    """Drops the least recently used files until the rest fit. Other processes may be doing the same."""
+    files, names = [], re.compile("|".join(name for name, _ in FILE_KINDS.values()))
+    for entry in list(os.scandir(folder)):
+        with suppress(OSError):
+            if names.fullmatch(entry.name):
+                status = entry.stat(follow_symlinks=False)
+                if not entry.name.endswith(".draft") or status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    files.append((status.st_mtime_ns, status.st_size, entry.name))
+    excess = sum(size for _, size, _ in files) - room
+    for _, size, name in sorted(files):
+        if excess <= 0:
+            return
+        excess -= size
+        if any(_is_own(folder / name, kind) for kind in FILE_KINDS):
+            with suppress(OSError):
+                (folder / name).unlink()
 
 
 def _digest(parts: Iterable[bytes]) -> bytes:
@@ -107,29 +165,9 @@ def _cpu_features() -> str:
 
 
 def _read(path: Path, key: bytes) -> tuple[Interface, Binary] | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
+    content = read_whole(path)
     payload = content[len(_FORMAT) + _DIGEST_BYTES :]
     return _decode(payload) if content.startswith(_FORMAT + _digest([key, payload])) else None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see a whole entry or none, as it gets its name last."""
-    draft = None
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix="wavegen-", suffix=".draft", delete=False) as file:
-            draft = file.name
-            file.write(content)
-        os.replace(draft, path)
-    except OSError as error:
-        advice = "set WAVEGEN_CACHE_DIR to a folder that can be written"
-        warnings.warn(f"wavegen cannot keep kernels in {path.parent} ({error.strerror}); {advice}", stacklevel=1)
-        if draft is not None:
-            with suppress(OSError):
-                os.unlink(draft)
 
 
 def _encode(interface: Interface, binary: Binary) -> bytes:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from wavegen.codegen import Binary, LauncherName, build, emit_mlir
+from wavegen.forking import delaying_forks, new_lock
 from wavegen.ir import Interface, print_graph
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.targets import Target
@@ -30,12 +30,13 @@ class Variant:
     ) -> None:
         self.traced, self.target, self.launcher_name = traced, target, launcher
         self._signature, self.schedule = signature, schedule
-        self._lock = threading.RLock()
+        self._lock = new_lock(reentrant=True)
         self._stages: Stages | None = None
         self._built: tuple[Interface, Binary] | None = None
         self._launchers: dict[torch.device, Launcher] = {}
         self._dumped_to = ""
 
+    @delaying_forks()
     def stages(self) -> Stages:
         from wavegen.pipeline import lower  # a process that finds all its kernels on disk never loads the passes
 
@@ -45,6 +46,7 @@ class Variant:
                 self._stages = lower(self.traced, self._signature, self.schedule, self.target)
             return self._stages
 
+    @delaying_forks()
     def built(self) -> tuple[Interface, Binary]:
         with self._lock:
             self._dump_if_asked()
@@ -52,6 +54,7 @@ class Variant:
                 self._built = cached(self.disk_key(), self._build)
             return self._built
 
+    @delaying_forks()
     def launcher(self, device: torch.device) -> Launcher:
         with self._lock:
             if device not in self._launchers:
@@ -86,6 +89,7 @@ class Compiled:
         self._variant, self._stages, self._defaults = variant, variant.stages(), defaults
         self._parameters, self._sizes = arguments.parameters, arguments.sizes
 
+    @delaying_forks()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vmfb` that `wg.load` and IREE's own tools run, on dense tensors of these dtypes."""
         from .saving import Example, save  # which loads IREE's compiler

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from wavegen.codegen.binary import Binary, block_bytes
+from wavegen.forking import delaying_forks, never_freed, new_lock
 from wavegen.ir import Interface
 from wavegen.targets import TARGETS
 
@@ -30,7 +30,7 @@ def workers(process: int) -> Any:
     flags = {"--task_topology_group_count": count, "--task_worker_local_memory": TARGETS["cpu"].shared_bytes}
     runtime.parse_flags(*(f"{flag}={value}" for flag, value in flags.items()))
     try:
-        return runtime.create_hal_driver("local-task").create_default_device()
+        return never_freed(runtime.create_hal_driver("local-task").create_default_device())
     finally:
         runtime.parse_flags(*(f"{flag}=0" for flag in flags))
 
@@ -40,8 +40,8 @@ class _Loaded:
 
     def __init__(self, binary: Binary, interface: Interface, process: int) -> None:
         block = torch.empty(block_bytes(interface), dtype=torch.uint8, device="cpu")
-        self._block, self._lock = block.numpy().data, threading.Lock()
-        with SETUP_LOCK:
+        self._block, self._lock = block.numpy().data, new_lock()
+        with delaying_forks(), SETUP_LOCK:
             self._module = IreeModule(binary.vmfb, workers(process), block)
 
     def run(self, arguments: bytes, workgroups: int) -> None:

@@ -1,15 +1,19 @@
-"""The CUDA driver's errors, and the context that torch uses on a device."""
+"""The CUDA driver's errors and version, and the context that torch uses on a device."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
 from wavegen.ir import Error
+
+# The first release of CUDA that reads each version of PTX from 8.0 on, and its driver. Torch itself needs 12.0.
+_FIRST_READERS = {"8.0": ((12, 0), 525), "8.1": ((12, 1), 530), "8.2": ((12, 2), 535), "8.3": ((12, 3), 545)}
 
 
 def check(returned: tuple[Any, ...], doing: str) -> Any:
@@ -39,7 +43,18 @@ def primary_context(index: int) -> Any:
 
 @contextmanager
 def on_device(index: int) -> Iterator[None]:
-    """A fresh thread has no context, and torch's current device may be another."""
+    """In the context that torch's own work on this device would go to, which decides what the default stream is.
+
+    That is the current one, which may be green. But a fresh thread has none, and it may be another device's.
+    """
+    status, current = driver.cuCtxGetDevice()
+    with nullcontext() if not status and int(current) == int(cuda_device(index)) else in_primary_context(index):
+        yield
+
+
+@contextmanager
+def in_primary_context(index: int) -> Iterator[None]:
+    """For all that must outlive a green context. What is loaded here serves the device's green contexts too."""
     context = primary_context(index)
     previous = check(driver.cuCtxGetCurrent(), "find the current context")
     check(driver.cuCtxSetCurrent(context), f"switch to device {index}")
@@ -56,11 +71,23 @@ def capture_number(stream: int, index: int) -> int:
     return int(returned[2]) if check(returned, "ask whether the stream is capturing") else -1
 
 
+def check_driver(code: bytes, what: str) -> None:
+    """That it reads the PTX in `code`, which may be a whole IREE module."""
+    installed = divmod(check(driver.cuDriverGetVersion(), "tell its version") // 10, 100)
+    for version in map(bytes.decode, re.findall(rb"\.version (\d+\.\d+)\n\.target sm_", code)):
+        cuda, release = _FIRST_READERS.get(version, _FIRST_READERS["8.0"])
+        if installed < cuda:
+            raise Error(
+                f"{what} needs NVIDIA driver {release} or later (CUDA {cuda[0]}.{cuda[1]}, for PTX {version}), but this"
+                f" machine's driver is for CUDA {installed[0]}.{installed[1]}; update the driver"
+            )
+
+
 def load_module(ptx: str, index: int) -> Any:
     """Compile PTX for a device. It is never unloaded, since a CUDA graph may hold its kernel for any time."""
     # Loading touches no stream, so it is safe during a capture, but in the default mode the driver may forbid it.
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with on_device(index):
+    with in_primary_context(index):
         mode = check(driver.cuThreadExchangeStreamCaptureMode(relaxed), "relax the capture mode")
         try:
             return check(driver.cuModuleLoadData(ptx.encode() + b"\0"), "load the kernel's PTX")

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import re
-import threading
 from collections.abc import Sequence
 
 import torch
 from cuda.bindings import driver
 
 from wavegen.codegen.binary import Binary, argument_offsets
+from wavegen.forking import new_lock
 from wavegen.ir import Interface
 
-from .cuda_context import check, load_module, on_device, primary_context
+from .cuda_context import check, check_driver, in_primary_context, load_module, on_device, primary_context
 from .launch import Prepared
 from .packing import check_workgroups
 from .tensor_maps import block_packer
@@ -23,9 +23,10 @@ class DriverLauncher:
     def __init__(self, binary: Binary, interface: Interface, device: int) -> None:
         self.interface, self.device = interface, device
         (name,) = re.findall(r"\.entry (\w+)", binary.asm)
+        check_driver(binary.asm.encode(), "this kernel")
         module = load_module(binary.asm, device)
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with on_device(device):
+        with in_primary_context(device):
             self.function = check(driver.cuModuleGetFunction(module, name.encode()), "find the kernel in its module")
             reserved = driver.cuFuncSetAttribute(self.function, limit, interface.shared_bytes)
         check(reserved, f"reserve {interface.shared_bytes} bytes of shared memory")
@@ -52,12 +53,15 @@ class _Launch:
         self._parameters = ctypes.addressof(self._table)
         self._addresses: list[int] | None = None
         self._stream: int | None = None
-        self._lock = threading.Lock()  # the driver reads the block and the config with the GIL released
+        self._lock = new_lock()  # the driver reads the block and the config with the GIL released
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:
-        if int(driver.cuCtxGetCurrent()[1] or 0) != self._context:
-            with on_device(self._device):
-                return self.run(tensors)
+        if int(driver.cuCtxGetCurrent()[1] or 0) == self._context:
+            return self._launch(tensors)
+        with on_device(self._device):
+            self._launch(tensors)
+
+    def _launch(self, tensors: Sequence[torch.Tensor]) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         stream = self._current_stream(self._device)
         with self._lock:

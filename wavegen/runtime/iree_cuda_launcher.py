@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,9 +10,10 @@ import torch
 from cuda.bindings import driver
 
 from wavegen.codegen.binary import Binary, block_bytes
+from wavegen.forking import never_freed, new_lock
 from wavegen.ir import Error, Interface
 
-from .cuda_context import check, on_device
+from .cuda_context import check, check_driver, in_primary_context, on_device
 from .iree_module import SETUP_LOCK, IreeModule, runtime
 from .launch import Prepared
 from .packing import check_workgroups
@@ -25,7 +25,7 @@ def hal_device(index: int) -> Any:
     """IREE takes the device's primary context, as torch does, so torch's addresses are valid in it."""
     try:
         cuda = runtime.get_cached_hal_driver("cuda")
-        return cuda.create_device(cuda.query_available_devices()[index])
+        return never_freed(cuda.create_device(cuda.query_available_devices()[index]))
     except (RuntimeError, ValueError, IndexError) as error:
         raise Error(f"the IREE runtime could not open CUDA device {index}: {error}") from None
 
@@ -43,10 +43,12 @@ def _refuse_capture(index: int) -> None:
 class IreeCudaLauncher:
     def __init__(self, binary: Binary, interface: Interface, index: int) -> None:
         self._interface, self._index = interface, index
-        self._lock = threading.Lock()
-        with on_device(index), SETUP_LOCK:
+        self._lock = new_lock()
+        check_driver(binary.asm.encode(), "this kernel under WAVEGEN_LAUNCHER=iree")
+        with on_device(index):
             _refuse_capture(index)
             self._block = torch.empty(block_bytes(interface), dtype=torch.int8, device=torch.device("cuda", index))
+        with in_primary_context(index), SETUP_LOCK:
             self._module = IreeModule(binary.vmfb, hal_device(index), self._block)
 
     def prepare(self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], workgroups: int) -> Prepared:
@@ -61,6 +63,7 @@ class IreeCudaLauncher:
                 stream = torch._C._cuda_getCurrentRawStream(self._index)
                 check(driver.cuMemcpyHtoDAsync(self._block.data_ptr(), block, len(block), stream), "copy the arguments")
                 check(driver.cuStreamSynchronize(stream), "finish the work that was queued before the kernel")
-                self._module.run(workgroups)
+                with in_primary_context(self._index):
+                    self._module.run(workgroups)
 
         return launch if workgroups else lambda tensors: None

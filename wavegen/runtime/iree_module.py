@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -16,11 +15,12 @@ from iree._runtime.libs import _runtime as runtime
 from iree._runtime_libs.version import VERSION as RUNTIME_VERSION
 
 from wavegen.codegen.contract import ELEMENT_TYPES
+from wavegen.forking import new_lock
 from wavegen.ir import Error
 
 __all__ = ["RUNTIME_VERSION", "SETUP_LOCK", "IreeMain", "IreeModule", "runtime"]
 
-SETUP_LOCK = threading.RLock()  # IREE's flags and its registry of types are global
+SETUP_LOCK = new_lock(reentrant=True)  # IREE's flags and its registry of types are global
 
 
 @cache
@@ -98,7 +98,7 @@ class IreeMain:
     """Runs a saved kernel, for any number of threads."""
 
     def __init__(self, vmfb: bytes, device: Any) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device, self._lock = device, new_lock()
         try:
             self._context, self._function = _instantiate(vmfb, device, "main")
         except (RuntimeError, ValueError) as error:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import TypeVar
+
+from wavegen.forking import new_lock
 
 _Entry = TypeVar("_Entry")
 
@@ -15,7 +16,7 @@ class Memo(dict[Hashable, _Entry]):
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self._capacity = capacity
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def get_or_make(self, key: Hashable, make: Callable[[], _Entry]) -> _Entry:
         """Threads that race may each call `make`, but they all get the same entry."""

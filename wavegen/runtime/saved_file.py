@@ -43,20 +43,24 @@ def checked_path(path: object) -> Path:
 
 
 def write(path: Path, vmfb: bytes, manifest: Manifest) -> None:
-    """A reader sees the old file or the whole new one, as that gets its name last."""
     content = vmfb + _MARK + _VERSION + b"\n" + _encode(manifest) + b"\n"
-    place = Path(os.path.realpath(path))
-    if os.path.exists(place) and not os.path.isfile(place):
+    if os.path.exists(path) and not os.path.isfile(path):
         raise refuse(f"cannot write {path}: it exists, and is not a plain file")
+    try:
+        _replace(Path(os.path.realpath(path)), content + _checksum(content))
+    except OSError as error:
+        raise refuse(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(place: Path, content: bytes) -> None:
+    """A reader sees the old file or the whole new one, as that gets its name last."""
     draft = place.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with open(draft, "xb") as file:
-            file.write(content + _checksum(content))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, place)
-    except OSError as error:
-        raise refuse(f"cannot write {path}: {error.strerror}") from None
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -15,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from wavegen.codegen.binary import BUFFER_ALIGNMENT
 from wavegen.codegen.host import architecture
+from wavegen.forking import delaying_forks
 from wavegen.ir import Error, f32
 from wavegen.ir.source import Parameter, Traced
 from wavegen.ops.context import refuse
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from .iree_module import IreeMain
 
 
+@delaying_forks()
 def load(path: PathLike) -> SavedKernel:
     """The kernel that `compiled.save` wrote. The file holds machine code, so load only one that you trust."""
     file = saved_file.checked_path(path)
@@ -65,25 +68,28 @@ class SavedKernel:
             raise refuse(f"{contract.name}{self.__signature__} was called wrongly: {error}") from None
         arguments = self._checked([values[each.name] for each in contract.parameters])
         if arguments.device.type == "cpu":
-            self._run(arguments, values)
+            self._run(arguments, values, nullcontext())
         else:
-            from .cuda_context import on_device
+            from .cuda_context import in_primary_context, on_device
             from .iree_cuda_launcher import is_capturing
 
             with on_device(arguments.device.index):
                 if is_capturing(arguments.device.index):
                     raise refuse("a saved kernel cannot be captured in a CUDA graph, as IREE has its own stream")
-                self._run(arguments, values)
+                self._run(arguments, values, in_primary_context(arguments.device.index))
         increment_version([arguments.tensors[name] for name in contract.written])
 
-    def _run(self, arguments: Arguments, values: Mapping[str, Any]) -> None:
+    def _run(
+        self, arguments: Arguments, values: Mapping[str, Any], irees_context: AbstractContextManager[None]
+    ) -> None:
         contract, tensors, device = self._contract, arguments.tensors, arguments.device
         main = self._main(device, os.getpid())
         inputs = {each.name: _input(each, tensors.get(each.name, values[each.name])) for each in contract.inputs}
         if device.type == "cuda":  # IREE's stream is its own
             torch.cuda.current_stream(device).synchronize()
         try:
-            main.run(list(inputs.values()))
+            with irees_context:
+                main.run(list(inputs.values()))
         except Error as error:
             sizes = ", ".join(f"{dim}={size}" for dim, size in arguments.sizes.items())
             raise refuse(f"{error.message}. This call has {sizes or 'no dims'}") from None
@@ -104,18 +110,20 @@ class SavedKernel:
             raise refuse(f"{path} was saved for the target {manifest.target}, but there is no CUDA device here")
 
     def _check_card(self, index: int) -> None:
-        from .cuda_context import device_limit
+        from .cuda_context import check_driver, device_limit
 
         path, manifest, capability = self._path, self._manifest, torch.cuda.get_device_capability(index)
         card = f"{torch.cuda.get_device_name(index)} (compute capability {capability[0]}.{capability[1]})"
         if capability < (8, 0) or (manifest.target == "sm_90a" and capability != (9, 0)):
             raise refuse(f"{path} was saved for the target {manifest.target}, which {card} does not run")
+        check_driver(self._vmfb, str(path))
         if manifest.shared_bytes > (limit := device_limit(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
             raise refuse(
                 f"{path} needs {manifest.shared_bytes} bytes of shared memory, but {card} has {limit}; save it on that"
                 " card, or with smaller tiles"
             )
 
+    @delaying_forks()
     def _instantiate(self, device: torch.device, process: int) -> IreeMain:
         from .cpu_launcher import workers
         from .iree_module import SETUP_LOCK, IreeMain
@@ -123,10 +131,12 @@ class SavedKernel:
         with SETUP_LOCK:
             if device.type == "cpu":
                 return IreeMain(self._vmfb, workers(process))
+            from .cuda_context import in_primary_context
             from .iree_cuda_launcher import hal_device
 
             self._check_card(device.index)
-            return IreeMain(self._vmfb, hal_device(device.index))
+            with in_primary_context(device.index):
+                return IreeMain(self._vmfb, hal_device(device.index))
 
     def _checked(self, args: Sequence[Any]) -> Arguments:
         """The module checks the lengths itself."""

@@ -13,6 +13,7 @@ from wavegen.codegen.binary import constant_count
 from wavegen.codegen.contract import Contract
 from wavegen.codegen.host import architecture
 from wavegen.codegen.toolchain import compile_standalone
+from wavegen.forking import delaying_forks
 from wavegen.ir import Program, ScheduleError, i32
 from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature, Traced
 from wavegen.ops.context import refuse, user_location
@@ -78,6 +79,7 @@ def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signa
     )
 
 
+@delaying_forks()
 def lowered(traced: Traced, signature: Signature, schedule: Schedule, target: Target) -> Program:
     """The same traced kernel through the same pipeline, less the schedules that need a host."""
     if target.backend == "rocm":

@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -93,4 +94,5 @@ def _race(launches: dict[Schedule, Launch], trial: Trial) -> dict[Schedule, floa
 
 
 def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    with suppress(OSError):  # a log on a full disk is no reason to fail the call
+        print(line, file=sys.stderr, flush=True)

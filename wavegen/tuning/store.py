@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wavegen.ir.source import Schedule
-from wavegen.runtime.cache import cache_folder, entry_key, own_files, write_whole
+from wavegen.runtime.cache import cache_folder, entry_key, read_whole, write_whole
 
 _FORMAT = 1
 
@@ -17,11 +17,11 @@ _FORMAT = 1
 def load(key: Sequence[str]) -> Schedule | None:
     """None if the entry is missing, damaged or of another format."""
     try:
-        entry = json.loads(_path(key).read_bytes())
+        entry = json.loads(read_whole(_path(key)))
         winner = entry["winner"]
         if (entry["format"], entry["checksum"]) != (_FORMAT, _checksum(key, winner)):
             return None
-    except (OSError, ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError):
         return None
     grid, loop = (tuple((dim, tile) for dim, tile in winner.pop(name)) for name in ("grid", "loop"))
     return Schedule(grid, loop, tuple(winner.pop("bound")), **winner)
@@ -31,11 +31,6 @@ def save(key: Sequence[str], title: str, schedule: Schedule) -> None:
     winner = asdict(schedule)
     entry = {"format": _FORMAT, "call": title, "winner": winner, "checksum": _checksum(key, winner)}
     write_whole(_path(key), json.dumps(entry).encode() + b"\n")
-
-
-def winner_files() -> list[Path]:
-    """Of any version."""
-    return own_files(r"[0-9a-f]{64}\.json", rb'\{"format": \d+, "call": ".*", "winner": \{"grid": ')
 
 
 def _path(key: Sequence[str]) -> Path:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 import torch
 
+from wavegen.forking import new_lock
 from wavegen.ir.source import Schedule
 from wavegen.language.kernel import Kernel
 from wavegen.ops.context import refuse
@@ -27,7 +27,7 @@ from .trial import Trial, is_capturing
 Candidates = Iterable[Mapping[str, Any]] | None
 
 _REMEMBERED_WINNERS = 1024
-_ONE_SEARCH_AT_A_TIME = threading.Lock()  # two would spoil each other's timings
+_ONE_SEARCH_AT_A_TIME = new_lock()  # two would spoil each other's timings
 
 
 class TunedKernel(Kernel):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from wavegen.codegen.scratch import scratch_folder
 from wavegen.targets import Target
 
 _PTXAS_SECONDS = 300
@@ -36,8 +35,8 @@ def _from_ptxas(ptx: str, target: Target) -> Registers:
     ptxas = shutil.which("ptxas")
     if ptxas is None:
         return Registers("Registers are not counted: ptxas is not on the PATH. The package nvidia-cuda-nvcc has one.")
-    with tempfile.TemporaryDirectory(prefix="wavegen-") as folder:
-        source = Path(folder, "kernel.ptx")
+    with scratch_folder() as folder:
+        source = folder / "kernel.ptx"
         source.write_text(ptx)
         command = [ptxas, "-v", f"-arch={target.name}", "-o", str(source.with_suffix(".cubin")), str(source)]
         try:
