@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
+from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Coordinate, Layout, layout_of
 from wavegen.simplify.access import Access
@@ -40,16 +41,28 @@ def _offset(layout: Layout, dim: str | None, place: Coordinate) -> int:
 
 
 def _address(
-    builder: FragmentBuilder, access: Access, bases: Sequence[Fragments], layout: Layout, first: Coordinate
+    builder: FragmentBuilder,
+    access: Access,
+    bases: Sequence[Fragments],
+    layout: Layout,
+    first: Coordinate,
+    packed: str | None = None,
 ) -> tuple[list[Value], tuple[int, ...]]:
-    """The coordinates of a piece's first element, as a part that depends on the thread and a constant part."""
-    coordinates = []
+    """The coordinates of a piece's first element, as a part that depends on the thread and a constant part.
+
+    Along the dim `packed`, the layout counts bytes of eight elements.
+    """
+    coordinates, shifts = [], []
     for axis, base in zip(access.axes, bases):
         start = base.take(builder, layout.dims, [first])
-        coordinates.append(
-            builder.add(start, builder.cast(builder.position(layout, axis.walk), start.dtype)) if axis.walk else start
-        )
-    return coordinates, tuple(_offset(layout, axis.walk, first) for axis in access.axes)
+        step = BITS_PER_BYTE if packed and axis.walk == packed else 1
+        if axis.walk:
+            start = builder.add(
+                start, builder.cast(builder.mul(builder.position(layout, axis.walk), step), start.dtype)
+            )
+        coordinates.append(start)
+        shifts.append(step * _offset(layout, axis.walk, first))
+    return coordinates, tuple(shifts)
 
 
 def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]) -> Fragments:
@@ -78,7 +91,7 @@ def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
 
     def copy() -> None:
         for piece in _runs(layout, access.along, access.width):
-            coordinates, shifts = _address(builder, access, bases, layout, piece[0])
+            coordinates, shifts = _address(builder, access, bases, layout, piece[0], buffer.packed)
             builder.node(
                 "copy",
                 [stage.take(builder), *_place(builder, buffer, layout), *coordinates],

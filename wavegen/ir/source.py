@@ -9,6 +9,8 @@ from .divided import undivided
 from .graph import Graph
 from .types import DType
 
+BITS_PER_BYTE = 8
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -49,6 +51,7 @@ class TensorSignature:
     wide: bool = False  # an offset may reach 2**31 elements
     same_as: str | None = None  # an earlier parameter that is the very same view, where one of them is written
     summarised: bool = False  # it was passed as a BlockMask
+    packed_axis: int | None = None  # along which eight bools share a byte; the other fields then describe the bytes
 
 
 @dataclass(frozen=True)

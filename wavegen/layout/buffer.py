@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wavegen.ir import DType, Tile
+from wavegen.ir.source import BITS_PER_BYTE
 
 _BOX_ALIGNMENT = 128  # bytes
 TALLEST_BOX = 256  # elements along each side of what TMA moves at once
@@ -26,6 +27,7 @@ class Buffer:
     panel: int
     swizzle: int = 0
     stages: int = 1
+    packed: str | None = None  # a dim along which eight bools share a byte; its extent counts the bytes
 
     @staticmethod
     def holding(name: str, tile: Tile, inner: str, panel: int = 0, swizzle: int = 0, stages: int = 1) -> Buffer:
@@ -41,12 +43,23 @@ class Buffer:
             return Buffer.holding(name, tile, inner, stages=stages)
         return Buffer.holding(name, tile, inner, width // tile.dtype.bytes, width, stages)
 
+    @staticmethod
+    def of_bits(name: str, tile: Tile, inner: str, packed: str) -> Buffer:
+        """It needs no swizzle, since the eight rows that a wave loads together are one row here."""
+        shape = tile.shape | {packed: tile.shape[packed] // BITS_PER_BYTE}
+        return replace(Buffer.holding(name, Tile.shaped(tile.dtype, shape), inner), packed=packed)
+
     def __str__(self) -> str:
         return self.name
 
     def describe(self) -> str:
         shape = ", ".join(f"{dim}:{extent}" for dim, extent in zip(self.dims, self.extents))
-        return f"{self.stages} x {self.dtype}[{shape}]" + (f" swizzle {self.swizzle}" if self.swizzle else "")
+        form = f" swizzle {self.swizzle}" if self.swizzle else f" packed along {self.packed}" if self.packed else ""
+        return f"{self.stages} x {self.dtype}[{shape}]{form}"
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.extents))
 
     @property
     def inner(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.ir import Graph, ScalarSlot, TensorMap, TensorSlot, Type, Value, Vector, i32, i64
+from wavegen.ir import Graph, ScalarSlot, TensorMap, TensorSlot, Type, Value, Vector, i8, i32, i64
 from wavegen.ir.builder import Builder, Operand
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer, Ring
@@ -31,7 +31,7 @@ class MachineBuilder(Builder):
     def tensor(self, name: str) -> int:
         if summary := self.job.summaries.get(name):
             return _number_in(self.tensors, TensorSlot(name, i32, False, summary))
-        dtype = self.job.traced.tensors[name].dtype
+        dtype = self.job.traced.tensors[name].dtype if self.job.tensors[name].packed_axis is None else i8
         assert dtype is not None
         return _number_in(self.tensors, TensorSlot(name, dtype, name in self.job.written))
 

@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from wavegen.expansion.memory import Spots
-from wavegen.ir import Node, Value, Vector, boolean, i32
+from wavegen.ir import Node, Value, Vector, boolean, i8, i32
+from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Digit
 from wavegen.targets.instructions import CopyAsync, LoadFromCluster, LoadMatrix, StoreMatrix
 
+from .bits import byte_of, unpack
 from .machine import MachineBuilder
 from .tensors import locate
 
@@ -59,7 +61,7 @@ def _runs(machine: MachineBuilder, buffer: Buffer, spots: Spots) -> Iterator[tup
     offsets, held = spots.offsets, spots.layout.run(buffer.inner) if buffer.inner in spots.layout.dims else 1
     longest = math.gcd(
         held,
-        buffer.panel,
+        BITS_PER_BYTE if buffer.packed == buffer.inner else buffer.panel,
         machine.job.target.vector_bytes // min(buffer.dtype.bytes, 4 if machine.job.target.serial else 8),
     )
     start = 0
@@ -126,11 +128,27 @@ def _alignment(machine: MachineBuilder, buffer: Buffer, length: int) -> int:
     return min(length * buffer.dtype.bytes, machine.job.target.vector_bytes)
 
 
+def _load_bits(
+    machine: MachineBuilder, buffer: Buffer, stage: Value, place: Sequence[Value], spots: Spots
+) -> Iterator[Value]:
+    assert buffer.packed is not None
+    axis = buffer.dims.index(buffer.packed)
+    for start, length in _runs(machine, buffer, spots):
+        stored, offsets = list(place), list(spots.offsets[start])
+        stored[axis], offsets[axis] = byte_of(machine, place[axis], offsets[axis])
+        offset, shift = address(machine, buffer, stage, stored, tuple(offsets))
+        count = 1 if buffer.packed == buffer.inner else length
+        packed = machine.emit("load_shared", [offset], Vector(i8, count), shift=shift, align=count)
+        yield unpack(machine, packed, place[axis], spots.offsets[start][axis], length)
+
+
 def lower_load(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> Value:
     (stage, *place), buffer, spots = inputs, node.attrs["buffer"], node.attrs["spots"]
-    parts = []
+    parts: list[Value] = []
     is_local = "rank" not in node.attrs
-    if machine.job.target.load_matrix and is_local and (groups := _matrices(machine, buffer, place, spots)):
+    if buffer.packed:
+        parts += _load_bits(machine, buffer, stage, place, spots)
+    elif machine.job.target.load_matrix and is_local and (groups := _matrices(machine, buffer, place, spots)):
         for _, count, transpose, row, corner in groups:
             offset = machine.add(*address(machine, buffer, stage, row, corner))
             type = Vector(buffer.dtype, 4 * count // buffer.dtype.bytes)

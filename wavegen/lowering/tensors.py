@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from wavegen.ir import Node, Value, Vector, i32, i64
+from wavegen.ir import Node, Value, Vector, i8, i32, i64
 from wavegen.simplify.access import Access
 
+from .bits import byte_of, unpack
 from .machine import MachineBuilder
 
 
@@ -39,8 +40,11 @@ def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], le
         position = machine.add(each(coordinate), shift)
         return machine.apply("ult", machine.cast(position, common), each(machine.cast(size, common)))
 
-    offset, unit, shifts = machine.constant(0, dtype), signature.unit_axis, node.attrs["shifts"]
-    for number, coordinate in enumerate(coordinates):
+    offset, unit, shifts = machine.constant(0, dtype), signature.unit_axis, list(node.attrs["shifts"])
+    stored = list(coordinates)
+    if (packed := signature.packed_axis) is not None:
+        stored[packed], shifts[packed] = byte_of(machine, coordinates[packed], shifts[packed])
+    for number, coordinate in enumerate(stored):
         offset = machine.mad(machine.cast(coordinate, dtype), machine.stride(access.tensor, number), offset)
     for number, shift in enumerate(shifts):
         if number != unit:
@@ -95,7 +99,12 @@ def _access(
 
 
 def lower_read(machine: MachineBuilder, node: Node, coordinates: Sequence[Value]) -> list[Value]:
-    return _access(machine, node, coordinates, Vector(node.result.dtype, node.result.length), machine.all([]), [])
+    signature, length = machine.job.signature(node.attrs["access"].tensor), node.result.length
+    if (axis := signature.packed_axis) is None:
+        return _access(machine, node, coordinates, Vector(node.result.dtype, length), machine.all([]), [])
+    type = Vector(i8, 1 if axis == signature.unit_axis else length)
+    (packed,) = _access(machine, node, coordinates, type, machine.all([]), [])
+    return [unpack(machine, packed, coordinates[axis], node.attrs["shifts"][axis], length)]
 
 
 def lower_write(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:

@@ -8,6 +8,7 @@ from wavegen.ir import Node, TensorMap, Value, i32
 from wavegen.schedule.tma import mapped_axes
 from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
 
+from .bits import byte_of
 from .machine import MachineBuilder
 from .shared import store
 
@@ -35,6 +36,8 @@ def _coordinates(
     for number in axes:
         axis, base = node.attrs["access"].axes[number], bases[number]
         base = base if axis.plain else machine.cast(machine.clamp(base, -_FAR, _FAR), i32)
+        if number == machine.job.signature(node.attrs["access"].tensor).packed_axis:
+            base, _ = byte_of(machine, base, 0)
         coordinates.append(machine.add(base, steps.get(axis.walk, 0)))
     return coordinates
 

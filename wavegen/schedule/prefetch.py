@@ -28,12 +28,14 @@ def _is_asynchronous(read: Node, job: Job) -> bool:
     return job.target.copy_async and read.attrs["access"].whole_vectors
 
 
-def _takes_copies(buffer: Buffer, read: Node, job: Job) -> bool:
+def takes_copies(buffer: Buffer, read: Node, job: Job) -> bool:
     """Copies do not transpose, and all lanes of a wave make one."""
     access = read.attrs["access"]
     if not _is_asynchronous(read, job) or buffer.inner != access.along or buffer.panel % access.width:
         return False
-    layout = coalesced_layout(read.result.tile.shape, access.along, access.width, job.target.lanes, job.waves)
+    if buffer.packed == buffer.inner:  # its vectors are single bytes
+        return False
+    layout = coalesced_layout(buffer.shape, access.along, access.width, job.target.lanes, job.waves)
     return layout.owners("lane") == job.target.lanes
 
 
@@ -52,7 +54,7 @@ def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
 class Prefetcher:
     def __init__(self, rewriter: Rewriter, loop: Node, buffers: dict[Node, Buffer], job: Job) -> None:
         self.rewriter, self.builder, self.loop, self.buffers, self.job = rewriter, rewriter.builder, loop, buffers, job
-        self.asynchronous = [read for read, buffer in buffers.items() if _takes_copies(buffer, read, job)]
+        self.asynchronous = [read for read, buffer in buffers.items() if takes_copies(buffer, read, job)]
         self.first, self.stop = rewriter.all(loop.inputs[:2])
 
     def start(self) -> None:
@@ -91,7 +93,7 @@ class Prefetcher:
             if plain:
                 builder.node("store", [images[node.result], self._stage(index)], buffer=self.buffers[node])
             elif node in self.buffers:
-                access, shape = node.attrs["access"], node.result.tile.shape
+                access, shape = node.attrs["access"], self.buffers[node].shape
                 layout = coalesced_layout(shape, access.along, access.width, self.job.target.lanes, self.job.waves)
                 inputs = [self._stage(index), *(images[value] for value in node.inputs)]
                 builder.node("copy", inputs, access=access, buffer=self.buffers[node], layout=layout)

@@ -19,9 +19,10 @@ from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer, Ring
 from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
+from wavegen.simplify.packed import is_packed, packed_dim
 
 from .fma import contract
-from .prefetch import Prefetcher, can_prefetch
+from .prefetch import Prefetcher, can_prefetch, takes_copies
 from .runs import Boxes, find_boxes
 from .tma import find_tma_reads
 
@@ -95,8 +96,15 @@ class _Stager(Rewriter):
                 if read.op == "read" and read.result not in self.readers and read.attrs["access"].along:
                     tile = read.result.tile
                     small = max(tile.extents) <= TALLEST_BOX and (block is not graph.body or len(tile.dims) == 1)
-                    if small and any(result.covers(tile) for result in results):
+                    if small and any(result.covers(tile) for result in results) and self._has_whole_rows(read):
                         yield read.result
+
+    def _has_whole_rows(self, read: Node) -> bool:
+        """Whether a tile is still rows of whole vectors, if its tensor is packed."""
+        if not is_packed(access := read.attrs["access"], self.job):
+            return True
+        packed = packed_dim(read, self.job)
+        return packed is not None and Buffer.of_bits("", read.result.tile, access.along, packed).box_rows() > 0
 
     def _feeds_atoms(self, value: Value) -> bool:
         return value.made_by("read") is not None and all(node in self.plans for node in self.readers[value])
@@ -114,7 +122,9 @@ class _Stager(Rewriter):
     def _arrangement(self, value: Value, readers: list[Node]) -> Buffer:
         read, plans = value.made_by("read"), [self.plans[node] for node in readers if node in self.plans]
         name, along = (read.attrs["access"].tensor, read.attrs["access"].along) if read else ("operand", None)
-        if along and value in self.riders:
+        if read and along and value in self.riders:
+            if packed := packed_dim(read, self.job):
+                return Buffer.of_bits(name, value.tile, along, packed)
             return Buffer.swizzled(name, value.tile, along)
         if not plans:
             depth = readers[0].attrs["dim"]
@@ -235,6 +245,8 @@ class _Stager(Rewriter):
     def _rides_on_copies(self, node: Node, loop: Node) -> bool:
         if node.op != "read" or node.result not in self.riders or node.result in self.by_tma:
             return False
+        if (buffer := self._arrangement(node.result, [])).packed and not takes_copies(buffer, node, self.job):
+            return False  # no store packs bits
         row_bytes = node.result.tile.shape[node.attrs["access"].along] * node.result.dtype.bytes
         return len(node.result.dims) == 2 and row_bytes % 32 == 0 and can_prefetch(node, loop, self.job)
 

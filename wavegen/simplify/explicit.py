@@ -11,6 +11,7 @@ from wavegen.job import Job
 from .access import Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
 from .atomics import addend
 from .control import Control
+from .packed import with_packed_width
 from .positions import Term, scalar_bounds, unbroadcast
 from .runs import find_run
 
@@ -143,6 +144,7 @@ class _Explicit(Control):
 
     def on_read(self, node: Node) -> Value:
         access, bases = find_access(self, node.attrs["tensor"], node.inputs)
+        access = with_packed_width(access, self.job)
         axes, repeated = list(access.axes), repeated_axes(node, self.job)
         for number in repeated:
             axes[number], bases[number] = replace(axes[number], walk=None, checked=False), self.builder.constant(0)
