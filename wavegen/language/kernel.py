@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from wavegen.ir.printer import print_graph
 from wavegen.ir.source import Schedule, Traced
 from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
@@ -22,8 +24,9 @@ from wavegen.runtime.signature import signature_of
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target, find_target
 
-from .options import Tiles, configured, with_tiles
-from .parameters import Parameters, constant_key
+from .options import Tiles, chosen_options, configured, with_tiles
+from .parameters import Parameters
+from .snapshots import Snapshot, constant_key
 from .torch_op import Backward, KernelOp, Returns
 from .tracing import trace_kernel
 
@@ -40,11 +43,31 @@ class Kernel:
         self._fingerprinter = Fingerprinter(parameters.positional)
         self._configured: Memo[Kernel] = Memo(_REMEMBERED_VARIANTS)
         self._traces: Memo[Traced] = Memo(_REMEMBERED_VARIANTS)
+        self._distinct_traces: Memo[Traced] = Memo(_REMEMBERED_VARIANTS)
         self._variants: Memo[Variant] = Memo(_REMEMBERED_VARIANTS)
-        self._plans: Memo[Plans] = Memo(_REMEMBERED_SHAPES)
+        self._plans: Memo[tuple[Snapshot, Plans]] = Memo(_REMEMBERED_SHAPES)
 
     def __repr__(self) -> str:
         return f"<kernel {self._function.__name__}>"
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Kernel:
+        """As with a function, there is nothing in it to change."""
+        return self
+
+    def __copy__(self) -> Kernel:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name, as a function is. One that `configure` made is its function's name and its schedule."""
+        name, named = self._function.__qualname__, sys.modules.get(self._function.__module__)
+        for part in name.split("."):
+            named = getattr(named, part, None)
+        if named is self:
+            return name
+        # A decorator has given the function's name to what it made of it.
+        owner = named._kernel if isinstance(named, KernelOp) else named
+        source = named if isinstance(owner, Kernel) and owner._function is self._function else self._function
+        return _unpickled, (source, chosen_options(self._schedule))
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         if is_dynamo_compiling():
@@ -55,8 +78,8 @@ class Kernel:
             return export(self, args, keywords)
         try:
             key, addresses, scalar_bits = self._fingerprint(args, keywords)
-            plans = self._plans[key]
-            plan = plans.by_placement[plans.placement(addresses)]
+            snapshot, plans = self._plans[key]
+            plan = plans.by_placement[plans.placement(addresses)] if snapshot.holds() else None
         except Exception:  # a new call or a bad one: the checks tell which, and have the better words
             plan = None
         if plan is None:
@@ -114,20 +137,29 @@ class Kernel:
         constants = self._parameters.constants(keywords)
         arguments = check_arguments(self._parameters.positional, args)
         check_runnable(arguments)
+        snapshot = self._parameters.snapshots.current(constants)
         traced = self._trace(arguments, constants)
         check_no_gradient(arguments, traced.written)
         variant = self._variant_to_launch(args, arguments, constants, _default_target(arguments.device))
         plan = Plan(variant, arguments, active_simulation() if arguments.device.type == "cpu" else None)
         key, addresses, scalar_bits = self._fingerprint(args, keywords)
-        plans = self._plans.get_or_make(key, lambda: Plans(arguments, traced.written))
+        known = self._plans.get(key)
+        plans = known[1] if known and known[0] is snapshot else Plans(arguments, traced.written)
+        self._plans.put(key, (snapshot, plans))
         return plans.by_placement.get_or_make(plans.placement(addresses), lambda: plan), scalar_bits
 
     def _trace(self, arguments: Arguments, constants: dict[str, Any]) -> Traced:
         parameters, index_dtype = arguments.parameters, arguments.index_dtype
-        return self._traces.get_or_make(
-            (parameters, index_dtype, *map(constant_key, constants.values())),
-            lambda: trace_kernel(self._function, parameters, constants, self._schedule, index_dtype),
-        )
+        snapshot = self._parameters.snapshots.current(constants)
+
+        def trace() -> Traced:
+            with self._parameters.snapshots.tracing(snapshot):
+                traced = trace_kernel(self._function, parameters, constants, self._schedule, index_dtype)
+            # A change that leaves the graph as it was, or undoes another, compiles nothing.
+            facts = [fact for fact in vars(traced).values() if fact is not traced.graph]
+            return self._distinct_traces.get_or_make((print_graph(traced.graph), repr(facts)), lambda: traced)
+
+        return self._traces.get_or_make((parameters, index_dtype, snapshot), trace)
 
     def _variant_to_launch(
         self, args: tuple[Any, ...], arguments: Arguments, constants: dict[str, Any], target: Target
@@ -143,6 +175,13 @@ class Kernel:
             (traced.graph, signature, target, launcher),
             lambda: Variant(traced, signature, self._schedule, target, launcher),
         )
+
+
+def _unpickled(source: Any, options: dict[str, Any]) -> Kernel:
+    owner = source._kernel if isinstance(source, KernelOp) else source
+    if isinstance(owner, Kernel):
+        return owner._with_schedule(Schedule(**options))
+    return Kernel(source, Parameters(source), Schedule(**options))
 
 
 def _outside_the_graph(kernel: Kernel) -> Callable[..., None]:

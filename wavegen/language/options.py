@@ -35,6 +35,11 @@ def configured(schedule: Schedule, grid: Tiles, loop: Tiles, options: Mapping[st
     return replace(with_tiles(schedule, grid, loop), bound=tuple(sorted(bound)), **checked)
 
 
+def chosen_options(schedule: Schedule) -> dict[str, Any]:
+    """The keywords that make it again. They are plain values, and name no option that was left open."""
+    return {name: value for name, value in vars(schedule).items() if value is not None}
+
+
 def _tiles(option: str, tiles: Tiles) -> dict[str, int]:
     if not isinstance(tiles, Mapping | None):
         raise _refuse(f"{option}= takes a dict from dims to tile sizes, as in {option}={{M: 128}}, not {tiles!r}")

@@ -6,13 +6,9 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, is_dataclass
 from itertools import takewhile
-from numbers import Number
 from types import CodeType, FrameType
 from typing import Any
-
-import torch
 
 from wavegen.ir import Error, Location, boolean, f32, i32
 from wavegen.ir.source import Parameter
@@ -20,9 +16,9 @@ from wavegen.ops.context import refuse
 from wavegen.ops.memory import MemoryType
 
 from .dims import Size
+from .snapshots import Snapshots, constant_key
 
 _SCALARS = ((float, f32), (int, i32), (bool, boolean))
-_PLAIN = frozenset({bool, int, str, type(None)})
 
 
 class Parameters:
@@ -30,6 +26,7 @@ class Parameters:
         if not inspect.isfunction(function):
             raise refuse(f"@wg.kernel takes a Python function, not {type(function).__name__}; name grid= and loop=")
         self._kernel_name = function.__name__
+        self.snapshots = Snapshots(function)
         declared = inspect.signature(function).parameters.values()
         defined = inspect.unwrap(function)
         location = Location(defined.__code__.co_filename, defined.__code__.co_firstlineno)
@@ -83,24 +80,6 @@ class Parameters:
         if name not in self._defaults:
             raise refuse(f"{self._kernel_name} is missing the argument {name}")
         return self._defaults[name]
-
-
-def constant_key(value: Any) -> tuple[Any, ...]:
-    """Equal only for constants that trace alike. Python's == holds for 1, 1.0 and True, and for 0.0 and -0.0."""
-    kind: Any = type(value)
-    if kind in _PLAIN:
-        return kind, value
-    if isinstance(value, Number):
-        return kind, repr(value)
-    if isinstance(value, tuple):
-        return kind, *map(constant_key, value)
-    if isinstance(value, frozenset):
-        return kind, frozenset(map(constant_key, value))
-    if isinstance(value, torch.Tensor):
-        raise TypeError("a tensor hashes by its identity, and may change")
-    if is_dataclass(kind) and kind.__hash__ is not object.__hash__:
-        return kind, value, *[constant_key(getattr(value, field.name)) for field in fields(kind) if field.compare]
-    return kind, value
 
 
 def _visible_names(function: Any) -> dict[str, Any]:

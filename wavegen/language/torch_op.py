@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import keyword
 import re
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,6 +49,7 @@ class KernelOp:
         constants: Mapping[str, Any],
     ) -> None:
         self._kernel, self._name, self._backward = kernel, name, backward
+        self._module = _running_module()
         self._all = {parameter.name: parameter for parameter in kernel._parameters.positional}
         self._constants = kernel._parameters.constants(constants)
         self._updates = _names(updates)
@@ -71,10 +75,10 @@ class KernelOp:
     def __repr__(self) -> str:
         return repr(self._op)
 
-    def __reduce__(self) -> tuple[Callable[[str], KernelOp], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[..., KernelOp], tuple[str, str | None]]:
         """By name, as a function is, so that a module which holds it can be copied and saved."""
         self._check_current()
-        return _named, (self._name,)
+        return _named, (self._name, self._module)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         self._check_current()
@@ -174,7 +178,8 @@ class KernelOp:
             results = {name: x.zero_() for name, x in self._new_results(plain).items()}
             self._kernel(*self._complete(args, results), **self._constants)
             return _packed(results)
-        key: Any = tuple(x.dtype if isinstance(x, Tensor) else type(x) for x in plain)
+        snapshot = self._kernel._parameters.snapshots.current(self._constants)
+        key: Any = snapshot, *[x.dtype if isinstance(x, Tensor) else type(x) for x in plain]
         if key not in self._needs_zeros:
             check_arguments(self._inputs, args)
         results = self._new_results(plain)
@@ -211,7 +216,16 @@ class KernelOp:
         return [found[parameter.name] if parameter.name in needed else None for parameter in self._inputs]
 
 
-def _named(name: str) -> KernelOp:
+def _running_module() -> str | None:
+    """The innermost one whose own statements are running."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    return next((frame.f_globals.get("__name__") for frame in frames), None)
+
+
+def _named(name: str, module: str | None = None) -> KernelOp:
+    if name not in _BY_NAME and module:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(module)
     if name not in _BY_NAME:
         raise Error(f"the op {name} is not defined; import the module that calls as_op first")
     return _BY_NAME[name]

@@ -10,6 +10,7 @@ import torch
 from wavegen.forking import new_lock
 from wavegen.ir.source import Schedule
 from wavegen.language.kernel import Kernel
+from wavegen.language.options import chosen_options
 from wavegen.ops.context import refuse
 from wavegen.runtime.arguments import Arguments
 from wavegen.runtime.compiled import Variant
@@ -37,6 +38,12 @@ class TunedKernel(Kernel):
         super().__init__(kernel._function, kernel._parameters, kernel._schedule)
         self._candidates = None if candidates is None else given_schedules(self._schedule, candidates)
         self._winners: Memo[Schedule] = Memo(_REMEMBERED_WINNERS)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if isinstance(by_name := super().__reduce__(), str):
+            return by_name
+        candidates = self._candidates and [chosen_options(each) for each in self._candidates]
+        return _unpickled, (self._with_schedule(self._schedule), candidates)
 
     def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
         default = super()._specialised(arguments, constants, target)
@@ -77,6 +84,12 @@ class TunedKernel(Kernel):
         if key not in self._winners and (stored := store.load(key)):
             return self._winners.get_or_make(key, lambda: stored)
         return self._winners.get(key)
+
+
+def _unpickled(kernel: Kernel, candidates: list[dict[str, Any]] | None) -> TunedKernel:
+    tuned = TunedKernel(kernel, None)
+    tuned._candidates = None if candidates is None else [Schedule(**each) for each in candidates]
+    return tuned
 
 
 def _can_be_timed(arguments: Arguments) -> bool:

@@ -1,0 +1,256 @@
+"""Finds the Python state that a kernel's body can read, from its bytecode.
+
+The walk starts at the body and its constants. From a function it goes to the globals that the code names, the closure
+and the defaults. From a container it goes to all the items. From an object, a class or a module it goes to those
+attributes that any function on the way names, so the rest of a large object costs nothing.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+MISSING = object()
+
+_OPAQUE = frozenset({"wavegen", "sympy"})  # never entered
+# Their functions are followed to the attributes that they read, but not to their own globals.
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"}) - {"__main__"}
+# Code that names one of these may read any attribute.
+_REFLECTION = frozenset("getattr hasattr vars dir __dict__ attrgetter methodcaller asdict astuple".split())
+_GLOBAL_REFLECTION = frozenset({"globals", "eval", "exec"})
+# The methods that Python calls on a library's object though no code names them. Of a user's class, all such count.
+_IMPLICIT = frozenset("__getattr__ __getitem__ __iter__ __len__ __contains__ __missing__ __get__ __wrapped__".split())
+_WRAPPERS = (
+    *(tuple, frozenset, slice, partial, property, staticmethod, classmethod, types.MappingProxyType),
+    *(types.MethodType, types.MethodWrapperType, type({}.keys()), type({}.values()), type({}.items())),
+)
+_HEAP_TYPE = 1 << 9  # of `type.__flags__`
+_REMEMBERED_CODE = 1024
+
+
+class _Names(NamedTuple):
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+
+
+class _Namespace(NamedTuple):
+    entries: Mapping[str, Any]
+    is_users: bool
+    named: set[str]  # so far
+
+
+class References:
+    """Each of `bindings` gives one object. Each of `collections` gives several, and each of `facts` a plain value."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.bindings: list[Callable[[], object]] = []
+        self.collections: list[Callable[[], Iterable[object]]] = []
+        self.facts: list[Callable[[], object]] = []
+        self._reached: dict[int, object] = {}
+        self._scopes: set[int] = set()  # the dicts of modules
+        self._pending = list(roots)
+        self._attributes, self._globals, self._reflects = set(_IMPLICIT), set[str](), False
+        self._namespaces: list[_Namespace] = []
+        self._bound: set[tuple[int, str]] = set()
+        while self._pending:
+            while self._pending:
+                self._visit(self._pending.pop())
+            for namespace in self._namespaces:
+                self._follow_attributes(namespace)
+        for entries, is_users, _ in self._namespaces:
+            if self._reflects and is_users:
+                self.facts.append(partial(len, entries))
+            # A new attribute may hide that of a class.
+            self.facts.append(partial(entries.keys().isdisjoint, self._attributes - entries.keys()))
+
+    def include(self, owner: object, names: Iterable[str]) -> bool:
+        """Whether the body may read one of these attributes or globals of `owner`; or its items, if none is named."""
+        owner = vars(owner) if isinstance(owner, types.ModuleType) else owner
+        if id(owner) not in self._reached and id(owner) not in self._scopes:
+            return False
+        read = self._attributes | self._globals | {"cell_contents"}
+        return self._reflects or not names or not read.isdisjoint(names)
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)  # which, unlike `isinstance`, runs no code of a proxy
+        if id(value) in self._reached or _package(kind) in _OPAQUE:
+            return
+        self._reached[id(value)] = value
+        if kind is types.FunctionType:
+            self._visit_function(value)
+        elif issubclass(kind, types.ModuleType):
+            self._visit_module(value)
+        elif issubclass(kind, type):
+            self._visit_class(value)
+        elif not issubclass(kind, torch.Tensor):  # the trace sees which tensors it reads
+            self._visit_contents(value, kind)
+            if not _is_builtin(kind) and not (issubclass(kind, Number) and _package(kind) in _LIBRARIES):
+                self._visit_instance(value, kind)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        package = str(function.__globals__.get("__name__")).partition(".")[0]
+        if package in _OPAQUE:
+            return
+        names = _names_in(function.__code__)
+        self._attributes |= names.attributes
+        for cell in function.__closure__ or ():
+            if id(cell) not in self._reached:
+                self._reached[id(cell)] = cell
+                self._bind(partial(_contents, cell))
+        if package in _LIBRARIES:
+            return
+        self._bind(partial(getattr, function, "__code__"))
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                self._bind(partial(getattr, function, defaults))
+        if vars(function):
+            self._add_namespace(vars(function), True)
+        scope = function.__globals__
+        self._scopes.add(id(scope))
+        self._reflects |= not _REFLECTION.isdisjoint(names.globals | names.attributes)
+        self._globals |= (read := names.globals if _GLOBAL_REFLECTION.isdisjoint(names.globals) else set(scope))
+        for name in read:
+            self._bind_entry(scope, name)
+        parents = (scope.get("__package__") or "").split(".")
+        for name in names.imports:
+            relative = [".".join(filter(None, [*parents[: depth + 1], name])) for depth in range(len(parents))]
+            for module in {name, name.partition(".")[0], *relative}:
+                self._bind_entry(sys.modules, module)
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        package = str(vars(module).get("__name__")).partition(".")[0]
+        if package not in _OPAQUE:
+            self._scopes.add(id(vars(module)))
+            self._add_namespace(vars(module), package not in _LIBRARIES)
+
+    def _visit_class(self, kind: type) -> None:
+        if _is_builtin(kind) or _package(kind) in _OPAQUE:
+            return
+        self._pending += *kind.__bases__, type(kind)
+        entries, is_users = vars(kind), _package(kind) not in _LIBRARIES
+        self._add_namespace(entries, is_users)
+        for name, member in entries.items() if is_users else ():
+            if name.startswith("__") and isinstance(member, types.FunctionType | staticmethod | classmethod):
+                self._pending.append(member)
+
+    def _visit_contents(self, value: Any, kind: type) -> None:
+        if issubclass(kind, dict):
+            ordered: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+            self._collect(partial(ordered.keys, value))
+            self._collect(partial(ordered.values, value))
+        elif container := next((each for each in (list, set, deque) if issubclass(kind, each)), None):
+            self._collect(partial(container.__iter__, value))
+        elif issubclass(kind, _WRAPPERS):
+            self._pending += gc.get_referents(value)
+        elif kind is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType):
+            self._pending.append(value.__self__)
+        elif kind is functools.cached_property:
+            self._pending.append(value.func)
+        elif kind is ContextVar:
+            self._bind(partial(value.get, MISSING))
+        elif kind is weakref.ref:
+            self._bind(value)
+        elif issubclass(kind, numpy.ndarray):
+            self.facts.append(lambda: (value.shape, value.dtype, value.tobytes()))
+        elif kind.__name__ in ("bytearray", "array", "memoryview") and _package(kind) in _LIBRARIES:
+            self.facts.append(partial(bytes, value))
+
+    def _visit_instance(self, value: Any, kind: type) -> None:
+        self._pending.append(kind)
+        for base in kind.__mro__:
+            for slot in vars(base).values() if "__slots__" in vars(base) else ():
+                if isinstance(slot, types.MemberDescriptorType):
+                    self._bind(partial(_slot, slot, value))
+        # A thread's local has a dict for each thread, which only its own lookup finds.
+        lookup: Any = kind.__getattribute__
+        read = partial(lookup if isinstance(lookup, types.WrapperDescriptorType) else object.__getattribute__, value)
+        try:
+            entries = read("__dict__")
+        except (AttributeError, TypeError):
+            return
+        self.bindings.append(partial(read, "__dict__"))
+        self._add_namespace(entries, True)
+
+    def _add_namespace(self, entries: Mapping[str, Any], is_users: bool) -> None:
+        self._namespaces.append(_Namespace(entries, is_users, set()))
+
+    def _follow_attributes(self, namespace: _Namespace) -> None:
+        entries, is_users, named = namespace
+        every = self._reflects and is_users
+        for name in list(entries):
+            if name not in named and (name in self._attributes or (every and not str(name).startswith("__"))):
+                named.add(name)
+                self._bind_entry(entries, name)
+
+    def _bind_entry(self, entries: Mapping[str, Any], name: str) -> None:
+        if (key := (id(entries), name)) not in self._bound:
+            self._bound.add(key)
+            self._bind(partial(entries.get, name, MISSING))
+
+    def _bind(self, read: Callable[[], object]) -> None:
+        self.bindings.append(read)
+        self._pending.append(read())
+
+    def _collect(self, read: Callable[[], Iterable[object]]) -> None:
+        self.collections.append(read)
+        self._pending += read()
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_builtin(kind: type) -> bool:
+    """A class that `exec` makes may name that module too."""
+    return kind.__module__ == "builtins" and not kind.__flags__ & _HEAP_TYPE
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return MISSING
+
+
+def _slot(slot: types.MemberDescriptorType, value: object) -> object:
+    try:
+        return slot.__get__(value)
+    except AttributeError:
+        return MISSING
+
+
+@lru_cache(maxsize=_REMEMBERED_CODE)
+def _names_in(code: types.CodeType) -> _Names:
+    """Those that it loads, in the functions inside it too. A string may be an attribute's name."""
+    names: dict[str, set[str]] = {field: set() for field in _Names._fields}
+    for instruction in dis.get_instructions(code):
+        operation, operand = instruction.opname, instruction.argval
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            names["globals"].add(operand)
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            names["attributes"].add(operand)
+        elif operation == "IMPORT_NAME":
+            names["imports"].add(operand)
+        elif operation == "MATCH_CLASS":
+            names["attributes"].add("__dict__")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            for own, inner in zip(names.values(), _names_in(constant)):
+                own |= inner
+        elif isinstance(constant, str) and constant.isidentifier():
+            names["attributes"].add(constant)
+    return _Names(*map(frozenset, names.values()))
