@@ -143,3 +143,25 @@ def test_copies_of_a_maximum_agree_on_the_sign_of_zero(machine):
     x, a, b = torch.randn(64, 32).sign() * 0, whole_numbers(64, 16, dtype=torch.float16), torch.eye(16).half()
     machine.run(kernel, x, a, b, out := blank(64, 16))
     assert_equal(out, a.double())
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_tiles_do_not_shrink_for_spills_that_a_whole_dim_causes(target):
+    """They once went down to 1, so that the loop took 32 times the steps and spilled as much."""
+
+    @wg.kernel(loop={K: 32})
+    def kernel(table: wg.Memory[M, N], x: wg.Memory[K], out: wg.Memory[M, N]):
+        held = wg.read(table)
+
+        @wg.iterate(K, init=0)
+        def total(acc):
+            return wg.sum(wg.read(x), acc, dim=K)
+
+        wg.write(held * total, out)
+
+    table, x, out = torch.randint(-9, 9, (128, 128)), torch.arange(100).int(), torch.zeros(128, 128).long()
+    kernel = kernel.configure(waves=4)
+    assert kernel.compile(table, x, out, target=target).schedule.loop == (("K", 32),)
+    with wg.simulate(target):
+        kernel(table, x, out)
+    assert torch.equal(out, table * 4950)

@@ -43,6 +43,7 @@ def fit(
     check_sparse_tiles(traced, schedule, target)
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
+    spilling: list[tuple[Job, Graph]] = []
     while True:
         job = _first_job(traced, signature, schedule, target, sizes, extents)
         elements, node = largest_tile(traced, job.extents)
@@ -59,17 +60,29 @@ def fit(
             job = replace(job, rotates=False)
             graph = build(job)
         if _spills(graph, job):
+            if register_pressure(graph) <= _MOST_REGISTERS:
+                spilling.append((job, graph))
             if smaller := _shrunk(job, _dims_in_registers(job)):
                 extents = smaller
                 continue
-            if register_pressure(graph) > _MOST_REGISTERS:
+            if not spilling:
                 _refuse_unrolling(job)
+            job, graph = _largest_of_least_spilling(spilling)
         _check_demands(job, graph)
         return job, graph
 
 
-def _spills(graph: Graph, job: Job) -> bool:
-    return not job.target.serial and register_pressure(graph) + _REGISTERS_FOR_SCALARS > register_budget(graph, job)
+def _spills(graph: Graph, job: Job) -> int:
+    """How many registers of a thread do not fit."""
+    if job.target.serial:
+        return 0
+    return max(register_pressure(graph) + _REGISTERS_FOR_SCALARS - register_budget(graph, job), 0)
+
+
+def _largest_of_least_spilling(tried: list[tuple[Job, Graph]]) -> tuple[Job, Graph]:
+    """Where the smallest tiles spill too, they are not the cause. Each halving doubles the steps, so it must pay."""
+    spills = [_spills(graph, job) for job, graph in tried]
+    return next(each for each, count in zip(tried, spills) if count <= 1.5 * min(spills))
 
 
 def _first_job(
