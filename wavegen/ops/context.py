@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -22,6 +22,11 @@ _OWN_FOLDERS = tuple(
     os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language", "runtime", "tuning", "functional")
 )
 _NOT_THE_USERS = (*_OWN_FOLDERS, contextlib.__file__)
+
+_MOST_OPS = 1 << 15  # about what is traced in a second; the library's largest kernel has under 1,000
+# Passes recurse into blocks, and a loop may become three. These keep them within Python's 1,000 frames.
+_DEEPEST_NEST = 64
+_DEEPEST_LOOP_NEST = 16
 
 
 def user_location() -> Location | None:
@@ -64,6 +69,16 @@ def listed(dims: Sequence[str]) -> str:
 
 
 @dataclass
+class LoopMemory:
+    """What the traces of a loop have found out, kept for when a loop around it is traced again."""
+
+    first: Sequence[Tile] = ()  # the types of its `init`
+    types: Sequence[Tile] = ()  # those at which its carried values settled
+    inner: dict[Hashable, LoopMemory] = field(default_factory=dict)
+    begun: int = 0  # how many loops directly inside it the present trace has begun
+
+
+@dataclass
 class Trace:
     grid: tuple[str, ...]
     loops: tuple[str, ...]
@@ -74,6 +89,8 @@ class Trace:
     open_loops: list[str] = field(default_factory=list)
     terms: list[Value] = field(default_factory=list)  # of the enclosing `where` and `when` conditions
     masked_reductions: dict[Value, list[Value]] = field(default_factory=dict)  # with the terms along each one's dim
+    ops_elsewhere: int = 0  # than in the innermost open block, those of abandoned traces included
+    nest: LoopMemory = field(default_factory=LoopMemory)  # of the innermost open loop, or of the kernel
 
     def tile(self, dtype: DType, dims: Sequence[str] | set[str]) -> Tile:
         return Tile(dtype, tuple(sorted(set(dims) - self.units)))
@@ -88,14 +105,23 @@ class Trace:
         return [term for term, index in indices if index and index.attrs["dim"] == dim]
 
     @contextlib.contextmanager
-    def scope(self, argument_types: Sequence[Type] = ()) -> Iterator[Block]:
-        """A nested block. Terms and loops opened inside end with it."""
-        terms, loops = len(self.terms), len(self.open_loops)
+    def scope(self, argument_types: Sequence[Type] = (), loop: str | None = None) -> Iterator[Block]:
+        """A nested block. Terms that are added inside end with it."""
+        if len(self.open_blocks) > _DEEPEST_NEST:
+            raise refuse(
+                f"wg.when and wg.iterate may be nested at most {_DEEPEST_NEST} deep; join the conditions with &"
+            )
+        if loop and len(self.open_loops) == _DEEPEST_LOOP_NEST:
+            raise refuse(f"loops may be nested at most {_DEEPEST_LOOP_NEST} deep; flatten some dims into one")
+        terms, loops, outer_ops = len(self.terms), len(self.open_loops), len(self.builder.block.nodes)
         with self.builder.inside(argument_types) as block:
             self.open_blocks.append(block)
+            self.open_loops += [loop] if loop else []
+            self.ops_elsewhere += outer_ops
             try:
                 yield block
             finally:
+                self.ops_elsewhere += len(block.nodes) - outer_ops
                 self.open_blocks.pop()
                 del self.terms[terms:], self.open_loops[loops:]
 
@@ -108,5 +134,10 @@ def current() -> Trace:
     trace = ACTIVE.get()
     if trace is None:
         raise refuse("this works only inside a function under @wg.kernel, while it is being traced")
+    if trace.ops_elsewhere + len(trace.builder.block.nodes) > _MOST_OPS:
+        raise refuse(
+            f"the kernel has more than {_MOST_OPS} ops. A Python loop is unrolled, so walk a dim with @wg.iterate"
+            " instead, or split the kernel"
+        )
     trace.builder.location = user_location()
     return trace

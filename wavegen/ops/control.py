@@ -8,10 +8,10 @@ from typing import Any
 
 import sympy
 
-from wavegen.ir import Block, Tile, Value, boolean
+from wavegen.ir import Block, Tile, Value, boolean, f32
 from wavegen.ir.analysis import backward_slice
 
-from .context import current, dim_name, refuse
+from .context import LoopMemory, current, dim_name, refuse
 from .expression import Expression, ValueLike, operand
 from .promotion import convert, promote
 
@@ -35,6 +35,7 @@ def iterate(
     """Walk a loop dim tile by tile. The decorated function's name becomes the last carried value, or their tuple.
 
     The function is traced again whenever what it returns has more dims or a wider dtype than what it was given.
+    An inner loop then starts from the types that it had reached, or each level would double the traces.
     """
     trace, along = current(), dim_name(dim)
     location = trace.builder.location
@@ -45,9 +46,9 @@ def iterate(
     several = isinstance(init, tuple | list)
     initial = [operand(value).value for value in (init if isinstance(init, tuple | list) else [init])]
 
-    def trace_step(body: Callable[..., Any], types: list[Tile]) -> tuple[Block, list[Tile]]:
-        with trace.scope(types) as block:
-            trace.open_loops.append(along)
+    def trace_step(body: Callable[..., Any], types: Sequence[Tile]) -> tuple[Block, list[Tile]]:
+        trace.nest.begun = 0
+        with trace.scope(types, along) as block:
             if where is not None:
                 terms = _terms(operand(where() if callable(where) else where).value)
                 trace.builder.node("where", terms)
@@ -66,15 +67,34 @@ def iterate(
 
     def decorate(body: Callable[..., Any]) -> Any:
         _check_arity(body, len(initial), f"the loop's function must take one parameter per `init`: {len(initial)}")
-        block, types = trace_step(body, [value.tile for value in initial])
-        while types != [value.type for value in block.arguments]:
-            block, types = trace_step(body, types)
+        outer, first = trace.nest, [value.tile for value in initial]
+        outer.begun += 1
+        identity = outer.begun, location, along, getattr(body, "__code__", None), *first
+        trace.nest = memory = outer.inner.setdefault(identity, LoopMemory(first, first))
+        try:
+            block, types = trace_step(body, memory.types)
+            while types != memory.types:
+                if any(new.dtype.is_narrow and new.dtype != old.dtype for old, new in zip(memory.types, types)):
+                    _forget_f32(memory)
+                memory.types = types
+                block, types = trace_step(body, types)
+        finally:
+            trace.nest = outer
         inputs = _conformed(initial, types)
         trace.builder.location = location
         results = tuple(map(Expression, trace.builder.node("iterate", inputs, types, [block], dim=along).results))
         return (results or None) if several else results[0]
 
     return decorate
+
+
+def _forget_f32(memory: LoopMemory) -> None:
+    """Wider operands give wider results, except that `i32 / 2` is an f32 and `f16 / 2` an f16."""
+    for inner in memory.inner.values():
+        _forget_f32(inner)
+        inner.types = [
+            type.of(first.dtype) if type.dtype == f32 else type for first, type in zip(inner.first, inner.types)
+        ]
 
 
 def _conformed(values: Sequence[Value], types: Sequence[Tile]) -> list[Value]:
