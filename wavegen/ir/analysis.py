@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -23,17 +24,24 @@ def backward_slice(values: Iterable[Value], through: Callable[[Node], bool] = la
 
 
 def derive(
-    value: Value, sources: Callable[[Value], Sequence[Value]], rule: Callable[[Value, list[Fact]], Fact]
+    value: Value,
+    sources: Callable[[Value], Sequence[Value]],
+    rule: Callable[[Value, list[Fact]], Fact],
+    known: dict[Value, Fact] | None = None,
 ) -> Fact:
-    """A fact about a value, from those about its sources. Each is derived once, and a long chain takes no stack."""
-    facts: dict[Value, Fact] = {}
-    pending = [value]
+    """A fact about a value, from those about its sources. Each is derived once, and a long chain takes no stack.
+
+    Whoever asks about many values keeps `known` between the questions, or each would walk the whole chain again.
+    """
+    facts, pending = {} if known is None else known, [value]
     while pending:
-        current = pending.pop()
-        if missing := [source for source in sources(current) if source not in facts]:
+        if (current := pending.pop()) in facts:
+            continue
+        needed = sources(current)
+        if missing := [source for source in needed if source not in facts]:
             pending += [current, *missing]
-        elif current not in facts:
-            facts[current] = rule(current, [facts[source] for source in sources(current)])
+        else:
+            facts[current] = rule(current, [facts[source] for source in needed])
     return facts[value]
 
 
@@ -52,46 +60,56 @@ def defined_in(node: Node) -> set[Value]:
     return inner | {value for child in node.walk() for block in child.blocks for value in block.arguments}
 
 
-def _memory_of(node: Node) -> set[object]:
+def _memory_of(node: Node) -> list[object]:
     """The buffers and the tensor that a scheduled node touches."""
-    access = node.attrs.get("access")
-    return {node.attrs.get("buffer"), *node.attrs.get("buffers", ()), access and access.tensor} - {None}
+    attrs = node.attrs
+    if not attrs:
+        return []
+    access = attrs.get("access")
+    return [each for each in (attrs.get("buffer"), *attrs.get("buffers", ()), access and access.tensor) if each]
 
 
 def tainted(body: Block, is_source: Callable[[Value], bool], cleansing: Sequence[str] = ()) -> set[Value]:
     """The values that depend on a source, through data, memory or control, but not through `cleansing` ops."""
-    found: set[Value] = set()
-    memory: set[object] = set()
+    # Causes and effects are values, memory, and nodes with blocks, each of which stands for whether its blocks run.
+    effects: dict[object, list[object]] = defaultdict(list)
+    values: list[Value] = []
 
-    def mark(value: Value, causes: Iterable[Value]) -> None:
-        if is_source(value) or any(cause in found for cause in causes):
-            found.add(value)
+    def link(causes: Iterable[object], affected: Sequence[object]) -> None:
+        for cause in causes:
+            effects[cause] += affected
 
-    def visit(block: Block, outer_control: Sequence[Value]) -> None:
+    def visit(block: Block, parent: Node | None) -> None:
+        values.extend(block.arguments)
         for node in block.nodes:
-            if not node.blocks:
-                if not node.results and not found.isdisjoint([*node.inputs, *outer_control]):
-                    memory.update(_memory_of(node))
-                if node.op not in cleansing and memory and not memory.isdisjoint(_memory_of(node)):
-                    found.update(node.results)
-                for result in node.results:
-                    mark(result, () if node.op in cleansing else node.inputs)
-                continue
-            is_loop = node.op in ("for", "iterate")
-            control = node.inputs[: len(node.inputs) - len(node.results)] if is_loop else node.inputs
-            if node.op == "for":
-                mark(node.blocks[0].arguments[0], control)
-            if is_loop:
-                for carried, *causes in zip(carried_values(node), initial_values(node), node.blocks[0].results):
-                    mark(carried, causes)
-            for child in node.blocks:
-                visit(child, [*outer_control, *control])
-            for place, result in enumerate(node.results):
-                first = [initial_values(node)[place]] if is_loop else []
-                mark(result, [*control, *first, *(child.results[place] for child in node.blocks)])
+            values.extend(node.results)
+            if node.blocks:
+                visit_control(node, parent)
+            elif not node.results:
+                link([*node.inputs, parent], _memory_of(node))
+            elif node.op not in cleansing:
+                link([*node.inputs, *_memory_of(node)], node.results)
 
-    count = -1
-    while count != len(found) + len(memory):
-        count = len(found) + len(memory)
-        visit(body, [])
-    return found
+    def visit_control(node: Node, parent: Node | None) -> None:
+        is_loop = node.op in ("for", "iterate")
+        control = node.inputs[: len(node.inputs) - len(node.results)] if is_loop else node.inputs
+        link([parent], [node])
+        link(control, [node, *node.results, *(node.blocks[0].arguments[:1] if node.op == "for" else ())])
+        if is_loop:
+            for carried, result, *causes in zip(
+                carried_values(node), node.results, initial_values(node), node.blocks[0].results
+            ):
+                link(causes, [carried, result])
+        for child in node.blocks:
+            for given, result in zip(child.results, node.results):
+                effects[given].append(result)
+            visit(child, node)
+
+    visit(body, None)
+    reached: set[object] = set()
+    pending: list[object] = [value for value in values if is_source(value)]
+    while pending:
+        if (cause := pending.pop()) not in reached:
+            reached.add(cause)
+            pending += effects.get(cause, ())
+    return {value for value in values if value in reached}

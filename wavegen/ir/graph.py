@@ -58,9 +58,7 @@ class Node:
 
     def walk(self) -> Iterator[Node]:
         """This node and all inside it, in program order."""
-        yield self
-        for block in self.blocks:
-            yield from block.walk()
+        return _walk([self]) if self.blocks else iter((self,))
 
     def uses(self) -> Iterator[Value]:
         """Every value that this node, or anything inside it, takes."""
@@ -77,10 +75,20 @@ class Block:
     results: list[Value] = field(default_factory=list)
 
     def walk(self) -> Iterator[Node]:
-        for node in self.nodes:
+        return _walk(self.nodes)
+
+
+def _walk(nodes: list[Node]) -> Iterator[Node]:
+    """One generator at any depth, since nested ones would each pass on every node."""
+    unfinished = [iter(nodes)]
+    while unfinished:
+        for node in unfinished[-1]:
             yield node
-            for block in node.blocks:
-                yield from block.walk()
+            if node.blocks:
+                unfinished += [iter(block.nodes) for block in reversed(node.blocks)]
+                break
+        else:
+            unfinished.pop()
 
 
 @dataclass(eq=False)
@@ -97,6 +105,9 @@ class Graph:
         """The nodes that take each value. A block's result counts as taken by the block's node."""
         users: dict[Value, list[Node]] = defaultdict(list)
         for node in self.walk():
-            for value in (*node.inputs, *(result for block in node.blocks for result in block.results)):
+            for value in node.inputs:
                 users[value].append(node)
+            for block in node.blocks:
+                for value in block.results:
+                    users[value].append(node)
         return users

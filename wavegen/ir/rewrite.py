@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from .analysis import carried_values, initial_values
@@ -26,7 +26,7 @@ class Walker(Generic[Image]):
         return self.images[value]
 
     def all(self, values: Iterable[Value]) -> list[Image]:
-        return [self[value] for value in values]
+        return list(map(self.images.__getitem__, values))
 
     def default(self, node: Node) -> Image | Sequence[Image] | None:
         raise NotImplementedError(node.op)
@@ -85,26 +85,34 @@ def has_effect(node: Node) -> bool:
 
 def remove_dead_code(body: Block, is_root: Callable[[Node], bool] = has_effect) -> None:
     """Keep the roots and what they need. Loops lose the carried values that nothing needs."""
-    parents: dict[Node | Value, Node | None] = {}
+    parents: dict[Node, Node | None] = {}
+    needs: dict[Value, list[Node | Value]] = {}  # of the values that pass through a node with blocks
+    pending: list[Node | Value] = []
 
     def index(block: Block, parent: Node | None) -> None:
-        parents.update(dict.fromkeys([*block.arguments, *block.nodes], parent))
+        parents.update(dict.fromkeys(block.nodes, parent))
+        pending.extend(filter(is_root, block.nodes))
         for node in block.nodes:
-            for child in node.blocks:
-                index(child, node)
+            if node.blocks:
+                needs.update(_needs(node))
+                for child in node.blocks:
+                    index(child, node)
 
     index(body, None)
     live: set[Node | Value] = set()
-    pending: list[Node | Value | None] = [node for node in body.walk() if is_root(node)]
     while pending:
         item = pending.pop()
-        if item is None or item in live:
+        if item in live:
             continue
         live.add(item)
         if isinstance(item, Node):
-            pending += [parents[item], *(item.inputs[: len(item.inputs) - _carried_count(item)])]
-        else:
-            pending += _sources(item, item.node or parents[item])
+            pending += item.inputs[: len(item.inputs) - _carried_count(item)] if item.blocks else item.inputs
+            if (parent := parents[item]) and parent not in live:
+                pending.append(parent)
+        elif item in needs:
+            pending += needs[item]
+        elif item.node:
+            pending.append(item.node)
     _sweep(body, live)
 
 
@@ -112,22 +120,20 @@ def _carried_count(node: Node) -> int:
     return len(node.results) if node.op in ("for", "iterate") else 0
 
 
-def _sources(value: Value, owner: Node | None) -> list[Node | Value | None]:
-    if owner is None or not owner.blocks:
-        return [owner]
-    values = owner.results if value.node else carried_values(owner)
-    if value not in values:
-        return [owner]
-    place = values.index(value)
-    sources: list[Node | Value | None] = [owner, *(block.results[place] for block in owner.blocks)]
-    if _carried_count(owner):
-        sources += [initial_values(owner)[place], carried_values(owner)[place], owner.results[place]]
-    return sources
+def _needs(node: Node) -> Iterator[tuple[Value, list[Node | Value]]]:
+    """For each result, what the blocks give for it. A loop's initial value, argument and result live together."""
+    carried, initial = (carried_values(node), initial_values(node)) if _carried_count(node) else ([], [])
+    for place, result in enumerate(node.results):
+        needed: list[Node | Value] = [node, *(block.results[place] for block in node.blocks)]
+        if carried:
+            needed += [initial[place], carried[place]]
+            yield carried[place], [result]
+        yield result, needed
 
 
 def _sweep(block: Block, live: set[Node | Value]) -> None:
     block.nodes = [node for node in block.nodes if node in live]
-    for node in (node for node in block.nodes if node.blocks):
+    for node in [node for node in block.nodes if node.blocks]:
         count = len(node.results)
         lists = [node.results, *(child.results for child in node.blocks)]
         if _carried_count(node):

@@ -14,8 +14,8 @@ def verify(graph: Graph) -> Graph:
     return graph
 
 
-def _verify_block(graph: Graph, block: Block, outer: set[Value]) -> None:
-    visible = outer | set(block.arguments)
+def _verify_block(graph: Graph, block: Block, visible: set[Value]) -> None:
+    visible.update(block.arguments)
     for node in block.nodes:
         fault = _fault(graph, node, visible)
         if fault:
@@ -25,6 +25,7 @@ def _verify_block(graph: Graph, block: Block, outer: set[Value]) -> None:
         visible.update(node.results)
     if not visible.issuperset(block.results):
         raise CompilerError(f"wavegen made a block at the {graph.level} level that yields an undefined value")
+    visible.difference_update(block.arguments, *(node.results for node in block.nodes))
 
 
 def _types(values: list[Value]) -> list[object]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from wavegen.ir import DType, Tile
 from wavegen.ir.source import BITS_PER_BYTE
 
-_BOX_ALIGNMENT = 128  # bytes
+BOX_ALIGNMENT = 128  # bytes; TMA asks for it, and every buffer's start and size are multiples of it
 TALLEST_BOX = 256  # elements along each side of what TMA moves at once
 
 
@@ -79,21 +79,21 @@ class Buffer:
 
     @property
     def alignment(self) -> int:
-        return 8 * self.swizzle or _BOX_ALIGNMENT
+        return 8 * self.swizzle or BOX_ALIGNMENT
 
     def box_rows(self, shared_by: int = 1) -> int:
         """The height of the boxes by which TMA moves a stage, for workgroups that take turns at them; 0 if it cannot.
 
         Each box starts a new period of the swizzle.
         """
-        panels = self.extents[-1] // self.panel
+        panels, total = self.extents[-1] // self.panel, self.rows
         heights = (
             rows
-            for rows in range(1, TALLEST_BOX + 1)
-            if self.rows % rows == 0 and (count := panels * self.rows // rows) % shared_by == 0
+            for rows in range(min(total, TALLEST_BOX), 0, -1)
+            if total % rows == 0 and (count := panels * total // rows) % shared_by == 0
             if count == 1 or rows * self.row_bytes % self.alignment == 0
         )
-        return max(heights, default=0) if self.row_bytes % 16 == 0 else 0
+        return next(heights, 0) if self.row_bytes % 16 == 0 else 0
 
     @property
     def stage_bytes(self) -> int:

@@ -7,11 +7,12 @@ simply made in each layout that is wanted. Where nothing fixes a layout, a coale
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
 from wavegen.ir import Block, Graph, Node, Tile, Value
-from wavegen.ir.analysis import backward_slice, carried_values, initial_values
+from wavegen.ir.analysis import derive
 from wavegen.ir.builder import TileBuilder
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Walker
@@ -21,7 +22,8 @@ from .coalesced import coalesced_layout, rank_by_contiguity
 from .layout import SCALAR, Layout
 
 _SINKS = ("reduce", "write", "store", "print")  # these work in the layout of their first input
-_LONGEST_RUN = 8
+_LONGEST_RUN = 8  # neighbours in one thread: 16 bytes, the widest access, of 16-bit elements
+_DEFAULT_RUN = 4  # the same of f32, for a dim along which no tensor is contiguous
 
 
 def assign_layouts(graph: Graph, job: Job) -> Graph:
@@ -32,90 +34,127 @@ def _follows_inputs(node: Node) -> bool:
     return node.op in POINTWISE or node.op in ("read", "pin")
 
 
+def _loop_state(values: Sequence[Value], loop: Node, place: int) -> Value:
+    """Of a loop's inputs or its block's arguments, the one that goes with a result."""
+    return values[place - len(loop.results)]
+
+
 class _Homes:
+    """Homes spread in sweeps through the program, and the first to reach a value wins.
+
+    A *rule* is a node, with the place of one result if it has blocks. A sweep applies only those whose sources changed.
+    """
+
     def __init__(self, graph: Graph, job: Job) -> None:
-        self.job, self.nodes, self.ranking = job, list(graph.walk()), rank_by_contiguity(graph)
+        self.job, self.ranking, nodes = job, rank_by_contiguity(graph), list(graph.walk())
         self.of_value: dict[Value, Layout] = {}
         self.of_sink: dict[Node, Layout] = {}
-        self._spread()
-        for node in self.nodes:
+        self.read_along: dict[Value, str | None] = {}
+        self.widths: dict[str, int] = {}
+        for access in (node.attrs["access"] for node in nodes if "access" in node.attrs):
+            self.widths[access.along] = max(self.widths.get(access.along, 0), access.width)
+        self.rules = [(node, place) for node in nodes for place in (range(len(node.results)) if node.blocks else [0])]
+        self.watchers: dict[Value, list[int]] = defaultdict(list)  # the numbers of the rules that look at each value
+        for number, (node, place) in enumerate(self.rules):
+            for value in [each.results[place] for each in (node, *node.blocks)] if node.blocks else node.inputs:
+                self.watchers[value].append(number)
+
+        self._spread([number for number, (node, _) in enumerate(self.rules) if node.op == "mma_chain"])
+        for number, (node, _) in enumerate(self.rules):
             if node.op == "reduce" and node not in self.of_sink:
                 self.of_sink[node] = self._coalesced(node.inputs[0])
-                self._spread()
-        for node in (node for node in reversed(self.nodes) if node.blocks):
+                self._spread([number])
+        for node in (node for node in reversed(nodes) if node.blocks):
             for place, result in enumerate(node.results):
                 if result.dims and result not in self.of_value:
-                    first = self.of_value.get(initial_values(node)[place]) if node.op == "for" else None
+                    first = self.of_value.get(_loop_state(node.inputs, node, place)) if node.op == "for" else None
                     self.of_value[result] = (
                         first or self._wished(result) or self._coalesced(node.blocks[0].results[place])
                     )
-                    self._spread()
-        for node in self.nodes:
+                    self._spread(self.watchers[result])
+        for node in nodes:
             if node.op in _SINKS and node not in self.of_sink:
                 self.of_sink[node] = self._coalesced(node.inputs[0], node)
 
     def _wished(self, value: Value) -> Layout | None:
-        """The layout in which a value meets one that has a home."""
-        reached = {value}
-        for node in self.nodes:
-            if _follows_inputs(node) and not reached.isdisjoint(node.inputs):
+        """The layout in which a value first meets one that has a home."""
+        reached, pending = set(), list(self.watchers[value])
+        while pending:
+            node, _ = self.rules[heapq.heappop(pending)]
+            if _follows_inputs(node) and node not in reached:
                 if node.result in self.of_value:
                     return self.of_value[node.result].restrict(value.dims)
-                reached.add(node.result)
+                reached.add(node)
+                for number in self.watchers[node.result]:
+                    heapq.heappush(pending, number)
         return None
+
+    def _read_along(self, value: Value) -> str | None:
+        """The contiguous dim of the first tensor that a value is computed from, element by element."""
+
+        def sources(value: Value) -> list[Value]:
+            inputs = value.node.inputs if value.node and _follows_inputs(value.node) else []
+            return [source for source in inputs if source.dims == value.dims]
+
+        def rule(value: Value, found: list[str | None]) -> str | None:
+            own = read.attrs["access"].along if (read := value.made_by("read")) else None
+            return next((dim for dim in (own, *found) if dim in value.dims), None)
+
+        return derive(value, sources, rule, self.read_along)
 
     def _coalesced(self, value: Value, sink: Node | None = None) -> Layout:
         if not value.dims:
             return SCALAR
-        sources = [
-            source.node
-            for source in backward_slice([value], _follows_inputs)
-            if source.type == value.type.of(source.dtype)
-        ]
-        accesses = [node.attrs["access"] for node in (*sources, sink) if node and "access" in node.attrs]
         preferred = [
-            *(access.along for access in accesses),
+            self._read_along(value),
+            sink.attrs["access"].along if sink and "access" in sink.attrs else None,
             *self.ranking,
             max(value.dims, key=value.tile.shape.__getitem__),
         ]
-        along = next(dim for dim in preferred if dim in value.dims)
-        widths = [
-            node.attrs["access"].width
-            for node in self.nodes
-            if "access" in node.attrs and node.attrs["access"].along == along
-        ]
-        run = min(max(widths, default=4), _LONGEST_RUN)
+        along = next(dim for dim in preferred if dim and dim in value.dims)
+        run = min(self.widths.get(along, _DEFAULT_RUN), _LONGEST_RUN)
         return coalesced_layout(value.tile.shape, along, run, self.job.target.lanes, self.job.waves)
 
-    def _spread(self) -> None:
-        count = -1
-        while count != len(self.of_value) + len(self.of_sink):
-            count = len(self.of_value) + len(self.of_sink)
-            for node in self.nodes:
-                self._derive(node)
+    def _spread(self, numbers: list[int]) -> None:
+        """Apply these rules, and all that they set off: a later one in the same sweep, an earlier one in the next."""
+        pending = [(0, number) for number in numbers]
+        while pending:
+            sweep, number = heapq.heappop(pending)
+            for value in self._apply(*self.rules[number]):
+                for watcher in self.watchers[value]:
+                    heapq.heappush(pending, (sweep + (watcher <= number), watcher))
 
-    def _inherit(self, value: Value, sources: Sequence[Value]) -> None:
+    def _settle(self, value: Value, layout: Layout) -> list[Value]:
+        if value in self.of_value:
+            return []
+        self.of_value[value] = layout
+        return [value]
+
+    def _inherit(self, value: Value, sources: Sequence[Value]) -> list[Value]:
         for source in sources:
             if source in self.of_value and source.dims == value.dims:
-                self.of_value.setdefault(value, self.of_value[source])
+                return self._settle(value, self.of_value[source])
+        return []
 
-    def _derive(self, node: Node) -> None:
+    def _apply(self, node: Node, place: int) -> list[Value]:
+        """Returns the values that got a home."""
         homes = self.of_value
-        if node.op == "mma_chain":
-            homes[node.result] = node.attrs["plan"].result
-        elif node.op == "rename" and node.inputs[0] in homes:
-            homes[node.result] = homes[node.inputs[0]].rename(dict(node.attrs["names"]))
-        elif _follows_inputs(node):
-            self._inherit(node.result, node.inputs)
-        elif node.op in _SINKS:
-            if node.inputs[0] in homes:
-                self.of_sink.setdefault(node, homes[node.inputs[0]])
-            if node.op == "reduce" and node in self.of_sink and node.result.dims:
-                homes[node.result] = self.of_sink[node].restrict(node.result.dims)
-        for place, result in enumerate(node.results if node.blocks else ()):
-            self._inherit(result, [block.results[place] for block in node.blocks])
+        if node.blocks:
+            settled = self._inherit(result := node.results[place], [block.results[place] for block in node.blocks])
             if node.op == "for":
-                self._inherit(carried_values(node)[place], [result])
+                settled += self._inherit(_loop_state(node.blocks[0].arguments, node, place), [result])
+            return settled
+        if node.op == "mma_chain":
+            return self._settle(node.result, node.attrs["plan"].result)
+        if node.op == "rename" and node.inputs[0] in homes:
+            return self._settle(node.result, homes[node.inputs[0]].rename(dict(node.attrs["names"])))
+        if _follows_inputs(node):
+            return self._inherit(node.result, node.inputs)
+        if node.op in _SINKS and node.inputs[0] in homes:
+            self.of_sink.setdefault(node, homes[node.inputs[0]])
+        if node.op == "reduce" and node in self.of_sink and node.result.dims:
+            return self._settle(node.result, self.of_sink[node].restrict(node.result.dims))
+        return []
 
 
 class _Placer(Walker[dict[Layout, Value]]):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wavegen.ir import Block, Graph, Node
-from wavegen.layout.buffer import Buffer, Ring
+from wavegen.layout.buffer import BOX_ALIGNMENT, Buffer, Ring
 
 MBARRIER_BYTES = 8
-_ALWAYS = (0, 1 << 62)
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,53 @@ class Place:
 
 
 def buffers_of(node: Node) -> list[Buffer]:
-    return [buffer for buffer in (node.attrs.get("buffer"), *node.attrs.get("buffers", ())) if buffer]
+    attrs = node.attrs
+    return [buffer for buffer in (attrs.get("buffer"), *attrs.get("buffers", ())) if buffer] if attrs else []
+
+
+class _Occupancy:
+    """Which memory is taken when: a segment tree over program order, of masks with a bit for each `BOX_ALIGNMENT`."""
+
+    def __init__(self, duration: int) -> None:
+        self.leaves = 1 << duration.bit_length()
+        self.throughout: dict[int, int] = defaultdict(int)  # taken for all of a segment's time
+        self.sometime: dict[int, int] = defaultdict(int)  # and for any of it
+
+    def _segments(self, birth: int, death: int) -> tuple[list[int], list[int]]:
+        """Those that make up a lifetime, and those that hold its ends."""
+        low, high = self.leaves + birth, self.leaves + death + 1
+        ends = [leaf >> level for leaf in (low, high - 1) for level in range(self.leaves.bit_length())]
+        parts = []
+        while low < high:
+            parts += [low] * (low & 1) + [high - 1] * (high & 1)
+            low, high = (low + 1) // 2, high // 2
+        return parts, ends
+
+    def take(self, size: int, alignment: int, birth: int, death: int) -> int:
+        """The lowest start at which `size` bytes are free for a lifetime."""
+        parts, ends = self._segments(birth, death)
+        taken, wanted, start = 0, (1 << size // BOX_ALIGNMENT) - 1, 0
+        for mask in (*map(self.sometime.__getitem__, parts), *map(self.throughout.__getitem__, ends)):
+            taken |= mask
+        while clash := taken >> start & wanted:
+            start += clash.bit_length()
+            start += ((taken >> start) + 1 & ~(taken >> start)).bit_length() - 1  # to the end of that run of bits
+            start += -start % (alignment // BOX_ALIGNMENT)
+        for segment in parts:
+            self.throughout[segment] |= wanted << start
+        for segment in (*parts, *ends):
+            self.sometime[segment] |= wanted << start
+        return start * BOX_ALIGNMENT
 
 
 def allocate_shared(graph: Graph) -> Graph:
     """Records `shared`, each one's place, and `shared_bytes` in the graph's attributes."""
     lives = _lifetimes(graph)
+    occupancy = _Occupancy(max((death for _, death in lives.values()), default=0))
     places: dict[Buffer | Ring, Place] = {}
     for buffer in sorted(lives, key=lambda buffer: (-buffer.alignment, -buffer.stage_bytes * buffer.stages)):
-        (birth, death), size, start = lives[buffer], buffer.stage_bytes * buffer.stages, 0
-        taken = [
-            places[other]
-            for other in lives
-            if other in places and lives[other][0] <= death and birth <= lives[other][1]
-        ]
-        for place in sorted(taken, key=lambda place: place.start):
-            if place.start < start + size:
-                start = max(start, -(-place.end // buffer.alignment) * buffer.alignment)
+        size = buffer.stage_bytes * buffer.stages
+        start = occupancy.take(size, buffer.alignment, *lives[buffer])
         places[buffer] = Place(start, start + size, buffer.describe())
     end = max((place.end for place in places.values()), default=0)
     cleared = {node.attrs["ring"] for node in graph.walk() if node.op == "clear"}
@@ -64,14 +94,14 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
             for buffer in buffers_of(node):
                 uses.setdefault(buffer, []).append((*loops, node))
 
-    number(graph.body, (), itertools.count())
-    lives = {}
+    number(graph.body, (), clock := itertools.count())
+    lives, always = {}, (0, next(clock))
     for buffer, paths in uses.items():
         # Asynchronous work outlasts the node that starts it, and other workgroups read at times of their own.
         if buffer.stages > 1 or any(
             path[-1].op in ("fill", "copy", "staged_write", "share") or "rank" in path[-1].attrs for path in paths
         ):
-            lives[buffer] = _ALWAYS
+            lives[buffer] = always
             continue
         depth = next((depth for depth, nodes in enumerate(zip(*paths)) if len(set(nodes)) > 1), len(paths[0]) - 1)
         lives[buffer] = spans[paths[0][depth]][0], spans[paths[-1][depth]][1]

@@ -5,76 +5,79 @@ Rings, prefetched stages and staged writes bring their own synchronisation, and 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 from wavegen.ir import Block, Graph, Node
 
-from .allocation import Place, buffers_of
+from .allocation import buffers_of
 
 
-@dataclass(frozen=True)
-class _Touch:
-    node: Node
-    place: Place | str  # in shared memory, or a tensor
+class _Touch(NamedTuple):
+    """An access. Those that conflict with the same others are equal, so a set of them stays small."""
+
+    place: range | str  # bytes of shared memory, or a tensor
     writes: bool
+    adds: bool = False
+    repeatable: Node | None = None  # a write that, run again, stores each element from the same thread as before
 
     def conflicts(self, other: _Touch) -> bool:
-        if not (self.writes or other.writes) or (self.node.attrs.get("add") and other.node.attrs.get("add")):
+        if not (self.writes or other.writes) or (self.adds and other.adds):
             return False
-        if isinstance(self.place, Place) and isinstance(other.place, Place):
-            return self.place.start < other.place.end and other.place.start < self.place.end
-        # Run again, a write along plain axes stores each element from the same thread as before.
-        repeats = (
-            self.node is other.node
-            and self.node.op == "write"
-            and all(axis.plain for axis in self.node.attrs["access"].axes)
-        )
-        return self.place == other.place and not repeats
+        if isinstance(self.place, range) and isinstance(other.place, range):
+            return self.place.start < other.place.stop and other.place.start < self.place.stop
+        return self.place == other.place and not (self.repeatable and self.repeatable is other.repeatable)
 
 
 def insert_barriers(graph: Graph) -> Graph:
-    _Hazards(graph).protect(graph.body, set())
+    _Hazards(graph).protect(graph.body)
     return graph
 
 
 class _Hazards:
     def __init__(self, graph: Graph) -> None:
-        self.places = graph.attrs["shared"]
-        self.stored = {node.attrs["buffer"] for node in graph.walk() if node.op == "store"}
-        self.stored -= {buffer for buffer in self.stored if buffer.stages > 1}
+        places = graph.attrs["shared"]
+        stored = {node.attrs["buffer"] for node in graph.walk() if node.op == "store"}
+        self.stored = {each: range(places[each].start, places[each].end) for each in stored if each.stages == 1}
+        self.touches, self.left_by = cache(self._touches), cache(self._left_by)
 
     def _touches(self, node: Node) -> set[_Touch]:
+        """Its own, and those within it."""
+        if node.blocks:
+            return set().union(*(self.touches(inner) for block in node.blocks for inner in block.nodes))
         if node.op in ("read", "write"):
-            return {_Touch(node, node.attrs["access"].tensor, node.op == "write")}
-        return {
-            _Touch(node, self.places[buffer], node.op == "store")
-            for buffer in buffers_of(node)
-            if buffer in self.stored
-        }
+            access, writes, adds = node.attrs["access"], node.op == "write", bool(node.attrs.get("add"))
+            repeatable = writes and not adds and all(axis.plain for axis in access.axes)
+            return {_Touch(access.tensor, writes, adds, node if repeatable else None)}
+        return {_Touch(self.stored[each], node.op == "store") for each in buffers_of(node) if each in self.stored}
 
-    def protect(self, block: Block, pending: set[_Touch]) -> set[_Touch]:
-        """`pending` holds the accesses since the last barrier; returns the same for the block's end."""
+    def _sweep(self, block: Block, pending: set[_Touch], left_by: Callable[[Node], set[_Touch]]) -> set[_Touch]:
+        """Put barriers between a block's own nodes. `pending` holds the accesses since the last, as the result does."""
         nodes = []
         for node in block.nodes:
-            touches = {touch for inner in node.walk() for touch in self._touches(inner)}
+            touches = self.touches(node)
             if node.op in ("barrier", "cluster_barrier"):
-                pending = set()
-            elif any(touch.conflicts(earlier) for touch in touches for earlier in pending):
+                pending.clear()
+            elif touches and any(touch.conflicts(earlier) for touch in touches for earlier in pending):
                 nodes.append(Node("barrier", [], location=node.location))
-                pending = set()
+                pending.clear()
             nodes.append(node)
-            if node.op == "for":
-                pending = pending | self._protect_loop(node)
-            elif node.blocks:
-                pending = pending.union(*(self.protect(child, set()) for child in node.blocks))
-            else:
-                pending = pending | touches
+            pending |= left_by(node) if node.blocks else touches
         block.nodes = nodes
         return pending
 
-    def _protect_loop(self, loop: Node) -> set[_Touch]:
-        left = self.protect(loop.blocks[0], set())
-        # Tiles of the grid have no order among them, even where one workgroup takes several.
-        again = {touch for touch in left if isinstance(touch.place, Place) or "over" not in loop.attrs}
-        self.protect(loop.blocks[0], again)
+    def protect(self, block: Block) -> set[_Touch]:
+        return self._sweep(block, set(), self._protect_within)
+
+    def _protect_within(self, node: Node) -> set[_Touch]:
+        left = set().union(*map(self.protect, node.blocks))
+        if node.op == "for":
+            # Tiles of the grid have no order among them, even where one workgroup takes several.
+            again = {touch for touch in left if isinstance(touch.place, range) or "over" not in node.attrs}
+            self._sweep(node.blocks[0], again, self.left_by)
         return left
+
+    def _left_by(self, node: Node) -> set[_Touch]:
+        """The accesses that no barrier follows, in a node that is protected already."""
+        return set().union(*(self._sweep(block, set(), self.left_by) for block in node.blocks))

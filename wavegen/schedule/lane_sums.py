@@ -21,17 +21,15 @@ class _LaneSums(Rewriter):
         self.users = graph.users()
         self.partial: dict[Node, Layout] = {}
 
-    def _chain(self, loop: Node, place: int) -> list[Node]:
+    def _chain(self, loop: Node, own: set[Node], value: Value, initial: Value, result: Value) -> list[Node]:
         """The nodes from a carried value to its next: factors, then the reduction that takes it as `init`."""
-        body, value, chain = loop.blocks[0], carried_values(loop)[place], []
-        while len(self.users[value]) == 1 and (node := self.users[value][0]) in body.nodes:
+        chain = []
+        while len(self.users[value]) == 1 and (node := self.users[value][0]) in own:
             chain.append(node)
             if node.op == "reduce" and node.inputs[1:] == [value]:
                 kind, source = node.attrs["kind"], layout_of(node.inputs[0].tile)
-                legal = (kind == "add" or len(chain) == 1) and initial_values(loop)[place].constant == identity(
-                    kind, value.dtype
-                )
-                closes = node.result is body.results[place] and self.users[node.result] == [loop]
+                legal = (kind == "add" or len(chain) == 1) and initial.constant == identity(kind, value.dtype)
+                closes = node.result is result and self.users[node.result] == [loop]
                 spread = any(digit.owner != "register" for digit in source[node.attrs["dim"]])
                 return chain if legal and closes and spread else []
             if node.op != "mul" or node.result.type != value.type:
@@ -41,9 +39,10 @@ class _LaneSums(Rewriter):
 
     def on_for(self, node: Node) -> list[Value]:
         builder, (start, stop, step, *initial) = self.builder, self.all(node.inputs)
-        reductions = {}
-        for place, value in enumerate(initial):
-            if chain := self._chain(node, place):
+        reductions, own = {}, set(node.blocks[0].nodes)
+        states = zip(initial, carried_values(node), initial_values(node), node.blocks[0].results)
+        for place, (value, *state) in enumerate(states):
+            if chain := self._chain(node, own, *state):
                 reductions[place] = last = chain[-1]
                 layout = partial_layout(layout_of(last.inputs[0].tile), last.attrs["dim"], ("lane", "wave"))
                 self.partial.update(dict.fromkeys(chain, layout))

@@ -50,11 +50,11 @@ class _Orderer(Rewriter):
         loading = [node for node in self.nodes if node.blocks and any(inner.op == "fill" for inner in node.walk())]
         return any(self._varies(dim, node.inputs[:3]) for node in loading)
 
-    def _choose_cluster(self) -> tuple[str | None, list[Node]]:
+    def _choose_cluster(self) -> tuple[str | None, set[Node]]:
         job, repeated = self.job, [inner for node in self.nodes if node.op == "for" for inner in node.walk()]
         by_default = len(self.tiled) > 1 and job.waves >= 8
         if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
-            return None, []
+            return None, set()
         cleared = {node.attrs["ring"] for node in self.nodes if node.op == "clear"}
         fills = [node for node in repeated if _is_matrix_fill(node) and node.attrs["ring"] not in cleared]
         shared = {
@@ -63,7 +63,7 @@ class _Orderer(Rewriter):
             if not self._steers(dim)
         }
         best = max(shared, key=lambda dim: sum(node.attrs["buffer"].tile_bytes for node in shared[dim]), default=None)
-        return (best, shared[best]) if best and shared[best] else (None, [])
+        return (best, set(shared[best])) if best and shared[best] else (None, set())
 
     def _choose_persistence(self) -> bool:
         job = self.job

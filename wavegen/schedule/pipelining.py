@@ -37,7 +37,7 @@ class _Pipeliner(Rewriter):
         super().__init__()
         self.job, self.users = job, graph.users()
         self.following = {
-            node: block.nodes[place + 1 :]
+            node: (block.nodes, place + 1)
             for block in (graph.body, *(block for node in graph.walk() for block in node.blocks))
             for place, node in enumerate(block.nodes)
             if node.op == "for"
@@ -67,7 +67,7 @@ class _Pipeliner(Rewriter):
         for node in block.nodes:
             is_mma = node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous
             # A load waits with its user, so that it does not hold registers meanwhile.
-            used = set((self.users[node.result][0] if node.op == "load" else node).uses())
+            used = set((self.users[node.result][0] if node.op == "load" else node).uses() if running else ())
             needed = [place for place, other in enumerate(running, 1) if not used.isdisjoint(other.results)]
             if needed or (running and not is_mma and not is_movable(node, self.job)):
                 self._finish(running, max(needed) if is_mma or is_movable(node, self.job) else len(running), work)
@@ -187,10 +187,10 @@ class _Pipeliner(Rewriter):
                 self._visit_all(wait for wait in waiting if wait.result in node.inputs)
                 waiting = [wait for wait in waiting if wait.result not in node.inputs]
                 heads.append(self._start(node))
-            kept = dict(self.images)
+            kept = {value: self[value] for value in operands if value in self.images}
             tails = [] if first else start_tails(carried[len(others) :])
             registers = [] if first else left_registers()
-            self.images = kept
+            self.images.update(kept)
             if turns and not first:
                 builder.node("pass_turn")
             self._visit_all(step.loads)
@@ -228,8 +228,8 @@ class _Pipeliner(Rewriter):
     def _releases_after(self, loop: Node, step: Step) -> list[Node]:
         """Releases that need not wait for the last tails, so that the producer can go on to the next tile."""
         held = {ring for node in step.tails for ring in _rings_of(node)}
-        releases = []
-        for node in self.following[loop]:
+        releases, (nodes, first) = [], self.following[loop]
+        for node in map(nodes.__getitem__, range(first, len(nodes))):
             if node.op == "release" and node.attrs["ring"] not in held:
                 releases.append(node)
             elif node.op not in (*PURE, "reduce", "release"):

@@ -6,22 +6,12 @@ from collections import ChainMap
 from collections.abc import MutableMapping
 
 from wavegen.ir import Node, Value, i32
-from wavegen.ir.analysis import backward_slice, carried_values, defined_in
+from wavegen.ir.analysis import backward_slice, carried_values
 from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.coalesced import coalesced_layout
-
-
-def _address_slice(read: Node, loop: Node) -> list[Value]:
-    """What the loop computes to address a read."""
-    inside = defined_in(loop)
-    return [
-        value
-        for value in backward_slice(read.inputs, lambda node: not inside.isdisjoint(node.results))
-        if value in inside
-    ]
 
 
 def _is_asynchronous(read: Node, job: Job) -> bool:
@@ -39,22 +29,22 @@ def takes_copies(buffer: Buffer, read: Node, job: Job) -> bool:
     return layout.owners("lane") == job.target.lanes
 
 
-def can_prefetch(read: Node, loop: Node, job: Job) -> bool:
-    def is_known_early(node: Node) -> bool:
-        return node.op in PURE or (node.op == "read" and node.attrs["access"].tensor not in job.written)
-
-    if not (job.stages > 1 and (_is_asynchronous(read, job) or job.schedule.stages) and is_known_early(read)):
-        return False
-    return all(
-        is_known_early(value.node) if value.node else value not in carried_values(loop)
-        for value in _address_slice(read, loop)
-    )
+def prefetchable_reads(loop: Node, job: Job) -> list[Node]:
+    """Those in a loop's own block whose places are known some steps ahead."""
+    late, reads = set(carried_values(loop)), []
+    for node in loop.blocks[0].nodes if job.stages > 1 else ():
+        is_read = node.op == "read" and node.attrs["access"].tensor not in job.written
+        if not (is_read or node.op in PURE) or not late.isdisjoint(node.inputs):
+            late.update(node.results)
+        elif is_read and (_is_asynchronous(node, job) or job.schedule.stages):
+            reads.append(node)
+    return reads
 
 
 class Prefetcher:
     def __init__(self, rewriter: Rewriter, loop: Node, buffers: dict[Node, Buffer], job: Job) -> None:
         self.rewriter, self.builder, self.loop, self.buffers, self.job = rewriter, rewriter.builder, loop, buffers, job
-        self.asynchronous = [read for read, buffer in buffers.items() if takes_copies(buffer, read, job)]
+        self.asynchronous = {read for read, buffer in buffers.items() if takes_copies(buffer, read, job)}
         self.first, self.stop = rewriter.all(loop.inputs[:2])
 
     def start(self) -> None:
@@ -83,7 +73,8 @@ class Prefetcher:
     def _copy(self, index: Value) -> None:
         body, builder = self.loop.blocks[0], self.builder
         images: MutableMapping[Value, Value] = ChainMap({body.arguments[0]: index}, self.rewriter.images)
-        needed = {value for read in self.buffers for value in _address_slice(read, self.loop)}
+        addresses = (value for read in self.buffers for value in read.inputs)
+        needed = set(backward_slice(addresses, set(body.nodes).__contains__))
         for node in body.nodes:
             builder.location = node.location
             plain = node in self.buffers and node not in self.asynchronous

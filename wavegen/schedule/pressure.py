@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from wavegen.ir import Block, Graph, Value
+from wavegen.ir.analysis import defined_in
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 from wavegen.layout.layout import layout_of
@@ -46,7 +49,7 @@ def register_pressure(graph: Graph) -> int:
 
     A run of elementwise ops is worked off a few elements at a time, so only what enters and leaves it counts.
     """
-    return _pressure(graph.body, set())
+    return _pressure(graph.body, [], 0)
 
 
 def _registers(value: Value) -> int:
@@ -57,20 +60,30 @@ def _registers(value: Value) -> int:
     return -(-layout_of(value.tile).registers * value.dtype.bytes // 4)
 
 
-def _pressure(block: Block, after: set[Value]) -> int:
-    live, peak = after | set(block.results), 0
+def _pressure(block: Block, outer: list[set[Value]], held: int) -> int:
+    """The `outer` values are live all through the block, and take `held` registers."""
+    live: set[Value] = set()
+    peak = 0
+
+    def fresh(values: Iterable[Value]) -> set[Value]:
+        return {value for value in values if value not in live and not any(value in each for each in outer)}
+
+    def revive(values: Iterable[Value]) -> int:
+        live.update(revived := fresh(values))
+        return sum(map(_registers, revived))
+
+    held += revive(block.results)
     for node in reversed(block.nodes):
-        if node.op in POINTWISE:
-            live -= set(node.results)
-            live |= set(node.inputs)
-            continue
-        peak = max(peak, sum(map(_registers, live)))
-        live -= set(node.results)
-        inside = {value for inner in node.walk() if inner is not node for value in inner.results}
-        inside |= {value for inner in node.walk() for child in inner.blocks for value in child.arguments}
-        captured = {value for child in node.blocks for inner in child.nodes for value in inner.uses()} - inside
+        counts = node.op not in POINTWISE
+        peak = max(peak, held) if counts else peak
+        held -= sum(map(_registers, live.intersection(node.results)))
+        live.difference_update(node.results)
+        inside = defined_in(node) if node.blocks else set()
         for child in node.blocks:
-            peak = max(peak, _pressure(child, live | captured if node.op == "for" else live))
-        live |= set(node.uses()) - inside
-        peak = max(peak, sum(map(_registers, live)))
+            # What a loop takes from outside is needed again in its next step.
+            captured = fresh(value for inner in child.nodes for value in inner.uses()) if node.op == "for" else set()
+            captured -= inside
+            peak = max(peak, _pressure(child, [*outer, live, captured], held + sum(map(_registers, captured))))
+        held += revive(set(node.uses()) - inside if node.blocks else node.inputs)
+        peak = max(peak, held) if counts else peak
     return peak

@@ -6,8 +6,10 @@ and then lift the filling of an unchanging one out of the loop. From the second 
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from wavegen.ir import Block, Graph, Node, Value
-from wavegen.ir.analysis import backward_slice, carried_values, defined_in, derive
+from wavegen.ir.analysis import carried_values, defined_in, derive
 
 
 def renew_operands(graph: Graph) -> Graph:
@@ -15,13 +17,13 @@ def renew_operands(graph: Graph) -> Graph:
     return graph
 
 
-def _renew_within(block: Block, loop: Node | None) -> None:
+def _renew_within(block: Block, loop: _Loop | None) -> None:
     nodes = []
     for node in block.nodes:
         for child in node.blocks:
-            _renew_within(child, node if node.op == "for" else loop)
+            _renew_within(child, _Loop(node) if node.op == "for" else loop)
         in_registers = node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous and node.inputs[0].dims
-        if loop and in_registers and not _changes(node.inputs[0], loop):
+        if loop and in_registers and not loop.changes(node.inputs[0]):
             nodes.append(pin := Node("pin", node.inputs[:1], {"renews": True}, location=node.location))
             pin.results = [Value(node.inputs[0].type, pin)]
             node.inputs[0] = pin.result
@@ -29,28 +31,45 @@ def _renew_within(block: Block, loop: Node | None) -> None:
     block.nodes = nodes
 
 
-def _changes(operand: Value, loop: Node) -> bool:
-    """Whether no assembler could find a register of the operand that the loop keeps, other than a constant."""
-    inside, body = defined_in(loop), loop.blocks[0]
-    kept = {value for value, result in zip(carried_values(loop), body.results) if value is result}
+class _Loop:
+    def __init__(self, node: Node) -> None:
+        self.node, self.index = node, node.blocks[0].arguments[0]
+        self.kept = {value for value, result in zip(carried_values(node), node.blocks[0].results) if value is result}
+        self.changing: dict[Value, bool] = {}
 
-    def sources(value: Value) -> list[Value]:
+    @cached_property
+    def inside(self) -> set[Value]:
+        return defined_in(self.node)
+
+    @cached_property
+    def indexed(self) -> set[Value]:
+        """What is computed from the loop's index."""
+        found = {self.index}
+        for node in self.node.blocks[0].walk():
+            if not found.isdisjoint(node.inputs):
+                found.update(node.results)
+        return found
+
+    def changes(self, operand: Value) -> bool:
+        """Whether no assembler could find a register of the operand that the loop keeps, other than a constant."""
+        return derive(operand, self._sources, self._rule, self.changing)
+
+    def _sources(self, value: Value) -> list[Value]:
         node = value.node
-        if node is None or value not in inside:
+        if node is None or value not in self.inside:
             return []
         if node.op == "if":
             return [block.results[node.results.index(value)] for block in node.blocks]
         return node.inputs[1:] if node.op == "select" else node.inputs
 
-    def rule(value: Value, changing: list[bool]) -> bool:
-        if value not in inside or value in kept:
+    def _rule(self, value: Value, changing: list[bool]) -> bool:
+        if value not in self.inside or value in self.kept:
             return False
         if value.made_by("if", "select"):  # each register may be known to take one side
-            return any(changing) and all(c or side.constant is not None for c, side in zip(changing, sources(value)))
+            sides = zip(changing, self._sources(value))
+            return any(changing) and all(changes or side.constant is not None for changes, side in sides)
         if value.made_by("read"):
-            return body.arguments[0] in backward_slice([value])
+            return value in self.indexed
         if value.node is None:  # the index alone does not count: it is known in a rotated loop's first step
-            return value is not body.arguments[0]
+            return value is not self.index
         return any(changing) or value.made_by("mma_chain", "load", "for") is not None
-
-    return derive(operand, sources, rule)

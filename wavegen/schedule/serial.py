@@ -265,14 +265,15 @@ class _Serialiser(Rewriter):
             place: block.results[place] for place in homes if self.stored.get(block.results[place]) != homes[place]
         }
         # One carried value may become another, so all are out of their homes before any is overwritten.
-        aside = {}
+        aside, overwritten = {}, set(homes.values())
         for value in moves.values():
-            if self.stored[value] in homes.values():
+            if self.stored[value] in overwritten:
                 aside[value] = self._materialise(value, self._buffer(value.tile))
-        outer, self.stored = self.stored, self.stored | aside
+        before = {value: self.stored[value] for value in aside}
+        self.stored.update(aside)
         for place, value in moves.items():
             self._materialise(value, homes[place])
-        self.stored = outer
+        self.stored.update(before)
         return [self[value] for value in block.results if not value.dims]
 
     def _homes(self, node: Node) -> dict[int, Buffer]:
@@ -291,9 +292,9 @@ class _Serialiser(Rewriter):
         self._bind_scalars(node.results, results)
 
     def on_for(self, node: Node) -> None:
-        homes, body, initial = self._homes(node), node.blocks[0], initial_values(node)
+        homes, body, initial, arguments = self._homes(node), node.blocks[0], initial_values(node), carried_values(node)
         for place, buffer in homes.items():
-            carried = carried_values(node)[place]
+            carried = arguments[place]
             self.stored[carried] = self._materialise(initial[place], buffer)
             if self.fusion.updates_in_place(carried, body.results[place]):
                 self.in_place[body.results[place]] = buffer

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
@@ -22,7 +22,7 @@ from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
 from wavegen.simplify.packed import is_packed, packed_dim
 
 from .fma import contract
-from .prefetch import Prefetcher, can_prefetch, takes_copies
+from .prefetch import Prefetcher, prefetchable_reads, takes_copies
 from .runs import Boxes, find_boxes
 from .tma import find_tma_reads
 
@@ -54,6 +54,15 @@ def _own_nodes(block: Block) -> Iterator[Node]:
         yield node
         for child in node.blocks if node.op == "if" else ():
             yield from _own_nodes(child)
+
+
+@dataclass
+class _RingGroup:
+    """Reads that share a ring, and the places in their block of the first and the last node that uses one."""
+
+    reads: list[Value]
+    first: int
+    last: int
 
 
 class _Stager(Rewriter):
@@ -91,7 +100,7 @@ class _Stager(Rewriter):
     def _find_riders(self, graph: Graph) -> Iterator[Value]:
         """Outside loops only vectors ride: a whole tile there would take the stages' room, for one use."""
         for block in (graph.body, *(node.blocks[0] for node in graph.walk() if node.op == "for")):
-            results = [node.result.tile for node in block.walk() if node in self.plans]
+            results = {node.result.tile for node in block.walk() if node in self.plans}
             for read in _own_nodes(block):
                 if read.op == "read" and read.result not in self.readers and read.attrs["access"].along:
                     tile = read.result.tile
@@ -169,37 +178,43 @@ class _Stager(Rewriter):
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         self.bind(block.arguments, arguments)
         self._store(block.arguments)
-        groups, rings = self._ring_groups(block), {}
-        for node in block.nodes:
-            for number, (reads, users) in enumerate(groups):
-                if node is users[0]:
-                    rings[number] = self._open_ring(reads)
+        opening: dict[int, list[tuple[int, _RingGroup]]] = defaultdict(list)
+        closing: dict[int, dict[int, Ring]] = defaultdict(dict)
+        for number, group in enumerate(self._ring_groups(block)):
+            opening[group.first].append((number, group))
+        for place, node in enumerate(block.nodes):
+            for number, group in opening.get(place, ()):
+                closing[group.last][number] = self._open_ring(group.reads)
             self.visit(node)
             self._store(node.results)
-            for number, (_, users) in enumerate(groups):
-                if node is users[-1]:
-                    self.builder.node("release", [self.builder.constant(True, boolean)], ring=rings[number])
+            for _, ring in sorted(closing[place].items()) if place in closing else ():
+                self.builder.node("release", [self.builder.constant(True, boolean)], ring=ring)
         return self.all(block.results)
 
-    def _ring_groups(self, block: Block) -> list[tuple[list[Value], list[Node]]]:
+    def _ring_groups(self, block: Block) -> list[_RingGroup]:
         """Reads that are first and last used at the same MMAs, or between the same two, share a ring."""
-        phases, phase = {}, 0
-        for node in block.nodes:
-            multiplies = any(inner.op == "mma" for inner in node.walk())
-            phases[node], phase = phase + multiplies, phase + 2 * multiplies
-        groups: list[tuple[list[Value], list[Node]]] = []
-        for read in (node for node in block.nodes if node.op == "read" and node.result in self.by_tma):
-            readers = self.readers.get(read.result, [read])
-            users = [node for node in block.nodes if any(inner in readers for inner in node.walk())]
-            for reads, shared in groups:
-                # All of a ring's tiles are asked for at its first use.
-                known = all(value.node not in block.nodes[block.nodes.index(shared[0]) :] for value in read.inputs)
-                if known and (phases[users[0]], phases[users[-1]]) == (phases[shared[0]], phases[shared[-1]]):
-                    reads.append(read.result)
-                    shared[:] = sorted({*shared, *users}, key=block.nodes.index)
-                    break
+        reads = [node for node in block.nodes if node.op == "read" and node.result in self.by_tma]
+        if not reads:
+            return []
+        places = {inner: place for place, node in enumerate(block.nodes) for inner in node.walk()}
+        multiplying, phases, phase = {place for node, place in places.items() if node.op == "mma"}, [], 0
+        for place in range(len(block.nodes)):
+            phases.append(phase + (place in multiplying))
+            phase += 2 * (place in multiplying)
+        groups: list[_RingGroup] = []
+        by_phases: dict[tuple[int, int], list[_RingGroup]] = defaultdict(list)
+        for read in reads:
+            users = [places[node] for node in self.readers.get(read.result, [read])]
+            first, last = min(users), max(users)
+            # All of a ring's tiles are asked for at its first use, so their coordinates must be known by then.
+            known = max((places.get(value.node, -1) for value in read.inputs if value.node), default=-1)
+            alike = by_phases[phases[first], phases[last]]
+            if group := next((group for group in alike if known < group.first), None):
+                group.reads.append(read.result)
+                group.first, group.last = min(group.first, first), max(group.last, last)
             else:
-                groups.append(([read.result], users))
+                alike.append(group := _RingGroup([read.result], first, last))
+                groups.append(group)
         return groups
 
     def on_read(self, node: Node) -> Value | list[Value]:
@@ -242,23 +257,19 @@ class _Stager(Rewriter):
         self.stages.update(dict.fromkeys(reads, builder.emit("wait", [], Tile(i32), ring=ring)))
         return ring
 
-    def _rides_on_copies(self, node: Node, loop: Node) -> bool:
-        if node.op != "read" or node.result not in self.riders or node.result in self.by_tma:
+    def _rides_on_copies(self, read: Node) -> bool:
+        if read.result not in self.riders:
             return False
-        if (buffer := self._arrangement(node.result, [])).packed and not takes_copies(buffer, node, self.job):
+        if (buffer := self._arrangement(read.result, [])).packed and not takes_copies(buffer, read, self.job):
             return False  # no store packs bits
-        row_bytes = node.result.tile.shape[node.attrs["access"].along] * node.result.dtype.bytes
-        return len(node.result.dims) == 2 and row_bytes % 32 == 0 and can_prefetch(node, loop, self.job)
+        row_bytes = read.result.tile.shape[read.attrs["access"].along] * read.result.dtype.bytes
+        return len(read.result.dims) == 2 and row_bytes % 32 == 0
 
     def on_for(self, node: Node) -> list[Value]:
-        reads = [
-            inner
-            for inner in node.blocks[0].nodes
-            if inner.op == "read" and inner.result in self.readers and inner.result not in self.by_tma
-            if self._feeds_atoms(inner.result) and can_prefetch(inner, node, self.job)
-        ]
+        early = [read for read in prefetchable_reads(node, self.job) if read.result not in self.by_tma]
+        reads = [read for read in early if read.result in self.readers and self._feeds_atoms(read.result)]
         if reads:
-            reads += [inner for inner in node.blocks[0].nodes if self._rides_on_copies(inner, node)]
+            reads += filter(self._rides_on_copies, early)
         self.prefetched.update(read.result for read in reads)
         prefetcher = Prefetcher(
             self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job

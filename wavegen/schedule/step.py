@@ -48,12 +48,18 @@ def _downstream(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Node]:
     return found
 
 
+def _without(nodes: Iterable[Node], *groups: Iterable[Node]) -> list[Node]:
+    excluded = set().union(*groups)
+    return [node for node in nodes if node not in excluded]
+
+
 def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
     """None unless the heads depend on nothing that the loop carries, nor on each other."""
     nodes, carried, results = loop.blocks[0].nodes, carried_values(loop), loop.blocks[0].results
-    chains = [node for node in nodes if node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous]
-    tails = [node for node in chains if users[node.result] == [loop]]
-    heads = [node for node in chains if node not in tails]
+    # Dicts, for sets that keep the program's order.
+    chains = dict.fromkeys(node for node in nodes if node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous)
+    tails = dict.fromkeys(node for node in chains if users[node.result] == [loop])
+    heads = dict.fromkeys(node for node in chains if node not in tails)
     if not tails or job.stages < 2 or not all(node in chains or is_movable(node, job) for node in nodes):
         return None
     tile_carries = [value for value in carried if value.dims]
@@ -65,7 +71,7 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
         return None
     head_waits = [node for node in waits if all(user in heads for user in users[node.result])]
     tail_waits = [node for node in waits if all(user in tails for user in users[node.result])]
-    shared_waits = [node for node in waits if node not in head_waits and node not in tail_waits]
+    shared_waits = _without(waits, head_waits, tail_waits)
     if shared_waits and job.stages < 3:  # two stages are then in use at once, and none would be loading
         return None
 
@@ -83,7 +89,7 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
         if is_scalar or needed.intersection(node.results):
             needed.update([*node.results, *node.uses()])
     before = [node for node in work if needed.intersection(node.results)]
-    loads = [node for node in work if node.op in ("wait", "load", "release") and node not in before]
-    early = [node for node in work if node not in late and node not in before and node not in loads]
-    late_in_order = [node for node in work if node in late and node not in before]
-    return Step(heads, tails, before, loads, early, late_in_order, head_waits, shared_waits, tail_waits)
+    rest = _without(work, before)
+    loads = [node for node in rest if node.op in ("wait", "load", "release")]
+    early, late_in_order = _without(rest, late, loads), [node for node in rest if node in late]
+    return Step(list(heads), list(tails), before, loads, early, late_in_order, head_waits, shared_waits, tail_waits)
