@@ -55,6 +55,36 @@ def test_no_addition_is_lost_between_threads(hardware, dtype):
     assert_equal(out, 2048)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_bytes_add_at_every_alignment_and_spare_their_neighbours(machine, dtype):
+    x, out = whole_numbers(3, 20, 37, dtype=dtype), whole_numbers(20, 37, dtype=dtype)
+    expected = out.float() + x.float().sum(0)  # no sum is beyond 16, so all are exact
+    machine.run(add_batches, x, out)
+    assert_equal(out, expected)
+
+
+def test_int8_wraps_and_fp8_rounds_and_saturates_at_each_addition(machine):
+    places = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2])
+    x = guarded(torch.tensor([100, -100, 1], dtype=torch.int8)[places])
+    machine.run(scatter, x, places, out := guarded(torch.tensor([0, 0, 127], dtype=torch.int8)))
+    assert_equal(out, [44, -44, -126])
+    x = guarded(torch.tensor([256, 0.5, 1])[places].to(torch.float8_e4m3fn))
+    machine.run(scatter, x, places, out := guarded(torch.tensor([0, 16, math.nan]).to(torch.float8_e4m3fn)))
+    assert_equal(out, [448, 16, math.nan])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_bytes_of_one_word_are_added_to_and_stored_by_many_threads(hardware, dtype):
+    @wg.kernel(grid={B: 1, M: 256})
+    def count_and_mark(x: wg.Memory[M], counts: wg.Memory[M], marks: wg.Memory[M], rounds: wg.Size[B]):
+        wg.atomic_add(1, counts)
+        wg.when(wg.index(B) == 7)(lambda: wg.write(wg.read(x), marks))
+
+    x, both = whole_numbers(2**16, dtype=dtype), guarded(torch.zeros(2**17).to(dtype)).view(-1, 2)
+    hardware.run(count_and_mark, x, both[:, 0], both[:, 1], 15)
+    assert_equal(both, torch.stack([torch.full((2**16,), 15), x.float()], 1))
+
+
 def test_dims_that_the_destination_lacks_are_summed_and_copies_add_once(machine):
     @wg.kernel(grid={M: 32}, loop={N: 64})
     def totals(x: wg.Memory[M, N], rows: wg.Memory[M], columns: wg.Memory[N], total: wg.Memory[()]):

@@ -10,8 +10,8 @@ from wavegen.ir import DType, Node, Value, bf16, f16
 
 from .binary import constant_count, scratch_stride
 from .cpu_math import FUNCTIONS, Lanes
-from .emitter import RELAXED, Emitter
-from .host import layout
+from .emitter import Emitter
+from .host import architecture, layout
 from .writer import Ssa, length_of
 
 _QUIET_BF16_NAN = 0x7FC0
@@ -26,13 +26,20 @@ class CpuEmitter(Emitter):
         return f"func.func @{self.name}() {{ return }}"
 
     def arguments(self, parameters: list[Ssa]) -> list[Ssa]:
-        self.writer.intrinsic("llvm.reset.fpenv", [], [])  # IREE's workers flush subnormals to zero
+        self.keep_subnormals()
         self.layout = layout(self.interface, self.target, self.launcher)
         self.piece: Ssa = None  # of work, where a workgroup takes several
         if self.launcher != "saved":
             return self.unpack(self.binding(0))
         words = [self.dispatch_constant(number) for number in range(constant_count(self.interface))]
         return [*map(self.binding, range(len(self.interface.tensors))), *self.scalars_from(words)]
+
+    def keep_subnormals(self) -> None:
+        """IREE's workers flush them to zero."""
+        if architecture() == "aarch64":  # where `reset.fpenv` calls `fesetenv`, which IREE links to a stub
+            self.writer.intrinsic("llvm.aarch64.set.fpcr", [self.writer.constant(0, "i64")], [])
+        else:
+            self.writer.intrinsic("llvm.reset.fpenv", [], [])
 
     def binding(self, number: int) -> Ssa:
         writer = self.writer
@@ -90,12 +97,16 @@ class CpuEmitter(Emitter):
         return self.writer.constant(int.from_bytes(packed[-2:], "little", signed=True), self.type_of(node.result))
 
     def widen(self, value: Ssa, dtype: DType) -> Ssa:
+        if dtype not in (f16, bf16):
+            return super().widen(value, dtype)
         bits = Lanes(self.writer, value)
         if dtype == f16:
             return bits.view("f16").to("arith.extf", "f32").value
         return (bits.to("arith.extui", "i32") << 16).view("f32").value
 
     def narrow(self, value: Ssa, dtype: DType) -> Ssa:
+        if dtype not in (f16, bf16):
+            return super().narrow(value, dtype)
         x = Lanes(self.writer, value)
         if dtype == f16:
             return x.to("arith.truncf", "f16").view("i16").value
@@ -189,21 +200,6 @@ class CpuEmitter(Emitter):
             operands = [memory, self.position(node, offset), predicate, value]
             self.writer.op("vector.maskedstore", operands, alignment=f"{node.attrs['align']}")
             self.writer.op("scf.yield")
-
-    def add_element(self, node: Node, pointer: Ssa, element: Ssa) -> None:
-        writer, dtype = self.writer, node.inputs[0].dtype
-        if dtype not in (f16, bf16):
-            return super().add_element(node, pointer, element)
-        first = writer.value("llvm.load", [pointer], "i16", ordering=RELAXED, alignment="2 : i64")
-        attempt, again = writer.op("scf.while", [first], ["i16"], regions=2).regions
-        with writer.inside(attempt, [first.type]) as (old,):
-            new = self.narrow(writer.value("arith.addf", [self.widen(old, dtype), self.widen(element, dtype)]), dtype)
-            orderings = {"success_ordering": RELAXED, "failure_ordering": RELAXED}
-            swap = writer.value("llvm.cmpxchg", [pointer, old, new], "!llvm.struct<(i16, i1)>", **orderings)
-            seen = writer.value("llvm.extractvalue", [swap], "i16", position="array<i64: 0>")
-            writer.op("scf.condition", [writer.compare("ne", seen, old), seen])
-        with writer.inside(again, [first.type]) as carried:
-            writer.op("scf.yield", carried)
 
     def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         if predicate is not None and length_of(predicate) > 1:

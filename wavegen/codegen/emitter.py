@@ -14,6 +14,7 @@ from wavegen.ir import Block, CompilerError, DType, Error, Graph, Node, Program,
 from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
 from wavegen.targets import Target
 
+from .atomics import add_atomically, update_atomically
 from .binary import LauncherName, argument_offsets
 from .cpu_math import Lanes
 from .float8 import narrow_to_float8, widen_float8
@@ -57,7 +58,6 @@ _ON_FLOATS = {
 _INTRINSICS = {"min": "minimum", "max": "maximum", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
 _INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "ult": "ult"}
 _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
-_ATOMIC_ADD, _ATOMIC_FLOAT_ADD, RELAXED = "1 : i64", "11 : i64", "2 : i64"  # cases of the LLVM dialect's enums
 
 
 def symbol_of(graph: Graph) -> str:
@@ -191,7 +191,7 @@ class Emitter(ABC):
     def emit_constant(self, node: Node) -> Ssa:
         if node.result.dtype == f8e4m3:
             wide = self.writer.constant(node.attrs["value"], shaped("f32", node.result.length))
-            return narrow_to_float8(Lanes(self.writer, wide)).value
+            return self.narrow(wide, f8e4m3)
         return self.writer.constant(node.attrs["value"], self.type_of(node.result))
 
     def emit_select(self, node: Node, condition: Ssa, a: Ssa, b: Ssa) -> Ssa:
@@ -201,8 +201,6 @@ class Emitter(ABC):
         source, result = node.inputs[0].dtype, node.result.dtype
         if source == result:
             return value
-        if f8e4m3 in (source, result):
-            return (widen_float8 if result == f32 else narrow_to_float8)(Lanes(self.writer, value)).value
         if source.is_float and result.is_float:
             return self.widen(value, source) if result == f32 else self.narrow(value, result)
         if source.is_float:
@@ -216,9 +214,13 @@ class Emitter(ABC):
         return self.writer.convert(name, value, result.name)
 
     def widen(self, value: Ssa, dtype: DType) -> Ssa:
+        if dtype == f8e4m3:
+            return widen_float8(Lanes(self.writer, value)).value
         return self.writer.convert("llvm.fpext", value, "f32")
 
     def narrow(self, value: Ssa, dtype: DType) -> Ssa:
+        if dtype == f8e4m3:
+            return narrow_to_float8(Lanes(self.writer, value)).value
         # IREE expands arith.truncf to bf16 into integer arithmetic, even where one instruction would do.
         return self.writer.convert("llvm.fptrunc", value, dtype.name)
 
@@ -337,8 +339,16 @@ class Emitter(ABC):
         return self.writer.advance(start, self.writer.constant(node.attrs["shift"] + index, "i64"), element)
 
     def add_element(self, node: Node, pointer: Ssa, element: Ssa) -> None:
-        kind = _ATOMIC_FLOAT_ADD if node.inputs[0].dtype.is_float else _ATOMIC_ADD
-        self.writer.value("llvm.atomicrmw", [pointer, element], bin_op=kind, ordering=RELAXED, **self.atomic_scope)
+        dtype = node.inputs[0].dtype
+
+        def plus_element(old: Ssa) -> Ssa:
+            total = self.writer.value("arith.addf", [self.widen(old, dtype), self.widen(element, dtype)])
+            return self.narrow(total, dtype)
+
+        if dtype.is_float and self.element(dtype) != dtype.name:  # it is held as bits
+            update_atomically(self.writer, pointer, dtype.bytes, plus_element, self.atomic_scope)
+        else:
+            add_atomically(self.writer, pointer, element, self.atomic_scope)
 
     def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         dtype, length = node.inputs[0].dtype, node.inputs[0].length

@@ -11,6 +11,7 @@ from wavegen.ir import Interface
 from wavegen.targets import Target
 
 from .binary import LauncherName, block_bytes, constant_count
+from .ptx_version import NEWEST_PTX
 
 # CUDA refuses an empty grid, and IREE skips one only if all its three counts are 0.
 _COUNT = """count(%device: !hal.device, %workgroups: index) -> (index, index, index) {
@@ -55,10 +56,11 @@ def _gpu_limits(target: Target, features: str) -> str:
         max_workgroup_counts = [2147483647, 1, 1]>>"""
 
 
-def executable_target(target: Target, portable: bool) -> str:
+def executable_target(target: Target, portable: bool, ptx: int = NEWEST_PTX) -> str:
     # IREE's flags know no Hopper, but its serializer takes any architecture from this attribute.
     if target.backend == "cuda":
-        return f'<"cuda", "cuda-nvptx-fb", {{{_gpu_limits(target, "+ptx83")}}}>'
+        features = f"+ptx{ptx}"
+        return f'<"cuda", "cuda-nvptx-fb", {{{_gpu_limits(target, features)}}}>'
     if target.backend == "rocm":
         return f'<"rocm", "rocm-hsaco-fb", {{abi = "hip", {_gpu_limits(target, "")}}}>'
     format = architecture().replace("aarch64", "arm_64")

@@ -20,6 +20,7 @@ def braces(first: int, count: int) -> str:
 class Assembler:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
+        self.texts: set[str] = set()  # all that it has written
 
     def run(
         self, text: str, inputs: Sequence[Ssa] = (), *, results: Sequence[str] = (), tied: Sequence[Ssa] = ()
@@ -30,6 +31,7 @@ class Assembler:
         first, then `tied` once more, then `inputs`.
         """
         writer = self.writer
+        self.texts.add(text)
         types = list(results) or [str(register.type) for register in tied]
         constraints = [f"={_CONSTRAINTS[type]}" for type in types] + [str(number) for number in range(len(tied))]
         constraints += [_CONSTRAINTS[str(value.type)] for value in inputs] + ["~{memory}"]

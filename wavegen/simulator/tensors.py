@@ -57,7 +57,7 @@ class TensorMemory:
         history.add(self._written_cells(offsets), lanes, access)
         dtype = self.slot.dtype
         data = self.data.view(STORAGE[dtype])
-        if dtype.bytes > 2:
+        if dtype.bytes > 2 or not dtype.is_float:
             np.add.at(data, offsets, elements)
             return
         while len(offsets):  # each addition to one place is rounded by itself
