@@ -96,7 +96,7 @@ def _rms_norm():
 
 def _masks():
     x, keep = _empty(1, 2, 1024, 128), torch.ones(1, 1, 1024, 1024, dtype=torch.bool)
-    for mask in (keep, functional.BlockMask(keep)):
+    for mask in (keep, functional.BlockMask(keep).frozen()):
         functional.attention(x, x, x, mask, _empty(1, 2, 1024, 1024))
 
 

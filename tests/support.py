@@ -25,6 +25,14 @@ def needs_driver():
         pytest.skip("IREE's runtime synchronises, and cannot be captured")
 
 
+def frozen(mask):
+    return wg.BlockMask(mask).frozen()
+
+
+def is_frozen(x):
+    return isinstance(x, wg.BlockMask) and x._bits is not None
+
+
 @dataclass(frozen=True)
 class Machine:
     name: str
@@ -39,12 +47,14 @@ class Machine:
 
     def run(self, kernel, *args, **constants):
         """Call a kernel on CPU tensors as they lie in memory, and check that nothing around them changed."""
-        plain = [arg.tensor if isinstance(arg, wg.BlockMask) else arg for arg in args]
+        plain = [arg.tensor if isinstance(arg, wg.BlockMask) and not is_frozen(arg) else arg for arg in args]
         tensors = [arg for arg in plain if isinstance(arg, torch.Tensor) and arg.numel()]
         buffers = {_buffer_key(tensor): _bytes_behind(tensor) for tensor in tensors}
         copies = {key: buffer.to(self.device, copy=True) for key, buffer in buffers.items()}
 
         def placed(arg):
+            if is_frozen(arg):
+                return frozen(arg.tensor.cuda()) if self.device == "cuda" else arg
             if isinstance(arg, wg.BlockMask):
                 return wg.BlockMask(placed(arg.tensor))
             if not isinstance(arg, torch.Tensor):

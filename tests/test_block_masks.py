@@ -5,12 +5,14 @@ import itertools
 
 import pytest
 import torch
-from support import assert_equal, blank, meta, needs_driver, refused
+from support import assert_equal, blank, frozen, meta, needs_driver, refused
 
 import wavegen as wg
 from wavegen.ir import Summary
 
 M, N = wg.dims("M N")
+
+FORMS = pytest.mark.parametrize("form", [wg.BlockMask, frozen])
 
 
 @wg.kernel(grid={M: 16, N: 32})
@@ -26,7 +28,7 @@ def patchy(*shape, device="cpu"):
 
 
 def check_table(block_mask, along, tile):
-    table = block_mask._table(Summary("mask", along, tile)).cpu()
+    table = block_mask._slot(Summary("mask", along, tile)).cpu()
     mask = torch.atleast_2d(block_mask.tensor.cpu())
     mask, (height, width) = (mask, tile) if along == -1 else (mask.mT, tile[::-1])
     lines, tiles = -(-mask.shape[-2] // height), -(-mask.shape[-1] // width)
@@ -50,6 +52,11 @@ def test_tables_are_exact_for_any_tile(hardware, tile, along):
     check_table(wg.BlockMask(patchy(2, 210, 600, device=hardware.device)), along, tile)
 
 
+@pytest.mark.parametrize("tile", [(1, 1), (100, 100)], ids=str)
+def test_a_frozen_masks_tables_for_odd_tiles(hardware, tile):
+    check_table(frozen(patchy(210, 300, device=hardware.device)), -1, tile)
+
+
 VIEWS = {
     "odd": lambda mask: mask[..., :131, :203].contiguous(),
     "offset": lambda mask: mask[..., 3:, 1:],
@@ -57,6 +64,8 @@ VIEWS = {
     "transposed": lambda mask: mask.mT,
     "one axis": lambda mask: mask[0, 0, 0],
     "one row": lambda mask: mask[..., :1, :],
+    "five rows": lambda mask: mask[..., 68:73, :],
+    "one value": lambda mask: mask[..., :1, :1].expand(mask.shape),
     "same rows": lambda mask: mask[..., :1, :].expand(mask.shape),
     "same columns": lambda mask: mask[..., :1].expand(mask.shape),
     "same heads": lambda mask: mask[:, :1].expand(mask.shape),
@@ -69,37 +78,47 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_tables_of_views(hardware, view):
-    block_mask = wg.BlockMask(VIEWS[view](patchy(2, 3, 160, 256, device=hardware.device)))
+@FORMS
+def test_tables_of_views(hardware, form, view):
+    mask = VIEWS[view](patchy(2, 3, 160, 256, device=hardware.device))
+    block_mask = form(mask)
+    assert block_mask.shape == mask.shape and torch.equal(
+        block_mask.tensor.view(torch.uint8) != 0, mask.view(torch.uint8) != 0
+    )
     for along in (-1, -2):
         check_table(block_mask, along, (32, 16))
 
 
 def test_repeated_axes_take_no_memory_and_share_tables(hardware):
-    block_mask, summary = wg.BlockMask(patchy(1, 256, device=hardware.device)[0]), Summary("mask", -1, (32, 16))
-    table = block_mask._expanded((1000, 8, 1 << 20, 256))._table(summary)
+    block_mask, summary = frozen(patchy(1, 256, device=hardware.device)[0]), Summary("mask", -1, (32, 16))
+    table = block_mask._expanded((1000, 8, 1 << 20, 256))._slot(summary)
     assert table.shape == (1000, 8, 1 << 15, 34) and table.untyped_storage().nbytes() == 34 * 4
-    assert table.data_ptr() == block_mask._table(summary).data_ptr()
+    assert table.data_ptr() == block_mask._slot(summary).data_ptr()
     for along in (-1, -2):
         check_table(block_mask._expanded((2, 70, 256)), along, (32, 16))
 
 
-def test_a_change_in_place_is_noticed(hardware):
-    mask, summary = patchy(160, 256, device=hardware.device), Summary("mask", -1, (32, 16))
-    block_mask = wg.BlockMask(mask)
-    expanded = block_mask._expanded((2, 160, 256))
-    assert block_mask._table(summary) is block_mask._table(summary)
-    for change in (mask[:40].logical_not_, lambda: duplicate(~mask, mask)):
-        change()
-        for each in (expanded, block_mask, copy.deepcopy(block_mask)):
-            check_table(each, -1, (32, 16))
+CHANGES = {
+    "in place": torch.Tensor.logical_not_,
+    "by a kernel": lambda mask: duplicate(~mask, mask),
+    "through data": lambda mask: mask.data.logical_not_(),
+    "through its storage": lambda mask: mask.untyped_storage().copy_((~mask).untyped_storage()),
+}
 
 
-def test_masks_made_in_inference_mode(hardware):
-    with torch.inference_mode():
-        block_mask = wg.BlockMask(patchy(160, 256, device=hardware.device))
-        check_table(block_mask, -1, (32, 16))
-    check_table(block_mask._expanded((2, 160, 256)), -2, (32, 16))
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_reaches_a_plain_mask_and_none_a_frozen_one(hardware, change, inference):
+    with torch.inference_mode(inference):
+        mask = patchy(160, 256, device=hardware.device)
+        plain, kept, before = wg.BlockMask(mask), frozen(mask), mask.clone()
+        for _ in range(2):
+            for each in (plain, kept, plain._expanded((2, 160, 256)), *copy.deepcopy((plain, kept))):
+                check_table(each, -1, (32, 16))
+            CHANGES[change](mask)
+            CHANGES[change](kept.tensor)
+            assert plain.tensor is mask and torch.equal(kept.tensor, before)
+    check_table(kept, -2, (32, 16))
 
 
 def test_it_reads_as_its_tensor(machine):
@@ -114,24 +133,52 @@ def test_summaries_stay_out_of_the_simulators_counts():
     assert not simulation.counts
 
 
+def _keep_busy():
+    """So that what the current stream does next is still undone when the test goes on."""
+    torch.cuda._sleep(200_000_000)
+
+
 @pytest.mark.gpu
-def test_streams_and_captures_make_their_own_tables():
+def test_a_frozen_mask_serves_a_stream_that_did_not_wait():
     needs_driver()
-    mask, summary = patchy(160, 256, device="cuda"), Summary("mask", -1, (32, 16))
-    block_mask, side, graph = wg.BlockMask(mask), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    first = block_mask._table(summary)
+    mask, summary, side = patchy(160, 256, device="cuda"), Summary("mask", -1, (32, 16)), torch.cuda.Stream()
+    expected, out = frozen(mask)._slot(summary).clone(), torch.zeros_like(mask)
+    duplicate(frozen(~mask), out)  # compiles; and memory that is used again now holds other bits and tables
+    frozen(~mask)._slot(summary)
     torch.cuda.synchronize()
+    _keep_busy()
+    kept = frozen(mask)
     with torch.cuda.stream(side):
-        assert block_mask._table(summary) is not first
-        check_table(block_mask, -1, (32, 16))
+        duplicate(kept, out)
+        _keep_busy()
+        table = kept._slot(summary)
+    assert kept._slot(summary) is table
+    assert torch.equal(table[:, ::2], expected[:, ::2]) and torch.equal(out, mask)
+
+
+@pytest.mark.gpu
+def test_what_a_capture_summarises_stays_with_it():
+    needs_driver()
+    mask, side, graph = patchy(160, 256, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    rows, columns = (Summary("mask", along, (32, 16)) for along in (-1, -2))
+    plain, kept = wg.BlockMask(mask), frozen(mask)
+    for each, summary in itertools.product((plain, frozen(mask)), (rows, columns)):
+        each._slot(summary)  # compiles
+    before = kept._slot(rows)
     with torch.cuda.graph(graph, stream=side):
-        captured = block_mask._table(summary)
-        assert block_mask._table(summary) is captured
+        assert kept._slot(rows) is before
+        inside = frozen(mask)
+        captured = [each._slot(columns) for each in (plain, kept, inside)]
+        assert kept._slot(columns) is captured[1] and inside._slot(columns) is captured[2]
     with torch.cuda.stream(side):
-        check_table(block_mask, -1, (32, 16))
-    mask.logical_not_()
-    graph.replay()
-    assert torch.equal(captured[:, ::2], block_mask._table(summary)[:, ::2])
+        check_table(kept, -2, (32, 16))
+    for _ in range(2):
+        mask.logical_not_()
+        graph.replay()
+        assert torch.equal(inside.tensor, mask)
+        check_table(inside, -2, (32, 16))
+        for each, table in zip((plain, kept, plain), captured):
+            assert torch.equal(table[:, ::2], each._slot(columns)[:, ::2])
 
 
 def test_an_aligned_offset_keeps_loads_wide():
@@ -159,5 +206,11 @@ def test_bad_masks_are_refused():
         duplicate(mask.clone(), wg.BlockMask(mask))
     with refused("mask is a wg.BlockMask, but the kernel writes"):
         duplicate(wg.BlockMask(mask), mask)
+    with refused("out is a wg.BlockMask, but the kernel writes"):
+        duplicate(mask, frozen(mask))
+    with refused("N is 4 in mask, but 16 in out"):
+        duplicate(frozen(mask), mask.new_empty(4, 16))
+    with refused("meta tensor"):
+        duplicate(frozen(mask.to("meta")), mask)
     with refused("meta tensor"):
         duplicate(wg.BlockMask(mask.to("meta")), mask)

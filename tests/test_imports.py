@@ -12,10 +12,8 @@ PACKAGE = Path(wavegen.__file__).parent
 # Each imports only from those before it. A module belongs to the longest name that it starts with.
 LAYERS = """
     forking ir layout.layout targets ops job simplify layout schedule expansion lowering pipeline codegen simulator
-    runtime language tuning __init__ kernels runtime.summaries functional nn transformers turbine lit cli __main__
+    runtime language tuning masks __init__ kernels functional nn transformers turbine lit cli __main__
 """.split()
-# A BlockMask is summarised by kernels in the public language, which are imported when the first is made.
-BACKWARD = [("runtime.block_mask", "runtime.summaries")]
 
 
 def layer_of(module):
@@ -42,7 +40,7 @@ def imports_of(path):
 def test_imports_flow_one_way():
     modules = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
     edges = {(module, imported) for module, path in modules.items() for imported in imports_of(path)}
-    assert sorted(edge for edge in edges if layer_of(edge[0]) < layer_of(edge[1])) == BACKWARD
+    assert sorted(edge for edge in edges if layer_of(edge[0]) < layer_of(edge[1])) == []
 
 
 def test_the_library_kernels_use_the_public_language_alone():

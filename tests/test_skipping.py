@@ -1,17 +1,17 @@
-"""Users' kernels whose `where` reads a mask, given as a plain tensor or as a wg.BlockMask."""
+"""Users' kernels whose `where` reads a mask, given as a plain tensor or as a wg.BlockMask, frozen or not."""
 
 from functools import cache
 
 import pytest
 import torch
-from support import SIMULATED, assert_equal, blank, guarded, meta, whole_numbers
+from support import SIMULATED, assert_equal, blank, frozen, guarded, meta, whole_numbers
 
 import wavegen as wg
 from wavegen.runtime import compiled
 
 B, M, N, D = wg.dims("B M N D")
 
-FORMS = pytest.mark.parametrize("form", [torch.as_tensor, wg.BlockMask], ids=["tensor", "BlockMask"])
+FORMS = pytest.mark.parametrize("form", [torch.as_tensor, wg.BlockMask, frozen], ids=["tensor", "BlockMask", "frozen"])
 
 
 def masked_product(

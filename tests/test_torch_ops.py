@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import wavegen as wg
 from wavegen import functional as F
 from wavegen.nn import SparseLinear
-from wavegen.runtime import summaries
 
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 LENGTHS = (19, 23, 30)
@@ -72,14 +71,12 @@ def test_inductor(hardware):
         assert_same(outcome(compiled, args), outcome(_layer, args))
 
 
-def test_compiled_code_reuses_a_block_mask_until_it_changes(hardware, monkeypatch):
+def test_compiled_code_sees_any_change_to_a_block_mask(hardware):
     q, k, v, mask, bias = arguments_of(CALLS["mask and bias"], hardware.device, LENGTHS[0])
     args, compiled = (q, k, v, F.BlockMask(mask), bias), torch.compile(_layer, backend="aot_eager", fullgraph=True)
-    with monkeypatch.context() as patch:
-        patch.setattr(summaries, "Summaries", None)
-        assert_same(outcome(compiled, args), outcome(_layer, args))
-    mask[:, :16] = False
-    assert_same(outcome(compiled, args), outcome(_layer, (q, k, v, mask.clone(), bias)))
+    for _ in range(2):
+        assert_same(outcome(compiled, args), outcome(_layer, (q, k, v, mask.clone(), bias)))
+        mask.data.fill_(False)
 
 
 def test_a_block_mask_made_in_compiled_code(hardware):
@@ -98,11 +95,10 @@ def test_compiled_code_summarises_a_plain_mask_anew(hardware):
     assert_same(outcome(torch.compile(_layer, backend="aot_eager", fullgraph=True), args), expected)
 
 
-def test_a_block_mask_follows_new_data_and_outlives_an_empty_call(hardware):
+def test_a_block_mask_follows_new_data(hardware):
     q, k, v, mask, bias = arguments_of(CALLS["mask and bias"], hardware.device, LENGTHS[0])
     summary = F.BlockMask(torch.zeros_like(mask))
     summary.tensor.data = mask
-    summary._expanded((0, *mask.shape))._summaries()  # as the keys' gradients of a call with no queries do
     assert_same(outcome(_layer, (q, k, v, summary, bias)), outcome(_layer, (q, k, v, mask, bias)))
 
 

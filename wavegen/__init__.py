@@ -4,6 +4,7 @@ from .ir import Error, bf16, f8e4m3, f16, f32, i8, i32, i64
 from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
+from .masks.tables import TileTables as _TileTables
 from .ops.atomic import atomic_add
 from .ops.control import iterate, when
 from .ops.elementwise import (
@@ -32,6 +33,8 @@ from .runtime.block_mask import BlockMask
 from .runtime.saved_kernel import load
 from .simulator import simulate
 from .tuning import autotune
+
+BlockMask._new_tables = _TileTables
 
 __version__ = "0.2.0"
 

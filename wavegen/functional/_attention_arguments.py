@@ -8,7 +8,7 @@ import torch
 
 import wavegen as wg
 from wavegen.kernels.attention import MILD_SCALES, Scoring
-from wavegen.runtime.block_mask import unwrapped
+from wavegen.runtime.block_mask import described
 
 from ._common import FLOATS, check_number, check_same_dtype, check_tensors, is_count
 
@@ -91,7 +91,7 @@ def check_mask_and_bias(q: Tensor, k: Tensor, mask: Any, bias: Tensor | None) ->
         _check_score_shape("bias", bias, q, k)
     if mask is None:
         return
-    mask = unwrapped(mask)
+    mask = described(mask)
     if isinstance(mask, Tensor) and mask.is_floating_point():
         raise wg.Error(f"mask is {mask.dtype}, but must be bool; pass a float mask that is added to scores as `bias`")
     check_tensors((torch.bool,), mask=mask)

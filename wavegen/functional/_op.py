@@ -11,7 +11,7 @@ from torch._C import _are_functorch_transforms_active, _get_deterministic_algori
 from torch.autograd import forward_ad
 
 from wavegen.ir import Error
-from wavegen.runtime.block_mask import BlockMask, unwrapped
+from wavegen.runtime.block_mask import BlockMask, described
 from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.signature import ALIGNMENT, BEYOND_OFFSETS
@@ -58,14 +58,17 @@ class LibraryOp(Op):
         return results
 
     def _export(self, args: Sequence[Any]) -> Any:
-        for x in map(unwrapped, args):
+        for x in map(described, args):
             if isinstance(x, Tensor) and not all(isinstance(size, int) for size in x.shape):
                 raise Error(f"{self._name} picks its kernels by shape, so it exports to IREE only with static lengths")
         return super()._export(args)
 
     def _received(self, x: Any) -> Any:
-        x = super()._received(x)
-        return BlockMask._of(x) if isinstance(x, Tensor) and x.dtype == torch.bool else x
+        is_mask = isinstance(x, BlockMask) or (isinstance(x, Tensor) and x.dtype == torch.bool)
+        return BlockMask._of(x) if is_mask else x
+
+    def _may_be_mask(self, name: str) -> bool:
+        return name == "mask"
 
 
 def _geometry(args: Sequence[Any]) -> Hashable:
@@ -80,7 +83,9 @@ def _geometry(args: Sequence[Any]) -> Hashable:
                 key.append(x)
                 continue
             if kind is BlockMask:
-                x = x.tensor
+                if x._bits is not None:
+                    key.append(x.shape)
+                x = x._stored
                 kind = type(x)
             if kind not in PLAIN_TENSORS or (x.requires_grad and is_grad_enabled()):
                 return None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import wavegen as wg
-from wavegen.runtime.block_mask import unwrapped
+from wavegen.runtime.block_mask import described, unwrapped
 
 from ._attention_arguments import Options, check_mask_and_bias, check_operands, score_shape
 
@@ -44,14 +44,14 @@ def sharded_attention(
 
     def local(x: Any) -> Any:
         """What is broadcast along a split axis stays whole, and each rank has a part of its gradient."""
-        tensor: Any = unwrapped(x)
+        tensor: Any = described(x)
         shape = score_shape(tensor)
         follows = [axis is None or shape[axis] != 1 or q.shape[axis] == 1 for axis in axes]
         own = [placement if does else Replicate() for placement, does in zip(placements, follows)]
         if not isinstance(tensor, DTensor):
             if all(placement.is_replicate() for placement in own):
                 return x
-            tensor = DTensor.from_local(tensor, mesh, run_check=False)
+            tensor = DTensor.from_local(unwrapped(x), mesh, run_check=False)
         of_gradient = [placement if does else Partial() for placement, does in zip(placements, follows)]
         tensor = tensor if tensor.dim() == 4 else tensor.view(shape)
         return tensor.redistribute(mesh, own).to_local(grad_placements=of_gradient)

@@ -16,6 +16,7 @@ from wavegen.ir.divided import divided_size, divisor_of, undivided
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
+from .addressable import check_tensor
 from .block_mask import BlockMask
 
 _TORCH_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
@@ -25,10 +26,10 @@ WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
 @dataclass(frozen=True)
 class Arguments:
     parameters: tuple[Parameter, ...]  # with this call's dtypes, and none for a tensor passed as None
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, torch.Tensor]  # what the kernel addresses: for a frozen mask, its bits
     sizes: dict[str, int]
     device: torch.device  # meta only if every tensor is
-    block_masks: frozenset[str]  # the tensors that were passed as such
+    block_masks: dict[str, int | None]  # the tensors that were passed as such, each with its packed axis if any
 
     @property
     def index_dtype(self) -> DType:
@@ -36,7 +37,7 @@ class Arguments:
 
 
 def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arguments:
-    typed, tensors, block_masks = [], {}, set()
+    typed, tensors, block_masks = [], {}, {}
     sources: dict[str, tuple[int, str]] = {}
     for parameter, value in zip(parameters, args, strict=True):
         name, dtype = parameter.name, None
@@ -46,10 +47,10 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
         elif parameter.kind == "size":
             sizes = [size_of(name, value)]
         elif value is not None:
+            tensors[name] = value
             if type(value) is BlockMask:
-                block_masks.add(name)
-                value = value.tensor
-            dtype, sizes, tensors[name] = _tensor_dtype(parameter, value), value.shape, value
+                block_masks[name], tensors[name], value = value._packed_axis, value._stored, value._like
+            dtype, sizes = _tensor_dtype(parameter, value), value.shape
         for dim, size in zip(parameter.dims, sizes):
             known, source = sources.setdefault(dim, (size, name))
             if size != known:
@@ -59,7 +60,7 @@ def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arg
         typed.append(Parameter(name, parameter.kind, parameter.dims, dtype))
     known_sizes = {dim: size for dim, (size, _) in sources.items()}
     _check_divided_dims(sources)
-    return Arguments(tuple(typed), tensors, known_sizes, _device(tensors), frozenset(block_masks))
+    return Arguments(tuple(typed), tensors, known_sizes, _device(tensors), block_masks)
 
 
 def _check_divided_dims(sources: dict[str, tuple[int, str]]) -> None:
@@ -133,32 +134,6 @@ def check_rank(parameter: Parameter, tensor: torch.Tensor) -> None:
     name, dims = parameter.name, parameter.dims
     if tensor.dim() != len(dims):
         raise refuse(f"{name} must have rank {len(dims)}, {listed(dims)}, but its shape is {tuple(tensor.shape)}")
-
-
-def check_tensor(name: str, tensor: torch.Tensor) -> None:
-    """That a kernel can address its elements."""
-    if tensor.is_nested:
-        raise refuse(f"{name} is a nested tensor; pad it, or pass its values and offsets as tensors of their own")
-    if tensor.layout != torch.strided:
-        raise refuse(f"{name} has the layout {tensor.layout}; kernels take dense tensors, so use {name}.to_dense()")
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
-        raise refuse(f"{name} is on {tensor.device}; kernels run on CPU and CUDA tensors")
-    if tensor.is_neg():
-        raise refuse(f"{name} is a lazily negated view, whose memory has the other sign; use {name}.resolve_neg()")
-    if not tensor.is_meta:
-        _check_memory(name, tensor)
-
-
-def _check_memory(name: str, tensor: torch.Tensor) -> None:
-    try:
-        address = tensor.data_ptr()
-        present = not tensor.numel() or tensor.untyped_storage().data_ptr() != 0
-    except RuntimeError:
-        address, present = 0, False
-    if not present:
-        raise refuse(f"{name} has no memory: it is a wrapper (as under torch.vmap), or its storage was freed")
-    if address % tensor.itemsize:
-        raise refuse(f"the address of {name} is not a multiple of its elements' {tensor.itemsize} bytes; clone it")
 
 
 def _device(tensors: dict[str, torch.Tensor]) -> torch.device:

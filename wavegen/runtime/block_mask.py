@@ -2,114 +2,179 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, final
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, final
 from weakref import WeakValueDictionary
 
 import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from wavegen.ir import Summary
 from wavegen.ops.context import refuse
 
+from .addressable import check_tensor
 from .eager import has_elements, is_watched
+from .mask_bits import expanded_bits, pack, packed_axis, unpack, without_repeats
+from .streams import current_capture, current_stream
+from .summaries import CapturedSummaries, KeptSummaries, Summaries, Tables
 
-if TYPE_CHECKING:
-    from .summaries import Summaries
+Tensor = torch.Tensor
 
-_BY_TENSOR: WeakValueDictionary[int, BlockMask] = WeakValueDictionary()  # each keeps its tensor, and so its id, alive
+# By the address of the bits, which each keeps alive and nothing writes to.
+_KEPT: WeakValueDictionary[tuple[torch.device, int], KeptSummaries] = WeakValueDictionary()
 
 
 @final
 class BlockMask:
     """Stands for a bool tensor that a kernel reads. A loop under it visits no empty tile, and loads no full one.
 
-    The mask is summarised on its device, with no host synchronisation, and again after it has changed in place.
+    Each call summarises the tensor as it is then, on its device and with no host synchronisation. For many calls
+    under one mask, use `frozen()`.
     """
 
-    __slots__ = ("__weakref__", "_by_stream", "_source", "_tensor")
+    __slots__ = ("_bits", "_like", "_stored", "_summaries")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        if not isinstance(tensor, torch.Tensor):
+    _like: Tensor  # the mask; or if it is frozen, a stand-in with its shape, dtype and device
+    _bits: Tensor | None  # a frozen mask's copy
+    _stored: Tensor  # what a kernel addresses: the mask, or a view of the bits
+    _summaries: Summaries | None  # None where each call makes its own
+
+    # Kernels make the tables, and the language is built on this module. So the package supplies the class.
+    _new_tables: ClassVar[Callable[[BlockMask], Tables]]
+
+    def __init__(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, Tensor):
             raise refuse(f"wg.BlockMask takes a bool torch.Tensor, not {type(tensor).__name__}")
         if tensor.dtype != torch.bool:
             raise refuse(f"wg.BlockMask takes a bool tensor, where True keeps, not one of {tensor.dtype}")
-        self._tensor = self._source = tensor
-        self._by_stream: dict[int, Summaries] = {}
-        if not is_watched() and has_elements(tensor):
-            from .arguments import check_tensor  # which needs this class
+        _check_if_real(tensor)
+        self._like, self._bits, self._stored, self._summaries = tensor, None, tensor, None
 
-            check_tensor("mask", tensor)
-            self._summaries()
-            _BY_TENSOR.setdefault(id(tensor), self)
+    def frozen(self) -> BlockMask:
+        """A mask that owns a copy, packed to a bit an element, and keeps its summaries. No later change reaches it."""
+        if self._bits is not None:
+            return self
+        tensor = self._like
+        if hasattr(tensor, "device_mesh"):
+            raise refuse("a DTensor cannot be frozen; freeze its full_tensor()")
+        if is_exporting() or torch.jit.is_tracing():  # such a program may be given other strides and lengths
+            return BlockMask._of_bits(tensor.clone(), tensor.shape)
+        if is_dynamo_compiling():
+            return BlockMask._of_bits(pack(without_repeats(tensor)), tensor.shape)
+        _check_if_real(tensor)
+        with torch.inference_mode(False):  # so that autograd may save the bits later
+            return _owning(pack(without_repeats(tensor)), tensor.shape)
 
     @property
-    def tensor(self) -> torch.Tensor:
-        """The mask itself, not a copy."""
-        return self._tensor
+    def tensor(self) -> Tensor:
+        """The mask itself. A frozen one unpacks a new copy."""
+        if self._bits is None:
+            return self._like
+        if not is_dynamo_compiling() and self._summaries:
+            self._summaries.wait()
+        return unpack(self._bits, self._like.shape)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._like.shape
 
     def __repr__(self) -> str:
-        return f"<BlockMask of shape {tuple(self._tensor.shape)} on {self._tensor.device}>"
+        kind = "BlockMask" if self._bits is None else "frozen BlockMask"
+        return f"<{kind} of shape {tuple(self.shape)} on {self._like.device}>"
 
-    def __reduce__(self) -> tuple[type[BlockMask], tuple[torch.Tensor]]:
-        """A copy of the tensor counts its versions anew, so a copy of the summaries could not tell when it is stale."""
-        return BlockMask, (self._tensor,)
+    def __reduce__(self) -> tuple[Callable[..., BlockMask], tuple[Any, ...]]:
+        if self._bits is None:
+            return BlockMask, (self._like,)
+        self._slot(None)
+        return _owning, (self._bits, tuple(self.shape))
 
     @staticmethod
-    def _of(mask: BlockMask | torch.Tensor) -> BlockMask:
-        """Of a plain mask, one for a single call. No other call finds it: the mask may change without torch's count."""
-        if isinstance(mask, BlockMask):
+    def _of(mask: BlockMask | Tensor) -> BlockMask:
+        """The mask for one call and its backward pass, whose kernels all share its summaries."""
+        if not isinstance(mask, BlockMask):
+            mask = _made(mask, None, mask, None)
+        if is_dynamo_compiling() or (mask._summaries and mask._summaries.hold_now()):
             return mask
-        own = object.__new__(BlockMask)
-        own._tensor, own._source, own._by_stream = mask, mask, {}
-        return own
+        return mask._with(Summaries(mask._table_maker(), mask._like.device))
+
+    @staticmethod
+    def _of_bits(bits: Tensor, shape: Sequence[int]) -> BlockMask:
+        """A frozen mask that keeps no summaries."""
+        return _made(bits.new_empty((), dtype=torch.bool).expand(shape), bits, expanded_bits(bits, shape), None)
+
+    @staticmethod
+    def _from_dispatcher(like: Tensor, bits: Tensor) -> BlockMask:
+        """A frozen mask passes torch's dispatcher as two tensors.
+
+        Only the stream that froze it finds its summaries. On another, torch.compile may be warming up a CUDA graph,
+        whose pool must not keep them, and which may later be replayed for another mask at the same address.
+        """
+        kept = _KEPT.get((bits.device, bits.data_ptr())) if has_elements(bits) else None
+        if kept and (kept.bits.shape != bits.shape or kept.first_stream != current_stream(bits.device)):
+            kept.wait()
+            kept = None
+        return _made(like, bits, expanded_bits(bits, like.shape), kept)
+
+    @property
+    def _packed_axis(self) -> int | None:
+        axis = None if self._bits is None else packed_axis(self._bits, self.shape)
+        return None if axis is None else axis + len(self.shape)
+
+    def _with(self, summaries: Summaries | None) -> BlockMask:
+        return _made(self._like, self._bits, self._stored, summaries)
+
+    def _table_maker(self) -> Callable[[], Tables]:
+        return partial(BlockMask._new_tables, self._with(None))
 
     def _expanded(self, shape: Sequence[int]) -> BlockMask:
         """As `tensor.expand(shape)`. The two share their summaries, which are of the source: a view may be empty."""
-        other = object.__new__(BlockMask)
         try:
-            other._tensor = self._tensor.expand(shape)
+            like = self._like.expand(shape)
         except RuntimeError:
-            raise refuse(f"a mask of shape {tuple(self._tensor.shape)} does not broadcast to {tuple(shape)}") from None
-        other._source, other._by_stream = self._source, self._by_stream
-        return other
+            raise refuse(f"a mask of shape {tuple(self.shape)} does not broadcast to {tuple(shape)}") from None
+        return _made(
+            like, self._bits, like if self._bits is None else expanded_bits(self._bits, shape), self._summaries
+        )
 
-    def _table(self, summary: Summary) -> torch.Tensor:
-        return self._summaries().table(summary, self._tensor)
-
-    @staticmethod
-    def _summarised_as(tensor: object) -> BlockMask | None:
-        """A BlockMask of this very tensor, whose summaries hold now.
-
-        Stale ones are left alone, since compiled code counts a change before it makes it.
-        """
-        known = _BY_TENSOR.get(id(tensor))
-        if known is None or known._tensor.is_inference():
-            return None
-        stream, epoch = known._moment()
-        return known if stream in known._by_stream and known._by_stream[stream].epoch == epoch else None
-
-    def _moment(self) -> tuple[int, tuple[int, ...]]:
-        tensor = self._source
-        stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
-        version = 0 if tensor.is_inference() else tensor._version
-        return stream, (version, tensor.data_ptr(), _capture(stream, tensor.get_device()) if stream else -1)
-
-    def _summaries(self) -> Summaries:
-        """Each stream makes its own, so they need no events. So does each capture: its replays see the mask change."""
-        stream, epoch = self._moment()
-        summaries = self._by_stream.get(stream)
-        if summaries is None or summaries.epoch != epoch:
-            from .summaries import Summaries  # its kernels need the whole language
-
-            summaries = self._by_stream[stream] = Summaries(self._source, epoch)
-        return summaries
+    def _slot(self, summary: Summary | None) -> Tensor:
+        """What a launch takes: a table, or the mask's own memory."""
+        if summary:
+            summaries = BlockMask._of(self)._summaries
+            assert summaries is not None
+            return summaries.table(summary, self._like.shape)
+        if self._summaries:
+            self._summaries.wait()
+        return self._stored
 
 
 def unwrapped(x: Any) -> Any:
+    """With a tensor in the place of a BlockMask."""
     return x.tensor if isinstance(x, BlockMask) else x
 
 
-def _capture(stream: int, device: int) -> int:
-    from .cuda_context import capture_number  # the bindings are slow to import, and missing on macOS
+def described(x: Any) -> Any:
+    """The same for free, but good only for the shape, the dtype and the device."""
+    return x._like if isinstance(x, BlockMask) else x
 
-    return capture_number(stream, device)
+
+def _check_if_real(tensor: Tensor) -> None:
+    if not is_watched() and has_elements(tensor):
+        check_tensor("mask", tensor)
+
+
+def _made(like: Tensor, bits: Tensor | None, stored: Tensor, summaries: Summaries | None) -> BlockMask:
+    mask = object.__new__(BlockMask)
+    mask._like, mask._bits, mask._stored, mask._summaries = like, bits, stored, summaries
+    return mask
+
+
+def _owning(bits: Tensor, shape: Sequence[int]) -> BlockMask:
+    """A frozen mask of bits that the current stream has just written."""
+    mask = BlockMask._of_bits(bits, shape)
+    if not has_elements(bits) or not bits.numel():
+        return mask
+    if current_capture(bits.device) is not None:
+        return mask._with(CapturedSummaries(mask._table_maker(), bits.device))
+    _KEPT[bits.device, bits.data_ptr()] = kept = KeptSummaries(mask._table_maker(), bits)
+    return mask._with(kept)

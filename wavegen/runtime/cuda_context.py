@@ -71,6 +71,17 @@ def capture_number(stream: int, index: int) -> int:
     return int(returned[2]) if check(returned, "ask whether the stream is capturing") else -1
 
 
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """For a call that touches no capturing stream. It is safe, but in the default mode the driver may forbid it."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = check(driver.cuThreadExchangeStreamCaptureMode(relaxed), "relax the capture mode")
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
 def check_driver(code: bytes, what: str) -> None:
     """That it reads the PTX in `code`, which may be a whole IREE module."""
     installed = divmod(check(driver.cuDriverGetVersion(), "tell its version") // 10, 100)
@@ -85,11 +96,5 @@ def check_driver(code: bytes, what: str) -> None:
 
 def load_module(ptx: str, index: int) -> Any:
     """Compile PTX for a device. It is never unloaded, since a CUDA graph may hold its kernel for any time."""
-    # Loading touches no stream, so it is safe during a capture, but in the default mode the driver may forbid it.
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with in_primary_context(index):
-        mode = check(driver.cuThreadExchangeStreamCaptureMode(relaxed), "relax the capture mode")
-        try:
-            return check(driver.cuModuleLoadData(ptx.encode() + b"\0"), "load the kernel's PTX")
-        finally:
-            driver.cuThreadExchangeStreamCaptureMode(mode)
+    with in_primary_context(index), relaxed_capture():
+        return check(driver.cuModuleLoadData(ptx.encode() + b"\0"), "load the kernel's PTX")

@@ -17,7 +17,7 @@ from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 
 from .arguments import Arguments
-from .block_mask import BlockMask, unwrapped
+from .block_mask import BlockMask
 from .compiled import Variant
 from .devices import multiprocessors
 from .launch import Prepared
@@ -51,8 +51,8 @@ class Fingerprinter:
                 key.append(None)
                 continue
             if type(x) is BlockMask:
-                key.append(BlockMask)
-                x = x.tensor
+                key += BlockMask, x.shape, x._bits is None
+                x = x._stored
             address = x.data_ptr()
             addresses.append(address)
             held = address > BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
@@ -120,8 +120,10 @@ class Plan:
         if not self._workgroups:
             return
         tensors = [args[place] for place in self._tensors]
-        for number, summary in self._masks:
-            tensors[number] = tensors[number]._table(summary) if summary else tensors[number].tensor
+        if self._masks:
+            masks = {tensors[number]: BlockMask._of(tensors[number]) for number, _ in self._masks}
+            for number, summary in self._masks:
+                tensors[number] = masks[tensors[number]]._slot(summary)
         prepared = self._prepared.get(scalar_bits) or self._prepare(args, tensors, scalar_bits)
         prepared(tensors)
         if tape := RECORDING.get():
@@ -133,7 +135,7 @@ class Plan:
         places = {
             number: tape.add(partial(_mask_slot, mask.shape, summary), tape.place_at(mask), tensors[number])
             for number, summary in self._masks
-            for mask in [args[self._tensors[number]].tensor]
+            for mask in [args[self._tensors[number]]._like]
         }
         tape.add_launch(prepared, [places.get(number) or tape.place_at(x) for number, x in enumerate(tensors)])
 
@@ -157,10 +159,10 @@ class Plan:
 
 
 def _mask_slot(shape: torch.Size, summary: Summary | None, mask: BlockMask | torch.Tensor) -> torch.Tensor:
-    """A replay may be given a mask in either form."""
-    if summary is None:
-        return unwrapped(mask)
-    return BlockMask._of(mask)._expanded(shape)._table(summary)
+    """A replay may be given a mask as a BlockMask, or as its tensor."""
+    if summary:
+        return BlockMask._of(mask)._expanded(shape)._slot(summary)
+    return mask._slot(None) if isinstance(mask, BlockMask) else mask
 
 
 def _geometry(slot: ScalarSlot, arguments: Arguments) -> int:

@@ -18,7 +18,7 @@ WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past the
 
 
 def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str], target: Target) -> Signature:
-    for name in sorted(arguments.block_masks & {*traced.written, *aliases, *aliases.values()}):
+    for name in sorted(arguments.block_masks.keys() & {*traced.written, *aliases, *aliases.values()}):
         raise refuse(f"{name} is a wg.BlockMask, but the kernel writes to its memory; pass its .tensor")
     tensors = []
     for name, tensor in arguments.tensors.items():
@@ -32,7 +32,8 @@ def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str
         broadcast = tuple(axis for axis, (size, stride) in axes if size > 1 and stride == 0)
         wide = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) >= WIDE_SPAN
         summarised = name in arguments.block_masks and tensor.dim() > 0
-        signature = TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name), summarised)
+        packed = arguments.block_masks.get(name)
+        signature = TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name), summarised, packed)
         tensors.append((name, signature))
     return Signature(tuple(tensors), tuple((dim, arguments.sizes[dim]) for dim in traced.whole))
 

@@ -1,108 +1,76 @@
-"""Makes and keeps the summaries of one mask, which serve all its expanded views."""
+"""How long the summaries of a mask are kept, and who may read them."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import torch
 
-import wavegen as wg
+from wavegen.forking import new_lock
 from wavegen.ir import Summary
-from wavegen.kernels import masks
-from wavegen.kernels.masks import A, B, C, L, R, T, X, Y
-from wavegen.simulator.context import unsimulated
 
-from .signature import meaningful_strides
-from .tape import recording
-
-_GRANULE = 16
-_WORD = 4
-
-# A thread takes one granule, so nothing is reduced across lanes.
-_flag_granules = wg.kernel(masks.flag_granules, grid={A: 1, B: 1, R: 1, C: 128}).configure(waves=4)
-_list_live_tiles = wg.kernel(masks.list_live_tiles, grid={A: 1, B: 1, L: 1}, loop={T: 32, Y: 8, X: 8})
-
-Pair = tuple[int, int]
+from .streams import StreamOrder, current_capture, current_stream
 
 
-class _Flags(NamedTuple):
-    some: torch.Tensor
-    every: torch.Tensor
+class Tables(Protocol):
+    """What has been made of one mask, for any shape that it expands to. It is made on the current stream."""
 
-    def transposed(self) -> _Flags:
-        return _Flags(self.some.mT, self.every.mT)
+    def find(self, summary: Summary, shape: torch.Size) -> torch.Tensor | None: ...
+    def make(self, summary: Summary, shape: torch.Size) -> torch.Tensor: ...
+    def tensors(self) -> Iterable[torch.Tensor]: ...
 
 
 class Summaries:
-    """Those that were made in one `epoch`: while the mask did not change, and in one stream's order."""
+    """Those of one call, with its backward pass. Another stream or capture makes its own, so they need no events."""
 
-    def __init__(self, mask: torch.Tensor, epoch: tuple[int, ...]) -> None:
-        self.epoch = epoch
-        self._mask = _without_repeats(mask)
-        self._flags = {(1, 1): _Flags(self._mask, self._mask)}
-        self._tables: dict[tuple[int, Pair, int], torch.Tensor] = {}
-        self._views: dict[tuple[Summary, torch.Size], torch.Tensor] = {}
-        self._flags_for((_GRANULE, _GRANULE))
+    def __init__(self, new_tables: Callable[[], Tables], device: torch.device) -> None:
+        self._new_tables, self._device = new_tables, device
+        self._latest: dict[tuple[int, int | None], Tables] = {}
 
-    def table(self, summary: Summary, mask: torch.Tensor) -> torch.Tensor:
-        view = self._views.get((summary, mask.shape))
-        if view is None:
-            along, tile, (*leading, rows, columns) = summary.along, summary.tile, torch.atleast_2d(mask).shape
-            length, lines = (columns, -(-rows // tile[0])) if along == -1 else (rows, -(-columns // tile[1]))
-            table = self._tables.get((along, tile, length))
-            if table is None:
-                table = self._tables[along, tile, length] = self._make_table(along, tile, length)
-            table = table.view(*_distinct_shape(mask)[:-2], *table.shape[2:])
-            view = self._views[summary, mask.shape] = table.expand(*leading, lines, table.shape[-1])
-        return view
+    def hold_now(self) -> bool:
+        return True
 
-    def _flags_for(self, tile: Pair) -> tuple[_Flags, Pair]:
-        """Flags of granules that divide the tile, and how many of them it has along each axis."""
-        rows, columns = self._mask.shape[2:]
-        height, width = 1 if rows == 1 else tile[0], 1 if columns == 1 else tile[1]
-        granule = math.gcd(height, _GRANULE), math.gcd(width, _GRANULE)
-        if granule not in self._flags:
-            self._flags[granule] = _make_flags(self._mask, *granule)
-        return self._flags[granule], (height // granule[0], width // granule[1])
+    def wait(self) -> None:
+        """Order the current stream after all that wavegen has written for this mask."""
 
-    def _make_table(self, along: int, tile: Pair, length: int) -> torch.Tensor:
-        flags, (height, width) = self._flags_for(tile)
-        if along == -2:
-            flags, height, width = flags.transposed(), width, height
-        tiles = -(-length // tile[along])
-        if self._mask.shape[along] == 1:
-            flags = _Flags(*(each.expand(-1, -1, -1, tiles) for each in flags))
-        *batch, granules, _ = flags.some.shape
-        table = self._mask.new_empty((*batch, -(-granules // height), 2 * (tiles + 1)), dtype=torch.int32)
-        with unsimulated(), recording(None):
-            _list_live_tiles(*flags, table, height, width, tiles + 1, length // tile[along])
-        return table
+    def table(self, summary: Summary, shape: torch.Size) -> torch.Tensor:
+        place = current_stream(self._device), current_capture(self._device)
+        if (tables := self._latest.get(place)) is None:
+            tables = self._new_tables()
+            self._latest = {place: tables}
+        table = tables.find(summary, shape)
+        return tables.make(summary, shape) if table is None else table
 
 
-def _distinct_shape(mask: torch.Tensor) -> list[int]:
-    """With two axes at least, and 1 for each axis along which the mask repeats."""
-    sizes = [size if stride else min(size, 1) for size, stride in zip(mask.shape, mask.stride())]
-    return [1] * (2 - len(sizes)) + sizes
+class CapturedSummaries(Summaries):
+    """Of a mask that was frozen during a capture. Each replay writes its bits anew, so only graphs can keep them."""
+
+    def hold_now(self) -> bool:
+        return current_capture(self._device) is not None
 
 
-def _without_repeats(mask: torch.Tensor) -> torch.Tensor:
-    """As `[A, B, rows, columns]`. It is a copy only if there are more axes, and their strides allow no such view."""
-    *leading, rows, columns = shape = _distinct_shape(mask)
-    distinct = mask.as_strided(shape, [0] * (2 - mask.dim()) + meaningful_strides(mask))
-    return distinct.reshape(math.prod(leading[:-1]), math.prod(leading[-1:]), rows, columns)
+class KeptSummaries(Summaries):
+    """Of a frozen mask, for all streams. What a capture makes is written only by its replays, so it stays with that."""
 
+    def __init__(self, new_tables: Callable[[], Tables], bits: torch.Tensor) -> None:
+        super().__init__(new_tables, bits.device)
+        self.bits, self.first_stream = bits, current_stream(bits.device)
+        self._kept, self._order, self._lock = new_tables(), StreamOrder(bits.device), new_lock()
+        self._order.record([bits])
 
-def _make_flags(mask: torch.Tensor, height: int, width: int) -> _Flags:
-    *batch, rows, columns = mask.shape
-    *outer, inner = strides = meaningful_strides(mask)
-    if outer[-1] == 1 and inner != 1:
-        return _make_flags(mask.mT, width, height).transposed()
-    shape = *batch, -(-rows // height), -(-columns // width)
-    flags = _Flags(mask.new_empty(shape), mask.new_empty(shape))
-    steps = *outer, columns, width, mask.storage_offset(), mask.data_ptr()
-    if inner == 1 and all(step % _WORD == 0 for step in steps):
-        mask, width = mask.as_strided(mask.shape, strides).view(torch.int32), width // _WORD
-    with unsimulated(), recording(None):
-        _flag_granules(mask, *flags, height, width, height=height, width=width)
-    return flags
+    def wait(self) -> None:
+        with self._lock:
+            self._order.wait()
+
+    def table(self, summary: Summary, shape: torch.Size) -> torch.Tensor:
+        with self._lock:
+            self._order.wait()
+            if (table := self._kept.find(summary, shape)) is not None:
+                return table
+            if current_capture(self._device) is not None:
+                return super().table(summary, shape)
+            try:
+                return self._kept.make(summary, shape)
+            finally:
+                self._order.record([self.bits, *self._kept.tensors()])

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from .block_mask import unwrapped
+from .block_mask import described
 from .exporting import EXPORTER
 
 Tensor = torch.Tensor
@@ -37,11 +37,11 @@ class Tape:
         self._by_address: dict[int, int] = {}
         self._twins: list[tuple[int, int]] = []  # arguments that start at one address, and so cannot be told apart
         self._spoilt = False
-        for place, x in enumerate(map(unwrapped, args)):
+        for place, x in enumerate(map(described, args)):
             if isinstance(x, Tensor) and x.numel():
                 if (first := self._by_address.setdefault(x.data_ptr(), place)) != place:
                     self._twins.append((first, place))
-                    self._spoilt |= torch.bool in (x.dtype, unwrapped(args[first]).dtype)
+                    self._spoilt |= torch.bool in (x.dtype, described(args[first]).dtype)
 
     def add(self, function: Callable[[Any], Tensor], source: int, result: Tensor) -> int:
         """`result` is `function` of the value at the place `source`. Gives its own place."""

@@ -1,0 +1,1 @@
+"""The kernels that summarise a `BlockMask`, and the tables that they make."""
