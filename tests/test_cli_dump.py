@@ -65,7 +65,7 @@ def test_a_call_writes_every_stage_even_on_a_cache_hit(root, monkeypatch):
         (pipeline, "expand", 2),
         (pipeline, "lower_to_machine", 3),
         (toolchain, "emitted", 4),
-        (toolchain, "_iree_compile", 5),
+        (toolchain, "iree_compile", 5),
     ],
 )
 def test_a_failure_leaves_what_exists(module, step, written, root, monkeypatch):

@@ -17,8 +17,8 @@ from wavegen.targets import Target
 from .atomics import add_atomically, update_atomically
 from .binary import LauncherName, argument_offsets
 from .cpu_math import Lanes
+from .executable import module_around
 from .float8 import narrow_to_float8, widen_float8
-from .host import module_text
 from .writer import Ssa, Writer, length_of, shaped
 
 _ON_INTEGERS = {
@@ -77,10 +77,8 @@ class Emitter(ABC):
         self.target, self.launcher, self.locations = target, launcher, locations
         self.name = symbol_of(self.graph)
         self.values: dict[Value, Ssa] = {}
-        text = module_text(self.name, self.interface, target, launcher, self.declarations())
-        self.module = ir.Module.parse(text)
-        variant = next(op for op in self.module.body if op.operation.name == "hal.executable").regions[0].blocks[0]
-        self.kernel_module = variant.operations[0].regions[0].blocks[0].operations[1]
+        self.kernel_module = ir.Operation.parse(f"module {{ {self.declarations()} }}")
+        self.module = module_around(self.kernel_module, self.name, self.interface, target, launcher)
         function = self.kernel_module.regions[0].blocks[0].operations[-1]
         entry = function.regions[0].blocks[0]
         self.writer = Writer(entry.operations[-1])

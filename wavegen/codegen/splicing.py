@@ -5,28 +5,26 @@ Turbine's own way, `CustomOp`, calls MLIR bindings that IREE has since dropped.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith, tensor, util
+from iree.turbine.dynamo.type_conversion import NativeTypeConverter
 
 from wavegen.ir import Program
 from wavegen.targets import Target
 
 from .contract import Contract
-from .function_text import FunctionText, flat_type, function_head
+from .host_ops import call, function
+from .saved_module import add_kernel
+from .tensor_copies import after, copy, dynamic_tensor
 from .tensor_host import input_type
-from .toolchain import embeddable_text
-from .writer import Ssa, Writer
+from .writer import MlirType, Ssa
 
-# Each scalar of torch's: its builtin type, and its casts to a float and to a kernel's bool.
-_SCALARS = {
-    "!torch.float": ("f64", "arith.truncf", ""),
-    "!torch.int": ("i64", "arith.sitofp", "arith.trunci"),
-    "!torch.bool": ("i1", "arith.uitofp", "arith.extui"),
-}
+# For the builtin type of each scalar of torch's, its casts to a float and to a kernel's bool.
+_CASTS = {"f64": (arith.truncf, None), "i64": (arith.sitofp, arith.trunci), "i1": (arith.uitofp, arith.extui)}
 
 
 def splice(module: Any, namespace: str, calls: Sequence[tuple[Program, Contract]], target: Target) -> None:
@@ -34,31 +32,34 @@ def splice(module: Any, namespace: str, calls: Sequence[tuple[Program, Contract]
 
     One with a negative place copies its tensor.
     """
-    functions: dict[int, str] = {}
+    body, functions = module.regions[0].blocks[0], dict[int, str]()
     for placeholder in _ops(module, "torch.operator"):
         if not placeholder.attributes["name"].value.startswith(f"torch.{namespace}."):
             continue
-        number = placeholder.operands[0].owner.attributes["value"].value
-        if number >= 0 and number not in functions:
-            program, contract = calls[number]
-            renamed = Program(replace(program.graph, name=f"{number}_{program.graph.name}"), program.interface)
-            functions[number], text = embeddable_text(renamed, target, contract, in_place=False)
-            _append(module, text)
-        with module.context, placeholder.location:
-            if number >= 0:
-                _call(placeholder, functions[number], calls[number][1])
+        place, *operands = placeholder.operands
+        number = place.owner.attributes["value"].value
+        with placeholder.location, ir.InsertionPoint(placeholder):
+            if number < 0:
+                results = [_applied(body, copy, *operands)]
             else:
-                copy = _applied(module, placeholder, _copier_text, placeholder.operands[1])
-                placeholder.result.replace_all_uses_with(copy)
+                program, contract = calls[number]
+                if number not in functions:
+                    renamed = Program(replace(program.graph, name=f"{number}_{program.graph.name}"), program.interface)
+                    with ir.InsertionPoint(body):
+                        functions[number] = add_kernel(renamed, target, contract, in_place=False)
+                types = [*map(input_type, contract.inputs)], [*map(input_type, contract.results)]
+                results = _called(functions[number], operands, *types, like=placeholder.results)
+        for old, new in zip(placeholder.results, results, strict=True):
+            old.replace_all_uses_with(new)
         placeholder.erase()
     for overwrite in _ops(module, "torch.overwrite.tensor.contents"):
-        with module.context, overwrite.location:
-            _keep_old_value(module, overwrite)
+        with overwrite.location:
+            _keep_old_value(body, overwrite)
     # IREE would take a buffer for the constant or the other buffer that is stored in it, even before that happens.
     for store in _ops(module, "util.global.store"):
-        with module.context, store.location:
-            conversion = store.operands[0].owner
-            conversion.operands[0] = _applied(module, conversion, _copier_text, conversion.operands[0])
+        conversion = store.operands[0].owner
+        with store.location, ir.InsertionPoint(conversion):
+            conversion.operands[0] = _applied(body, copy, conversion.operands[0])
 
 
 def _ops(module: Any, name: str) -> list[Any]:
@@ -73,78 +74,60 @@ def _ops(module: Any, name: str) -> list[Any]:
     return found
 
 
-def _append(module: Any, text: str) -> None:
-    parsed = ir.Module.parse(text, module.context)  # its ops do not keep it alive
-    for op in list(parsed.body):
-        module.regions[0].blocks[0].append(op)
-
-
-def _call(placeholder: Any, function: str, contract: Contract) -> None:
-    writer = Writer(placeholder)
-    operands = [
-        _from_torch(writer, operand, input_type(each))
-        for operand, each in zip(list(placeholder.operands)[1:], contract.inputs, strict=True)
-    ]
-    call = writer.op("util.call", operands, [*map(input_type, contract.results)], callee=f"@{function}")
-    for old, new in zip(placeholder.results, call.results, strict=True):
-        old.replace_all_uses_with(_to_torch(writer, new, old))
-
-
-def _keep_old_value(module: Any, overwrite: Any) -> None:
+def _keep_old_value(body: Any, overwrite: Any) -> None:
     """IREE overwrites a model's argument with no regard for what has yet to read it, or to return it.
 
     So all of those get a copy, and the new value waits for that.
     """
-    argument = overwrite.operands[1]
-    (read,) = [use.owner for use in argument.uses if use.owner.name == "torch.copy.to_vtensor"]
-    old = Writer(read).value(read.name, [argument], read.result.type)
-    kept = _applied(module, read, _copier_text, old)
+    (read,) = [use.owner for use in overwrite.operands[1].uses if use.owner.name == "torch.copy.to_vtensor"]
+    with ir.InsertionPoint(read):
+        kept = _applied(body, copy, read.clone().result)
     read.result.replace_all_uses_with(kept)
     read.erase()
-    overwrite.operands[0] = _applied(module, overwrite, _waiter_text, overwrite.operands[0], kept)
+    with ir.InsertionPoint(overwrite):
+        overwrite.operands[0] = _applied(body, after, overwrite.operands[0], kept)
 
 
-def _applied(module: Any, before: Any, text_of: Callable[[str, str], str], *tensors: Ssa) -> Ssa:
-    """Adds a function on tensors of one type to the module, and calls it."""
-    name, writer = f"wavegen_helper_{len(module.regions[0].blocks[0].operations)}", Writer(before)
-    type = re.sub(r"\d+x", "?x", _builtin_type(tensors[0]))
-    _append(module, text_of(name, type))
-    result = writer.value("util.call", [_from_torch(writer, each, type) for each in tensors], callee=f"@{name}")
-    return _to_torch(writer, result, tensors[0])
+def _applied(body: Any, build: Callable[..., Ssa], *tensors: Ssa) -> Ssa:
+    """Adds a function on tensors of one type to the module's body, and calls it on torch's."""
+    name, own = f"wavegen_helper_{len(body.operations)}", _builtin_type(tensors[0])
+    type = dynamic_tensor(own.rank, own.element_type)
+    inputs = [type] * len(tensors)
+    with ir.InsertionPoint(body), function(name, "private", inputs, [type]) as arguments:
+        util.return_([build(*arguments)])
+    return _called(name, tensors, inputs, [type], like=tensors[:1])[0]
 
 
-def _from_torch(writer: Writer, value: Ssa, type: str) -> Ssa:
-    if type.startswith("tensor"):
-        tensor = writer.value("torch_c.to_builtin_tensor", [value], _builtin_type(value))
-        return writer.value("tensor.cast", [tensor], type)
-    own, to_float, to_integer = _SCALARS[str(value.type)]
-    number = writer.value(f"torch_c.to_{own}", [value], own)
-    return number if own == type else writer.value(to_float if type == "f32" else to_integer, [number], type)
+def _called(
+    name: str, operands: Sequence[Ssa], inputs: list[MlirType], results: list[MlirType], like: Sequence[Ssa]
+) -> list[Ssa]:
+    """Calls a function on builtin types with torch's values. The results get the types of `like`."""
+    builtins = [_from_torch(operand, type) for operand, type in zip(operands, inputs, strict=True)]
+    return [
+        _converted("from_builtin_tensor", tensor.cast(_builtin_type(model), result), model.type)
+        for result, model in zip(call(name, builtins, results), like, strict=True)
+    ]
 
 
-def _to_torch(writer: Writer, tensor: Ssa, like: Ssa) -> Ssa:
-    shaped = writer.value("tensor.cast", [tensor], _builtin_type(like))
-    return writer.value("torch_c.from_builtin_tensor", [shaped], like.type)
+def _from_torch(value: Ssa, type: MlirType) -> Ssa:
+    own = _builtin_type(value)
+    if isinstance(own, ir.RankedTensorType):
+        return tensor.cast(type, _converted("to_builtin_tensor", value, own))
+    number, (to_float, to_integer) = _converted(f"to_{own}", value, own), _CASTS[str(own)]
+    return number if own == type else (to_float if isinstance(type, ir.FloatType) else to_integer)(type, number)
 
 
-def _builtin_type(tensor: Ssa) -> str:
-    """`!torch.vtensor<[4,?],si32>` is `tensor<4x?xi32>`."""
-    ((shape, element),) = re.findall(r"<\[(.*)\],[su]?(.+)>", str(tensor.type))
-    return f"tensor<{'x'.join([*filter(None, shape.split(',')), element])}>"
+def _converted(op: str, value: Ssa, type: MlirType) -> Ssa:
+    return ir.Operation.create(f"torch_c.{op}", [type], [value]).result
 
 
-def _copier_text(name: str, type: str) -> str:
-    """The private function `name`, which copies a tensor whose lengths are all dynamic."""
-    function = FunctionText(name)
-    return function.text(function_head(f"private @{name}", [type], [type]), [function.copy("%a0", type)], [type])
+def _builtin_type(value: Ssa) -> MlirType:
+    """`!torch.vtensor<[4,?],si32>` is `tensor<4x?xi32>`. Turbine drops signs through bindings that are gone."""
 
+    def signless(type: MlirType) -> MlirType:
+        return ir.IntegerType.get_signless(type.width) if isinstance(type, ir.IntegerType) else type
 
-def _waiter_text(name: str, type: str) -> str:
-    """The same for one that gives its first tensor once its second is made: it copies none of that one's elements."""
-    function = FunctionText(name)
-    (awaited, count), start = function.flattened("%a1", type), function.constant(0, "index")
-    none = function.opaque(start)
-    types = f"{flat_type(type, count)} -> {flat_type(type, none)}"
-    nothing = function.value(f"flow.tensor.slice {awaited}[{start} for {none}] : {types}")
-    result = function.overlaid((nothing, none), function.flattened("%a0", type), "%a0", type)
-    return function.text(function_head(f"private @{name}", [type, type], [type]), [result], [type])
+    type = NativeTypeConverter(value.context).torch_type_to_native(value.type, signless=False)
+    if isinstance(type, ir.RankedTensorType):
+        return ir.RankedTensorType.get(type.shape, signless(type.element_type))
+    return signless(type)

@@ -1,9 +1,12 @@
 """The host's side of a saved kernel: it checks IREE's tensors, derives the grid from them, and dispatches.
 
-It is written at the level of tensors, so that it can also be a part of a whole model.
+It is built at the level of tensors, so that it can also be a part of a whole model.
 """
 
 from __future__ import annotations
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, flow, hal, util
 
 from wavegen.ir import Interface, ScalarSlot, bf16, boolean, f16, f32, i32, i64
 from wavegen.ir.divided import divisor_of, undivided
@@ -12,43 +15,62 @@ from wavegen.targets import Target
 
 from .binary import BUFFER_ALIGNMENT, scratch_stride
 from .contract import ELEMENT_TYPES, Contract
-from .function_text import FAILED_PRECONDITION, FunctionText, braced, function_head, quoted
+from .executable import entry_point, index_attribute
 from .host import portable_cpu
+from .host_ops import (
+    FAILED_PRECONDITION,
+    apply,
+    call,
+    ceil_div,
+    compare,
+    constant,
+    demand,
+    from_index,
+    function,
+    initializer,
+    product,
+    query,
+    to_index,
+    type_named,
+)
+from .tensor_copies import copy, dynamic_tensor, extents_of
+from .writer import MlirType, Ssa
 
 _TOO_MANY_WORKGROUPS = 2**31
 
 
-def input_type(parameter: Parameter) -> str:
+def input_type(parameter: Parameter) -> MlirType:
     """An int is an i64 whatever it was traced as, so that one too large is refused, and not cut short on its way in."""
     if parameter.kind != "memory":
-        return "f32" if parameter.dtype == f32 else "i32" if parameter.dtype == boolean else "i64"
+        return type_named("f32" if parameter.dtype == f32 else "i32" if parameter.dtype == boolean else "i64")
     assert parameter.dtype is not None
-    return f"tensor<{'?x' * len(parameter.dims)}{ELEMENT_TYPES[parameter.dtype][0]}>"
+    return dynamic_tensor(len(parameter.dims), type_named(ELEMENT_TYPES[parameter.dtype][0]))
 
 
-class _Dispatcher(FunctionText):
-    def __init__(self, contract: Contract, interface: Interface) -> None:
-        super().__init__(contract.name)
+class _Dispatcher:
+    def __init__(self, contract: Contract, interface: Interface, arguments: list[Ssa]) -> None:
         self.contract, self.interface = contract, interface
-        self.arguments = {each.name: f"%a{number}" for number, each in enumerate(contract.inputs)}
-        self.types = {each.name: input_type(each) for each in contract.inputs}
-        self.extents: dict[str, list[str]] = {}  # each tensor's, as indices
-        self.sizes: dict[str, str] = {}
+        self.arguments = {each.name: argument for each, argument in zip(contract.inputs, arguments)}
+        self.extents: dict[str, list[Ssa]] = {}  # each tensor's, as indices
+        self.sizes: dict[str, Ssa] = {}
         self.sources: dict[str, str] = {}  # the first parameter with each dim
         for parameter in contract.inputs:
             self.take(parameter)
         self.check_sizes()
 
+    def require(self, a: Ssa, predicate: str, b: int | Ssa, message: str) -> None:
+        demand(compare(a, predicate, b), f"{self.contract.name}: {message}")
+
     def take(self, parameter: Parameter) -> None:
         name, argument = parameter.name, self.arguments[parameter.name]
         sizes = [argument]
         if parameter.kind == "memory":
-            self.extents[name] = self.extents_of(argument, self.types[name])
-            sizes = [self.from_index(extent) for extent in self.extents[name]]
+            self.extents[name] = extents_of(argument)
+            sizes = [from_index(extent) for extent in self.extents[name]]
             if limit := self.contract.element_limits.get(name):
-                self.require(self.product(sizes), "ule", limit, f"{name} must have at most {limit} elements")
+                self.require(product(sizes), "ule", limit, f"{name} must have at most {limit} elements")
         elif parameter.dtype == i32:
-            self.require(self.apply("addi", argument, 2**31), "ult", 2**32, f"{name} must fit in 32 bits")
+            self.require(apply(arith.addi, argument, 2**31), "ult", 2**32, f"{name} must fit in 32 bits")
         for dim, size in zip(parameter.dims, sizes):
             if dim in self.sizes:
                 self.require(size, "eq", self.sizes[dim], f"{dim} must be the same in {self.sources[dim]} and {name}")
@@ -65,132 +87,124 @@ class _Dispatcher(FunctionText):
             if multiple := contract.multiples.get(dim):
                 advice = "a kernel saved from a length that is not takes any"
                 message = f"{subject} must be a multiple of {multiple}; {advice}"
-                self.require(self.apply("remui", size, multiple), "eq", 0, message)
+                self.require(apply(arith.remui, size, multiple), "eq", 0, message)
             if full != dim:
-                expected = self.ceil_div(self.sizes[full], divisor_of(dim))
+                expected = ceil_div(self.sizes[full], divisor_of(dim))
                 self.require(size, "eq", expected, f"{subject} must be {full} over {divisor_of(dim)}, rounded up")
 
-    def workgroups(self) -> str:
+    def workgroups(self) -> Ssa:
         """Each product saturates, so none wraps round to a small one."""
-        count = self.constant(self.interface.cluster)
+        count = constant(self.interface.cluster)
         for dim, span in self.interface.grid:
-            tiles = self.apply("minui", self.ceil_div(self.sizes[dim], span), _TOO_MANY_WORKGROUPS)
-            count = self.apply("minui", self.apply("muli", count, tiles), _TOO_MANY_WORKGROUPS)
+            tiles = apply(arith.minui, ceil_div(self.sizes[dim], span), _TOO_MANY_WORKGROUPS)
+            count = apply(arith.minui, arith.muli(count, tiles), _TOO_MANY_WORKGROUPS)
         self.require(count, "ult", _TOO_MANY_WORKGROUPS, "the grid needs over 2**31 - 1 workgroups; use larger tiles")
         return count
 
-    def words(self, slot: ScalarSlot) -> list[str]:
+    def words(self, slot: ScalarSlot) -> list[Ssa]:
         if slot.kind == "size":
             number = self.sizes[slot.name]
         elif slot.kind == "stride":
-            number = self.product(self.sizes[dim] for dim in self.contract.tensors[slot.name].dims[slot.axis + 1 :])
+            number = product(self.sizes[dim] for dim in self.contract.tensors[slot.name].dims[slot.axis + 1 :])
         else:
             number = self.arguments[slot.name]
-            if self.types[slot.name] != "i64":
-                return [self.value(f"arith.bitcast {number} : {self.types[slot.name]} to i32")]
-        halves = [number, self.apply("shrui", number, 32)] if slot.dtype == i64 else [number]
-        return [self.value(f"arith.trunci {half} : i64 to i32") for half in halves]
+            if number.type != type_named("i64"):
+                return [arith.bitcast(type_named("i32"), number)]
+        halves = [number, apply(arith.shrui, number, 32)] if slot.dtype == i64 else [number]
+        return [arith.trunci(type_named("i32"), half) for half in halves]
 
-    def dispatch(self, entry: str, target: Target) -> list[str]:
+    def dispatch(self, name: str, target: Target) -> list[Ssa]:
         """The results."""
         slots, count = self.interface.tensors, self.workgroups()
         words = [word for slot in self.interface.scalars for word in self.words(slot)]
-        bound = [
-            (self.arguments[slot.name], self.types[slot.name], braced(self.extents[slot.name]), slot.written)
-            for slot in slots
-        ]
+        bound = [(self.arguments[slot.name], self.extents[slot.name], slot.written) for slot in slots]
         if target.backend == "cpu":
-            words.append(self.value(f"arith.trunci {count} : i64 to i32"))
-            count = self.apply("minui", count, self.apply("maxui", self.query("hal.dispatch", "concurrency", 1), 1))
-            size = braced([self.to_index(self.apply("muli", count, scratch_stride(self.interface)))])
-            bound.append((self.value(f"flow.tensor.empty : tensor<?xi8>{size}"), "tensor<?xi8>", size, True))
+            words.append(arith.trunci(type_named("i32"), count))
+            count = arith.minui(count, apply(arith.maxui, query("hal.dispatch", "concurrency", 1), 1))
+            size = [to_index(apply(arith.muli, count, scratch_stride(self.interface)))]
+            bound.append((flow.tensor_empty(dynamic_tensor(1, type_named("i8")), size), size, True))
         else:
             # No device has this key. But with a known count, IREE tries to run a kernel on weights as it compiles.
-            count = self.apply("addi", count, self.query("wavegen", "nothing", 0))
-        operands = ", ".join([*words, *(value for value, *_ in bound)])
-        types = ", ".join(["i32"] * len(words) + [type + shape for _, type, shape, _ in bound])
-        tied = [value + shape for value, _, shape, written in bound if written]
-        dispatch = f"flow.dispatch {entry}[{self.to_index(count)}]({operands}) : ({types}) -> ({', '.join(tied)})"
-        self.lines.append(f"%written:{len(tied)} = {dispatch}")
-        updated = {slot.name: f"%written#{number}" for number, slot in enumerate(s for s in slots if s.written)}
-        return [updated.get(each.name, self.arguments[each.name]) for each in self.contract.results]
+            count = arith.addi(count, query("wavegen", "nothing", 0))
+        operands = [*words, *(value for value, _, _ in bound)]
+        tied = [place for place, (_, _, written) in enumerate(bound, len(words)) if written]
+        dispatch = flow.DispatchOp(
+            results_=[operands[place].type for place in tied],
+            workload=[to_index(count)],
+            entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get(entry_point(name, target, "saved"))]),
+            arguments=operands,
+            argument_dims=[extent for _, extents, _ in bound for extent in extents],
+            result_dims=[extent for _, extents, written in bound if written for extent in extents],
+            tied_operands=ir.ArrayAttr.get([index_attribute(place) for place in tied]),
+        )
+        updated = self.arguments | dict(zip((slot.name for slot in slots if slot.written), dispatch.results))
+        return [updated[each.name] for each in self.contract.results]
 
 
-def dispatcher_text(name: str, contract: Contract, interface: Interface, target: Target, in_place: bool) -> str:
+def add_dispatcher(name: str, contract: Contract, interface: Interface, target: Target, in_place: bool) -> None:
     """The private function `name`, from the contract's inputs to its results, which dispatches the export `name`."""
-    function = _Dispatcher(contract, interface)
-    # IREE merges equal tensors, such as two empty ones or a clone and its source, and would bind one buffer twice.
-    for each in [] if in_place else contract.results:
-        function.arguments[each.name] = function.copy(function.arguments[each.name], input_type(each))
-    results = function.dispatch(f"@{name}_executable::@{target.backend}::@{name}", target)
-    inputs, types = [*map(input_type, contract.inputs)], [*map(input_type, contract.results)]
-    text = function.text(function_head(f"private @{name}", inputs, types), results, types)
-    checks = [_cpu_check(contract, target)] * (target.backend == "cpu") + [_width_check(contract)] * (not in_place)
-    return "\n".join([*checks, text])
+    if target.backend == "cpu":
+        _check_cpu(contract, target)
+    if not in_place:
+        _check_widths(contract)
+    inputs, results = [*map(input_type, contract.inputs)], [*map(input_type, contract.results)]
+    with function(name, "private", inputs, results) as arguments:
+        dispatcher = _Dispatcher(contract, interface, arguments)
+        # IREE merges equal tensors, such as two empty ones or a clone and its source, and would bind one buffer twice.
+        for each in [] if in_place else contract.results:
+            dispatcher.arguments[each.name] = copy(dispatcher.arguments[each.name])
+        util.return_(dispatcher.dispatch(name, target))
 
 
-def _cpu_check(contract: Contract, target: Target) -> str:
+def _check_cpu(contract: Contract, target: Target) -> None:
     """So that loading fails, where running would meet an illegal instruction."""
-    function, (cpu, features) = FunctionText(contract.name), portable_cpu(target)
-    for feature in features:
-        present = function.apply("cmpi ne,", function.query("hal.cpu", feature, 0), 0)
-        function.demand(present, f"it was saved for {cpu}, and this CPU has no {feature}", FAILED_PRECONDITION)
-    return function.text("util.initializer")
+    cpu, features = portable_cpu(target)
+    with initializer():
+        for feature in features:
+            message = f"{contract.name}: it was saved for {cpu}, and this CPU has no {feature}"
+            demand(compare(query("hal.cpu", feature, 0), "ne", 0), message, FAILED_PRECONDITION)
 
 
-def _width_check(contract: Contract) -> str:
+def _check_widths(contract: Contract) -> None:
     """Flags such as --iree-input-promote-bf16-to-f32 change a model's tensors, but not the kernel that reads them."""
-    function = FunctionText(contract.name)
-    for dtype in dict.fromkeys(each.dtype for each in contract.tensors.values()):
-        if dtype in (f16, bf16, f32):
-            type = f"tensor<{BUFFER_ALIGNMENT}x{dtype}>"
-            sample = function.value(f"flow.tensor.empty : {type}")
-            buffer = function.value(f"hal.tensor.export {sample} : {type} -> !hal.buffer")
-            length = function.from_index(function.value(f"hal.buffer.length<{buffer} : !hal.buffer> : index"))
-            same = function.apply("cmpi eq,", length, BUFFER_ALIGNMENT * dtype.bytes)
-            message = f"it takes {dtype}, so compile the model with no flag that promotes or demotes {dtype}"
-            function.demand(same, message, FAILED_PRECONDITION)
-    return function.text("util.initializer")
+    with initializer():
+        for dtype in dict.fromkeys(each.dtype for each in contract.tensors.values()):
+            if dtype in (f16, bf16, f32):
+                type = ir.RankedTensorType.get([BUFFER_ALIGNMENT], type_named(dtype.name))
+                buffer = hal.tensor_export(type_named("!hal.buffer"), flow.tensor_empty(type, []), type, [])
+                same = compare(from_index(hal.buffer_length(buffer)), "eq", BUFFER_ALIGNMENT * dtype.bytes)
+                message = f"it takes {dtype}, so compile the model with no flag that promotes or demotes {dtype}"
+                demand(same, f"{contract.name}: {message}", FAILED_PRECONDITION)
 
 
-def main_text(name: str, contract: Contract) -> str:
-    """The public function, which takes buffer views and writes in place."""
-    function, inputs = FunctionText(contract.name), contract.inputs
-    views = {each.name: f"%a{number}" for number, each in enumerate(inputs) if each.kind == "memory"}
-    buffers = {
-        tensor: function.value(f"hal.buffer_view.buffer<{view} : !hal.buffer_view> : !hal.buffer")
-        for tensor, view in views.items()
-    }
+def add_main(name: str, contract: Contract) -> None:
+    """The public function, which takes buffer views and has the function `name` write in place."""
+    view_type = type_named("!hal.buffer_view")
+    inputs = [view_type if each.kind == "memory" else input_type(each) for each in contract.inputs]
+    reflection = ir.DictAttr.get({"iree.abi.declaration": ir.StringAttr.get(_declaration(contract))})
+    attributes = {"iree.abi.stub": ir.UnitAttr.get(), "iree.reflection": reflection}
+    with function("main", "public", inputs, [view_type] * len(contract.results), attributes) as arguments:
+        operands = dict(zip(contract.inputs, arguments))
+        views = {each: view for each, view in operands.items() if each.kind == "memory"}
+        _check_apart(contract, views)
+        extents = {}
+        for each, view in views.items():
+            rank, type = len(each.dims), input_type(each)
+            message = f"{contract.name}: {each.name} must have rank {rank}"
+            demand(compare(from_index(hal.buffer_view_rank(view)), "eq", rank), message)
+            extents[each] = [hal.buffer_view_dim(view, axis) for axis in range(rank)]
+            written = each in contract.results
+            operands[each] = hal.tensor_import(type, view, type, extents[each], consume=written, name=each.name)
+        results = zip(contract.results, call(name, [*operands.values()], [*map(input_type, contract.results)]))
+        util.return_([hal.tensor_export(view_type, result, result.type, extents[each]) for each, result in results])
+
+
+def _check_apart(contract: Contract, views: dict[Parameter, Ssa]) -> None:
+    buffers = {each.name: hal.buffer_view_buffer(type_named("!hal.buffer"), view) for each, view in views.items()}
     for result in contract.results:
         for other in (other for other in buffers if other != result.name):
-            apart = function.value(f"util.cmp.ne {buffers[result.name]}, {buffers[other]} : !hal.buffer")
-            function.demand(apart, f"{result.name} is written, so it cannot share its buffer with {other}")
-
-    operands, shapes = [], {}
-    for number, each in enumerate(inputs):
-        operand = f"%a{number}"
-        if each.kind == "memory":
-            view, rank = f"<{operand} : !hal.buffer_view>", len(each.dims)
-            actual = function.from_index(function.value(f"hal.buffer_view.rank{view} : index"))
-            function.require(actual, "eq", rank, f"{each.name} must have rank {rank}")
-            extents = [function.value(f"hal.buffer_view.dim{view}[{axis}] : index") for axis in range(rank)]
-            shapes[each.name] = input_type(each) + braced(extents)
-            source = f"{operand} {quoted(each.name)} : !hal.buffer_view"
-            consume = "consume " * (each in contract.results)
-            operand = function.value(f"hal.tensor.import {consume}{source} -> {shapes[each.name]}")
-        operands.append(operand)
-    type = f"({', '.join(map(input_type, inputs))}) -> ({', '.join(map(input_type, contract.results))})"
-    function.lines.append(f"%results:{len(contract.results)} = util.call @{name}({', '.join(operands)}) : {type}")
-    results = [
-        function.value(f"hal.tensor.export %results#{number} : {shapes[each.name]} -> !hal.buffer_view")
-        for number, each in enumerate(contract.results)
-    ]
-    types = ["!hal.buffer_view"] * len(results)
-    head = function_head(
-        "public @main", ["!hal.buffer_view" if x.name in views else input_type(x) for x in inputs], types
-    )
-    reflection = f"iree.reflection = {{iree.abi.declaration = {quoted(_declaration(contract))}}}"
-    return function.text(f"{head} attributes {{iree.abi.stub, {reflection}}}", results, types)
+            message = f"{contract.name}: {result.name} is written, so it cannot share its buffer with {other}"
+            demand(util.cmp_ne(buffers[result.name], buffers[other]), message)
 
 
 def _declaration(contract: Contract) -> str:
@@ -198,7 +212,7 @@ def _declaration(contract: Contract) -> str:
 
     def described(each: Parameter) -> str:
         dims = ", ".join(f"{dim}={contract.sizes[dim]}" if dim in contract.sizes else dim for dim in each.dims)
-        return f"{each.name}: " + (f"{each.dtype}[{dims}]" if each.kind == "memory" else input_type(each))
+        return f"{each.name}: " + (f"{each.dtype}[{dims}]" if each.kind == "memory" else str(input_type(each)))
 
     results = ", ".join(each.name for each in contract.results)
     return f"{contract.name}({', '.join(map(described, contract.inputs))}) -> ({results})"

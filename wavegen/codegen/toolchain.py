@@ -17,19 +17,16 @@ from wavegen.ir import CompilerError, Error, Program
 from wavegen.targets import Target
 
 from .binary import Binary, LauncherName
-from .contract import Contract
 from .cpu import CpuEmitter
 from .cuda import CudaEmitter
-from .emitter import Emitter, symbol_of
-from .host import assembled_text, executable_target, linked_text, with_body_apart
+from .emitter import Emitter
 from .line_table import text_with_line_table
 from .rocm import RocmEmitter
 from .scratch import scratch_folder
-from .tensor_host import dispatcher_text, main_text
 
 _EMITTERS: dict[str, type[Emitter]] = {"cpu": CpuEmitter, "cuda": CudaEmitter, "rocm": RocmEmitter}
 _LAUNCHERS = {"cpu": ("iree", "saved"), "cuda": ("driver", "iree", "saved"), "rocm": ("iree",)}
-_DIALECTS = ["amdgpu", "arith", "gpu", "llvm", "math", "memref", "nvvm", "scf", "vector"]
+_DIALECTS = ["amdgpu", "arith", "gpu", "hal", "llvm", "math", "memref", "nvvm", "scf", "util", "vector"]
 _FLAGS = [
     "--iree-input-type=none",
     "--iree-hal-link-executables=false",
@@ -53,24 +50,31 @@ def _run_passes(emitter: Emitter, passes: str) -> None:
 
 
 @contextmanager
-def emitted(program: Program, target: Target, launcher: LauncherName, locations: bool) -> Iterator[Emitter]:
-    """The program's verified module, in a context of its own, so that threads may compile side by side."""
-    if launcher not in _LAUNCHERS[target.backend]:
-        raise Error(f"the target {target.name} has no launcher {launcher!r}")
-    context = ir.Context(load_on_create_dialects=_DIALECTS)
+def mlir_context(target: Target, *more_dialects: str) -> Iterator[None]:
+    """One for each module, so that threads may compile side by side."""
+    context = ir.Context(load_on_create_dialects=[*_DIALECTS, *more_dialects])
     context.enable_multithreading(False)
     try:
         with delaying_forks(), context, ir.Location.unknown():
-            emitter = _EMITTERS[target.backend](program, target, launcher, locations)
-            emitter.module.operation.verify()
-            _run_passes(emitter, "cse")  # merges constants and shuffles, and drops vectors that were only split again
-            yield emitter
+            yield
     except ir.MLIRError as error:
         raise CompilerError(f"MLIR refused the kernel for {target.name}: {_cause(str(error))}") from None
 
 
 @contextmanager
-def _converted(program: Program, target: Target, launcher: LauncherName, locations: bool) -> Iterator[Emitter]:
+def emitted(program: Program, target: Target, launcher: LauncherName, locations: bool) -> Iterator[Emitter]:
+    """The program's verified module."""
+    if launcher not in _LAUNCHERS[target.backend]:
+        raise Error(f"the target {target.name} has no launcher {launcher!r}")
+    with mlir_context(target):
+        emitter = _EMITTERS[target.backend](program, target, launcher, locations)
+        emitter.module.operation.verify()
+        _run_passes(emitter, "cse")  # merges constants and shuffles, and drops vectors that were only split again
+        yield emitter
+
+
+@contextmanager
+def converted(program: Program, target: Target, launcher: LauncherName, locations: bool) -> Iterator[Emitter]:
     with emitted(program, target, launcher, locations) as emitter:
         _run_passes(emitter, f"convert-scf-to-cf,{emitter.conversion},reconcile-unrealized-casts")
         emitter.finish_conversion()
@@ -78,40 +82,14 @@ def _converted(program: Program, target: Target, launcher: LauncherName, locatio
 
 
 def compile_program(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
-    with _converted(program, target, launcher, locations) as emitter:
+    with converted(program, target, launcher, locations) as emitter:
         source = text_with_line_table(emitter) if locations else emitter.module.operation.get_asm(assume_verified=True)
     flags = ["--compile-from=executable-targets"] + ["--compile-to=hal"] * (launcher != "iree")
-    output, assembly = _iree_compile(source, flags, target, dumped=emitter.assembly_suffix)
+    output, assembly = iree_compile(source, flags, target, dumped=emitter.assembly_suffix)
     return Binary(emitter.own_assembly(assembly.decode()), output if launcher == "iree" else b"")
 
 
-def embeddable_text(program: Program, target: Target, contract: Contract, in_place: bool) -> tuple[str, str]:
-    """The name of a function on tensors, and the ops that define it, for any module that IREE is yet to compile."""
-    name, interface = symbol_of(program.graph), program.interface
-    if target.backend == "cuda":
-        executable = assembled_text(name, interface, target, compile_program(program, target, "saved").asm)
-    else:
-        executable = linked_text(name, interface, target, _bitcode(name, program, target))
-    return name, f"{executable}\n{dispatcher_text(name, contract, interface, target, in_place)}"
-
-
-def _bitcode(name: str, program: Program, target: Target) -> bytes:
-    with _converted(program, target, "saved", locations=False) as emitter:
-        source = with_body_apart(name, emitter.module.operation.get_asm(assume_verified=True))
-    flags = ["--compile-from=executable-targets", "--compile-to=hal"]
-    return _iree_compile(source, flags, target, dumped=".codegen.bc")[1]
-
-
-def compile_standalone(program: Program, target: Target, contract: Contract) -> bytes:
-    """A module whose `main` needs nothing but IREE's runtime."""
-    name, kernel = embeddable_text(program, target, contract, in_place=True)
-    kind, executable = "cuda" if target.backend == "cuda" else "local", executable_target(target, portable=True)
-    device = f'#hal.device.target<"{kind}", [#hal.executable.target{executable}]> : !hal.device'
-    source = f"module attributes {{hal.device.targets = [{device}]}} {{\n{kernel}\n{main_text(name, contract)}\n}}"
-    return _iree_compile(source, [], target)[0]
-
-
-def _iree_compile(source: str, flags: list[str], target: Target, dumped: str = "") -> tuple[bytes, bytes]:
+def iree_compile(source: str, flags: list[str], target: Target, dumped: str = "") -> tuple[bytes, bytes]:
     """Its output, and the file with the suffix `dumped` among those that it makes on the way.
 
     It runs in a process of its own, since LLVM aborts on what it cannot compile, and its flags are global.

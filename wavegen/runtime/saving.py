@@ -12,7 +12,7 @@ from iree.compiler.version import VERSION
 from wavegen.codegen.binary import constant_count
 from wavegen.codegen.contract import Contract
 from wavegen.codegen.host import architecture
-from wavegen.codegen.toolchain import compile_standalone
+from wavegen.codegen.saved_module import compile_standalone
 from wavegen.forking import delaying_forks
 from wavegen.ir import Program, ScheduleError, i32
 from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature, Traced
