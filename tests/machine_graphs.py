@@ -66,7 +66,9 @@ class Machine(Builder):
 
     def launcher(self, **options):
         program = self.program(**options)
-        return load(build(program, TARGETS["cpu"], "iree"), program.interface, TARGETS["cpu"], "iree", CPU)
+        return load(
+            build(program, TARGETS["cpu"], "iree", with_asm=False), program.interface, TARGETS["cpu"], "iree", CPU
+        )
 
     def run(self, tensors, scalars=(), workgroups=1, **options):
         self.launcher(**options).prepare(tensors, scalars, workgroups)(tensors)

@@ -51,7 +51,7 @@ def test_a_call_writes_every_stage_even_on_a_cache_hit(root, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delenv("WAVEGEN_DUMP")
         assert doubles(doubling()) and not root.exists()
-    monkeypatch.setattr(compiled, "build", fail)
+    monkeypatch.setattr(compiled.Variant, "_build", fail)
     assert doubles(kernel := doubling())
     files, stages = dumped(root), kernel.compile(torch.ones(3))
     assert list(files) == FILES and "store" in files.pop("4-machine.txt")

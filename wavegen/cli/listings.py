@@ -23,7 +23,7 @@ _INSTRUCTION = re.compile(r"\s+[a-z@{}]")
 def stage_text(variant: Variant, stage: str) -> str:
     """It runs no pass that the stage does not need, so a graph shows even if it cannot be scheduled."""
     if stage == "asm":
-        return variant.built()[1].asm
+        return variant.asm()
     if stage == "mlir":
         return emit_mlir(variant.stages().program, variant.target, variant.launcher_name)
     return print_graph(_graph(variant, stage))

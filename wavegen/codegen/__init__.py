@@ -24,8 +24,10 @@ def emit_mlir(program: Program, target: Target, launcher: LauncherName, location
 
 
 @delaying_forks()
-def build(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
-    """With `locations`, the assembly has `.loc` directives."""
+def build(
+    program: Program, target: Target, launcher: LauncherName, locations: bool = False, with_asm: bool = True
+) -> Binary:
+    """With `locations`, the assembly has `.loc` directives. Without `with_asm`, it is left empty."""
     from .toolchain import compile_program
 
-    return compile_program(program, target, launcher, locations)
+    return compile_program(program, target, launcher, locations, with_asm)

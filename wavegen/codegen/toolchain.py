@@ -81,11 +81,13 @@ def converted(program: Program, target: Target, launcher: LauncherName, location
         yield emitter
 
 
-def compile_program(program: Program, target: Target, launcher: LauncherName, locations: bool = False) -> Binary:
+def compile_program(
+    program: Program, target: Target, launcher: LauncherName, locations: bool = False, with_asm: bool = True
+) -> Binary:
     with converted(program, target, launcher, locations) as emitter:
         source = text_with_line_table(emitter) if locations else emitter.module.operation.get_asm(assume_verified=True)
     flags = ["--compile-from=executable-targets"] + ["--compile-to=hal"] * (launcher != "iree")
-    output, assembly = iree_compile(source, flags, target, dumped=emitter.assembly_suffix)
+    output, assembly = iree_compile(source, flags, target, dumped=emitter.assembly_suffix if with_asm else "")
     return Binary(emitter.own_assembly(assembly.decode()), output if launcher == "iree" else b"")
 
 

@@ -33,6 +33,7 @@ class Variant:
         self._lock = new_lock(reentrant=True)
         self._stages: Stages | None = None
         self._built: tuple[Interface, Binary] | None = None
+        self._asm = ""
         self._launchers: dict[torch.device, Launcher] = {}
         self._dumped_to = ""
 
@@ -53,6 +54,15 @@ class Variant:
             if self._built is None:
                 self._built = cached(self.disk_key(), self._build)
             return self._built
+
+    @delaying_forks()
+    def asm(self) -> str:
+        """A CPU's takes a second run of LLVM's back end, so its binary comes without it."""
+        with self._lock:
+            if self.target.backend != "cpu":
+                return self.built()[1].asm
+            self._asm = self._asm or build(self.stages().program, self.target, self.launcher_name).asm
+            return self._asm
 
     @delaying_forks()
     def launcher(self, device: torch.device) -> Launcher:
@@ -79,7 +89,7 @@ class Variant:
 
     def _build(self) -> tuple[Interface, Binary]:
         program = self.stages().program
-        return program.interface, build(program, self.target, self.launcher_name)
+        return program.interface, build(program, self.target, self.launcher_name, with_asm=self.target.backend != "cpu")
 
 
 class Compiled:
@@ -132,4 +142,4 @@ class Compiled:
     @property
     def asm(self) -> str:
         """PTX, or the target's assembly."""
-        return self._variant.built()[1].asm
+        return self._variant.asm()

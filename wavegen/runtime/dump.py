@@ -57,6 +57,6 @@ def _texts(variant: Variant, signature: Signature) -> Iterator[tuple[str, str]]:
             lower(variant.traced, signature, variant.schedule, variant.target, graphs)
         yield from ((stage, print_graph(graph)) for stage, graph in graphs.items())
         yield "mlir", emit_mlir(variant.stages().program, variant.target, variant.launcher_name)
-        yield "asm", variant.built()[1].asm
+        yield "asm", variant.asm()
     except Exception:  # whoever needs that stage meets the error again
         yield "error", traceback.format_exc()
