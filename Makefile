@@ -5,13 +5,14 @@ INSTALLED := .venv/.installed
 # The lit tests look for python and filecheck on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/attention.py build
 
-test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+test: SELECTION := -m "not sweep"
+test test-all: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(SELECTION)
 	$(BIN)/lit -sv lit_tests
 
 lint: $(INSTALLED)

@@ -8,6 +8,8 @@ from support import SIMULATED, Machine
 
 import wavegen as wg
 
+pytest_plugins = ["completeness", "sweeps"]
+
 _GPUS = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
 
 

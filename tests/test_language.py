@@ -3,7 +3,7 @@
 import pytest
 import sympy
 import torch
-from support import DTYPES, assert_equal, blank, guarded, whole_numbers
+from support import DTYPES, SIMULATED, assert_equal, blank, guarded, whole_numbers
 
 import wavegen as wg
 
@@ -282,12 +282,13 @@ def test_a_loop_reads_what_its_last_step_wrote(machine):
     assert_equal(history, torch.stack([history[0].float() @ step.T.float().matrix_power(n) for n in range(6)]))
 
 
-def test_print_shows_a_tile_under_the_simulator(capsys):
+@pytest.mark.parametrize("target", SIMULATED)
+def test_print_shows_a_tile_under_the_simulator(capsys, target):
     @wg.kernel(grid={N: 4})
     def show(x: wg.Memory[N]):
         wg.print(wg.read(x) * 2)
 
-    with wg.simulate("sm_80"):
+    with wg.simulate(target):
         show(torch.arange(6))
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("N=0:4", "[0 2 4 6]", "N=4:6", "[ 8 10]", "wg.print(wg.read(x) * 2)"))

@@ -1,0 +1,112 @@
+"""A pytest plugin. Under `--complete`, a run fails unless its kernels have used every op and pass on every target.
+
+Only what is compiled for a launch counts, and a pass only if it has changed the graph.
+"""
+
+import functools
+import inspect
+import traceback
+
+import pytest
+
+from wavegen import pipeline
+from wavegen.ir.opcodes import LEVELS
+from wavegen.runtime.plans import Plan
+from wavegen.targets import TARGETS
+
+OPS = {op for level in LEVELS.values() for op in level}
+PASSES = {
+    name
+    for name, function in inspect.getmembers(pipeline, inspect.isfunction)
+    if function.__annotations__.get("graph") == function.__annotations__.get("return") == "Graph" and name != "verify"
+}
+
+# The ops and passes that only some targets have any use for, and those targets. All others must run on all.
+ONLY_ON = {
+    "cpu": "prefetch walk_serially",
+    "cpu sm_90a sm_80": "decompress",
+    "sm_90a sm_80 gfx942": """
+        assign_layouts barrier convert insert_barriers instruction keep_sums_per_lane lane mma_chain pin print
+        route_through_shared shuffle stage_operands thread_id uniform wave
+    """,
+    "sm_90a sm_80": "copy copy_commit copy_wait",
+    "sm_90a": """
+        acquire clear cluster_barrier fill mma_commit mma_fence mma_start mma_wait pass_turn pipeline_mmas proxy_fence
+        release renew_operands roles share shared_base split_loop split_roles stage_writes staged_write take_turn wait
+    """,
+}
+
+
+def _required(target):
+    others = {name for targets, names in ONLY_ON.items() if target not in targets.split() for name in names.split()}
+    return (OPS | PASSES) - others
+
+
+def _outline(graph):
+    return [(node.op, [value.type for value in node.results]) for node in graph.walk()], list(graph.attrs)
+
+
+class Completeness:
+    def __init__(self):
+        self.missing = {target: _required(target) for target in TARGETS}
+
+    def watch(self, patch):
+        patch.setattr(pipeline, "lower", self._watched_lowering(pipeline.lower))
+        for name in PASSES:
+            patch.setattr(pipeline, name, self._watched_pass(name, getattr(pipeline, name)))
+
+    def _launching(self):
+        """What the target lacks for which this thread is preparing a launch."""
+        plans = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is Plan.__init__.__code__]
+        return self.missing.get(plans[0].f_locals["variant"].target.name, set()) if plans else set()
+
+    def _watched_lowering(self, lower):
+        @functools.wraps(lower)
+        def watched(traced, *args, **options):
+            stages = lower(traced, *args, **options)
+            if missing := self._launching():
+                graphs = traced.graph, stages.scheduled, stages.expanded, stages.program.graph
+                missing -= {node.op for graph in graphs for node in graph.walk()}
+            return stages
+
+        return watched
+
+    def _watched_pass(self, name, run):
+        @functools.wraps(run)
+        def watched(graph, *args):
+            if name not in (missing := self._launching()):
+                return run(graph, *args)
+            before, result = _outline(graph), run(graph, *args)
+            if _outline(result) != before:
+                missing -= {name, *(node.op for node in result.walk())}
+            return result
+
+        return watched
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node):
+        for target, names in getattr(node, "workeroutput", {}).get("missing", {}).items():
+            self.missing[target] &= set(names)
+
+    def pytest_sessionfinish(self, session):
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput["missing"] = self.missing
+        elif any(self.missing.values()) and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter):
+        for target, names in self.missing.items():
+            if names:
+                terminalreporter.line(f"INCOMPLETE: no test ran these on {target}: {' '.join(sorted(names))}", red=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--complete", action="store_true", help="fail unless every op and pass runs on every target")
+
+
+def pytest_configure(config):
+    if config.getoption("complete"):
+        plugin, patch = Completeness(), pytest.MonkeyPatch()
+        plugin.watch(patch)
+        config.add_cleanup(patch.undo)
+        config.pluginmanager.register(plugin)
