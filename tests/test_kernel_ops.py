@@ -133,18 +133,6 @@ def test_a_warm_kernel_refuses_a_view_of_freed_memory():
         axpy(x, y, 1, negated=True)
 
 
-def test_a_bare_kernel_breaks_the_graph_and_says_why():
-    def doubled(x):
-        y = torch.zeros_like(x)
-        axpy(x, y, 1, negated=True)
-        return y * 2
-
-    x = _whole("cpu", 40)
-    with pytest.raises(Exception, match="as_op"):
-        _compiled(doubled)(x)
-    assert_equal(torch.compile(doubled, backend="aot_eager")(x), -2 * x)
-
-
 @pytest.mark.parametrize(
     "name, options, complaint",
     [

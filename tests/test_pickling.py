@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_equal
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import wavegen as wg
 
@@ -79,6 +80,19 @@ def test_another_process_imports_what_defines_them():
     saved, folder = pickle.dumps((op, Layer())), Path(__file__).parent
     done = subprocess.run([sys.executable, "-c", program], input=saved, cwd=folder, capture_output=True, check=True)
     assert done.stdout.split() == [b"[256.0]"]
+
+
+def test_a_loaded_kernel_outlives_its_file_and_is_refused_by_tracers(tmp_path):
+    x, y = torch.randn(2, 48)
+    double.compile(x, y, target="cpu").save(path := tmp_path / "double.vmfb")
+    loaded = wg.load(path)
+    path.unlink()
+    for other in (copy.deepcopy(loaded), _saved_and_loaded(loaded)):
+        other(x, y.zero_())
+        assert_equal(y, 2 * x)
+    for pre_dispatch in (False, True):
+        with pytest.raises(wg.Error, match="cannot record a loaded kernel"):
+            make_fx(lambda x, y: loaded(x, y), pre_dispatch=pre_dispatch)(x, y)
 
 
 def test_a_local_kernel_is_copied_but_has_no_name_to_be_pickled_by():

@@ -16,14 +16,17 @@ from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
 from wavegen.runtime.compiled import Compiled, Variant
 from wavegen.runtime.devices import launcher_for, target_for
+from wavegen.runtime.eager import is_watched
 from wavegen.runtime.exporting import EXPORTER
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.overlap import find_aliases, views_of
 from wavegen.runtime.plans import Fingerprinter, Plan, Plans
 from wavegen.runtime.signature import signature_of
+from wavegen.runtime.torch_internals import HANDED_TO_DYNAMO, hand_to_dynamo, run_by_dynamo, traced_local
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target, find_target
 
+from .launch_op import launch_as_op
 from .options import Tiles, chosen_options, configured, with_tiles
 from .parameters import Parameters
 from .snapshots import Snapshot, constant_key
@@ -70,12 +73,11 @@ class Kernel:
         return _unpickled, (source, chosen_options(self._schedule))
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
-        if is_dynamo_compiling():
-            return _outside_the_graph(self)(*args, **keywords)
         if len(args) != len(self._parameters.positional):
             args, keywords = self._parameters.by_position(args, keywords)
-        if export := EXPORTER.get():
-            return export(self, args, keywords)
+        if is_watched():
+            export = None if is_dynamo_compiling() else EXPORTER.get()
+            return (export or launch_as_op)(self, args, keywords)
         try:
             key, addresses, scalar_bits = self._fingerprint(args, keywords)
             snapshot, plans = self._plans[key]
@@ -93,7 +95,8 @@ class Kernel:
         take an int. `producer`, `pipeline`, `turns`, `persistent`, `balance`, `staged_writes`, `ranges`, `skip`,
         `interior` and `lane_sums` take a bool. None hands a choice back to the compiler.
         """
-        return self._with_schedule(configured(self._schedule, grid, loop, options))
+        schedule = configured(self._schedule, grid, loop, options)
+        return _in_graph(self, chosen_options(schedule)) if is_dynamo_compiling() else self._with_schedule(schedule)
 
     def compile(self, /, *args: Any, target: str | Target | None = None, **keywords: Any) -> Compiled:
         """Each stage's text for these arguments. It needs no GPU, and meta tensors will do."""
@@ -184,9 +187,13 @@ def _unpickled(source: Any, options: dict[str, Any]) -> Kernel:
     return Kernel(source, Parameters(source), Schedule(**options))
 
 
-def _outside_the_graph(kernel: Kernel) -> Callable[..., None]:
-    torch._dynamo.graph_break("torch.compile cannot trace a wavegen kernel; call the op that kernel.as_op(...) makes")
-    return torch.compiler.disable(kernel.__call__)
+def _in_graph(kernel: Kernel, options: dict[str, Any]) -> Kernel:
+    return getattr(HANDED_TO_DYNAMO, _configure_for_dynamo())
+
+
+@run_by_dynamo
+def _configure_for_dynamo() -> str:
+    return hand_to_dynamo(traced_local("kernel")._with_schedule(Schedule(**traced_local("options"))))
 
 
 def _default_target(device: torch.device) -> Target:

@@ -22,7 +22,10 @@ from wavegen.runtime.block_mask import unwrapped
 from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.exporting import EXPORTER
 from wavegen.runtime.memo import Memo
+from wavegen.runtime.torch_internals import assert_dtype_in_graph, break_graph, run_by_dynamo, traced_local
 from wavegen.runtime.torch_op import Gradient, Op
+
+from .launch_op import deferred_change_to
 
 if TYPE_CHECKING:
     from .kernel import Kernel
@@ -92,6 +95,8 @@ class KernelOp:
                     f"{parameter.name} requires grad, and autograd cannot follow {self._name}'s writes in place;"
                     " detach it, or call the op under torch.no_grad()"
                 )
+        if is_dynamo_compiling() and (obstacle := _obstacle_in_graph()):
+            break_graph(obstacle)
         results = self._op(*args)
         if is_dynamo_compiling():
             self._tell_caches(results)
@@ -101,7 +106,7 @@ class KernelOp:
         """torch keeps compiled graphs on disk and knows an op there by name, though its definition may have changed."""
         for x in _unpacked(results):
             if type(x) is Tensor:  # a subclass may have no rule for it
-                torch.ops.aten._assert_tensor_metadata.default(x, dtype=x.dtype)
+                assert_dtype_in_graph(x)
             if self._backward and x.requires_grad:
                 _trace_backward_anew(x)
 
@@ -214,6 +219,12 @@ class KernelOp:
             if not isinstance(found, Mapping) or name not in found:
                 raise Error(f"{name} requires grad, so the `backward` of {self._name} must give a dict with {name!r}")
         return [found[parameter.name] if parameter.name in needed else None for parameter in self._inputs]
+
+
+@run_by_dynamo
+def _obstacle_in_graph() -> str:
+    op = traced_local("self")
+    return deferred_change_to(op._kernel, op._constants)
 
 
 def _running_module() -> str | None:

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing
+
+from .torch_internals import dispatch_mode_count, has_pre_dispatch_mode
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_watched() -> bool:
     """Whether a tracer, or a mode such as selective checkpointing, must see each op."""
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    return is_dynamo_compiling() or dispatch_mode_count() > 0 or has_pre_dispatch_mode() or is_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether `make_fx` or `torch.jit.trace` makes a graph of the ops, and so would miss anything else."""
+    if not is_watched():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return is_tracing() or get_proxy_mode() is not None
 
 
 def has_elements(x: torch.Tensor) -> bool:

@@ -23,6 +23,7 @@ from wavegen.ops.context import refuse
 
 from . import saved_file
 from .arguments import Arguments, check_arguments, check_no_gradient, check_runnable
+from .eager import is_recorded
 from .exporting import check_not_exporting
 from .overlap import find_aliases, views_of
 from .saved_file import Manifest, PathLike
@@ -57,10 +58,16 @@ class SavedKernel:
     def __repr__(self) -> str:
         return f"<kernel {self._contract.name}{self.__signature__}, saved for {self._manifest.target}>"
 
+    def __reduce__(self) -> tuple[type[SavedKernel], tuple[Path, bytes, Manifest]]:
+        """With its code, since the file may change or go."""
+        return SavedKernel, (self._path, self._vmfb, self._manifest)
+
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **keywords)
         check_not_exporting("a loaded kernel", "its file is a finished module; call the kernel itself")
+        if is_recorded():
+            raise refuse("a tracer cannot record a loaded kernel; call the kernel itself")
         contract = self._contract
         try:
             values = self._manifest.defaults | self.__signature__.bind(*args, **keywords).arguments
