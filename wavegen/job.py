@@ -20,10 +20,10 @@ class Job:
     sizes: dict[str, int]  # of the whole dims
     extents: dict[str, int]  # of each dim's tile, padding included; 1 for a unit dim
     waves: int
-    stages: int  # of what an innermost loop loads
-    outer_stages: int  # of what is loaded outside those, while the last piece of work is finished
-    write_stages: int  # of each wave's staged writes
-    rider_stages: int = 0  # of the biases and masks that ride along, if fewer
+    stages: int = 1  # of what an innermost loop loads
+    outer_stages: int = 1  # of what is loaded outside those, while the last piece of work is finished
+    write_stages: int = 0  # of each wave's staged writes
+    auxiliary_stages: int = 0  # of the biases and masks that are staged with an MMA's operands, if fewer
     rotates: bool = True  # whether loops may start their next MMAs early, which takes registers
 
     def allows(self, option: str) -> bool:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import NoReturn
 
 from wavegen.ir import Graph, ScheduleError
 from wavegen.ir.divided import divisor_of, undivided
@@ -12,10 +15,12 @@ from wavegen.job import Job
 from wavegen.targets import Target
 
 from .pressure import register_budget, register_pressure
-from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, matrix_products, whole_sizes
+from .stages import excess, fit_stages, is_far_from_fitting, with_fewer_stages, with_first_stages, without_loading_ahead
+from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, unrolled_ops, whole_sizes
 
-_LARGEST_TILE = 1 << 17  # elements
-_REGISTERS_FOR_SCALARS = 16
+_LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
+_MOST_UNROLLED_OPS = 1 << 19  # a thread's, counted by the element: 512 ops on `_MOST_REGISTERS` each
+_REGISTERS_FOR_SCALARS = 16  # addresses, counters and predicates, which `register_pressure` leaves out
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
 _SWITCHES = (
     "producer",
@@ -43,20 +48,49 @@ def fit(
     check_sparse_tiles(traced, schedule, target)
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
+
+    def search(schedule: Schedule) -> tuple[Job, Graph]:
+        return _fit_tiles(partial(_first_job, traced, signature, schedule, target, sizes), extents, build)
+
+    job, graph = search(schedule)
+    if excess(job, graph) <= 1:
+        return job, graph
+    for fallback in without_loading_ahead(schedule, graph):
+        with suppress(ScheduleError):  # the user is told of the schedule that was asked for
+            if excess(*(found := search(fallback))) <= 1:
+                return found
+    _refuse_memory(job, graph.attrs["shared_bytes"])
+
+
+def _fit_tiles(
+    job_for: Callable[[dict[str, int]], Job], extents: dict[str, int], build: Callable[[Job], Graph]
+) -> tuple[Job, Graph]:
+    """The first that fits. If shared memory is short even for the smallest tiles, then those."""
     spilling: list[tuple[Job, Graph]] = []
+    smallest_fit = False
     while True:
-        job = _first_job(traced, signature, schedule, target, sizes, extents)
-        elements, node = largest_tile(traced, job.extents)
-        if elements > _LARGEST_TILE * (2 if target.serial else 1):
+        job = job_for(extents)
+        elements, node = largest_tile(job.traced, job.extents)
+        if elements > _LARGEST_TILE * (2 if job.target.serial else 1):
             assert node is not None
             extents = _shrunk(job, node.results[0].dims) or _refuse_unrolling(job)
             continue
-        job, graph = _within_memory(job, build)
-        needed = graph.attrs["shared_bytes"]
-        if needed > target.shared_bytes:
-            extents = _shrunk(job, tuple(extents)) or _refuse_memory(job, needed)
+        if not job.target.serial and (count := unrolled_ops(job)) > _MOST_UNROLLED_OPS:
+            extents = _shrunk(job, _dims_in_registers(job)) or _refuse_length(job, count)
             continue
-        if graph.attrs.get("rotated") and not schedule.turns and _spills(graph, job):
+        job, graph = fit_stages(job, build)
+        if excess(job, graph) > 1:
+            if not (smaller := _shrunk(job, tuple(extents))):
+                return job, graph
+            extents = smaller
+            if is_far_from_fitting(job, graph) and not smallest_fit:
+                while smaller:
+                    smaller = _shrunk(job := job_for(smaller), tuple(extents))
+                job = with_fewer_stages(job)[-1]
+                if not (smallest_fit := excess(job, graph := build(job)) <= 1):
+                    return job, graph
+            continue
+        if graph.attrs.get("rotated") and not job.schedule.turns and _spills(graph, job):
             job = replace(job, rotates=False)
             graph = build(job)
         if _spills(graph, job):
@@ -98,38 +132,7 @@ def _first_job(
     for dim in (dim for tensor in traced.tensors.values() for dim in tensor.dims if undivided(dim) in extents):
         extents[dim] = max(extents[undivided(dim)] // divisor_of(dim), 1)
     waves = schedule.waves or choose_waves(traced, tensors, extents, target)
-    # Where several workgroups share a multiprocessor, they hide each other's loads, and memory is better spent on that.
-    stages = 4 if target.tma else 3 if len(matrix_products(traced, target)) == 1 else 2
-    write_stages = 2 if target.tma and schedule.staged_writes is not False else 0
-    outer_stages = 2 if target.tma and (waves >= 8 or schedule.persistent) else 1
-    return Job(
-        traced, target, schedule, tensors, sizes, extents, waves, schedule.stages or stages, outer_stages, write_stages
-    )
-
-
-def _within_memory(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
-    """The job with as many stages as fit, or with the fewest."""
-    graph = build(job)
-    if job.outer_stages > 1 and not graph.attrs["persistent"]:  # there is no next tile to load for
-        graph = build(job := replace(job, outer_stages=1))
-    for thriftier in _thriftier(job) if matrix_products(job.traced, job.target) else ():
-        if graph.attrs["shared_bytes"] <= job.target.shared_bytes:
-            break
-        job, graph = thriftier, build(thriftier)
-    return job, graph
-
-
-def _thriftier(job: Job) -> list[Job]:
-    """Versions of a job that need less shared memory, the fastest first."""
-    counts = [job.stages] if job.schedule.stages else list(range(job.stages, 1, -1))
-    jobs = [
-        replace(job, stages=count, outer_stages=outer) for count in counts for outer in range(job.outer_stages, 0, -1)
-    ]
-    writes = range(job.write_stages, bool(job.schedule.staged_writes) - 1, -1)
-    jobs += [replace(jobs[-1], write_stages=count) for count in writes[1:]]
-    if job.target.tma and not job.schedule.stages:  # one stage is enough for what goes to registers at once
-        jobs += [replace(jobs[-1], rider_stages=1, write_stages=count) for count in writes]
-    return jobs[1:]
+    return with_first_stages(Job(traced, target, schedule, tensors, sizes, extents, waves))
 
 
 def _dims_in_registers(job: Job) -> tuple[str, ...]:
@@ -174,7 +177,7 @@ def _advice(job: Job, dims: tuple[str, ...]) -> str:
     return f"configure a smaller tile for {dim}"
 
 
-def _refuse_unrolling(job: Job) -> dict[str, int]:
+def _refuse_unrolling(job: Job) -> NoReturn:
     elements, node = largest_tile(job.traced, job.extents)
     assert node is not None
     raise ScheduleError(
@@ -182,7 +185,14 @@ def _refuse_unrolling(job: Job) -> dict[str, int]:
     )
 
 
-def _refuse_memory(job: Job, needed: int) -> dict[str, int]:
+def _refuse_length(job: Job, count: int) -> NoReturn:
+    raise ScheduleError(
+        f"with tiles {_tiles(job)}, the kernel unrolls to {count} ops in each thread, and the limit is"
+        f" {_MOST_UNROLLED_OPS}; turn Python loops into @wg.iterate, or {_advice(job, _dims_in_registers(job))}"
+    )
+
+
+def _refuse_memory(job: Job, needed: int) -> NoReturn:
     stages = f" in {job.stages} stages" if job.schedule.stages else ""
     raise ScheduleError(
         f"tiles {_tiles(job)}{stages} need {needed} bytes of shared memory, but the limit on {job.target.name} is"

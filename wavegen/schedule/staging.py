@@ -2,7 +2,7 @@
 
 An operand that is read straight from a tensor goes to shared memory by the best means that can take it: TMA into a
 ring, asynchronous copies a few steps ahead, or a plain read and store. A computed left operand stays in registers.
-Reads that meet an MMA's result in its loop, such as a bias or a mask, ride along by the first two means.
+An *auxiliary* read, one that meets an MMA's result in its loop as a bias or a mask does, may use the first two means.
 """
 
 from __future__ import annotations
@@ -74,11 +74,11 @@ class _Stager(Rewriter):
         for node in graph.walk():
             if node.op == "mma":
                 self._plan(node)
-        self.riders = set(self._find_riders(graph))
+        self.auxiliaries = set(self._find_auxiliaries(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
         self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}
-        self.by_tma = find_tma_reads(graph, [*operands, *self.riders], self.boxes, job)
-        if self.by_tma <= self.riders:  # they are not worth a producer by themselves
+        self.by_tma = find_tma_reads(graph, [*operands, *self.auxiliaries], self.boxes, job)
+        if self.by_tma <= self.auxiliaries:  # they are not worth a producer by themselves
             self.by_tma = set()
         self.buffers: dict[Value, Buffer] = {}
         self.numbers = itertools.count()
@@ -97,8 +97,8 @@ class _Stager(Rewriter):
         for value in staged:
             self.readers[value].append(node)
 
-    def _find_riders(self, graph: Graph) -> Iterator[Value]:
-        """Outside loops only vectors ride: a whole tile there would take the stages' room, for one use."""
+    def _find_auxiliaries(self, graph: Graph) -> Iterator[Value]:
+        """Outside loops only vectors are staged: a whole tile there would take the stages' room, for one use."""
         for block in (graph.body, *(node.blocks[0] for node in graph.walk() if node.op == "for")):
             results = {node.result.tile for node in block.walk() if node in self.plans}
             for read in _own_nodes(block):
@@ -131,7 +131,7 @@ class _Stager(Rewriter):
     def _arrangement(self, value: Value, readers: list[Node]) -> Buffer:
         read, plans = value.made_by("read"), [self.plans[node] for node in readers if node in self.plans]
         name, along = (read.attrs["access"].tensor, read.attrs["access"].along) if read else ("operand", None)
-        if read and along and value in self.riders:
+        if read and along and value in self.auxiliaries:
             if packed := packed_dim(read, self.job):
                 return Buffer.of_bits(name, value.tile, along, packed)
             return Buffer.swizzled(name, value.tile, along)
@@ -218,7 +218,7 @@ class _Stager(Rewriter):
         return groups
 
     def on_read(self, node: Node) -> Value | list[Value]:
-        if node.result not in self.riders or node.result not in self.stages:
+        if node.result not in self.auxiliaries or node.result not in self.stages:
             return self.default(node)
         return self.builder.emit("load", [self.stages[node.result]], node.result.type, buffer=self.buffers[node.result])
 
@@ -235,8 +235,8 @@ class _Stager(Rewriter):
     def _open_ring(self, reads: list[Value]) -> Ring:
         builder = self.builder
         stages = self.job.stages if self.loop_depth else self.job.outer_stages
-        if self.job.rider_stages and all(read in self.riders and len(read.dims) > 1 for read in reads):
-            stages = self.job.rider_stages
+        if self.job.auxiliary_stages and all(read in self.auxiliaries and len(read.dims) > 1 for read in reads):
+            stages = self.job.auxiliary_stages
         ring = Ring(f"ring{self.ring_count}", stages)
         self.ring_count += 1
         # Places come first, so that what they read is on its way while the producer waits for a stage.
@@ -257,8 +257,8 @@ class _Stager(Rewriter):
         self.stages.update(dict.fromkeys(reads, builder.emit("wait", [], Tile(i32), ring=ring)))
         return ring
 
-    def _rides_on_copies(self, read: Node) -> bool:
-        if read.result not in self.riders:
+    def _joins_copies(self, read: Node) -> bool:
+        if read.result not in self.auxiliaries:
             return False
         if (buffer := self._arrangement(read.result, [])).packed and not takes_copies(buffer, read, self.job):
             return False  # no store packs bits
@@ -269,7 +269,7 @@ class _Stager(Rewriter):
         early = [read for read in prefetchable_reads(node, self.job) if read.result not in self.by_tma]
         reads = [read for read in early if read.result in self.readers and self._feeds_atoms(read.result)]
         if reads:
-            reads += filter(self._rides_on_copies, early)
+            reads += filter(self._joins_copies, early)
         self.prefetched.update(read.result for read in reads)
         prefetcher = Prefetcher(
             self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job

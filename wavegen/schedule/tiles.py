@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 from wavegen.ir import Error, Node, ScheduleError
 from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Schedule, TensorSignature, Traced
+from wavegen.job import Job
 from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for, is_matrix_product, orient
 from wavegen.targets import Target
 
 from .pressure import WARPGROUP
 
+LARGE_WORKGROUP = 2 * WARPGROUP  # from here on, one with a producer takes a multiprocessor's registers for itself
 _ELEMENTS_PER_THREAD = 32
 _ACCUMULATORS_PER_THREAD = 160
 
@@ -100,6 +103,14 @@ def largest_tile(traced: Traced, extents: Mapping[str, int]) -> tuple[int, Node 
         (math.prod(extents[dim] for dim in value.dims), node) for node in traced.graph.walk() for value in node.results
     )
     return max(tiles, key=lambda tile: tile[0], default=(1, None))
+
+
+def unrolled_ops(job: Job) -> int:
+    """About how long a thread's code is on a GPU, where each op is repeated for each element that the thread holds."""
+    tiles = Counter(node.results[0].dims for node in job.traced.graph.walk() if node.results and not node.blocks)
+    tiles.update(node.inputs[0].dims for node in job.traced.graph.walk() if node.op in ("write", "reduce"))
+    threads = job.waves * job.target.lanes
+    return sum(count * -(-math.prod(job.extents[dim] for dim in dims) // threads) for dims, count in tiles.items())
 
 
 def choose_waves(
