@@ -154,7 +154,8 @@ def test_no_mask_is_made_where_a_window_says_it_all(name, window, calls):
 def test_padding_is_one_mask_by_key_for_all_layers_and_heads_stay_grouped(calls):
     twins("llama")[0](*tokens(padding="left"))
     first, second = calls
-    assert first["mask"] is second["mask"] and first["mask"].tensor.shape == (2, 1, 1, 13)
+    assert first["mask"] is second["mask"] and first["mask"].shape == (2, 1, 1, 13)
+    assert first["mask"].frozen() is first["mask"]
     assert first["bias"] is None and first["k"].shape == (2, 2, 13, 16)
 
 
@@ -197,9 +198,63 @@ def test_what_could_change_the_result_is_refused_by_name(name):
         twins("llama")[0](tokens()[0], **{name: True})
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    with pytest.raises(wg.Error, match="BloomConfig does not use Transformers' attention interface"):
-        twins("bloom")[0](tokens()[0])
+def _config(name, **settings):
+    return transformers.AutoConfig.for_model(name, num_hidden_layers=1, **settings)
+
+
+def _built(config, implementation):
+    """With no memory behind it."""
+    with torch.device("meta"):
+        return transformers.AutoModel.from_config(config, attn_implementation=implementation)
+
+
+def _is_refused(name):
+    return pytest.raises(wg.Error, match=f"(?i){name}.* does not use Transformers' attention interface")
+
+
+@pytest.mark.parametrize("name", ["bloom", "deberta", "xlnet", "git", "mamba"])
+def test_a_model_that_never_calls_the_interface_is_refused(name):
+    with _is_refused(name):
+        _built(_config(name), "wavegen")
+    if name != "git":  # whose vision tower does call it
+        model = _built(_config(name), "eager")
+        with _is_refused(name):
+            model.set_attn_implementation("wavegen")
+        assert model.config._attn_implementation == "eager"
+
+
+def test_a_name_put_into_the_config_is_refused_at_the_mask():
+    model = transformers.AutoModel.from_config(_config("bloom", vocab_size=50))
+    model.config._attn_implementation = "wavegen"
+    with _is_refused("bloom"):
+        model(tokens()[0])
+
+
+def test_each_part_of_a_composite_model_is_checked():
+    def llava(vision, text):
+        return transformers.LlavaConfig(vision_config=_config(vision), text_config=_config(text))
+
+    by_part = {"text_config": "eager", "vision_config": "wavegen"}
+    with _is_refused("deberta"):
+        _built(llava("clip_vision_model", "deberta"), "wavegen")
+    assert _built(llava("clip_vision_model", "deberta"), by_part).config.vision_config._attn_implementation == "wavegen"
+    model = _built(llava("clip_vision_model", "deberta"), "eager")
+    for request in ("wavegen", {"text_config": "wavegen"}):
+        with _is_refused("deberta"):
+            model.set_attn_implementation(request)
+        assert model.config.vision_config._attn_implementation == "eager"
+    model.set_attn_implementation(by_part)
+    assert model.config.vision_config._attn_implementation == "wavegen"
+    # A pooling head with attention of its own, and a tower with no attention.
+    for parts in (("siglip_vision_model", "llama"), ("clip_vision_model", "mamba")):
+        assert _built(llava(*parts), "wavegen").config.vision_config._attn_implementation == "wavegen"
+
+
+def test_a_switch_that_transformers_would_skip_is_refused():
+    in_a_notebook = type("Mine", (transformers.BertModel,), {"__module__": "a cell"})
+    in_a_notebook._can_set_attn_implementation_cached_value = None
+    with torch.device("meta"), pytest.raises(wg.Error, match="cannot switch the attention of a Mine"):
+        in_a_notebook(_config("bert")).set_attn_implementation("wavegen")
 
 
 def test_f32_on_a_gpu_is_refused():

@@ -32,7 +32,6 @@ _MODELS = {
     "gpt_oss": ("CausalLM", _DECODER | _EXPERTS | dict(sliding_window=5)),  # sinks
     "llama4_text": ("CausalLM", _DECODER | _EXPERTS | dict(attention_chunk_size=5, intermediate_size_mlp=32)),
     "doge": ("CausalLM", _DECODER),  # computes with its mask
-    "bloom": ("CausalLM", _PLAIN),  # has attention of its own
     "bert": ("MaskedLM", _PLAIN | dict(intermediate_size=32)),
     "modernbert": ("MaskedLM", _PLAIN | dict(intermediate_size=32, local_attention=6, pad_token_id=0)),
     "t5": ("Seq2SeqLM", dict(vocab_size=50, d_model=64, d_kv=16, d_ff=32, num_layers=1, num_heads=4, dropout_rate=0.0)),

@@ -25,6 +25,8 @@ try:
 except ImportError as error:
     raise ImportError("wavegen.transformers needs Transformers: pip install 'wavegen[transformers]'") from error
 
+from ._models import NAME, install_checks, refuse_model
+
 __all__: list[str] = []
 
 _Window = tuple[int | None, int | None]
@@ -60,14 +62,7 @@ class _Pattern:
     window: _Window = (None, None)
     keep: Tensor | None = None
     used_keys: int | None = None  # a static cache has empty slots after these
-    summary: BlockMask | None = None
-
-    def mask(self) -> Tensor | BlockMask | None:
-        if self.keep is None or torch.compiler.is_compiling():
-            return self.keep
-        if self.summary is None:
-            self.summary = BlockMask(self.keep)
-        return self.summary
+    shared: BlockMask | None = None  # `keep` frozen, so that all layers use one summary
 
     def additive(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
         (left, right), used = self.window, self.used_keys or shape[3]
@@ -154,17 +149,16 @@ def _mask(
     else:
         keep = _real_keys(attention_mask, kv_offset, kv_length if used is None else used, batch_size)
         pattern = _Pattern(window, keep, None if used == kv_length else used)
+    if keep is not None and not torch.compiler.is_compiling():
+        pattern.shared = BlockMask(keep).frozen()
     return _LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
 
 
 def _check_uses_interface(config: object) -> None:
-    """Transformers takes any registered name for a model that has attention of its own, and then never calls it."""
+    """For a name that was put straight into the config of a model that is already built."""
     model = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
     if model is not None and ".modeling_" in model.__name__ and not hasattr(model, "ALL_ATTENTION_FUNCTIONS"):
-        raise Error(
-            f"the model of {type(config).__name__} does not use Transformers' attention interface, so it cannot run on"
-            ' wavegen; load it with attn_implementation="eager"'
-        )
+        refuse_model(f"the model of {type(config).__name__}")
 
 
 def _window_of(mask_function: Callable[..., Any], size: int | None) -> _Window | None:
@@ -256,7 +250,7 @@ def _attention(
         query,
         key,
         value,
-        pattern.mask(),
+        pattern.keep if pattern.shared is None else pattern.shared,
         bias,
         window=pattern.window,
         scale=scaling,
@@ -317,5 +311,6 @@ def _in_kernel_dtype(*operands: Tensor) -> tuple[Tensor, ...]:
     return operands
 
 
-AttentionInterface.register("wavegen", _attention)
-AttentionMaskInterface.register("wavegen", _mask)
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)
+install_checks()
