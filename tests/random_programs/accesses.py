@@ -20,10 +20,10 @@ def read(draft, dims, dtype, values=range(-3, 4), units=()):
             axes.remove(dim)
             at[draft.new_dim(max(draft.sizes[dim] + draft.pick(0, 0, 8, -3), 0))] = _position(draft, dim, dims)
     if draft.chance(0.05):
-        at[draft.new_dim(3)] = draft.pick("0", "2", "3", draft.scalar(draft.pick(1, 1, -1)))
+        at[draft.new_dim(3)] = draft.pick("0", "2", "3", draft.scalar(draft.pick(1, 1, -1, 2**32 + 1)))
     if dims and draft.chance(0.03):
         diagonal = draft.pick(*sorted(dims))
-        at[draft.new_dim(min(draft.sizes[diagonal], 24))] = f"wg.index({diagonal})"
+        at[draft.new_dim(min(draft.sizes[diagonal], 24))] = draft.index(diagonal)
     return f"wg.read({draft.tensor({*axes, *at}, dtype, values)}{_at(at)})"
 
 
@@ -32,12 +32,28 @@ def _at(at):
 
 
 def _indices(draft, dims, size):
-    return f"wg.read({draft.tensor(dims, draft.pick('i32', 'i32', 'i64'), range(-2, size + 3))})"
+    dtype = "i8" if draft.byte and size < 120 else "i64" if draft.large else draft.pick("i32", "i32", "i64")
+    return f"wg.read({draft.tensor(dims, dtype, range(-2, size + 3))})"
+
+
+def _through_large(draft, index):
+    """A position of its own for each index, by way of numbers that need 64 bits. None of them overflows."""
+    large, operand = draft.large_number(), draft.large_operand
+    match draft.pick("back", "back", "away", "scaled", "some"):
+        case "back":
+            return f"({index} + {operand(large + draft.pick(0, 3, -8))} - {operand(large)})"
+        case "away":
+            return f"({index} + {operand(large)})"
+        case "scaled":
+            return f"(({index} * {operand(10**9)} + {operand(large)}) // 10**9 - {operand(large // 10**9)})"
+    return f"({index} + {index} % 2 * {operand(2**32)})"
 
 
 def _position(draft, dim, dims):
     """Any place that depends on `dim`, in range or not."""
-    index, size = f"wg.index({dim})", draft.sizes[dim]
+    index, size = draft.index(dim), draft.sizes[dim]
+    if draft.large and draft.chance(0.5):
+        return _through_large(draft, index)
     match draft.pick("offset", "offset", "scalar", "start", "group", "wrap", "reverse", "stride", "gather", "skew"):
         case "offset":
             return f"{index} + {draft.pick(1, -1, 8, -16, 5)}"
@@ -50,12 +66,12 @@ def _position(draft, dim, dims):
         case "wrap":
             return f"({index} - 2) % {draft.pick(4, 7, 16)}"
         case "reverse":
-            return f"wg.size({dim}) - 1 - {index}"
+            return f"{draft.size(dim)} - 1 - {index}"
         case "stride":
             return f"2 * {index} - 3"
         case "gather":
             return _indices(draft, {dim, *draft.some(dims, 0.2)}, size)
-    return f"{index} {draft.pick('+', '-')} wg.index({draft.pick(*sorted(dims | {dim}))})"
+    return f"{index} {draft.pick('+', '-')} {draft.index(draft.pick(*sorted(dims | {dim})))}"
 
 
 def read_back(draft, dims, dtype):
@@ -79,15 +95,16 @@ def write(draft, value, axes, dtype, exact):
         return f"wg.write({value}, {draft.pick(*same)})"
     at, plain = {}, set(axes)
     for dim in [dim for dim in sorted(axes) if draft.detour(0.12)]:
-        index = f"wg.index({dim})"
+        index = draft.index(dim)
         plain.remove(dim)
         at[draft.new_dim(draft.sizes[dim] + draft.pick(0, 8))] = draft.pick(
             f"{index} + 8",
             f"{index} - 3",
-            f"wg.size({dim}) - 1 - {index}",
+            f"{draft.size(dim)} - 1 - {index}",
             f"2 * {index}",
             f"{index} ^ 1",
             f"{index} + {draft.scalar(draft.pick(0, 2, -1))}",
+            *([_through_large(draft, index)] * 6 if draft.large else []),
         )
     name = draft.tensor({*plain, *at}, dtype, _BEFORE_WRITING, written=True)
     if at or not exact:
@@ -125,22 +142,39 @@ def term(draft, dim, others):
     kind = draft.weighted({"affine": 6, "lengths": 2, "mask": 4, "pattern": 1} | ({"affine": 15} if draft.fast else {}))
     if kind == "mask":
         return read(draft, dims, "bool", draft.pick(range(-1, 2), range(-8, 2), range(0, 4)), {dim} - dims), dims
+    index = draft.index(dim)
     if kind == "lengths":
         lengths = _indices(draft, {*others, *draft.some(set(draft.open_units) - {dim})}, size)
-        return f"(wg.index({dim}) {draft.pick('<', '<', '>=', '<=')} {lengths})", dims
+        return f"({index} {draft.pick('<', '<', '>=', '<=')} {lengths})", dims
     slope = draft.pick(1, 1, 1, 1, 2, 3, -1, -2)
     parts = [_multiple(draft, other, slope) for other in sorted(others)]
     middle = slope * draft.rng.randint(0, size) if not others else draft.pick(0, 0, 1, -1, 20, -40)
     parts.append(draft.pick(str(middle), str(middle), draft.scalar(middle)))
     if others and draft.chance(0.2):
-        parts.append(f"wg.size({dim}) - wg.size({draft.pick(*sorted(others))})")
-    left, right = f"{slope} * wg.index({dim})", " + ".join(parts)
+        parts.append(f"{draft.size(dim)} - {draft.size(draft.pick(*sorted(others)))}")
+    left, right = f"{slope} * {index}", " + ".join(parts)
+    if draft.large and draft.chance(0.7):
+        left, right = _enlarged(draft, left, right)
     if kind == "pattern":
-        return draft.pick(f"(({left} + {right}) % 5 != 0)", f"(({left} <= {right}) | (wg.index({dim}) < 2))"), dims
+        return draft.pick(f"(({left} + {right}) % 5 != 0)", f"(({left} <= {right}) | ({index} < 2))"), dims
     return f"{draft.pick('', '', '', '~')}({left} {draft.pick('<=', '<=', '<', '>', '>=', '>=', '==')} {right})", dims
 
 
+def _enlarged(draft, left, right):
+    """The two sides of a comparison, with numbers that need 64 bits."""
+    large, operand = draft.large_number(), draft.large_operand
+    right = f"wg.full([], {right}).to(wg.i64)"  # it may be an i32 scalar alone
+    match draft.pick("both", "one", "scaled", "clock"):
+        case "both":
+            return f"{left} + {operand(large)}", f"{right} + {operand(large)}"
+        case "one":
+            return left, f"{right} + {operand(large)}"
+        case "scaled":
+            return f"{left} * {2**33}", f"{right} * {operand(2**33)}"
+    return left, f"({operand(large)} + {right} * 10**9) // 10**9 - {operand(large // 10**9)}"
+
+
 def _multiple(draft, dim, slope):
-    index = f"wg.index({dim})"
+    index = draft.index(dim)
     forms = [f"{index} // 16 * 16", f"{index} // 3", f"wg.minimum({index}, 40)", f"wg.maximum(2 * {index}, 9)"]
     return f"{draft.pick(slope, slope, slope, 1, 2, -1)} * ({draft.pick(*forms) if draft.chance(0.25) else index})"

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-NUMPY = {"f16": np.float64, "bf16": np.float64, "f32": np.float64, "i32": np.int32, "i64": np.int64, "bool": np.bool_}
-_TORCH = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f8e4m3": torch.float8_e4m3fn}
+NUMPY = dict.fromkeys(FLOATS, np.float64) | {"i8": np.int8, "i32": np.int32, "i64": np.int64, "bool": np.bool_}
 _ULP = 2.0**-23
 
 
 class IllConditioned(Exception):
-    """Rounding decides the program's result, so that no comparison could fail."""
+    """The language leaves the program's result open: rounding decides it, or whether a zero meets an infinity."""
 
 
 class Bounded(NamedTuple):
@@ -42,7 +42,6 @@ _EXACT = {
     "le": np.less_equal,
     "floordiv": np.floor_divide,
     "mod": np.mod,
-    "ult": lambda a, b: a.astype(np.uint64) < b.astype(np.uint64),
 }
 _ARITHMETIC = {
     "add": np.add,
@@ -53,7 +52,7 @@ _ARITHMETIC = {
     "neg": np.negative,
     "abs": np.abs,
 }
-_FUNCTIONS = {
+FUNCTIONS = {
     "exp": np.exp,
     "exp2": np.exp2,
     "log": np.log,
@@ -64,7 +63,7 @@ _FUNCTIONS = {
     "erf": lambda x: torch.erf(torch.tensor(x)).numpy(),
     "sin": np.sin,
     "cos": np.cos,
-    "reciprocal": np.reciprocal,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 
 
@@ -74,13 +73,27 @@ def _certain(x):
     return x.value
 
 
+def limits(dtype):
+    """The identities of a maximum and of a minimum."""
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    return (False, True) if dtype == "bool" else (np.iinfo(NUMPY[dtype]).min, np.iinfo(NUMPY[dtype]).max)
+
+
 def rounded(x, dtype):
     """An exact number rounds in one way only. Any other keeps its value, and its bound grows."""
-    nearest = torch.tensor(x.value).to(torch.float32).to(_TORCH[dtype]).double().numpy()
-    limits, reach = torch.finfo(_TORCH[dtype]), np.abs(x.value) + x.error
-    wider = np.where(reach < limits.max, x.error + limits.eps * np.maximum(reach, limits.tiny), np.inf)
-    exact = (x.error == 0) | np.isinf(x.value)
-    return Bounded(np.where(exact, nearest, x.value), np.where(exact, 0, wider))
+    info, saturates = torch.finfo(FLOATS[dtype]), dtype == "f8e4m3"
+    value = np.clip(x.value, info.min, info.max) if saturates else x.value
+    nearest = torch.tensor(value).to(torch.float32).to(FLOATS[dtype]).double().numpy()
+    reach = np.abs(value) + x.error
+    wider = np.where(saturates | (reach < info.max), x.error + info.eps * np.maximum(reach, info.tiny), np.inf)
+    exact = (x.error == 0) | ~np.isfinite(x.value)
+    return Bounded(np.where(exact, nearest, value), np.where(exact, 0, wider))
+
+
+def as_tf32(x):
+    cut = (x.value.astype(np.float32).view(np.int32) & 0x1FFF != 0) | (x.error != 0)
+    return Bounded(x.value, np.where(cut & np.isfinite(x.value), x.error + 2.0**-10 * (np.abs(x.value) + x.error), 0))
 
 
 def _computed(value, error):
@@ -91,13 +104,20 @@ def _computed(value, error):
 
 
 def cast(x, dtype):
-    if dtype in _TORCH:
-        return rounded(Bounded(x.value.astype(np.float64), x.error), dtype)
-    value, limits = _certain(x), np.iinfo(NUMPY[dtype])
-    if value.dtype.kind != "f":
+    if dtype in FLOATS and x.value.dtype.kind == "f":
+        return rounded(x, dtype)
+    if dtype in FLOATS:
+        value = x.value.astype(np.float32).astype(np.float64)
+        return rounded(Bounded(value), dtype) if not np.any(x.magnitude) else _total(value, x.magnitude, 0, 1)
+    value, (low, high) = _certain(x), limits(dtype)
+    if value.dtype.kind != "f" or dtype == "bool":
         return Bounded(value.astype(NUMPY[dtype]))
-    whole = np.clip(np.nan_to_num(value), limits.min, np.nextafter(limits.max, 0)).astype(NUMPY[dtype])
-    return Bounded(np.where(value >= limits.max, limits.max, whole).astype(NUMPY[dtype]))
+    whole = np.clip(np.nan_to_num(value), low, np.nextafter(high, 0)).astype(NUMPY[dtype])
+    return Bounded(np.where(value >= high, high, whole).astype(NUMPY[dtype]))
+
+
+def _sign_in_doubt(x):
+    return (x.error > 0) & (x.error >= np.abs(x.value))
 
 
 def select(condition, a, b):
@@ -106,17 +126,24 @@ def select(condition, a, b):
 
 def elementwise(op, a, b=None):
     operands = [a] if b is None else [a, b]
+    if op == "floordiv" and a.value.dtype.kind == "f":  # past 2^24, the steps of the division round
+        value = np.asarray(_certain(a) // _certain(b))
+        return _computed(value, (np.abs(a.value) >= 2**24) * 2 * _ULP * np.abs(value))
     if op in _EXACT or a.value.dtype.kind != "f":
         return Bounded(np.asarray((_EXACT | _ARITHMETIC)[op](*map(_certain, operands))))
-    if op in _FUNCTIONS:
-        function = _FUNCTIONS[op]
+    if op in FUNCTIONS:
+        function = FUNCTIONS[op]
         value = np.asarray(function(a.value))
         moved = np.fmax(*(np.abs(function(a.value + sign * a.error) - value) for sign in (1, -1)))
         return _computed(value, moved + 1e-4 * np.abs(value) + (1e-30 if op.startswith("exp") else 1e-5))
+    if op == "pow":
+        return elementwise("exp", elementwise("mul", elementwise("log", a), b))
     if op == "div":
         value, least = np.asarray(a.value / b.value), np.maximum(np.abs(b.value) - b.error, 0)
         return _computed(value, (a.error + np.abs(value) * b.error) / least + 2 * _ULP * np.abs(value))
     value = np.asarray(_ARITHMETIC[op](*(x.value for x in operands)))
+    if any(np.any(np.isinf(value) & (_sign_in_doubt(x) if op == "mul" else np.isinf(x.error))) for x in operands):
+        raise IllConditioned
     if op == "mul":
         result = _computed(value, a.error * np.abs(b.value) + b.error * np.abs(a.value) + a.error * b.error)
     else:
@@ -133,7 +160,7 @@ def elementwise(op, a, b=None):
 
 def maybe_fused(product, unrounded, result, fused, dtype):
     """`result` is a sum with a product rounded to 16 bits, and `fused` the same sum without that rounding."""
-    if np.any(np.isinf(product.value) & (np.abs(fused.value) <= torch.finfo(_TORCH[dtype]).max)):
+    if np.any(np.isinf(product.value) & (np.abs(fused.value) <= torch.finfo(FLOATS[dtype]).max)):
         raise IllConditioned
     moved = np.isfinite(result.value) & (product.value != unrounded.value)
     distance = np.where(moved, np.abs(fused.value - result.value) + fused.error, 0)
@@ -147,8 +174,16 @@ def _total(value, magnitude, error, grain):
     return total._replace(magnitude=magnitude, grain=grain)
 
 
+def summed_coarsely(total, count):
+    """Hopper's fp8 instruction cuts each of its `count` terms, and its accumulator, to 13 bits below the largest."""
+    magnitude, grain = _terms(total)
+    exact = (magnitude < grain * 2**12) & (total.error == 0) | ~np.isfinite(total.value)
+    return total._replace(error=np.where(exact, total.error, total.error + (count + 1) * 2.0**-13 * magnitude))
+
+
 def _grain(x):
-    return next((2.0**-bits for bits in range(8) if not np.any(np.nan_to_num(x) % 2.0**-bits)), 0)
+    x = np.where(np.isfinite(x), x, 0)
+    return next((2.0**-bits for bits in range(8) if np.array_equal(scaled := x * 2**bits, np.rint(scaled))), 0)
 
 
 def _terms(x):
@@ -157,34 +192,69 @@ def _terms(x):
 
 
 def reduce(kind, x, axis, identity):
-    error = np.broadcast_to(x.error, x.value.shape)
     if kind == "add" and x.value.dtype.kind == "f":
         magnitude, grain = _terms(x)
-        return _total(*(part.sum(axis, keepdims=True) for part in (x.value, magnitude, error)), grain)
-    value = (_EXACT | _ARITHMETIC)[kind].reduce(x.value, axis, x.value.dtype, keepdims=True, initial=identity)
-    return Bounded(value, error.max(axis, keepdims=True, initial=0))
+        return _total(*(part.sum(axis) for part in (x.value, magnitude, x.error)), grain)
+    value = _ARITHMETIC[kind].reduce(x.value, axis, x.value.dtype, initial=identity)
+    if kind == "add":  # its parts may be cast to floats one by one
+        return Bounded(value, 0, np.abs(x.value.astype(np.float64)).sum(axis))
+    return Bounded(value, np.where(np.isfinite(value), x.error.max(axis, initial=0), 0))
 
 
-def add_at(memory, places, x):
+def scan(x, axis):
+    if x.value.dtype.kind != "f":
+        return Bounded(x.value.cumsum(axis))
+    magnitude, grain = _terms(x)
+    return _total(*(part.cumsum(axis) for part in (x.value, magnitude, x.error)), grain).settled()
+
+
+def add_at(memory, places, x, dtype):
     """In place, at flat positions that may repeat."""
     value, error = memory.value.reshape(-1), memory.error.reshape(-1)
+    if dtype not in FLOATS:
+        np.add.at(value, places, x.value)
+        return
     (magnitude, grain), (added, added_grain) = _terms(Bounded(value)), _terms(x)
     for total, terms in ((value, x.value), (error, x.error), (magnitude, added)):
         np.add.at(total, places, terms)
-    if value.dtype.kind == "f":
-        error[:] = _total(value, magnitude, error, min(grain, added_grain)).error
+    error[:] = _total(value, magnitude, error, grain := min(grain, added_grain)).error
+    if dtype != "f32":  # each addend and each sum is rounded
+        info, count = torch.finfo(FLOATS[dtype]), np.bincount(places, minlength=value.size)
+        exact = (magnitude * info.eps <= 2 * grain) & (error == 0) | np.isnan(value)
+        wider = error + count * info.eps * np.maximum(magnitude + error, info.tiny)
+        error[:] = np.where(exact | np.isinf(value), 0, np.where(magnitude + wider < info.max, wider, np.inf))
+
+
+def _contracted(x, y, axis):
+    axes = list(range(x.ndim))
+    return np.einsum(x, axes, y, axes, [n for n in axes if n != axis], optimize=True)
+
+
+def check_skippable(valid, factor, axis):
+    """0 x inf is NaN in a step that runs, and nothing in one that is skipped."""
+    if not np.isfinite(factor).all() and _contracted(~valid, ~np.isfinite(factor), axis).any():
+        raise IllConditioned
 
 
 def contract(a, b, axis):
-    def product(x, y):
-        axes = list(range(x.ndim))
-        x, y = np.broadcast_to(x, a.value.shape), np.broadcast_to(y, b.value.shape)
-        return np.expand_dims(np.einsum(x, axes, y, axes, [n for n in axes if n != axis], optimize=True), axis)
-
     if a.value.dtype.kind != "f":
-        return Bounded(product(a.value, b.value).astype(a.value.dtype))
-    if not (np.isfinite(a.value).all() and np.isfinite(b.value).all()):
-        raise IllConditioned  # 0 x inf is NaN in a step that runs, and nothing in one that is skipped
+        return Bounded(_contracted(a.value, b.value, axis))
+    for x, y in ((a, b), (b, a)):
+        if np.isinf(y.value).any() and _contracted(_sign_in_doubt(x), np.isinf(y.value), axis).any():
+            raise IllConditioned
     left, right = np.abs(a.value), np.abs(b.value)
-    error = product(left + a.error, b.error + 0 * right) + product(a.error + 0 * left, right)
-    return _total(product(a.value, b.value), product(left, right), error, _grain(left) * _grain(right))
+    error = _contracted(left + a.error, b.error, axis) + _contracted(a.error, right, axis)
+    magnitude = _contracted(left, right, axis)
+    return _total(_contracted(a.value, b.value, axis), magnitude, error, _grain(left) * _grain(right))
+
+
+def decompress(kept, words, columns):
+    """The 2:4 matrix that values and metadata stand for. All three have the rows first."""
+    number = np.arange(kept.value.shape[1])
+    places = number // 2 * 4 + (words[:, number // 16] >> number % 16 * 2 & 3)
+    dense = [np.zeros((len(words), -(-columns // 4) * 4), part.dtype) for part in kept[:2]]
+    for whole, part in zip(dense, kept):
+        np.put_along_axis(whole, places, part, axis=1)
+    if not np.isfinite(dense[0][:, columns:]).all():
+        raise IllConditioned
+    return Bounded(*np.broadcast_arrays(*(whole[:, :columns] for whole in dense), 0.0, 1.0))

@@ -7,7 +7,6 @@ import torch
 
 import wavegen as wg
 from wavegen.ir import ScheduleError
-from wavegen.runtime.arguments import check_arguments
 
 from .bounded import IllConditioned
 from .eager import as_array, evaluate
@@ -17,12 +16,9 @@ MACHINES = ("cpu", *SIMULATED)
 
 
 def expectation(program):
-    """What each tensor must hold afterwards, or None if rounding would decide that."""
-    kernel, arguments = program.kernel(), program.arguments(program.buffers())
-    positional, _ = kernel._parameters.by_position((), arguments)
-    checked = check_arguments(kernel._parameters.positional, positional)
+    """What each tensor must hold afterwards, or None if the language leaves that open."""
     try:
-        expected = evaluate(kernel._trace(checked, {}), arguments, dict(checked.sizes))
+        expected = evaluate(program.source, program.arguments(program.buffers()))
     except IllConditioned:
         return None
     return expected if all(np.isfinite(tensor.error).all() for tensor in expected.values()) else None
@@ -40,6 +36,10 @@ def check(program, expected, machine):
                 program.kernel(schedule)(**arguments | masks)
         except ScheduleError:
             continue
+        except wg.Error as error:
+            if "wg.sparse_mma does not run on gfx942" in str(error):
+                return False
+            raise
         for name, tensor in program.tensors.items():
             after = _copied(buffers[name], "cpu")
             _compare(f"{name} under configure({schedule})", tensor, before[name], after, expected[name])

@@ -7,13 +7,23 @@ from dataclasses import dataclass, fields
 
 from wavegen.ir.source import Schedule
 
-from .program import DTYPES, Program, Tensor
+from .bounded import FLOATS
+from .program import DTYPES, POSITIONS, Program, Tensor
 
 _SWITCHES = [field.name for field in fields(Schedule) if field.type == "bool | None"]
 _LARGEST_TILE = 128 * 256
 _LARGEST_SLOW_TILE = 64 * 96  # off the fast paths, each element is an instruction to compile and simulate
 _MOST_STEPS = 24
 _LARGEST_VALUE = 1 << 19
+_LARGE = (2**31, 2**32, -(2**32), 3 * 2**32, 2**40 + 2**31, 1_700_000_000 * 10**9)  # each is lost in 32 bits
+
+
+def undivided(dim):
+    return dim.partition("/")[0]
+
+
+def is_divided(dim):
+    return "/" in dim
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,11 @@ class Draft:
         self.fast = self.matrices and self.chance(0.65)  # whether they stay close to the pipelined paths
         self.aligned = self.fast or self.chance(0.5)
         self.half = self.pick("f16", "bf16")
+        self.byte = self.pick("i8", "f8e4m3") if self.chance(0.25) else None  # a dtype that it favours
+        self.sparse = self.matrices and self.chance(0.3)
+        self.divides = self.chance(0.25)
+        self.nonfinite = self.chance(0.2)  # whether floats may be NaN or infinite
+        self.large = self.chance(0.25)  # whether integers may need all their bits
         self.sizes, self.tiles = {}, {}
         self.grid = self.pick("M", "M", "MN", "MN", "BM", "BMN", "NM", *([] if self.matrices else ["B", ""]))
         for dim in (*self.grid, *"KLT"):
@@ -75,6 +90,8 @@ class Draft:
             tile = self.pick(64, 128, 128) if self.fast else 64
         elif dim in self.grid:
             tile = self.pick(64, 16, 32, 48, 96, *((128, 192, 256) if self.fast else ()))
+        elif self.sparse:
+            tile = self.pick(64, 64, 128)
         else:
             tile = self.pick(16, 32, 32, 64, 64, 64, 128, 48)
         most = (3 if len(self.grid) == 1 else 2) if dim in self.grid else 6 if tile <= 32 else 4
@@ -105,13 +122,32 @@ class Draft:
 
     def steps(self, dims):
         """How many times a value with these dims is computed."""
-        walked = {*self.grid, *self.open_loops, *dims} & {*self.tiles}
+        walked = {*self.grid, *self.open_loops, *map(undivided, dims)} & {*self.tiles}
         return math.prod(-(-self.sizes[dim] // self.tiles[dim]) for dim in walked)
 
     def new_dim(self, size):
         name = f"P{next(self.numbers)}"
         self.sizes[name] = size
         return name
+
+    def divided(self, dim, divisor):
+        name = f"{dim}/{divisor}"
+        self.sizes[name] = -(-self.sizes[dim] // divisor)
+        if dim in self.tiles:
+            self.tiles[name] = max(self.tiles[dim] // divisor, 2)
+        return name
+
+    def perhaps_divided(self, dim):
+        if not self.divides or self.is_unit(dim) or self.chance(0.5):
+            return dim
+        return self.divided(dim, self.pick(*(n for n in (2, 2, 2, 4, 8, 32) if n <= self.tiles.get(dim, 32))))
+
+    def index(self, dim):
+        """A divided dim cannot be named, so its positions come from a tensor."""
+        return f"wg.read({self.tensor([dim], 'i64', POSITIONS)})" if is_divided(dim) else f"wg.index({dim})"
+
+    def size(self, dim):
+        return str(self.sizes[dim]) if is_divided(dim) else f"wg.size({dim})"
 
     def twin(self, dim):
         self.twins.append(f"{dim}{next(self.numbers)}")
@@ -126,17 +162,37 @@ class Draft:
         order = self.shuffled(range(len(dims))) if self.chance(0.15) else reversed(range(len(dims)))
         strides, stride = [0] * len(dims), 1 if aligned or self.chance(0.85) else 2
         for axis in order:
-            if written or not self.detour(0.05):
+            if written or values == POSITIONS or not self.detour(0.05):
                 strides[axis], stride = stride, stride * max(shape[axis], 1)
                 granule = 16 // DTYPES[dtype].itemsize
                 stride = -(-stride // granule) * granule + self.pick(0, 16) if aligned else stride + self.pick(0, 0, 3)
         name, offset = f"t{next(self.numbers)}", 0 if aligned else self.pick(0, 0, 1)
         is_mask = dtype == "bool" and bool(dims) and not written
         patchy, block_mask = is_mask and self.chance(0.6), is_mask and self.chance(0.4)
+        outliers = self._outliers(dtype) if isinstance(values, range) and not written else ()
         self.tensors[name] = Tensor(
-            tuple(dims), dtype, tuple(shape), tuple(strides), offset, values, patchy, block_mask
+            tuple(dims), dtype, tuple(shape), tuple(strides), offset, values, outliers, patchy, block_mask
         )
         return name
+
+    def _outliers(self, dtype):
+        if dtype in FLOATS and self.nonfinite and self.chance(0.5):
+            choices = (math.nan, 448, -240) if dtype == "f8e4m3" else (math.nan, math.inf, -math.inf, -math.inf)
+            return self.pick(*choices), self.pick(*choices)
+        if dtype == "i8" and self.chance(0.7):
+            return -128, 127, self.rng.randint(-127, 126)
+        if dtype == "i32" and self.large and self.chance(0.3):
+            return -(2**31), 2**31 - 1
+        if dtype == "i64" and self.large and self.chance(0.7):
+            return self.large_number(), self.large_number() + self.rng.randint(-2, 9)
+        return ()
+
+    def large_number(self):
+        return self.pick(*_LARGE)
+
+    def large_operand(self, value):
+        """As a run-time scalar, or compiled in."""
+        return self.scalar(value) if self.chance(0.6) else f"({value})"
 
     def scalar(self, value):
         name = f"s{next(self.numbers)}"
@@ -206,7 +262,7 @@ class Draft:
         sized = {dim for tensor in self.tensors.values() for dim in tensor.dims}
         sizes = {dim: self.sizes[dim] for dim in (*self.grid, *loops, *"DEF") if dim not in sized}
         parameters += [f"size_{dim}: wg.Size[{dim}]" for dim in sizes]
-        dims = [*self.sizes, *self.twins]
+        dims = [dim for dim in (*self.sizes, *self.twins) if not is_divided(dim)]
         header = [
             f'{", ".join(dims)} = wg.dims("{" ".join(dims)}")',
             f"@wg.kernel(grid={self._tiles_of(self.grid)}, loop={self._tiles_of(loops)})",

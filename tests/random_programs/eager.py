@@ -1,228 +1,253 @@
-"""Evaluates a traced graph on whole tensors, by the language's rules and with none of the compiler's passes.
+"""Runs a program's source on whole tensors, by the manual's rules and with none of wavegen's code.
 
-Every array has one axis for each dim of the graph, of length 1 where the value lacks it. A tiled loop takes one step,
-which covers its whole dim, and dims with a tile of 1 are walked position by position.
+An `_Eager` stands in for the module `wg`. A tiled loop takes one step, which covers its whole dim, and one workgroup
+has the whole grid. Only dims with a tile of 1 are walked position by position.
 """
 
+import functools
+import inspect
 import itertools
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from wavegen import f32
+from . import bounded, values
+from .bounded import FLOATS, NUMPY, Bounded, IllConditioned
+from .values import as_value, common_dtype, dims_of, made, promoted, select, terms_of
 
-from . import bounded
-from .bounded import NUMPY, Bounded
 
-
-def evaluate(traced, arguments, sizes):
-    """What each tensor holds after the call."""
+def evaluate(source, arguments):
+    """What each tensor holds after a call of the `kernel` that the source defines."""
+    names = {"wg": _Eager()}
+    exec(source, names)
     with np.errstate(all="ignore"):
-        evaluator = _Evaluator(traced, arguments, sizes)
-        units = [dim for dim in traced.grid if dim in traced.units]
-        if all(sizes[dim] for dim in traced.grid):
-            for positions in itertools.product(*(range(sizes[dim]) for dim in units)):
-                evaluator.positions.update(zip(units, positions))
-                evaluator.run(traced.graph.body, [])
-    return evaluator.memory
+        return names["kernel"](arguments)
 
 
 def as_array(tensor):
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
 
 
-def _steps(array):
-    return [stride // array.itemsize for stride in array.strides]
+class _Dim(str):
+    def __truediv__(self, divisor):
+        return _Dim(f"{self}/{divisor}")
 
 
-def _cast_from(value):
-    """What was cast to make a value, which may since have been broadcast."""
-    while node := value.made_by("broadcast"):
-        (value,) = node.inputs
-    return node.inputs[0] if (node := value.made_by("cast")) else None
+@dataclass
+class _Memory:
+    dims: tuple
+    dtype: str
+    data: Bounded = None
+
+    def __class_getitem__(cls, items):
+        *dims, dtype = items if isinstance(items, tuple) else [items]
+        return cls(tuple(dims), dtype)
 
 
-def _narrow_product(value):
-    """For a product of 16-bit numbers, perhaps negated: the value before it is rounded, its dtype, and its sign."""
-    if node := value.made_by("neg", "cast", "broadcast"):
-        (source,) = node.inputs
-        if not source.dtype.is_float:
-            return None
-        if value.dtype.name in ("f16", "bf16") and (product := source.made_by("mul")):
-            origins = [_cast_from(factor) for factor in product.inputs if factor.constant is None]
-            return (source, value.dtype, 1) if all(x and x.dtype == value.dtype for x in origins) else None
-        if found := _narrow_product(source):
-            source, dtype, sign = found
-            return (source, dtype, -sign if node.op == "neg" else sign) if value.dtype in (dtype, f32) else None
-    return None
+class _Size:
+    def __class_getitem__(cls, dim):
+        return dim
 
 
-class _Evaluator:
-    def __init__(self, traced, arguments, sizes):
-        self.traced, self.arguments = traced, arguments
-        self.sizes = sizes | {twin: sizes[root] for twin, root in traced.twins.items()}
-        self.axes = sorted({dim for node in traced.graph.walk() for value in node.results for dim in value.dims})
-        self.memory = {
-            name: Bounded(as_array(tensor), np.zeros(tensor.shape))
-            for name, tensor in arguments.items()
-            if isinstance(tensor, torch.Tensor)
-        }
-        self.values, self.positions, self.terms = {}, {}, []
-        self.open_loops = []
+class _Eager:
+    Memory, Size = _Memory, _Size
+    where, abs = staticmethod(select), staticmethod(abs)
+    maximum, minimum = (staticmethod(functools.partial(values.binary, op)) for op in ("max", "min"))
 
-    def shape(self, dims):
-        return tuple(self.sizes[dim] if dim in dims else 1 for dim in self.axes)
+    def __init__(self):
+        vars(self).update({dtype: dtype for dtype in NUMPY})
+        vars(self).update({name: functools.partial(values.function, name) for name in bounded.FUNCTIONS})
+        self.sizes, self.tiles, self.positions, self.terms, self.open_loops = {}, {}, {}, [], []
 
-    def spread(self, x, dims):
-        return Bounded(*(np.broadcast_to(part, self.shape(dims)) for part in x))
+    def dims(self, names):
+        return tuple(map(_Dim, names.split()))
 
-    def run(self, block, arguments):
-        """A block's results, or None if a scalar term of its condition is false."""
-        self.values.update(zip(block.arguments, arguments))
-        outer = self.terms
-        try:
-            for node in block.nodes:
-                if node.op == "where":
-                    if not self.enter(node.inputs):
-                        return None
-                    continue
-                inputs = [self.values[value] for value in node.inputs]
-                made = getattr(self, f"on_{node.op}", self.elementwise)(node, *inputs)
-                for result, x in zip(node.results, made if isinstance(made, list) else [made]):
-                    self.values[result] = self.spread(x, result.dims)
-            return [self.values[value] for value in block.results]
-        finally:
-            self.terms = outer
+    def kernel(self, grid, loop):
+        self.tiles = grid | loop
+        return lambda body: functools.partial(self._call, body, grid)
 
-    def enter(self, terms):
-        self.terms = [*self.terms, *terms]
-        return all(self.values[term].value.all() for term in terms if not term.dims)
+    def _call(self, body, grid, arguments):
+        kinds = {name: parameter.annotation for name, parameter in inspect.signature(body).parameters.items()}
+        given = {name: self._argument(kind, arguments[name]) for name, kind in kinds.items()}
+        units = [dim for dim in grid if self._is_unit(dim)]
+        if all(self.sizes[dim] for dim in grid):
+            for positions in itertools.product(*(range(self.sizes[dim]) for dim in units)):
+                self.positions.update(zip(units, positions))
+                body(**given)
+        return {name: memory.data for name, memory in given.items() if isinstance(memory, _Memory)}
 
-    def on_when(self, node, *_):
-        outer = self.terms
-        if self.enter(node.inputs):
-            self.run(node.blocks[0], [])
+    def _argument(self, kind, argument):
+        if isinstance(argument, torch.Tensor):
+            self.sizes.update(zip(kind.dims, argument.shape))
+            return replace(kind, data=Bounded(as_array(argument), np.zeros(argument.shape)))
+        if isinstance(kind, _Dim):
+            self.sizes[kind] = argument
+            return self.size(kind)
+        return replace(as_value(argument), literal=False)
+
+    # Dims.
+
+    def _is_unit(self, dim):
+        return self.tiles.get(dim) == 1
+
+    def _spread(self, x, dims):
+        return Bounded(*(np.broadcast_to(part, [self.sizes[dim] for dim in dims]) for part in x.on(dims)))
+
+    def size(self, dim):
+        return replace(made(Bounded(self.sizes[dim]), (), "i64"), weak=True)
+
+    def index(self, dim):
+        if self._is_unit(dim):
+            return replace(made(Bounded(self.positions[dim]), (), "i64"), units=frozenset([dim]))
+        return made(Bounded(np.arange(self.sizes[dim])), [dim], "i64")
+
+    def full(self, dims, value):
+        value = as_value(value)
+        dims = sorted({*dims, *value.dims})
+        return made(self._spread(value, dims), dims, value.dtype, [value])
+
+    def rename(self, x, names):
+        self.sizes |= {new: self.sizes[old] for old, new in names.items()}
+        self.tiles |= {new: self.tiles[old] for old, new in names.items() if old in self.tiles}
+        dims = [names.get(dim, dim) for dim in x.dims]
+        data = Bounded(*(part.transpose([dims.index(dim) for dim in sorted(dims)]) for part in x.data))
+        return made(data, sorted(dims), x.dtype, [x])
+
+    # Loops and conditions.
+
+    @contextmanager
+    def _under(self, condition):
+        """Gives whether the scalar terms hold. The code inside runs either way, which tells its dtypes."""
+        outer, terms = self.terms, terms_of(condition)
+        self.terms = [*outer, *terms]
+        yield all(term.data.value for term in terms if not term.dims)
         self.terms = outer
 
-    def on_iterate(self, node, *carried):
-        dim = node.attrs["dim"]
-        self.open_loops.append(dim)
-        for position in range(self.sizes[dim] if dim in self.traced.units else min(self.sizes[dim], 1)):
-            self.positions[dim] = position
-            carried = self.run(node.blocks[0], carried) or carried
-        self.open_loops.pop()
-        return [x if {*self.open_loops} - self.traced.units else x.settled() for x in carried]
+    def when(self, condition):
+        def run(body):
+            with self._under(condition):
+                body()
 
-    # Values.
+        return run
 
-    def number(self, value, node):
-        return Bounded(np.asarray(value, NUMPY[node.result.dtype.name]))
+    def iterate(self, dim, init, where=lambda: True):
+        def run(body):
+            carried = [as_value(x).to(as_value(x).dtype) for x in init]
+            self.open_loops.append(dim)
+            for position in range(max(self.sizes[dim], 1) if self._is_unit(dim) else 1):
+                self.positions[dim] = position
+                with self._under(as_value(where()) & (self.sizes[dim] > 0)) as runs:
+                    pairs = zip(map(as_value, body(*carried)), carried)
+                    carried = [select(runs, new.to(promoted(new.dtype, old.dtype)), old) for new, old in pairs]
+            self.open_loops.pop()
+            return carried if not all(map(self._is_unit, self.open_loops)) else list(map(_settled, carried))
 
-    def on_constant(self, node):
-        return self.number(node.attrs["value"], node)
+        return run
 
-    def on_argument(self, node):
-        return self.number(self.arguments[node.attrs["name"]], node)
+    # Reductions and products, with the rule for invalid positions.
 
-    def on_size(self, node):
-        return self.number(self.sizes[node.attrs["dim"]], node)
+    def _terms_along(self, dim):
+        return [term for term in self.terms if term.dims and dim in (*term.dims, *term.units)]
 
-    def on_index(self, node):
-        dim = node.attrs["dim"]
-        if dim in self.traced.units:
-            return self.number(self.positions[dim], node)
-        return self.number(np.arange(self.sizes[dim]).reshape(self.shape([dim])), node)
+    def _masked(self, x, terms, fill):
+        fill = made(Bounded(fill), (), x.dtype)
+        return functools.reduce(lambda x, term: select(term, x, fill), terms, x)
 
-    def on_broadcast(self, node, x):
-        return x
-
-    on_partial = on_broadcast  # here one workgroup has the whole of each tiled dim
-
-    def on_rename(self, node, x):
-        names = dict(node.attrs["names"])
-        sources = [self.axes.index(old) for old in node.inputs[0].dims]
-        destinations = [self.axes.index(names.get(old, old)) for old in node.inputs[0].dims]
-        return Bounded(*(np.moveaxis(part, sources, destinations) for part in x))
-
-    def on_cast(self, node, x):
-        return bounded.cast(x, node.result.dtype.name)
-
-    def on_select(self, node, *inputs):
-        return bounded.select(*inputs)
-
-    def elementwise(self, node, *inputs):
-        return bounded.elementwise(node.op, *inputs)
-
-    def on_add(self, node, *inputs):
-        result = bounded.elementwise(node.op, *inputs)
-        for place, value in enumerate(node.inputs):
-            if found := _narrow_product(value):  # `a * b + c` may fuse
-                source, dtype, sign = found
-                exact = Bounded(sign * self.values[source].value, self.values[source].error)
-                fused = bounded.elementwise(node.op, *inputs[:place], exact, *inputs[place + 1 :])
-                result = bounded.maybe_fused(inputs[place], exact, result, fused, dtype.name)
-        return result
-
-    on_sub = on_add
-
-    def along(self, dim, total):
+    def _along(self, dim, total):
         """The kernel adds up a tiled dim in parts, which it joins to other terms one by one."""
-        return total.settled() if dim in self.traced.whole else total
+        return total if dim.partition("/")[0] in self.tiles else _settled(total)
 
-    # The rule for invalid positions.
+    def _reduce(self, kind, x, init=None, *, dim):
+        dtype = common_dtype([x] if init is None else [x, as_value(init)])
+        dtype = dtype if kind != "add" else "f32" if dtype in FLOATS else "i64"
+        low, high = bounded.limits(dtype)
+        identity = {"add": 0, "max": low, "min": high}[kind]
+        x = self._masked(x.to(dtype).to("f32" if dtype in FLOATS else dtype), self._terms_along(dim), identity)
+        if not self._is_unit(dim):
+            dims = sorted({*x.dims, dim})
+            data = bounded.reduce(kind, self._spread(x, dims), dims.index(dim), identity)
+            x = made(data, [each for each in dims if each != dim], x.dtype, [x])
+        x = x if init is None else values.binary(kind, x, as_value(init).to(dtype).to(x.dtype))
+        return self._along(dim, x).to(dtype)
 
-    def masked(self, x, terms, fill):
-        for term in terms:
-            x = bounded.select(self.values[term], x, Bounded(np.asarray(fill, x.value.dtype)))
-        return x
+    sum = functools.partialmethod(_reduce, "add")
+    max = functools.partialmethod(_reduce, "max")
+    min = functools.partialmethod(_reduce, "min")
 
-    def on_reduce(self, node, x, *init):
-        kind, dim, dtype = node.attrs["kind"], node.attrs["dim"], node.result.dtype
-        low, high = dtype.limits
-        identity = {"add": 0, "max": low, "or": low, "min": high, "and": high}[kind]
-        x = self.masked(x, [term for term in self.terms if dim in term.dims], identity)
-        x = self.spread(x, [*node.result.dims, dim])
-        if init:  # as one more element, since it may be added at any point
-            first = self.spread(init[0], node.result.dims)
-            x = Bounded(*(np.concatenate(parts, self.axes.index(dim)) for parts in zip(first, x)))
-        return self.along(dim, bounded.reduce(kind, x, self.axes.index(dim), identity))
+    def cumsum(self, x, *, dim):
+        x = self._masked(x.to("f32" if x.dtype in FLOATS else "i64"), self._terms_along(dim), 0)
+        return made(bounded.scan(x.data, x.dims.index(dim)), x.dims, x.dtype, [x])
 
-    def on_mma(self, node, a, b, *acc):
-        dim = node.attrs["dim"]
-        factors = [
-            self.masked(x, [term for term in self.terms if dim in term.dims and {*term.dims} <= {*value.dims}], 0)
-            for x, value in zip((a, b), node.inputs)
-        ]
-        product = bounded.contract(*factors, self.axes.index(dim))
-        return self.along(dim, bounded.elementwise("add", product, *acc) if acc else product)
+    def mma(self, a, b, acc=None, dim=None, *, precision=None):
+        (dim,) = [dim] if dim else {*a.dims} & {*b.dims}
+        terms = [[term for term in self._terms_along(dim) if {*term.dims} <= {*x.dims}] for x in (a, b)]
+        if precision:
+            a, b = (made(bounded.as_tf32(x.data), x.dims, "f32", [x]) for x in (a, b))
+        return self._product((a, b), terms, acc, dim)
+
+    def sparse_mma(self, kept, metadata, b, acc=None):
+        (dim,) = (dim for dim in b.dims if f"{dim}/2" in kept.dims)
+        (row,) = {*kept.dims} - {f"{dim}/2"}
+        by_rows = [Bounded(*(part if x.dims[0] == row else part.T for part in x.data)) for x in (kept, metadata)]
+        dense = bounded.decompress(by_rows[0], by_rows[1].value, self.sizes[dim])
+        a = made(Bounded(*(part if row < dim else part.T for part in dense)), sorted([row, dim]), kept.dtype, [kept])
+        if not np.isfinite(self._masked(b, self._terms_along(dim), 0).data.value).all():
+            raise IllConditioned  # the zeros that are not stored may or may not be multiplied
+        return self._product((a, b), [[], self._terms_along(dim)], acc, dim)
+
+    def _product(self, factors, terms, acc, dim):
+        """`terms` holds those that zero each factor."""
+        dtype = "f32" if factors[0].dtype in FLOATS else promoted("i32", *(x.dtype for x in factors))
+        a, b = (x.to(dtype) for x in factors)
+        if self._is_unit(dim):
+            product = self._masked(a * b, self._terms_along(dim), 0)
+        else:
+            a, b, dims = self._masked(a, terms[0], 0), self._masked(b, terms[1], 0), dims_of(factors)
+            for term, other in [(term, other) for own, other in zip(terms, (b, a)) for term in own]:
+                bounded.check_skippable(term.on(dims).value, other.on(dims).value, dims.index(dim))
+            data = bounded.contract(a.on(dims), b.on(dims), dims.index(dim))
+            product = made(data, [each for each in dims if each != dim], dtype, factors)
+        total = product if acc is None else product + acc
+        if factors[0].dtype == "f8e4m3" and not self._is_unit(dim):
+            total = made(bounded.summed_coarsely(total.data, self.sizes[dim]), total.dims, total.dtype, [total])
+        return self._along(dim, total)
 
     # Memory.
 
-    def locate(self, node, coordinates, dims):
-        """Whether each position is in range, and its coordinates."""
-        inside = np.ones(self.shape(dims), bool)
-        for coordinate, size in zip(coordinates, self.memory[node.attrs["tensor"]].value.shape):
-            inside = inside & (0 <= coordinate.value) & (coordinate.value < size)
-        return inside, [np.broadcast_to(coordinate.value, inside.shape) for coordinate in coordinates]
+    def _locate(self, memory, at, *others):
+        """The coordinates, the dims of those and of `others`, which positions are in range, and their flat places."""
+        coordinates = [as_value(at[dim]) if dim in at else self.index(dim) for dim in memory.dims]
+        dims = dims_of([*coordinates, *others])
+        inside, places = np.ones([self.sizes[dim] for dim in dims], bool), 0
+        for coordinate, size in zip(coordinates, memory.data.value.shape):
+            position = coordinate.on(dims).value.astype(np.int64)
+            inside, places = inside & (0 <= position) & (position < size), places * size + position
+        return coordinates, dims, inside, np.broadcast_to(places, inside.shape)
 
-    def on_read(self, node, *coordinates):
-        inside, places = self.locate(node, coordinates, node.result.dims)
-        parts = []
-        for stored in self.memory[node.attrs["tensor"]][:2]:
-            parts.append(np.zeros(inside.shape, stored.dtype))
-            parts[-1][inside] = stored[tuple(place[inside] for place in places)]
-        return Bounded(*parts)
+    def read(self, memory, at=()):
+        coordinates, dims, inside, places = self._locate(memory, at)
+        parts = [np.zeros(inside.shape, stored.dtype) for stored in memory.data[:2]]
+        for part, stored in zip(parts, memory.data):
+            part[inside] = stored.reshape(-1)[places[inside]]
+        return made(Bounded(*parts), dims, memory.dtype, coordinates)
 
-    def on_write(self, node, x, *coordinates):
-        dims = {dim for value in node.inputs for dim in value.dims}
-        valid, places = self.locate(node, coordinates, dims)
+    def _valid_elements(self, x, memory, at):
+        _, dims, valid, places = self._locate(memory, at, x, *self.terms)
         for term in self.terms:
-            valid = valid & self.values[term].value
-        memory = self.memory[node.attrs["tensor"]]
-        numbers = np.broadcast_to(sum(place * step for place, step in zip(places, _steps(memory.value))), valid.shape)
-        elements = Bounded(*(part[valid] for part in self.spread(x, dims)))
-        if node.attrs.get("add"):
-            bounded.add_at(memory, numbers[valid], elements)
-        else:
-            for stored, part in zip(memory[:2], elements):
-                stored.flat[numbers[valid]] = part
+            valid = valid & term.on(dims).value
+        return places[valid], Bounded(*(part[valid] for part in self._spread(x, dims)))
+
+    def write(self, x, memory, at=()):
+        places, elements = self._valid_elements(x.to(memory.dtype), memory, at)
+        for stored, part in zip(memory.data[:2], elements):
+            stored.reshape(-1)[places] = part
+
+    def atomic_add(self, x, memory, at=()):
+        x = x if x.dtype in FLOATS else x.to(memory.dtype)
+        bounded.add_at(memory.data, *self._valid_elements(x, memory, at), memory.dtype)
+
+
+def _settled(x):
+    return made(x.data.settled(), x.dims, x.dtype, [x])

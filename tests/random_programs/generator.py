@@ -2,30 +2,14 @@
 
 A value is asked for by its dims and dtype. Where it must be `exact`, it holds whole numbers or simple fractions, so
 that comparisons and casts come out the same on every machine. No program depends on its tiles: a tiled loop only
-folds into what it carries, and each term of its condition is a scalar or masks every fold.
+folds into what it carries, and each term of its condition is a scalar or masks every fold. And no value has
+both a tiled dim and one that divides it.
 """
 
-from . import accesses
-from .draft import Draft
-
-_FLOATS, _INTEGERS = ("f32", "f16", "bf16"), ("i32", "i64")
-_FUNCTIONS = (
-    "wg.exp(wg.minimum({0}, 3))",
-    "wg.exp2(-wg.abs({0}))",
-    "wg.log(wg.abs({0}) + 1)",
-    "wg.log2(wg.abs({0}) + 2)",
-    "wg.sqrt(wg.abs({0}))",
-    "wg.rsqrt(wg.abs({0}) + 1)",
-    "wg.tanh({0})",
-    "wg.sigmoid({0})",
-    "wg.erf({0})",
-    "wg.sin(wg.tanh({0}))",
-    "wg.cos(wg.tanh({0}))",
-    "{0} / 3",
-    "{0} * 0.1",
-)
-_ARITHMETIC = ("{0} + {1}", "{0} - {1}", "{0} * {1}", "wg.maximum({0}, {1})", "wg.minimum({0}, {1})", "{0} * 2 + {1}")
-_ON_INTEGERS = ("{0} // {1}", "{0} % {1}", "{0} & {1}", "{0} | {1}", "{0} ^ {1}", "{0} << ({1} & 3)", "{0} >> {1}")
+from . import accesses, formulas, products
+from .bounded import FLOATS
+from .draft import Draft, undivided
+from .program import DTYPES
 
 
 def generate(rng):
@@ -46,8 +30,10 @@ class _Generator:
     def dtype(self):
         draft = self.draft
         if draft.matrices:
-            return draft.pick("f32", draft.half, draft.half)
-        return draft.pick(*_FLOATS, *_INTEGERS, "bool")
+            return draft.pick(
+                *(("i32", "i32") if draft.byte == "i8" else ("f32", draft.half)), draft.byte or draft.half
+            )
+        return draft.byte if draft.byte and draft.chance(0.5) else draft.pick(*DTYPES, *["i64"] * 3 * draft.large)
 
     def free_loops(self, dims):
         return [dim for dim in "KKKLLT" if dim not in self.draft.open_loops and self.draft.fits({*dims, dim})]
@@ -56,15 +42,21 @@ class _Generator:
 
     def statement(self, depth):
         draft = self.draft
-        axes = {*draft.grid, *draft.open_loops, *(dim for term in draft.terms for dim in term)}
+        axes = {dim for term in draft.terms for dim in term}
+        tiled = [undivided(dim) for dim in axes if dim in draft.tiles]
+        if len(tiled) > len({*tiled}):
+            draft.emit("pass")
+            return
+        axes |= {draft.perhaps_divided(dim) for dim in (*draft.grid, *draft.open_loops) if dim not in tiled}
         if "T" in axes and draft.chance(0.3):
             axes.remove("T")
         loops = self.free_loops(axes) if not draft.matrices or len(draft.in_values(axes)) < 2 else []
         if depth > 1 and loops and draft.chance(0.2):
-            self.loop(draft.pick(*loops), draft.in_values(axes), [], lambda: self.statement(depth - 1) or [])
+            dim = draft.perhaps_divided(draft.pick(*loops))
+            self.loop(dim, draft.in_values(axes), [], lambda: self.statement(depth - 1) or [])
             return
         while len(draft.in_values(axes)) < (2 if draft.matrices else draft.pick(0, 1, 2, 2, 3)):
-            dim = draft.pick(*"DEF")
+            dim = draft.perhaps_divided(draft.pick(*"DEF"))
             if dim in axes or not draft.fits({*axes, dim}):
                 break
             axes.add(dim)
@@ -81,10 +73,10 @@ class _Generator:
             with draft.function("_()", terms=[term for _, term in terms]):
                 self.write(axes, depth)
             return
-        if draft.chance(0.1):
-            self.add(axes, draft.pick("f32", "f32", *_INTEGERS), depth)
+        if draft.chance(0.25 if draft.divides else 0.12):
+            self.add(axes, draft.pick("f32", "f32", "f32", draft.half, "i32", "i64"), depth)
             return
-        exact = dtype not in _FLOATS or draft.chance(0.5)
+        exact = dtype not in FLOATS or draft.chance(0.5)
         value = self.value(draft.some(dims) if draft.chance(0.08) else dims, dtype, depth, exact)
         draft.emit(accesses.write(draft, value, axes, dtype, exact))
 
@@ -97,8 +89,7 @@ class _Generator:
             return
         dim = draft.pick(*split)
         if draft.chance(0.6) and (extra := self.whole_dim(dims, [dim], dims - {dim})):
-            operands = [dims - {dim}, {extra}]
-            part, axes = f"wg.mma({self.factors(operands, dim, dtype, depth, True)}, dim={dim})", {*axes, extra}
+            part, axes = self.mma([dims - {dim}, {extra}], dim, dtype, depth, True)(), {*axes, extra}
         else:
             part = f"wg.sum({self.value(dims, dtype, depth)}, dim={dim})"
         draft.emit(accesses.atomic_add(draft, part, axes - {dim}, dtype))
@@ -117,13 +108,13 @@ class _Generator:
         """`body` takes the carried values and gives the next. The condition may mention `dim` and `masked`."""
         draft, where, terms = self.draft, "", []
         if draft.chance(conditional):
-            outer, draft.open_loops = draft.open_loops, [*draft.open_loops, dim]
+            outer, draft.open_loops = draft.open_loops, [*draft.open_loops, undivided(dim)]
             terms = self.terms(lambda: dim, masked) if masked is not None else self.scalar_terms()
             draft.open_loops = outer
             where = f", where=lambda: {' & '.join(text for text, _ in terms)}"
         name, carried = draft.name("loop"), [draft.name("c") for _ in initial]
-        draft.emit(f"@wg.iterate({dim}, init=[{', '.join(initial)}]{where})")
-        with draft.function(f"{name}({', '.join(carried)})", dim, [term for _, term in terms]):
+        draft.emit(f"@wg.iterate({undivided(dim)}, init=[{', '.join(initial)}]{where})")
+        with draft.function(f"{name}({', '.join(carried)})", undivided(dim), [term for _, term in terms]):
             results = body(*carried)
             if initial and draft.detour(0.2):
                 self.statement(1)
@@ -134,7 +125,7 @@ class _Generator:
 
     def value(self, dims, dtype, depth, exact=True):
         """The name of a value with exactly these dims and this dtype."""
-        draft, dims, exact = self.draft, frozenset(dims), exact or dtype not in _FLOATS
+        draft, dims, exact = self.draft, frozenset(dims), exact or dtype not in FLOATS
         known = [each for each in draft.variables if each.dims == dims and (each.exact or not exact)]
         if known and draft.chance(0.25):
             return f"{draft.pick(*known).name}.to(wg.{dtype})"
@@ -144,43 +135,20 @@ class _Generator:
         if depth > 0 and self.budget > 0 and dtype != "bool":
             heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
+            weights |= {self.scan: 5} if self.scannable(dims) else {}
             weights |= {self.softmax: 3 * heavy} if not exact else {}
-            weights |= {self.chained: 2 * heavy} if len(dims) == 2 and dtype in _FLOATS else {}
+            weights |= {self.chained: 2 * heavy} if len(dims) == 2 and dtype in FLOATS else {}
         text = draft.weighted(weights)(dims, dtype, depth - 1, exact) or self.leaf(dims, dtype)
         return draft.remember(draft.let(f"({text}).to(wg.{dtype})"), dims, dtype, exact)
 
     def leaf(self, dims, dtype, *_):
-        draft = self.draft
-        if draft.chance(0.4) and (text := accesses.read_back(draft, dims, dtype)):
-            return text
-        if draft.chance(0.05):
-            return f"wg.full([{', '.join(sorted(dims))}], {draft.pick('0', '2', draft.scalar(1.0))})"
-        if draft.chance(0.08):
-            return (
-                f"({' + '.join(f'wg.index({dim})' for dim in (*sorted(dims), *draft.open_units)) or 'wg.size(D)'}) % 5"
-            )
-        return accesses.read(draft, dims, dtype)
+        return formulas.leaf(self.draft, dims, dtype)
 
-    def elementwise(self, dims, dtype, depth, exact):
-        draft = self.draft
-        first = dims if draft.chance(0.8) else draft.some(dims)
-        second = (dims - first) | draft.some(first)
-        kind = draft.pick("binary", "binary", "binary", "unary", "where", "cast")
-        if kind == "cast":
-            return self.value(dims, draft.pick(*_FLOATS, *_INTEGERS, "bool") if exact else "f32", depth, exact)
-        if kind == "where":
-            choices = [self.value(first, dtype, depth, exact), self.value(draft.some(dims), dtype, depth - 1, exact)]
-            return f"wg.where({self.value(second, 'bool', depth - 1)}, {', '.join(choices)})"
-        if dtype == "bool":
-            source = draft.pick("bool", "f32", "i32", draft.half)
-            operator = draft.pick(*"&|^") if source == "bool" else draft.pick("<", "<=", "==", "!=", ">")
-            return f"~({self.value(first, source, depth)} {operator} {self.value(second, source, depth - 1)})"
-        if kind == "unary":
-            forms = _FUNCTIONS if not exact else ("-{0}", "wg.abs({0})", "{0} ** 2", "{0} * 0.5", "{0} // 3", "{0} % 4")
-            return draft.pick(*forms).format(self.value(dims, dtype, depth, exact))
-        forms = [*_ARITHMETIC, *(_ON_INTEGERS if dtype in _INTEGERS else () if exact else ["{0} / (wg.abs({1}) + 1)"])]
-        operands = self.value(first, dtype, depth, exact), self.value(second, dtype, depth - 1, exact)
-        return draft.pick(*forms).format(*draft.rng.sample(operands, 2))
+    def elementwise(self, *wanted):
+        return formulas.elementwise(self.draft, self.value, *wanted)
+
+    def mma(self, *wanted):
+        return products.mma(self.draft, self.value, *wanted)
 
     def renamed(self, dims, dtype, depth, exact):
         names = {old: new for old, new in ("DF", "FD") if new in dims}
@@ -189,12 +157,12 @@ class _Generator:
         source = self.value((dims - {*names.values()}) | {*names}, dtype, depth, exact)
         return f"wg.rename({source}, {{{', '.join(f'{old}: {new}' for old, new in names.items())}}})"
 
-    def whole_dim(self, dims, *operands):
+    def whole_dim(self, dims, *operands, divisible=False):
         """One to reduce along, or None. Each term that mentions it lies within an operand."""
         draft = self.draft
         choices = [
             dim
-            for dim in "DEF"
+            for dim in (map(draft.perhaps_divided, "DEF") if divisible else "DEF")
             if dim not in dims and all(draft.fits({*operand, dim}) for operand in operands)
             if all(any(term <= {*operand, dim} for operand in operands) for term in draft.terms if dim in term)
         ]
@@ -204,7 +172,7 @@ class _Generator:
         """An `init` or an `acc`."""
         draft = self.draft
         if draft.chance(0.6):
-            return draft.pick("0", "0", "0", "2") + (".0" if dtype in _FLOATS else "")
+            return draft.pick("0", "0", "0", "2") + (".0" if dtype in FLOATS else "")
         return self.value(draft.some(dims, 0.8), dtype, min(depth, 1), exact)
 
     def reduction(self, dims, dtype, depth, exact):
@@ -217,45 +185,44 @@ class _Generator:
         init = f", {self.start(dims, dtype, depth, exact)}" if draft.chance(0.5) else ""
         return f"wg.{draft.pick('sum', 'sum', 'max', 'min')}({value}{init}, dim={dim})"
 
-    def split(self, dims):
-        """The dims of an MMA's operands, without the contracted one."""
-        draft, order = self.draft, self.draft.shuffled(dims)
-        if len(dims) == 2 and not draft.detour(0.1 if draft.matrices else 0.5):
-            return frozenset(order[:1]), frozenset(order[1:])
-        left = draft.some(dims)
-        return left, (dims - left) | draft.some(left, 0.3)
-
-    def factors(self, operands, dim, dtype, depth, exact):
+    def scannable(self, dims):
+        """The whole dims that `cumsum` may take. It holds its dim twice."""
         draft = self.draft
-        if dtype in _FLOATS:
-            dtype = "f32" if draft.detour(0.07 if draft.matrices else 0.5) else draft.half
-        depths = [depth if draft.detour(0.5) else 0 for _ in operands]
-        values = [self.value(draft.in_values({*dims, dim}), dtype, each, exact) for dims, each in zip(operands, depths)]
-        return ", ".join(values)
+        return [
+            dim
+            for dim in sorted(dims & {*"DEF"})
+            if draft.fits([*dims, dim]) and all(term <= dims for term in draft.terms if dim in term)
+        ]
+
+    def scan(self, dims, dtype, depth, exact):
+        self.budget -= 1
+        source = "bool" if self.draft.chance(0.1) else dtype
+        return f"wg.cumsum({self.value(dims, source, depth, exact)}, dim={self.draft.pick(*self.scannable(dims))})"
 
     def product(self, dims, dtype, depth, exact):
-        operands = self.split(dims)
-        if not (dim := self.whole_dim(dims, *operands)):
+        operands = products.split(self.draft, dims)
+        if not (dim := self.whole_dim(dims, *operands, divisible=products.may_divide(operands))):
             return None
         self.budget -= 1
-        acc = f", {self.start(dims, dtype, depth, exact)}" if self.draft.chance(0.3) else ""
-        return f"wg.mma({self.factors(operands, dim, dtype, depth, exact)}{acc}, dim={dim})"
+        acc = self.start(dims, dtype, depth, exact) if self.draft.chance(0.3) else None
+        return self.mma(operands, dim, dtype, depth, exact)(acc)
 
     # Loops that carry values.
 
     def folded(self, dims, dtype, depth, exact):
         """Several folds of mixed rank in one loop, added up after it."""
-        draft, dtype = self.draft, "f32" if dtype in _FLOATS else dtype
+        draft, dtype = self.draft, "f32" if dtype in FLOATS else dtype
         folds = []
         for own in (dims, *(draft.some(dims, 0.7) for _ in range(draft.pick(0, 0, 0, 1, 1, 2)))):
             is_product = draft.chance(0.85 if draft.matrices and len(own) == 2 else 0.25)
-            folds.append((own, self.split(own) if is_product else [own]))
+            folds.append((own, products.split(draft, own) if is_product else [own]))
         needed = [operand for _, operands in folds for operand in operands]
         loops = [dim for dim in self.free_loops(()) if all(draft.fits({*operand, dim}) for operand in needed)]
         if not loops:
             return None
         self.budget -= 1
         dim, masked = draft.pick(*loops), frozenset.intersection(*(draft.pick(*operands) for _, operands in folds))
+        dim = draft.perhaps_divided(dim) if all(products.may_divide(operands) for _, operands in folds) else dim
         initial = [self.start(own, dtype, depth, exact) for own, _ in folds]
 
         def body(*carried):
@@ -269,8 +236,8 @@ class _Generator:
         if len(operands) == 2:
             if "T" in inner and draft.chance(0.1):
                 return self.loop("T", None, [acc], lambda acc: [self.fold(acc, operands, dim, dtype, 0, exact)])[0]
-            forms = ["wg.mma({0}, {1}, dim={2})"] * 4 + ["{1} + wg.mma({0}, dim={2})", "{1} - 2 * wg.mma({0}, dim={2})"]
-            return draft.let(draft.pick(*forms).format(self.factors(operands, dim, dtype, depth, exact), acc, dim))
+            product = self.mma(operands, dim, dtype, depth, exact)
+            return draft.let(draft.pick(*[product(acc)] * 4, f"{acc} + {product()}", f"{acc} - 2 * {product()}"))
         (dims,), kind = operands, draft.pick("sum", "sum", "max", "min")
         if inner and draft.chance(0.2):
             other = draft.pick(*inner)
@@ -280,12 +247,15 @@ class _Generator:
                 return [f"wg.{kind}(wg.{kind}({value}, dim={dim}), {acc}, dim={other})"]
 
             return self.loop(other, dims, [acc], both)[0]
-        value = self.value(draft.in_values({*dims, dim}), dtype if draft.chance(0.7) else "i32", depth, True)
+        source = dtype if draft.chance(0.7) else "i32"
+        value = self.value(draft.in_values({*dims, dim}), source, depth, True)
         if not draft.terms and not draft.is_unit(dim) and draft.chance(0.1):
             twin = draft.twin(dim)
             value, dim = f"wg.rename({value}, {{{dim}: {twin}}})", twin
         outside = {"sum": "{1} + wg.sum({0}, dim={2})"}.get(kind, f"wg.{kind}imum({{1}}, wg.{kind}({{0}}, dim={{2}}))")
-        return draft.let(draft.pick(f"wg.{kind}({{0}}, {{1}}, dim={{2}})", outside).format(value, acc, dim))
+        inside = f"wg.{kind}({{0}}, {{1}}, dim={{2}})"
+        neutral = kind == "sum" or source == dtype  # else the limit of an i32 would show in a step that runs on nothing
+        return draft.let((outside if neutral and draft.chance(0.5) else inside).format(value, acc, dim))
 
     def chained(self, dims, dtype, depth, exact):
         """Products that feed others through elementwise ops, as in attention's backward pass."""
@@ -303,7 +273,11 @@ class _Generator:
             heads += [self.value(draft.some(scores, 0.8), "f32", draft.pick(0, 0, 1)) for _ in range(count)]
             results = []
             for acc in carried[:count]:
-                form = draft.pick("{0}", *_ARITHMETIC) if exact else draft.pick("wg.sigmoid({0}) * {1}", "{0} * 0.1")
+                form = (
+                    draft.pick("{0}", *formulas.ARITHMETIC)
+                    if exact
+                    else draft.pick("wg.sigmoid({0}) * {1}", "{0} * 0.1")
+                )
                 left = draft.let(f"({form.format(heads[0], draft.pick(*heads))}).to(wg.{draft.half})")
                 operands = draft.shuffled([left, self.value({*columns, dim}, draft.half, 0)])
                 results.append(f"wg.mma({', '.join(operands)}, {acc}, dim={dim})")

@@ -1,7 +1,10 @@
 """Checks programs in a process apart from the one that counts them."""
 
+import gc
+import math
 import multiprocessing
 import random
+import time
 import traceback
 
 import torch
@@ -13,6 +16,8 @@ from .generator import generate
 def _serve(connection):
     """Answers each (seed, machine) with an outcome, and the fault if there is one."""
     torch.set_num_threads(1)
+    gc.freeze()  # else each full collection walks all of torch
+    gc.set_threshold(20_000, 20, 100)
     connection.send("ready")
     known = None
     while task := connection.recv():
@@ -32,18 +37,22 @@ def _serve(connection):
 class Worker:
     """A process of its own, which is replaced when it crashes, hangs, or may have poisoned its CUDA context."""
 
-    def __init__(self, timeout):
-        self.timeout, self.process = timeout, None
+    def __init__(self, timeout, deadline=math.inf):
+        self.timeout, self.deadline, self.process = timeout, deadline, None
 
     def run(self, seed, machine):
         try:
             if self.process is None:
                 self._start()
             self.connection.send((seed, machine))
-            if self.connection.poll(self.timeout):
+            left = max(self.deadline - time.monotonic(), 0)
+            if self.connection.poll(min(self.timeout, left)):
                 outcome, fault = self.connection.recv()
                 if not (fault and machine == "gpu"):
                     return outcome, fault
+            elif left < self.timeout:
+                self.stop()
+                return "cut off", ""
             else:
                 fault = f"no result after {self.timeout} s"
         except (EOFError, OSError):
