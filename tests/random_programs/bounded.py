@@ -220,9 +220,10 @@ def add_at(memory, places, x, dtype):
     error[:] = _total(value, magnitude, error, grain := min(grain, added_grain)).error
     if dtype != "f32":  # each addend and each sum is rounded
         info, count = torch.finfo(FLOATS[dtype]), np.bincount(places, minlength=value.size)
-        exact = (magnitude * info.eps <= 2 * grain) & (error == 0) | np.isnan(value)
+        exact = (magnitude * info.eps <= 2 * grain) & (error == 0)
+        exact |= np.isnan(value) | np.isinf(value) & (dtype != "f8e4m3")
         wider = error + count * info.eps * np.maximum(magnitude + error, info.tiny)
-        error[:] = np.where(exact | np.isinf(value), 0, np.where(magnitude + wider < info.max, wider, np.inf))
+        error[:] = np.where(exact, 0, np.where(magnitude + wider < info.max, wider, np.inf))
 
 
 def _contracted(x, y, axis):

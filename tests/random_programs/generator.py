@@ -74,7 +74,7 @@ class _Generator:
                 self.write(axes, depth)
             return
         if draft.chance(0.25 if draft.divides else 0.12):
-            self.add(axes, draft.pick("f32", "f32", "f32", draft.half, "i32", "i64"), depth)
+            self.add(axes, draft.pick("f32", "f32", "f32", draft.half, "i32", "i64", *[draft.byte] * 3) or "f32", depth)
             return
         exact = dtype not in FLOATS or draft.chance(0.5)
         value = self.value(draft.some(dims) if draft.chance(0.08) else dims, dtype, depth, exact)
