@@ -165,3 +165,27 @@ def test_tiles_do_not_shrink_for_spills_that_a_whole_dim_causes(target):
     with wg.simulate(target):
         kernel(table, x, out)
     assert torch.equal(out, table * 4950)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+def test_a_product_of_divided_dims_gets_tiles_that_hold_whole_instructions(machine, dtype):
+    """Along a grid, a whole and a loop dim. Each tile would be too short once it is divided."""
+
+    @wg.kernel(grid={M: 16}, loop={K: 16})
+    def kernel(
+        a: wg.Memory[M / 2, K / 4],
+        b: wg.Memory[N / 8, K / 4],
+        c: wg.Memory[M / 2, N / 8],
+        m: wg.Size[M],
+        n: wg.Size[N],
+        k: wg.Size[K],
+    ):
+        @wg.iterate(K, init=0)
+        def product(acc):
+            return wg.mma(wg.read(a), wg.read(b), acc)
+
+        wg.write(product, c)
+
+    a, b, c = whole_numbers(21, 43, dtype=dtype), whole_numbers(3, 43, dtype=dtype), blank(21, 3)
+    machine.run(kernel, a, b, c, 41, 20, 170)
+    assert_equal(c, a.double() @ b.double().T)

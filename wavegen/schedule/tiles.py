@@ -34,8 +34,9 @@ def granules(traced: Traced, target: Target) -> dict[str, int]:
     demands = [(dim, MMA_GRANULE) for dim in matrix_dims(traced, target)]
     demands += [(node.attrs["dim"], atoms_for(node, target)[0].k) for node in matrix_products(traced, target)]
     held = {dim for node in traced.graph.walk() for value in node.results for dim in value.dims}
-    demands += [(dim, divisor_of(dim)) for dim in held if divisor_of(dim) > 1]
-    return {traced.leader(dim): granule for dim, granule in sorted(demands, key=lambda demand: demand[1])}
+    demands += [(dim, 1) for dim in held if divisor_of(dim) > 1]
+    of_leaders = sorted((granule * divisor_of(dim), traced.leader(dim)) for dim, granule in demands)
+    return {leader: granule for granule, leader in of_leaders}
 
 
 def check_sparse_tiles(traced: Traced, schedule: Schedule, target: Target) -> None:
