@@ -26,7 +26,8 @@ def atomic_add(x: ValueLike, memory: Memory, at: At = None) -> None:
 def _summed_dims(value: Value, kept: set[str]) -> set[str]:
     """The value's and the conditions' dims that the destination lacks. A term that was reduced away counts no more."""
     terms, present = current().terms, {*value.dims, *kept}
-    spent = {term: dim for term, dim in _reduced_terms(value) if dim not in present and term in terms}
+    reduced = _reduced_terms(value) if any(term.dims for term in terms) else []
+    spent = {term: dim for term, dim in reduced if dim not in present and term in terms}
     summed = {dim for source in (value, *terms) if source not in spent for dim in source.dims} - kept
     for dim in sorted(summed & set(spent.values())):
         raise refuse(

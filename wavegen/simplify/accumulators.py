@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Graph, Node, Value, f8e4m3
-from wavegen.ir.analysis import backward_slice
+from wavegen.ir import Graph, Node, Type, Value, f8e4m3
+from wavegen.ir.analysis import derive
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Rewriter
 
@@ -17,6 +17,7 @@ class _Fuser(Rewriter):
         super().__init__()
         self.users = graph.users()
         self.blocks = {node: block for parent in graph.walk() for block in parent.blocks for node in block.nodes}
+        self.carried: dict[Value, set[Type]] = {}  # the types of the carried values that each is computed from
 
     def on_add(self, node: Node) -> Value | list[Value]:
         for value, other in (node.inputs, node.inputs[::-1]):
@@ -38,5 +39,12 @@ class _Fuser(Rewriter):
         if source.inputs[0].dtype == f8e4m3:  # the instruction's own sum is less precise than the one written
             return False
         # Anything but a carried value, such as a bias, would only hold the MMA up.
-        sources = backward_slice([init], lambda node: node.op in POINTWISE)
-        return len(source.inputs) == 2 and any(value.node is None and value.type == init.type for value in sources)
+        return len(source.inputs) == 2 and init.type in derive(init, _pointwise_inputs, _carried_types, self.carried)
+
+
+def _pointwise_inputs(value: Value) -> list[Value]:
+    return value.node.inputs if value.node and value.node.op in POINTWISE else []
+
+
+def _carried_types(value: Value, of_inputs: list[set[Type]]) -> set[Type]:
+    return set().union(*of_inputs) if value.node else {value.type}

@@ -73,10 +73,10 @@ class _Loop:
         """In `a | b`, where a is affine terms joined by `&`, a step that lies within their limits needs no mask."""
 
         def limits(part: Value) -> list[Limit] | None:
-            if both := unbroadcast(part).made_by("and"):
-                first, second = map(limits, both.inputs)
-                return first and second and first + second
-            return find_limits(self.control, unbroadcast(part), self.dim, self.varying)
+            joined = backward_slice([part], lambda node: node.op in ("and", "broadcast"))
+            terms = (term for term in joined if not term.made_by("and", "broadcast"))
+            found = [find_limits(self.control, term, self.dim, self.varying) for term in terms]
+            return [limit for each in found for limit in each or ()] if all(found) else None
 
         either = term.made_by("or") if term.dims and self.control.job.allows("interior") else None
         return next(filter(None, map(limits, either.inputs)), []) if either else []
@@ -102,7 +102,8 @@ class _Loop:
 
     def _is_worth_scanning(self) -> bool:
         """Whether a term loads tiles from tensors that keep still, so that it can be tested ahead of the steps."""
-        job, sources = self.control.job, backward_slice(term for term in self.others if term.dims)
+        job, terms = self.control.job, (term for term in self.others if term.dims)
+        sources = backward_slice(terms, lambda node: not self.varying.isdisjoint(node.results))
         if any(inner.blocks or inner.op in ("write", "print") for inner in self.condition):
             return False
         reads = [read for value in sources if value in self.varying and (read := value.made_by("read"))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, i32
+from wavegen.ir.analysis import derive
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
@@ -20,22 +21,10 @@ def make_explicit(graph: Graph, job: Job) -> Graph:
     return _Explicit(graph, job).run(graph, "tile")
 
 
-def _is_zero_past_end(value: Value, dim: str, job: Job) -> bool:
-    seen, pending = set(), [(value, dim)]
-    while pending:
-        value, dim = pending.pop()
-        if (value, dim) in seen:
-            continue
-        seen.add((value, dim))
-        node = value.node
-        if node is None or dim not in value.dims:
-            return False
-        if node.op in ("cast", "neg", "abs", "add", "sub", "mul", "rename"):
-            old = {new: old for old, new in node.attrs.get("names", ())}.get(dim, dim)
-            pending += [(source, old) for source in node.inputs]
-        elif node.op != "read" or dim not in clipped_dims(node, job):
-            return False
-    return True
+def _keeps_zero(value: Value) -> list[Value]:
+    """The inputs of an op that gives 0 where they all are."""
+    node = value.made_by("cast", "neg", "abs", "add", "sub", "mul", "rename")
+    return node.inputs if node else []
 
 
 class _Explicit(Control):
@@ -43,6 +32,7 @@ class _Explicit(Control):
         super().__init__(job)
         self.users = graph.users()
         self.guarded_reads: dict[tuple[Value, Value, Block], Value] = {}
+        self.zero_past_end: dict[Value, set[str]] = {}  # the dims past whose end each value is 0
 
     def default(self, node: Node) -> list[Value]:
         builder, inputs, tile = self.builder, self.all(node.inputs), self.job.shaped(node.result.tile)
@@ -72,8 +62,17 @@ class _Explicit(Control):
     def _with_tail(self, dim: str, terms: list[Term]) -> list[Term]:
         return terms if any(term.covers_tail == dim for term in terms) else [*self.tail(dim), *terms]
 
+    def _zero_dims(self, value: Value, of_inputs: list[set[str]]) -> set[str]:
+        if read := value.made_by("read"):
+            return set(value.dims) & clipped_dims(read, self.job)
+        if not (value.node and of_inputs):
+            return set()
+        names = dict(value.node.attrs.get("names", ()))
+        return {names.get(dim, dim) for dim in set.intersection(*of_inputs)}
+
     def _zeroing_terms(self, value: Value, dim: str, terms: list[Term]) -> list[Term]:
-        return terms if not terms and _is_zero_past_end(value, dim, self.job) else self._with_tail(dim, terms)
+        is_zero = not terms and dim in derive(value, _keeps_zero, self._zero_dims, self.zero_past_end)
+        return terms if is_zero else self._with_tail(dim, terms)
 
     def on_reduce(self, node: Node) -> Value:
         kind, dim, value = node.attrs["kind"], node.attrs["dim"], node.inputs[0]
