@@ -62,8 +62,8 @@ class Forward:
         )
         sdpa = partial(scaled_dot_product_attention, queries, keys, values, merged, enable_gqa=True)
         return {
-            "given a BlockMask": [
-                partial(attention, q, k, v, wg.BlockMask(mask), bias),
+            "given a frozen BlockMask": [
+                partial(attention, q, k, v, wg.BlockMask(mask).frozen(), bias),
                 partial(_flex, q, k, v, build(), bias),
                 sdpa,
             ],
@@ -100,7 +100,7 @@ class Backward:
         def given(function: Function, summary: object) -> Call:
             return backward_of(lambda q, k, v, bias: function(q, k, v, summary, bias), q, k, v, bias, d_out)
 
-        return [given(attention, wg.BlockMask(mask)), given(_flex, _flex_mask(create_block_mask, mask))]
+        return [given(attention, wg.BlockMask(mask).frozen()), given(_flex, _flex_mask(create_block_mask, mask))]
 
 
 def _inputs(share: float) -> list[Tensor]:
