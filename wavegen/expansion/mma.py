@@ -17,7 +17,8 @@ from wavegen.layout.mma_plan import MmaPlan
 from .fragments import FragmentBuilder, Fragments
 from .memory import load_piece
 
-_LONGEST_KEPT = 128  # elements of depth
+# Elements of depth. Each 16 have a descriptor of two registers, and keeping them made attention spill at 256.
+_LONGEST_KEPT = 128
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class _Operand:
         atom_layout = getattr(plan.atom, role)
         self.spans = {self.dim: atom_layout.span(axis), self.depth: atom_layout.span("k")} if atom_layout else {}
         self.link_depth = atom_layout.extent("k") if atom_layout else plan.atom.k
-        self.in_place = buffer is not None and plan.atom.asynchronous and role != "metadata"
+        self.in_place = buffer is not None and plan.atom.reads_shared and role != "metadata"
         self.registers = Fragments(self.layout.dims, {}) if buffer and self.layout else source
 
     def part(self, fragment: Sequence[Coordinate], link: int) -> tuple[list[Value], View | None]:

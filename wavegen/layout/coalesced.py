@@ -10,7 +10,7 @@ from wavegen.ir import Graph
 
 from .layout import Digit, Layout
 
-_LONGEST_FRAGMENT = 16
+_LONGEST_FRAGMENT = 16  # elements: the widest access, 16 bytes, of the narrowest dtype
 
 
 def rank_by_contiguity(graph: Graph) -> list[str]:

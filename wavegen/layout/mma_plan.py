@@ -14,6 +14,7 @@ from wavegen.targets import Atom, Target
 from .layout import Digit, Layout
 
 MMA_GRANULE = 16  # every atom takes rows and columns that are multiples of this
+_REGISTERS_BESIDE_A_RESULT = 32  # a thread's, left for the operands, descriptors and counters
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,12 @@ def plan_mma(
     atom = choose_atom(orientation, extents, waves)
     names = {"m": orientation.rows, "n": orientation.columns, "k": orientation.depth}
     m, n, k = (extents[names[axis]] for axis in "mnk")
-    down, across = _share(atom, m, n, waves // atom.waves, orientation.columns in grid and not atom.asynchronous)
+    down, across = _share(atom, m, n, waves // atom.waves, orientation.columns in grid and not atom.reads_shared)
     width = atom.n
     if atom.widest:
-        # One instruction's registers cannot be spilled, so they must fit beside the others.
-        widest = min(atom.widest, 2 * (target.registers // (target.lanes * (waves + 4)) - 32))
+        # One instruction's registers cannot be spilled, so they must fit beside the others, and a producer's.
+        registers = target.registers // (target.lanes * (waves + atom.waves)) - _REGISTERS_BESIDE_A_RESULT
+        widest = min(atom.widest, registers * target.lanes * atom.waves // atom.m)
         width = max(
             width for width in range(MMA_GRANULE, max(widest, MMA_GRANULE) + 1, MMA_GRANULE) if n // across % width == 0
         )

@@ -10,7 +10,7 @@ from wavegen.targets.instructions import Mfma, MmaSync, Wgmma
 
 from .machine import MachineBuilder
 
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}  # a swizzle's bytes, and how the top two bits of a descriptor name it
 _ADDRESS_MASK = 0x3FFFF  # in a cluster, the bits above say whose memory it is
 
 

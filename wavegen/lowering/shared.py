@@ -174,7 +174,8 @@ def store(
     machine: MachineBuilder, buffer: Buffer, value: Value, stage: Value, place: Sequence[Value], spots: Spots
 ) -> None:
     elements = machine.elements(value)
-    if machine.job.target.tma and buffer.dtype.bytes == 2 and (groups := _matrices(machine, buffer, place, spots)):
+    by_matrices = machine.job.target.store_matrix and buffer.dtype.bytes == 2
+    if by_matrices and (groups := _matrices(machine, buffer, place, spots)):
         for start, count, transpose, row, corner in groups:
             offset = machine.add(*address(machine, buffer, stage, row, corner))
             machine.instruction(

@@ -13,7 +13,7 @@ from wavegen.layout.buffer import Buffer
 from wavegen.layout.mma_plan import choose_atom, is_matrix_product, orient
 from wavegen.ops.promotion import convert
 
-_UNROLL = 4
+_UNROLL = 4  # steps along the depth in one pass of the loop: 16 bytes of f32. It is a choice, and was not tuned
 
 
 def widen_fma_operands(graph: Graph, job: Job) -> Graph:

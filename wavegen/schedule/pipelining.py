@@ -1,8 +1,8 @@
 """Starts asynchronous MMAs early and waits for them late.
 
-- In a loop with no heads (see `step.py`), a step's MMAs stay in flight while the next step's are started.
-- With heads, the loop is rotated. A step starts its heads and then the tails of the step before, and does the
-  elementwise work between the two while those tails run. Warpgroups may also take turns at starting MMAs, so that
+- In a loop with only accumulations (see `step.py`), a step's MMAs stay in flight while the next step's are started.
+- With intermediates, the loop is rotated. A step starts those and then the accumulations of the step before, and does
+  the elementwise work on the first while the second run. Warpgroups may also take turns at starting MMAs, so that
   one's elementwise work falls under another's MMAs.
 
 Every other MMA starts where it stands, and is waited for when its result, or its memory, is needed.
@@ -19,6 +19,7 @@ from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Ring
 
+from .pressure import WARPGROUP
 from .step import Step, dissect, is_movable
 
 _NOT_WORK = ("constant", "broadcast", "read", "load")
@@ -112,19 +113,19 @@ class _Pipeliner(Rewriter):
 
     def on_for(self, loop: Node) -> list[Value]:
         step = dissect(loop, self.users, self.job) if self.job.allows("pipeline") else None
-        if step and step.heads and self.job.rotates:
+        if step and step.intermediates and self.job.rotates:
             self.attrs.update(pipeline=True, rotated=True)
             return self._rotate(loop, step)
         carried = dict(zip(loop.blocks[0].results, carried_values(loop)))
         if (
             step
-            and not step.heads
+            and not step.intermediates
             and not step.late
             and all(
                 node.inputs[2:3] == [carried[node.result]]
                 and len(self.users[node.inputs[2]]) == 1
                 and node.attrs["buffers"][0]
-                for node in step.tails
+                for node in step.accumulations
             )
         ):
             self.attrs["pipeline"] = True
@@ -137,44 +138,46 @@ class _Pipeliner(Rewriter):
 
         def run_step(index: Value, *carried: Value) -> list[Value]:
             self.bind(body.arguments, [index, *carried])
-            self._visit_all([*step.before, *step.loads, *step.early, *step.tail_waits])
-            running = [self._start(node, in_flight=True) for node in step.tails]
-            self.bind([node.result for node in step.tails], self._wait(running, len(running)))
-            self._release(step.tail_waits, builder.apply("lt", start, index))
+            self._visit_all([*step.before, *step.loads, *step.early, *step.accumulation_waits])
+            running = [self._start(node, in_flight=True) for node in step.accumulations]
+            self.bind([node.result for node in step.accumulations], self._wait(running, len(running)))
+            self._release(step.accumulation_waits, builder.apply("lt", start, index))
             return self.all(body.results)
 
         results = list(builder.loop(start, stop, stride, initial, run_step, **loop.attrs))
-        places = [body.results.index(node.result) for node in step.tails]
+        places = [body.results.index(node.result) for node in step.accumulations]
         for place, value in zip(places, self._wait([results[place] for place in places], 0)):
             results[place] = value
-        self._release(step.tail_waits, builder.apply("lt", start, stop))
+        self._release(step.accumulation_waits, builder.apply("lt", start, stop))
         return results
 
     def _rotate(self, loop: Node, step: Step) -> list[Value]:
         builder, body, inside = self.builder, loop.blocks[0], defined_in(loop)
         start, stop, stride, *initial = self.all(loop.inputs)
-        turns = self.job.allows("turns") and self.job.waves > 4
+        turns = self.job.allows("turns") and self.job.waves > WARPGROUP
         self.attrs["turns"] = turns
-        # The rotated loop carries the tails' operands in place of their results.
-        accumulators = [carried_values(loop)[body.results.index(node.result)] for node in step.tails]
+        # The rotated loop carries the accumulations' operands in place of their results.
+        accumulators = [carried_values(loop)[body.results.index(node.result)] for node in step.accumulations]
         others = {old: new for old, new in zip(carried_values(loop), body.results) if old not in accumulators}
-        handed = (value for node in step.tails for value in node.inputs if value.node not in step.tail_waits)
+        handed = (
+            value for node in step.accumulations for value in node.inputs if value.node not in step.accumulation_waits
+        )
         operands = list(dict.fromkeys(value for value in handed if value in inside))
         state = [*others.values(), *operands]
         idle = self._releases_after(loop, step)
 
-        def start_tails(handed: Sequence[Value]) -> list[Value]:
+        def start_accumulations(handed: Sequence[Value]) -> list[Value]:
             self.bind(operands, handed)
-            self._visit_all(step.tail_waits)
-            return [self._start(node) for node in step.tails]
+            self._visit_all(step.accumulation_waits)
+            return [self._start(node) for node in step.accumulations]
 
-        def finish_tails(running: list[Value], registers: list[Value]) -> list[Value]:
+        def finish_accumulations(running: list[Value], registers: list[Value]) -> list[Value]:
             results = self._wait([*running, *registers], 0)[: len(running)]
-            self._release([*step.shared_waits, *step.tail_waits])
+            self._release([*step.shared_waits, *step.accumulation_waits])
             return results
 
         def left_registers() -> list[Value]:
-            lefts = dict.fromkeys(node.inputs[0] for node in step.tails)
+            lefts = dict.fromkeys(node.inputs[0] for node in step.accumulations)
             return self.all(left for left in lefts if left.dims and left in operands)
 
         def run_step(index: Value, *carried: Value, first: bool = False) -> list[Value]:
@@ -182,25 +185,25 @@ class _Pipeliner(Rewriter):
             self._visit_all(step.before)
             if turns and not first:
                 builder.node("take_turn")
-            heads, waiting = [], [*step.head_waits, *step.shared_waits]
-            for node in step.heads:
+            intermediates, waiting = [], [*step.intermediate_waits, *step.shared_waits]
+            for node in step.intermediates:
                 self._visit_all(wait for wait in waiting if wait.result in node.inputs)
                 waiting = [wait for wait in waiting if wait.result not in node.inputs]
-                heads.append(self._start(node))
+                intermediates.append(self._start(node))
             kept = {value: self[value] for value in operands if value in self.images}
-            tails = [] if first else start_tails(carried[len(others) :])
+            accumulations = [] if first else start_accumulations(carried[len(others) :])
             registers = [] if first else left_registers()
             self.images.update(kept)
             if turns and not first:
                 builder.node("pass_turn")
             self._visit_all(step.loads)
-            self.bind([node.result for node in step.heads], self._wait(heads, len(tails)))
-            self._release(step.head_waits)
+            self.bind([node.result for node in step.intermediates], self._wait(intermediates, len(accumulations)))
+            self._release(step.intermediate_waits)
             self._visit_all(step.early)
             if not first:
                 wanted = {*state, *(value for node in step.late for value in node.uses())}
                 self._pin([value for node in step.early for value in node.results if value in wanted])
-                self.bind(accumulators, finish_tails(tails, registers))
+                self.bind(accumulators, finish_accumulations(accumulations, registers))
             self._visit_all(step.late)
             return self.all(state)
 
@@ -209,8 +212,10 @@ class _Pipeliner(Rewriter):
             first = run_step(start, *self.all(others), first=True)
             last = builder.loop(builder.add(start, stride), stop, stride, first, run_step, **loop.attrs)
             self._release(idle)
-            running = start_tails(last[len(others) :])
-            finished = dict(zip(accumulators, finish_tails(running, left_registers()))) | dict(zip(others, last))
+            running = start_accumulations(last[len(others) :])
+            finished = dict(zip(accumulators, finish_accumulations(running, left_registers()))) | dict(
+                zip(others, last)
+            )
             return [finished[value] for value in carried_values(loop)]
 
         def run_none() -> list[Value]:
@@ -226,8 +231,8 @@ class _Pipeliner(Rewriter):
             self.bind(tiles, self.builder.node("pin", images, [image.type for image in images]).results)
 
     def _releases_after(self, loop: Node, step: Step) -> list[Node]:
-        """Releases that need not wait for the last tails, so that the producer can go on to the next tile."""
-        held = {ring for node in step.tails for ring in _rings_of(node)}
+        """Releases that need not wait for the last accumulations, so that the producer can go on to the next tile."""
+        held = {ring for node in step.accumulations for ring in _rings_of(node)}
         releases, (nodes, first) = [], self.following[loop]
         for node in map(nodes.__getitem__, range(first, len(nodes))):
             if node.op == "release" and node.attrs["ring"] not in held:

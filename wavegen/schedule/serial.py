@@ -23,7 +23,7 @@ from wavegen.layout.layout import Digit, Layout
 from .fma import contract
 from .fusion import Fusion
 
-_ROWS_AHEAD = 4
+_ROWS_AHEAD = 4  # how far a prefetch runs before the read, where a tile is copied row by row
 
 
 def walk_serially(graph: Graph, job: Job) -> Graph:
@@ -209,7 +209,8 @@ class _Serialiser(Rewriter):
             window = self._window(result.tile, [], self.mma_vectors)
             vector_dim = self.fusion.vector_dim(result.dims)
             for rows in [name for name in shape if name != vector_dim][-1:]:
-                # As many accumulators as leave room for a row of one operand and an element of the other.
+                # As many accumulators as leave room for a row of one operand and an element of the other: 6 x 2 + 3
+                # of 16 registers, and 6 x 4 + 5 or 8 x 2 + 3 of 32.
                 most = 8 if self.width == 16 and window.extents[vector_dim] <= 32 else 6
                 window.extents[rows] = max(count for count in range(1, most + 1) if shape[rows] % count == 0)
 

@@ -14,8 +14,8 @@ def split_loop(graph: Graph, job: Job) -> Graph:
     if splits == 1:
         return graph
     loop = next((node for node in graph.body.nodes if node.op == "for"), None)
-    if not job.target.tma:
-        raise ScheduleError(f"splits={splits} needs clusters of workgroups, which {job.target.name} lacks")
+    if splits > job.target.max_cluster:
+        raise ScheduleError(f"splits={splits} needs clusters of {splits} workgroups, which {job.target.name} lacks")
     if loop is None or not _only_accumulates(loop, graph):
         raise ScheduleError(
             f"splits={splits} needs a first loop that only accumulates MMAs, with no write before its end"

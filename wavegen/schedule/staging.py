@@ -145,7 +145,7 @@ class _Stager(Rewriter):
             return Buffer.holding(name, value.tile, inner, panel)
         inner = _depth(value, plans[0]) if _must_lie_along_depth(value) or not along else along
         # An instruction that reads a transposed operand must start at the edge of a panel.
-        granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.asynchronous))
+        granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.reads_shared))
         return Buffer.swizzled(name, value.tile, inner, granule)
 
     def _numbered(self, buffer: Buffer, stages: int = 1) -> Buffer:
@@ -159,7 +159,7 @@ class _Stager(Rewriter):
         """An MMA's operand as a stage of a buffer: of its own, if an earlier MMA needs the operand the other way."""
         buffer = self._arrangement(value, [node])
         if buffer.inner == self.buffers[value].inner or not (
-            _must_lie_along_depth(value) and self.plans[node].atom.asynchronous and buffer.swizzle
+            _must_lie_along_depth(value) and self.plans[node].atom.reads_shared and buffer.swizzle
         ):
             return self.stages[value], self.buffers[value]
         stage, buffer = self.builder.constant(0), self._numbered(buffer)
@@ -172,7 +172,7 @@ class _Stager(Rewriter):
             if value in self.readers and value not in self.by_tma and value not in self.prefetched:
                 self.stages[value] = self.builder.constant(0)
                 self.builder.node("store", [self[value], self.stages[value]], buffer=self._buffer(value))
-                if any(self.plans[node].atom.asynchronous for node in self.readers[value] if node in self.plans):
+                if any(self.plans[node].atom.reads_shared for node in self.readers[value] if node in self.plans):
                     self.builder.node("proxy_fence")
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
@@ -263,7 +263,7 @@ class _Stager(Rewriter):
         if (buffer := self._arrangement(read.result, [])).packed and not takes_copies(buffer, read, self.job):
             return False  # no store packs bits
         row_bytes = read.result.tile.shape[read.attrs["access"].along] * read.result.dtype.bytes
-        return len(read.result.dims) == 2 and row_bytes % 32 == 0
+        return len(read.result.dims) == 2 and row_bytes % 32 == 0  # the narrowest swizzle
 
     def on_for(self, node: Node) -> list[Value]:
         early = [read for read in prefetchable_reads(node, self.job) if read.result not in self.by_tma]
@@ -274,7 +274,7 @@ class _Stager(Rewriter):
         prefetcher = Prefetcher(
             self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job
         )
-        fenced = any(self.plans[mma].atom.asynchronous for read in reads for mma in self.readers.get(read.result, ()))
+        fenced = any(self.plans[mma].atom.reads_shared for read in reads for mma in self.readers.get(read.result, ()))
 
         def step(index: Value, *carried: Value) -> list[Value]:
             if reads:

@@ -1,6 +1,7 @@
 """Takes a loop's body apart for pipelining.
 
-The *tails* of a loop are the MMAs whose results it only carries; the others are its *heads*.
+An MMA whose result the loop only carries is an *accumulation*, as attention's `P @ V` is. One whose result the step
+goes on to use is an *intermediate*, as `Q @ K.T` is.
 """
 
 from __future__ import annotations
@@ -18,15 +19,15 @@ _MOVABLE = {*PURE, "reduce", "read", "load", "pin", "if", "wait", "release"}
 
 @dataclass(frozen=True)
 class Step:
-    heads: list[Node]
-    tails: list[Node]
-    before: list[Node]  # scalars, and what the heads need
-    loads: list[Node]  # from other rings; they may run under the heads
-    early: list[Node]  # may run under the tails of the step before
-    late: list[Node]  # needs those tails' results, or their registers
-    head_waits: list[Node]  # for rings that only heads read,
+    intermediates: list[Node]
+    accumulations: list[Node]
+    before: list[Node]  # scalars, and what the intermediates need
+    loads: list[Node]  # from other rings; they may run under the intermediates
+    early: list[Node]  # may run under the accumulations of the step before
+    late: list[Node]  # needs those accumulations' results, or their registers
+    intermediate_waits: list[Node]  # for rings that only intermediates read,
     shared_waits: list[Node]  # that both read,
-    tail_waits: list[Node]  # and that only tails read
+    accumulation_waits: list[Node]  # and that only accumulations read
 
 
 def is_movable(node: Node, job: Job) -> bool:
@@ -54,36 +55,36 @@ def _without(nodes: Iterable[Node], *groups: Iterable[Node]) -> list[Node]:
 
 
 def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
-    """None unless the heads depend on nothing that the loop carries, nor on each other."""
+    """None unless the intermediates depend on nothing that the loop carries, nor on each other."""
     nodes, carried, results = loop.blocks[0].nodes, carried_values(loop), loop.blocks[0].results
     # Dicts, for sets that keep the program's order.
     chains = dict.fromkeys(node for node in nodes if node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous)
-    tails = dict.fromkeys(node for node in chains if users[node.result] == [loop])
-    heads = dict.fromkeys(node for node in chains if node not in tails)
-    if not tails or job.stages < 2 or not all(node in chains or is_movable(node, job) for node in nodes):
+    accumulations = dict.fromkeys(node for node in chains if users[node.result] == [loop])
+    intermediates = dict.fromkeys(node for node in chains if node not in accumulations)
+    if not accumulations or job.stages < 2 or not all(node in chains or is_movable(node, job) for node in nodes):
         return None
     tile_carries = [value for value in carried if value.dims]
-    if not _downstream(nodes, [*tile_carries, *(node.result for node in heads)]).isdisjoint(heads):
+    if not _downstream(nodes, [*tile_carries, *(node.result for node in intermediates)]).isdisjoint(intermediates):
         return None
 
     waits = [node for node in nodes if node.op == "wait" and any(user in chains for user in users[node.result])]
     if any(user not in chains for node in waits for user in users[node.result]):
         return None
-    head_waits = [node for node in waits if all(user in heads for user in users[node.result])]
-    tail_waits = [node for node in waits if all(user in tails for user in users[node.result])]
-    shared_waits = _without(waits, head_waits, tail_waits)
+    intermediate_waits = [node for node in waits if all(user in intermediates for user in users[node.result])]
+    accumulation_waits = [node for node in waits if all(user in accumulations for user in users[node.result])]
+    shared_waits = _without(waits, intermediate_waits, accumulation_waits)
     if shared_waits and job.stages < 3:  # two stages are then in use at once, and none would be loading
         return None
 
     rings = {node.attrs["ring"] for node in waits}
     work = [node for node in nodes if node not in chains and node.attrs.get("ring") not in rings]
-    late = _downstream(work, [carried[results.index(node.result)] for node in tails])
+    late = _downstream(work, [carried[results.index(node.result)] for node in accumulations])
     for node in reversed(work):
         if node.op in ("cast", "convert", "pin") and node.result.dims:
-            if all(user in tails or user in late for user in users[node.result]):
+            if all(user in accumulations or user in late for user in users[node.result]):
                 late.add(node)
-    dependent = _downstream(work, [*tile_carries, *(node.result for node in heads)])
-    needed = {value for node in heads for value in node.inputs}
+    dependent = _downstream(work, [*tile_carries, *(node.result for node in intermediates)])
+    needed = {value for node in intermediates for value in node.inputs}
     for node in reversed(work):
         is_scalar = node.op in (*PURE, "read") and not node.result.dims and node not in dependent
         if is_scalar or needed.intersection(node.results):
@@ -92,4 +93,14 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
     rest = _without(work, before)
     loads = [node for node in rest if node.op in ("wait", "load", "release")]
     early, late_in_order = _without(rest, late, loads), [node for node in rest if node in late]
-    return Step(list(heads), list(tails), before, loads, early, late_in_order, head_waits, shared_waits, tail_waits)
+    return Step(
+        list(intermediates),
+        list(accumulations),
+        before,
+        loads,
+        early,
+        late_in_order,
+        intermediate_waits,
+        shared_waits,
+        accumulation_waits,
+    )

@@ -16,8 +16,10 @@ from wavegen.targets import Target
 from .pressure import WARPGROUP
 
 LARGE_WORKGROUP = 2 * WARPGROUP  # from here on, one with a producer takes a multiprocessor's registers for itself
-_ELEMENTS_PER_THREAD = 32
-_ACCUMULATORS_PER_THREAD = 160
+_ELEMENTS_PER_THREAD = 32  # without MMAs; two such values in f32 take a thread's share of a full workgroup's registers
+_FEWEST_PER_THREAD = 4  # one 16-byte access of f32; a tile is spread over a warpgroup while each thread has this many
+_ACCUMULATORS_PER_THREAD = 160  # of a thread's 255 registers, which leaves 95 for operands and addresses
+_ACCUMULATORS_IN_FOUR_GROUPS = 64  # half of the 128 registers that a thread has in a workgroup of 16 waves
 
 
 def matrix_products(traced: Traced, target: Target) -> list[Node]:
@@ -61,7 +63,10 @@ def _round_up(number: int, granule: int) -> int:
 
 
 def _padded(size: int, in_matrix: bool, target: Target) -> int:
-    """A size with enough factors of two for vectors, lanes and swizzles."""
+    """A size with enough factors of two for vectors, lanes and swizzles.
+
+    On a GPU it is a multiple of an eighth of the next power of two, so a large one grows by under a quarter.
+    """
     power = 1 << (max(size, 1) - 1).bit_length()
     if target.serial:
         return min(power, _round_up(max(size, 1), 16))
@@ -122,13 +127,17 @@ def choose_waves(
     products = matrix_products(traced, target)
     if not products:
         elements, _ = largest_tile(traced, extents)
-        wanted = max(elements // (target.lanes * _ELEMENTS_PER_THREAD), min(4, elements // (target.lanes * 4)), 1)
+        wanted = max(
+            elements // (target.lanes * _ELEMENTS_PER_THREAD),
+            min(WARPGROUP, elements // (target.lanes * _FEWEST_PER_THREAD)),
+            1,
+        )
         return min(1 << (wanted - 1).bit_length(), target.max_waves // 2)
     shapes = [orient(node, traced, tensors, extents, target) for node in products]
     accumulators = sum(extents[shape.rows] * extents[shape.columns] for shape in shapes)
     rows, atom = max(extents[shape.rows] for shape in shapes), target.atoms[0]
-    if atom.asynchronous and rows % atom.m == 0 and rows > atom.m:
+    if atom.waves == WARPGROUP and rows % atom.m == 0 and rows > atom.m:
         # A chain of MMAs is bound by the elementwise work between them, which more warpgroups hide better.
-        light = len(products) > 1 and accumulators <= 4 * WARPGROUP * target.lanes * 64
+        light = len(products) > 1 and accumulators <= 4 * WARPGROUP * target.lanes * _ACCUMULATORS_IN_FOUR_GROUPS
         return WARPGROUP * next((groups for groups in (4, 2, 3)[not light :] if rows // atom.m % groups == 0), 1)
     return WARPGROUP * (1 if accumulators <= WARPGROUP * target.lanes * _ACCUMULATORS_PER_THREAD else 2)

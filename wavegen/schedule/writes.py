@@ -16,7 +16,7 @@ from wavegen.layout.layout import Digit, layout_of
 
 from .tma import mapped_axes
 
-STAGED_ROWS = 16
+STAGED_ROWS = 16  # those of an MMA's result that one wave holds
 
 
 def stage_writes(graph: Graph, job: Job) -> Graph:

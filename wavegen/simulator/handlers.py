@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,40 +34,56 @@ _EVERYWHERE: dict[str, Handler] = {
     "Pin": wgmma_ops.pin,
 }
 _AMD: dict[str, Handler] = {"Mfma": matrix_ops.mfma}
-_AMPERE: dict[str, Handler] = {
-    "MmaSync": matrix_ops.mma_sync,
-    "LoadMatrix": matrix_ops.load_matrix,
+_NVIDIA: dict[str, Handler] = {"MmaSync": matrix_ops.mma_sync, "NamedBarrier": sync_ops.named_barrier}
+_COPIES: dict[str, Handler] = {
     "CopyAsync": copy_ops.copy_async,
     "CopyCommit": copy_ops.copy_commit,
     "CopyWait": copy_ops.copy_wait,
-    "NamedBarrier": sync_ops.named_barrier,
 }
-_HOPPER: dict[str, Handler] = {
+_WGMMA: dict[str, Handler] = {
     "Wgmma": wgmma_ops.wgmma,
     "WgmmaFence": wgmma_ops.wgmma_fence,
     "WgmmaCommit": wgmma_ops.wgmma_commit,
     "WgmmaWait": wgmma_ops.wgmma_wait,
-    "StoreMatrix": matrix_ops.store_matrix,
+}
+_TMA: dict[str, Handler] = {
     "TmaLoad": copy_ops.tma_load,
     "TmaStore": copy_ops.tma_store,
     "TmaStoreWait": copy_ops.tma_store_wait,
     "PrefetchMap": copy_ops.prefetch_map,
-    "ProxyFence": lambda wave, node: wave.proxy_fence(),
+}
+_MBARRIERS: dict[str, Handler] = {
     "MbarrierInit": sync_ops.mbarrier_init,
     "MbarrierInitFence": sync_ops.mbarrier_init_fence,
     "MbarrierExpect": sync_ops.mbarrier_expect,
     "MbarrierArrive": sync_ops.mbarrier_arrive,
     "MbarrierWait": sync_ops.mbarrier_wait,
-    "ClusterSync": sync_ops.cluster_sync,
-    "LoadFromCluster": memory_ops.load_from_cluster,
-    "SetRegisters": sync_ops.set_registers,
 }
-_BY_BACKEND = {"cuda": _AMPERE, "rocm": _AMD}
+_CLUSTERS: dict[str, Handler] = {"ClusterSync": sync_ops.cluster_sync, "LoadFromCluster": memory_ops.load_from_cluster}
+
+
+@cache
+def _handlers(target: Target) -> dict[str, Handler]:
+    """Those of the features that the target lists."""
+    wgmma = any(atom.name == "wgmma" for atom in target.atoms)
+    by_feature: list[tuple[bool, dict[str, Handler]]] = [
+        (True, _EVERYWHERE),
+        (target.backend == "rocm", _AMD),
+        (target.backend == "cuda", _NVIDIA),
+        (target.copy_async, _COPIES),
+        (target.load_matrix, {"LoadMatrix": matrix_ops.load_matrix}),
+        (target.store_matrix, {"StoreMatrix": matrix_ops.store_matrix}),
+        (target.mbarriers, _MBARRIERS),
+        (target.tma, _TMA),
+        (wgmma, _WGMMA),
+        (wgmma or target.tma, {"ProxyFence": lambda wave, node: wave.proxy_fence()}),
+        (target.max_cluster > 1, _CLUSTERS),
+        (target.moves_registers, {"SetRegisters": sync_ops.set_registers}),
+    ]
+    return {name: handler for present, handlers in by_feature if present for name, handler in handlers.items()}
 
 
 def handler_of(node: Node, target: Target) -> Handler:
-    name = name_of(node)
-    for handlers in (_EVERYWHERE, _BY_BACKEND.get(target.backend, {}), _HOPPER if target.tma else {}):
-        if name in handlers:
-            return handlers[name]
+    if handler := _handlers(target).get(name_of(node)):
+        return handler
     raise Fault(f"does not exist on {target.name} for inputs ({', '.join(str(value.type) for value in node.inputs)})")

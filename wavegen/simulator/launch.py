@@ -58,7 +58,7 @@ def _check_launch(interface: Interface, target: Target, workgroups: int) -> None
         raise SimulationError(
             f"{target.name} has {target.shared_bytes} bytes of shared memory, not {interface.shared_bytes}"
         )
-    if workgroups % interface.cluster or interface.cluster > (8 if target.tma else 1):
+    if workgroups % interface.cluster or interface.cluster > target.max_cluster:
         raise SimulationError(f"{target.name} cannot run {workgroups} workgroups in clusters of {interface.cluster}")
 
 

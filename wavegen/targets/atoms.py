@@ -14,14 +14,17 @@ class Atom:
     name: str
     result: Layout
     left: Layout
-    right: Layout | None  # None where the instruction reads shared memory by itself, and so runs asynchronously
+    right: Layout | None  # None where that operand never comes to registers
     widest: int = 0  # the largest n, if the instruction takes any multiple of the result's
     waves: int = 1  # that issue one instruction together
     dtypes: tuple[DType, ...] = (f16, bf16)  # f32 stands for tf32
     metadata: Layout | None = None  # of a 2:4 left operand. Its k counts words, and that of `left` the kept values
+    reads_shared: bool = False  # it takes an operand that lies in shared memory from there
+    asynchronous: bool = False  # it is started after a fence, and its result is waited for
 
     def __post_init__(self) -> None:
         assert self.left.extent("m") == self.m
+        assert self.right or self.reads_shared
         assert self.right is None or (self.right.extent("n"), self.right.extent("k")) == (self.n, self.k)
         assert all(len(layout.fragments) == 1 for layout in (self.result, self.left, self.right) if layout)
 
@@ -42,10 +45,6 @@ class Atom:
     @property
     def k(self) -> int:
         return self.left.extent("k") * (COLUMNS_PER_VALUE if self.metadata else 1)
-
-    @property
-    def asynchronous(self) -> bool:
-        return self.right is None
 
 
 _ROWS = (Digit(2), Digit(8, "lane", 4))
@@ -72,6 +71,8 @@ def _nvidia(dtypes: tuple[DType, ...], *, warpgroup: bool, sparse: bool = False)
         waves=4 if warpgroup else 1,
         dtypes=dtypes,
         metadata=metadata if sparse else None,
+        reads_shared=warpgroup,
+        asynchronous=warpgroup,
     )
 
 

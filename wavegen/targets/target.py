@@ -24,9 +24,18 @@ class Target:
     registers: int  # 32-bit, that a workgroup may use
     vector_bytes: int  # the widest access to memory
     atoms: tuple[Atom, ...] = ()  # the best first
-    tma: bool = False  # and with it mbarriers, clusters, stmatrix and setmaxnreg
-    copy_async: bool = False
-    load_matrix: bool = False
+    copy_async: bool = False  # a thread's copies from a tensor to shared memory, as cp.async
+    load_matrix: bool = False  # ldmatrix
+    store_matrix: bool = False  # stmatrix
+    mbarriers: bool = False  # barriers in shared memory that count bytes and arrivals
+    tma: bool = False  # copies of whole boxes between a tensor and shared memory
+    max_cluster: int = 1  # workgroups that start together, and can reach each other's shared memory
+    moves_registers: bool = False  # between warpgroups, by setmaxnreg
+    vector_atomics: bool = False  # atomic adds of up to 16 bytes of floats, bf16 among them
+
+    def __post_init__(self) -> None:
+        if self.tma and not self.mbarriers:
+            raise Error(f"target {self.name} has tma, so it needs mbarriers: they tell when a load has landed")
 
     @property
     def serial(self) -> bool:
@@ -51,9 +60,14 @@ TARGETS = {
             64 * _KIB,
             16,
             (*WGMMA, *MMA_SYNC),
-            tma=True,
             copy_async=True,
             load_matrix=True,
+            store_matrix=True,
+            mbarriers=True,
+            tma=True,
+            max_cluster=8,
+            moves_registers=True,
+            vector_atomics=True,
         ),
         Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16)),
     )

@@ -15,7 +15,7 @@ from wavegen.runtime.compiled import Variant
 from wavegen.runtime.devices import multiprocessors
 
 _LEAST_TILE = 2  # a tile of 1 changes what a kernel means
-_MIXED_BLESSINGS = ("pipeline", "turns", "persistent", "staged_writes")
+_SWITCHES_TO_TRY = ("pipeline", "turns", "persistent", "staged_writes")  # each helps some kernels, and slows others
 _STEPS_WORTH_A_SPLIT = 4
 
 
@@ -57,7 +57,7 @@ def describe(schedule: Schedule, own: Schedule) -> str:
 def _tile_changes(tiles: Mapping[str, int], default: Variant) -> Iterator[dict[str, int]]:
     for dim, tile in tiles.items():
         yield from ({dim: other} for other in (tile // 2, tile * 2))
-        if default.target.tma and tile >= 128:  # wgmma takes widths between the powers of two at full speed
+        if tile >= 128 and any(atom.widest for atom in default.target.atoms):  # it takes any width at full speed
             yield from ({dim: other} for other in (tile * 3 // 4, tile * 3 // 2))
     for first, second in itertools.combinations([dim for dim in tiles if dim in default.traced.grid], 2):
         yield {first: tiles[first] // 2, second: tiles[second] // 2}
@@ -74,13 +74,13 @@ def _option_changes(default: Variant, arguments: Arguments) -> Iterator[tuple[st
     chosen, interface = default.stages().schedule, default.stages().program.interface
     assert chosen.waves and chosen.stages
     yield from (("waves", waves) for waves in (chosen.waves // 2, chosen.waves * 2) if waves)
-    yield from ((name, not getattr(chosen, name)) for name in _MIXED_BLESSINGS)
+    yield from ((name, not getattr(chosen, name)) for name in _SWITCHES_TO_TRY)
     if not any(node.op == "mma" for node in default.traced.graph.walk()):
         return
     yield from (("stages", stages) for stages in (chosen.stages - 1, chosen.stages + 1) if stages > 1)
-    if default.target.tma:
+    if default.target.max_cluster > 1:
         yield "cluster", 1 if chosen.cluster == 2 else 2
         tiles = replace(interface, persistent=False).workgroups(arguments.sizes, 1)
         steps = max((arguments.sizes[dim] // tile for dim, tile in chosen.loop), default=0)
         most = min(multiprocessors(arguments.device) // tiles, steps // _STEPS_WORTH_A_SPLIT)
-        yield from (("splits", splits) for splits in (2, 4, 8) if splits <= most)
+        yield from (("splits", splits) for splits in (2, 4, 8) if splits <= min(most, default.target.max_cluster))

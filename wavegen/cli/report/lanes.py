@@ -25,7 +25,7 @@ def _of_products(graph: Graph) -> Iterator[tuple[Layout, str, Location | None]]:
         if plan := node.attrs.get("plan"):
             yield plan.result, f"{plan.atom} result", node.location
             for side, layout, buffer in zip(("left", "right"), (plan.left, plan.right), node.attrs["buffers"]):
-                if layout and not (buffer and plan.atom.asynchronous):  # else it never comes to registers
+                if layout and not (buffer and plan.atom.reads_shared):  # else it never comes to registers
                     yield layout, f"{plan.atom} {side} operand", node.location
         elif node.op == "fma" and len(node.result.dims) > 1 and isinstance(node.result.type, PlacedTile):
             yield node.result.type.layout, node.op, node.location
