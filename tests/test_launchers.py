@@ -221,7 +221,7 @@ def driver(monkeypatch):
     }
     for name, call in calls.items():
         monkeypatch.setattr(real, name, call)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 500 + index, raising=False)
+    monkeypatch.setattr("wavegen.runtime.driver_launcher.current_raw_stream", lambda index: 500 + index)
     record.thread = thread
     record.launcher = load(Binary(".visible .entry main(", b""), INTERFACE, TARGETS["sm_90a"], "driver", CARD)
     return record
@@ -271,7 +271,7 @@ def test_a_driver_that_is_just_new_enough_loads(driver):
 def test_each_launch_takes_the_stream_of_its_moment(driver, monkeypatch):
     streams, tensors = [0, 0, 7000, 7000, 8000, 0], [torch.empty(1, 1, 8, dtype=torch.bfloat16)] * 2
     upcoming = iter(streams)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: next(upcoming))
+    monkeypatch.setattr("wavegen.runtime.driver_launcher.current_raw_stream", lambda index: next(upcoming))
     prepared = driver.launcher.prepare(tensors, [1.0], 1)
     for _ in streams:
         prepared(tensors)

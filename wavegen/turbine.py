@@ -12,12 +12,12 @@ import torch
 from torch.export.graph_signature import TensorArgument
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .codegen.splicing import splice
 from .ir import Error
 from .runtime.devices import target_for
 from .runtime.placeholders import NAMESPACE, copy_unaligned_slices, recorded_calls
+from .runtime.torch_internals import assumptions_of, schema_arguments, tree_leaves, tree_map_only
 from .targets import find_target
 
 if find_spec("iree.turbine") is None:
@@ -93,8 +93,8 @@ class _Bf16AsBits(TorchFunctionMode):
 def _check_assumptions(program: torch.export.ExportedProgram, dynamic_shapes: Any) -> None:
     """IREE checks none of torch's guards. Those on a named `Dim` are no risk: torch proves them from its range."""
     unnamed = any(isinstance(dim, type(torch.export.Dim.AUTO)) for dim in tree_leaves(dynamic_shapes))
-    if unnamed and program._guards_code:
-        assumed = re.sub(r"L\['(\w+)'\]", r"\1", program._guards_code[0])
+    if unnamed and assumptions_of(program):
+        assumed = re.sub(r"L\['(\w+)'\]", r"\1", assumptions_of(program)[0])
         raise Error(
             f"torch assumed that {assumed}, which an IREE module cannot check; give each dynamic length as a named"
             " torch.export.Dim, and the same one to lengths that are equal"
@@ -109,16 +109,16 @@ def _check_weights(program: torch.export.ExportedProgram) -> None:
 
 def _mend_written_views(graph: torch.fx.Graph) -> None:
     """torch takes a write back through a view that may repeat elements by sums, which round and which spread a NaN."""
-    for write in [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]:
-        for argument, value in zip(write.target._schema.arguments, write.args):
+    for write in list(graph.nodes):
+        for argument, value in zip(schema_arguments(write.target), write.args):
             if argument.is_write and isinstance(value, torch.fx.Node):
                 for view in _views_behind(value):
                     _mend_view(view)
 
 
 def _views_behind(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
-    def storages(node: torch.fx.Node) -> set[int]:
-        return {x.untyped_storage()._cdata for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)}
+    def storages(node: torch.fx.Node) -> set[torch.UntypedStorage]:
+        return {x.untyped_storage() for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)}
 
     own = storages(node)
     while source := next((each for each in node.all_input_nodes if own & storages(each)), None):
@@ -127,7 +127,7 @@ def _views_behind(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
 
 
 def _mend_view(view: Any) -> None:
-    if (name := getattr(view.target, "_opname", None)) not in _REPEATING:
+    if not hasattr(view.target, "overloadpacket") or (name := view.target.overloadpacket.__name__) not in _REPEATING:
         return
     result = view.meta["val"]
     if name not in _EXPANDING or not statically_known_true(result.numel() == view.args[0].meta["val"].numel()):

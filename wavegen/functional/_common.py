@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy
 import torch
-from torch._C import _is_any_autocast_enabled
 
 from wavegen.ir import Error
 from wavegen.runtime.devices import multiprocessors, target_for
@@ -69,14 +68,12 @@ def machine_for(x: torch.Tensor) -> tuple[Target, int]:
 
 def autocast(*operands: Any) -> tuple[Any, ...]:
     """In the dtype that autocast gives the operands of a product, where it is on."""
-    if not _is_any_autocast_enabled():
-        return operands
     return tuple(x.to(_autocast_dtype(x)) if isinstance(x, torch.Tensor) else x for x in operands)
 
 
 def autocast_bias(x: Any) -> Any:
     """It may be in the operands' dtype or in f32, which holds every value of the other."""
-    if _is_any_autocast_enabled() and isinstance(x, torch.Tensor) and _autocast_dtype(x) != x.dtype:
+    if isinstance(x, torch.Tensor) and _autocast_dtype(x) != x.dtype:
         return x.float()
     return x
 

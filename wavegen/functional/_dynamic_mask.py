@@ -23,15 +23,15 @@ def prepare_dynamic_mask(
     """
     shape = _checked_shape(importance, keep, allowed, queries)
     bias, keys = importance[:, :, None], shape[3]
-    scores, keep = bias.detach(), torch.sym_min(keep, keys)
+    scores, kept = bias.detach(), torch.sym_min(keep, keys)
     order = by_importance(scores)[1]
     ranks = order.argsort(dim=-1).int().masked_fill_(is_never_kept(scores), keys)
     if allowed is None:
-        return (ranks < keep).expand(shape), bias
+        return (ranks < kept).expand(shape), bias
     allowed = allowed.expand(shape)
     if allowed.stride(2) == 0:
         allowed = allowed[:, :, :1]
-    return (ranks < _cutoffs(allowed, order, keep)).logical_and_(allowed).expand(shape), bias
+    return (ranks < _cutoffs(allowed, order, kept)).logical_and_(allowed).expand(shape), bias
 
 
 def by_importance(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -16,7 +16,8 @@ from wavegen.runtime.tape import new_tensor
 from wavegen.runtime.torch_op import Gradient
 from wavegen.targets import Target
 
-from ._common import BYTES, FLOATS, autocast, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from ._autocast import Autocast, autocast_dtype
+from ._common import BYTES, FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
 from ._op import LibraryOp
 
 Tensor = torch.Tensor
@@ -38,9 +39,7 @@ def matmul(a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precis
 
     int8 gives int32 and fp8 gives f32, unless `out_dtype` says otherwise. f32 may ask for `precision="tf32"`.
     """
-    if precision is None:
-        a, b = autocast(a, b)
-    elif precision != "tf32":
+    if precision is not None and precision != "tf32":
         raise wg.Error(f'precision is None, or "tf32" for float32 operands; here it is {precision!r}')
     if out_dtype is not None:
         check_out_dtype(out_dtype)
@@ -82,8 +81,10 @@ def _multiply(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, precision: Pr
 
 
 def _check_gradient(a: Any, b: Any, out_dtype: torch.dtype | None, precision: Precision) -> None:
-    if isinstance(a, Tensor) and (dtype := result_dtype(a.dtype, out_dtype)) != a.dtype:
-        raise wg.Error(f"a product of {a.dtype} into {dtype} has no gradient; call it under torch.no_grad()")
+    if isinstance(a, Tensor):
+        operands = a.dtype if precision else autocast_dtype(a)
+        if (dtype := result_dtype(operands, out_dtype)) != operands:
+            raise wg.Error(f"a product of {operands} into {dtype} has no gradient; call it under torch.no_grad()")
 
 
 def _keep(wanted: Sequence[bool], args: Sequence[Any], c: Tensor) -> Sequence[Any]:
@@ -121,6 +122,7 @@ _product = LibraryOp(
     _multiply,
     _new_product,
     Gradient(_gradients, _keep, _check_gradient),
+    Autocast(("a", "b"), unless="precision"),
 )
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _get_deterministic_algorithms, is_grad_enabled
-from torch.autograd import forward_ad
+from torch import are_deterministic_algorithms_enabled, is_grad_enabled
 
 from wavegen.ir import Error
 from wavegen.runtime.block_mask import BlockMask, described
@@ -16,8 +16,11 @@ from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.signature import ALIGNMENT, BEYOND_OFFSETS
 from wavegen.runtime.tape import Replay, Tape, recording
+from wavegen.runtime.torch_internals import are_transforms_active, is_dual_level_open, schema_arguments
 from wavegen.runtime.torch_op import Gradient, Op
 from wavegen.simulator import active_simulation
+
+from ._autocast import Autocast, autocast_device
 
 Tensor = torch.Tensor
 
@@ -32,17 +35,41 @@ class LibraryOp(Op):
     """
 
     def __init__(
-        self, signature: str, run: Callable[..., Any], fake: Callable[..., Any], gradient: Gradient | None = None
+        self,
+        signature: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        gradient: Gradient | None = None,
+        autocast: Autocast | None = None,
     ) -> None:
         name, schema = signature.split("(", 1)
         super().__init__(f"wavegen::{name}", f"({schema}", run, fake, gradient)
         self._replays: Memo[Replay] = Memo(_REMEMBERED_GEOMETRIES)
+        self._autocast, self._names = autocast, [argument.name for argument in schema_arguments(self.overload)]
+        for key in ("AutocastCPU", "AutocastCUDA") if autocast else ():
+            torch.library.impl(self._name, key, partial(self._under_autocast, key.removeprefix("Autocast").lower()))
 
     def __call__(self, *args: Any) -> Any:
-        watched = is_watched() or _are_functorch_transforms_active() or forward_ad._current_level >= 0
-        if not watched and (replay := self._replays.get(_geometry(args))):
-            return replay(args)
-        return super().__call__(*args)
+        if is_watched():  # the dispatcher casts, so a graph follows the autocast that it runs under
+            return super().__call__(*args)
+        cast = self._cast(args)
+        if not (are_transforms_active() or is_dual_level_open()) and (replay := self._replays.get(_geometry(cast))):
+            return replay(cast)
+        return super().__call__(*cast)
+
+    def _cast(self, args: Sequence[Any]) -> Sequence[Any]:
+        return self._autocast.applied(self._names, args) if self._autocast and autocast_device(args[0]) else args
+
+    def _under_autocast(self, device: str, *args: Any) -> Any:
+        cast = self._cast(args)
+        with torch.autocast(device, enabled=False):
+            return self.overload(*cast)
+
+    def _backward(self, context: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        """In the dtypes of the forward pass, whatever is on now."""
+        device = autocast_device(next((each for each in d_results if each is not None), None))
+        with torch.autocast(device, enabled=False) if device else nullcontext():
+            return super()._backward(context, *d_results)
 
     def _launch(self, args: Sequence[Any]) -> Any:
         key = _geometry(args)
@@ -61,7 +88,7 @@ class LibraryOp(Op):
         for x in map(described, args):
             if isinstance(x, Tensor) and not all(isinstance(size, int) for size in x.shape):
                 raise Error(f"{self._name} picks its kernels by shape, so it exports to IREE only with static lengths")
-        return super()._export(args)
+        return super()._export(self._cast(args))
 
     def _received(self, x: Any) -> Any:
         is_mask = isinstance(x, BlockMask) or (isinstance(x, Tensor) and x.dtype == torch.bool)
@@ -75,7 +102,7 @@ def _geometry(args: Sequence[Any]) -> Hashable:
     """All that a call's checks and launches depend on. None if it is not to be replayed."""
     if active_simulation():
         return None
-    key: list[Hashable] = [_get_deterministic_algorithms()]
+    key: list[Hashable] = [are_deterministic_algorithms_enabled()]
     try:
         for x in args:
             kind = type(x)

@@ -13,7 +13,8 @@ from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.tape import new_tensor
 from wavegen.targets import Target
 
-from ._common import autocast, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from ._autocast import Autocast
+from ._common import check_same_dtype, check_tensors, machine_for, power_of_two_above
 from ._matmul import along_depth, check_out_dtype, result_dtype
 from ._op import LibraryOp
 from ._sparse_format import SPARSE_DTYPES, SparseMatrix
@@ -32,8 +33,7 @@ def sparse_matmul(a: SparseMatrix, b: Tensor, *, out_dtype: torch.dtype | None =
         raise Error(f"a must be a SparseMatrix, as compress_2_4 returns, not {type(a).__name__}")
     check_out_dtype(out_dtype)
     check_no_gradient(a.values, b)
-    values, b = autocast(a.values, b)
-    return sparse_product(values, a.metadata, b, None, out_dtype, False)
+    return sparse_product(a.values, a.metadata, b, None, out_dtype, False)
 
 
 def check_no_gradient(*operands: object) -> None:
@@ -66,6 +66,7 @@ sparse_product = LibraryOp(
     " -> Tensor",
     _multiply,
     _new_product,
+    autocast=Autocast(("values", "b", "bias")),
 )
 
 

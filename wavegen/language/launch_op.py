@@ -23,7 +23,7 @@ from wavegen.ir.printer import print_graph
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import refuse
 from wavegen.runtime.arguments import Arguments, check_arguments
-from wavegen.runtime.block_mask import unwrapped
+from wavegen.runtime.block_mask import described
 from wavegen.runtime.eager import is_watched, needs_gradient
 from wavegen.runtime.torch_internals import (
     HANDED_TO_DYNAMO,
@@ -98,7 +98,7 @@ def _plain_number(x: Any) -> Any:
 
 def _example(parameter: Parameter, x: Any) -> Any:
     """What a trace depends on: a tensor's dtype, or a number of the scalar's type. A bad argument stays as it is."""
-    x = unwrapped(x)
+    x = described(x)
     if parameter.kind == "memory":
         return x.dtype if isinstance(x, Tensor) else x
     if isinstance(x, bool | torch.SymBool):

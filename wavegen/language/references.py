@@ -33,7 +33,7 @@ _REFLECTION = frozenset("getattr hasattr vars dir __dict__ attrgetter methodcall
 _GLOBAL_REFLECTION = frozenset({"globals", "eval", "exec"})
 # The methods that Python calls on a library's object though no code names them. Of a user's class, all such count.
 _IMPLICIT = frozenset("__getattr__ __getitem__ __iter__ __len__ __contains__ __missing__ __get__ __wrapped__".split())
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, slice, partial, property, staticmethod, classmethod, types.MappingProxyType),
     *(types.MethodType, types.MethodWrapperType, type({}.keys()), type({}.values()), type({}.items())),
 )

@@ -18,7 +18,7 @@ from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter, Traced
 from wavegen.ops.context import as_wavegen_dtype, refuse
 from wavegen.runtime.arguments import check_arguments, check_rank, size_of
-from wavegen.runtime.block_mask import unwrapped
+from wavegen.runtime.block_mask import described
 from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.exporting import EXPORTER
 from wavegen.runtime.memo import Memo
@@ -178,7 +178,7 @@ class KernelOp:
         return _packed(self._new_results(args))
 
     def _run(self, *args: Any) -> Any:
-        plain = [unwrapped(x) for x in args]
+        plain = [described(x) for x in args]
         if EXPORTER.get():  # whose tensors have no memory to check
             results = {name: x.zero_() for name, x in self._new_results(plain).items()}
             self._kernel(*self._complete(args, results), **self._constants)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from wavegen.functional import SparseMatrix, compress_2_4, prune_2_4
-from wavegen.functional._common import autocast, check_same_dtype, check_tensors
+from wavegen.functional._autocast import autocast_dtype
+from wavegen.functional._common import FLOATS, check_tensors
 from wavegen.functional._sparse import check_no_gradient, sparse_product
 from wavegen.functional._sparse_format import laid_out, words_for
 from wavegen.ir import Error
@@ -61,13 +62,17 @@ class SparseLinear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         check_no_gradient(x)
-        x, values, bias = autocast(x, self.values, self.bias)
-        check_tensors(_DTYPES, x=x, weight=values)
-        check_same_dtype(weight=values, x=x)
+        check_tensors(FLOATS, x=x, weight=self.values)
+        given, own = autocast_dtype(x), autocast_dtype(self.values)
+        if given not in _DTYPES or own not in _DTYPES:
+            name, dtype = ("weight", own) if given in _DTYPES else ("x", given)
+            raise Error(f"{name} is {dtype}, but must be one of {', '.join(map(str, _DTYPES))}")
+        if given != own:
+            raise Error(f"x is {given}, but weight is {own}; cast one of them")
         if x.shape[-1:] != (self.in_features,):
             raise Error(f"the last dim of x must have {self.in_features} elements, but its shape is {tuple(x.shape)}")
         tokens = x.reshape(math.prod(x.shape[:-1]), self.in_features)
-        y = sparse_product(values, self.metadata, tokens.T, bias, None, True)
+        y = sparse_product(self.values, self.metadata, tokens.T, self.bias, None, True)
         return y.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

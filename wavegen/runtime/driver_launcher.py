@@ -17,6 +17,7 @@ from .cuda_context import check, check_driver, in_primary_context, load_module, 
 from .launch import Prepared
 from .packing import check_workgroups
 from .tensor_maps import block_packer
+from .torch_internals import current_raw_stream
 
 
 class DriverLauncher:
@@ -44,7 +45,7 @@ class _Launch:
     ) -> None:
         interface, self._device = launcher.interface, launcher.device
         self._context = int(primary_context(self._device))
-        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._current_stream = current_raw_stream
         self._function, self._config = launcher.function, _config(interface, workgroups)
         self._pack = block_packer(interface, tensors, scalars, self._device)
         *starts, size = argument_offsets(interface)

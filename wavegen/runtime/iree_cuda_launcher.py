@@ -18,6 +18,7 @@ from .iree_module import SETUP_LOCK, IreeModule, runtime
 from .launch import Prepared
 from .packing import check_workgroups
 from .tensor_maps import block_packer
+from .torch_internals import current_raw_stream
 
 
 @cache
@@ -31,7 +32,7 @@ def hal_device(index: int) -> Any:
 
 
 def is_capturing(index: int) -> bool:
-    stream = torch._C._cuda_getCurrentRawStream(index)
+    stream = current_raw_stream(index)
     return bool(check(driver.cuStreamIsCapturing(stream), "ask whether the stream is capturing"))
 
 
@@ -60,7 +61,7 @@ class IreeCudaLauncher:
                 _refuse_capture(self._index)
                 block = pack([tensor.data_ptr() for tensor in tensors])
                 # On torch's stream, so that one wait covers the copy and all the work that torch queued before it.
-                stream = torch._C._cuda_getCurrentRawStream(self._index)
+                stream = current_raw_stream(self._index)
                 check(driver.cuMemcpyHtoDAsync(self._block.data_ptr(), block, len(block), stream), "copy the arguments")
                 check(driver.cuStreamSynchronize(stream), "finish the work that was queued before the kernel")
                 with in_primary_context(self._index):

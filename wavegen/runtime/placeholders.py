@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from wavegen.codegen.contract import Contract
 from wavegen.ir import Program, f32
@@ -27,6 +25,7 @@ from .exporting import EXPORTER
 from .overlap import View, find_aliases
 from .saving import Example, lowered, specialised
 from .signature import ALIGNMENT
+from .torch_internals import tree_leaves, without_dispatch_modes
 
 NAMESPACE = "wavegen_export"
 Call = tuple[Program, Contract]
@@ -92,7 +91,7 @@ def copy_unaligned_slices(graph: torch.fx.Graph) -> None:
             if suspects.intersection(node.all_input_nodes) or _may_be_unaligned(node):
                 suspects.add(node)
             continue
-        for place, kind in enumerate(node.target._opname, 1):
+        for place, kind in enumerate(node.target.overloadpacket.__name__, 1):
             if kind == "r" and (tensor := node.args[place]) in suspects:
                 with graph.inserting_before(node):
                     node.update_arg(place, graph.call_function(_placeholder("w").default, (-1, tensor)))
@@ -142,7 +141,7 @@ def _hint(number: Any) -> Any:
 
 def _examples(args: Sequence[Any]) -> list[Any]:
     """Meta tensors and plain numbers, for the checks of any call."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return [
             torch.empty([*map(_hint, x.shape)], dtype=x.dtype, device="meta") if torch.is_tensor(x) else _hint(x)
             for x in args
@@ -177,7 +176,7 @@ def _views(tensors: dict[str, torch.Tensor]) -> dict[str, View]:
     for name, tensor in tensors.items():
         shape, width = [*map(_hint, tensor.shape)], tensor.itemsize
         if all(shape):
-            start = storages.setdefault(tensor.untyped_storage()._cdata, len(storages) + 1) * _STORAGE_BYTES
+            start = storages.setdefault(tensor.untyped_storage(), len(storages) + 1) * _STORAGE_BYTES
             axes = tuple((size, _hint(stride) * width) for size, stride in zip(shape, tensor.stride()) if size > 1)
             views[name] = View(start + _hint(tensor.storage_offset()) * width, width, axes)
     return views

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C import _increment_version
+from torch.autograd.graph import increment_version
 
 from wavegen import simulator
 from wavegen.ir import Interface, ScalarSlot, Summary, boolean, f32, i32
@@ -129,7 +129,7 @@ class Plan:
         if tape := RECORDING.get():
             self._record(tape, args, prepared, tensors)
         # So that autograd notices if it had saved one of them.
-        _increment_version([args[place] for place in self._written])
+        increment_version([args[place] for place in self._written])
 
     def _record(self, tape: Tape, args: Sequence[Any], prepared: Prepared, tensors: list[torch.Tensor]) -> None:
         places = {

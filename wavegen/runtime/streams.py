@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 import torch
 
+from .torch_internals import current_raw_stream
+
 
 def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return current_raw_stream(device.index) if device.type == "cuda" else 0
 
 
 def current_capture(device: torch.device) -> int | None:

@@ -14,10 +14,10 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from .block_mask import described
 from .exporting import EXPORTER
+from .torch_internals import empty_strided_cuda
 
 Tensor = torch.Tensor
 Replay = Callable[[Sequence[Any]], Any]
@@ -132,8 +132,8 @@ def new_tensor(
 def _quicker(make: Callable[[Tensor], Tensor], result: Tensor) -> Callable[[Tensor], Tensor]:
     """The allocator of torch.compile's own code takes half the time, but knows only the current device."""
     shape, strides, dtype, device = tuple(result.shape), result.stride(), result.dtype, result.get_device()
-    current_device = torch._C._cuda_getDevice
-    return lambda like: _empty_strided_cuda(shape, strides, dtype) if current_device() == device else make(like)
+    current_device = torch.cuda.current_device
+    return lambda like: empty_strided_cuda(shape, strides, dtype) if current_device() == device else make(like)
 
 
 def derived(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

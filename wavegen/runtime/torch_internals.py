@@ -84,11 +84,10 @@ def traced_local(name: str) -> Any:
 
     It raises NotImplementedError for a value that exists only when the compiled code runs.
     """
-    from torch._dynamo import variables
     from torch._dynamo.exc import Unsupported
     from torch._dynamo.guards import GuardBuilder, install_guard
 
-    frame = _dynamo_output().current_tx
+    frame, variables = _dynamo_output().current_tx, pkgutil.resolve_name("torch._dynamo.variables")
 
     def tie(tracker: Any) -> None:
         """Dynamo's own guard on a function lets through any other closure of the same code."""

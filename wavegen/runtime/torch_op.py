@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
@@ -16,6 +15,7 @@ from wavegen.ir import Error
 from .block_mask import BlockMask, described, unwrapped
 from .eager import has_elements, is_watched, needs_gradient
 from .exporting import EXPORTER
+from .torch_internals import are_transforms_active, is_dual_level_open, schema_arguments
 
 Tensor = torch.Tensor
 
@@ -65,7 +65,7 @@ class Op:
         self.overload = getattr(getattr(torch.ops, namespace), short_name).default
         self._tensors = tuple(
             (place, argument.name, str(argument.type) != "Tensor")
-            for place, argument in enumerate(self.overload._schema.arguments[: self._count])
+            for place, argument in enumerate(schema_arguments(self.overload)[: self._count])
             if "Tensor" in str(argument.type)
         )
         # A class for each op, so that autograd's graph and errors show its name. Compiled autograd takes no method.
@@ -81,7 +81,7 @@ class Op:
         tracked = needs_gradient(*tensors)
         if tracked and self._gradient and self._gradient.check:
             self._gradient.check(*args)
-        if _are_functorch_transforms_active() or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
+        if are_transforms_active() or (is_dual_level_open() and any(map(_has_tangent, tensors))):
             raise Error(f"{self._name} supports neither torch.func's transforms, such as vmap, nor forward-mode AD")
         if is_dynamo_compiling():
             return self._dispatch(args)

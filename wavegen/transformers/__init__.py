@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from wavegen import Error
 from wavegen.functional import BlockMask, attention
 from wavegen.runtime.eager import has_elements
+from wavegen.runtime.torch_internals import tree_map_only, without_subclass_overrides
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
@@ -99,7 +99,7 @@ class _LazyMask(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_overrides():
                 return func(*args, **kwargs)
         # Generation and device maps pass a mask through these, most often to no effect.
         if func in (Tensor.contiguous, Tensor.to) and not any(isinstance(x, Tensor) for x in args[1:]):

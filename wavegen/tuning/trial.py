@@ -15,6 +15,7 @@ from wavegen.ir.source import Traced
 from wavegen.runtime.arguments import Arguments
 from wavegen.runtime.compiled import Variant
 from wavegen.runtime.plans import Plan
+from wavegen.runtime.torch_internals import sleep_on_device
 
 Launch = Callable[[], None]
 
@@ -100,7 +101,7 @@ def _device_seconds(launch: Launch, count: int, device: torch.device) -> float:
     with torch.cuda.device(device):
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # The launches queue up behind this, so that the host's time, which may be the longer, does not count.
-        torch.cuda._sleep(_CYCLES_TO_QUEUE_A_LAUNCH * (count + 1))
+        sleep_on_device(_CYCLES_TO_QUEUE_A_LAUNCH * (count + 1))
         start.record()
         for _ in range(count):
             launch()

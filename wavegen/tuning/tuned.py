@@ -42,7 +42,7 @@ class TunedKernel(Kernel):
     def __reduce__(self) -> str | tuple[Any, ...]:
         if isinstance(by_name := super().__reduce__(), str):
             return by_name
-        candidates = self._candidates and [chosen_options(each) for each in self._candidates]
+        candidates = None if self._candidates is None else [*map(chosen_options, self._candidates)]
         return _unpickled, (self._with_schedule(self._schedule), candidates)
 
     def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
