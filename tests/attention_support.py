@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from accuracy import check, placed
-from support import SIMULATED, normal
+from support import SIMULATED, frozen, is_frozen, normal
 
 from wavegen.functional import BlockMask, attention
 
@@ -94,7 +94,8 @@ def check_gradients(
     device, q, k, v, mask=None, bias=None, *, upstream=None, wanted=EVERYTHING, deterministic=False, **options
 ):
     """Gives what `with_gradients` does. The gradients come from the output and the log-sum-exp together."""
-    mask = BlockMask(placed(mask.tensor, device)) if isinstance(mask, BlockMask) else placed(mask, device)
+    form = frozen if is_frozen(mask) else BlockMask if isinstance(mask, BlockMask) else lambda mask: mask
+    mask = form(placed(mask.tensor if isinstance(mask, BlockMask) else mask, device))
     ours, plain = (with_gradients(function, mask, wanted) for function in (attention, plain_attention))
     # `check` turns torch's switch on to poison new tensors, which must not decide the path taken.
     with mock.patch("torch.are_deterministic_algorithms_enabled", lambda: deterministic):

@@ -19,7 +19,7 @@ from attention_support import (
     upstream_for,
     with_gradients,
 )
-from support import normal
+from support import frozen, normal
 
 from wavegen.functional import attention
 
@@ -34,13 +34,13 @@ PATHS = {
 }
 
 
-def check_path(machine, path):
+def check_path(machine, path, form=torch.as_tensor):
     (batch, heads, kv_heads), mask_heads, leading = PATHS[path]
     queries, keys = (70, 80) if machine.simulated else (700, 912)
     inputs = operands(queries, keys, 32, batch=batch, heads=heads, kv_heads=kv_heads)
     mask = by_tiles(mask_heads, queries, keys, side=queries // 4)
     bias = normal(*leading, 1 if path == "per key" else queries, keys, dtype=BF16)
-    check_gradients(machine.device, *inputs, mask, bias, deterministic=path == "added in order")
+    check_gradients(machine.device, *inputs, form(mask), bias, deterministic=path == "added in order")
 
 
 @on("sm_90a")
@@ -52,6 +52,11 @@ def test_paths(machine, path):
 @pytest.mark.parametrize("machine, path", list(zip(["sm_80", "gfx942"] * 3, PATHS)), indirect=["machine"])
 def test_paths_without_tma(machine, path):
     check_path(machine, path)
+
+
+@spread("path", ["written, heads inside", "added in order"], ["sm_90a", "sm_80"])
+def test_paths_under_a_frozen_mask(machine, path):
+    check_path(machine, path, frozen)
 
 
 @spread("depth", [256], ["sm_90a"])

@@ -368,6 +368,13 @@ def test_a_model_compiles_for_hopper(tmp_path):
     assert set(re.findall(rb"\.target (\w+)", content)) == {b"sm_80", b"sm_90a"} and b"wgmma.mma_async" in content
 
 
+def test_a_frozen_mask_is_exported_as_its_tensor(tmp_path):
+    q, mask = torch.randn(1, 1, 20, 16), torch.rand(20, 20) < 0.8
+    kept = wg.BlockMask(mask).frozen()
+    run = compiled(export(Forward(lambda q: attention(q, q, q, kept)), (q,)), tmp_path)
+    assert_close(run(q)[0], (q @ q.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ q)
+
+
 def test_attention_that_would_share_its_loads_exports_for_hopper():
     q = torch.empty(1, 1, 8192, 128, dtype=torch.float16)
     text = str(export(Forward(attention), (q, q, q), target="sm_90a").mlir_module)

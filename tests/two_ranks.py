@@ -52,6 +52,9 @@ def by_batch(mesh):
 
 def by_head(mesh):
     assert check(mesh, inputs(2, 8, 4, (1, 1), (4,)), [*[Shard(1)] * 3, None, Shard(0)], form=BlockMask) == 0
+    for mask_heads in (1, 4):
+        tensors = inputs(2, 8, 4, (1, mask_heads), (4,))
+        check(mesh, tensors, [*[Shard(1)] * 3, None, Shard(0)], form=lambda mask: BlockMask(mask).frozen())
 
 
 def one_key_head(mesh):

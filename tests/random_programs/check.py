@@ -30,7 +30,7 @@ def check(program, expected, machine):
     for schedule in program.schedules:
         buffers = {name: _copied(buffer, "cuda" if machine == "gpu" else "cpu") for name, buffer in before.items()}
         arguments = program.arguments(buffers)
-        masks = {name: wg.BlockMask(arguments[name]) for name, tensor in program.tensors.items() if tensor.block_mask}
+        masks = {name: _block_mask(arguments[name]) for name, tensor in program.tensors.items() if tensor.block_mask}
         try:
             with wg.simulate(machine) if machine in SIMULATED else nullcontext():
                 program.kernel(schedule)(**arguments | masks)
@@ -45,6 +45,11 @@ def check(program, expected, machine):
             _compare(f"{name} under configure({schedule})", tensor, before[name], after, expected[name])
         return True
     return False
+
+
+def _block_mask(tensor):
+    """Half of them are frozen."""
+    return wg.BlockMask(tensor).frozen() if sum(tensor.shape) % 2 else wg.BlockMask(tensor)
 
 
 def _copied(buffer, device):
