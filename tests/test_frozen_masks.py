@@ -201,19 +201,34 @@ def row_sums(x: wg.Memory[M, N], mask: wg.Memory[M, N], out: wg.Memory[M]):
     wg.write(wg.iterate(N, init=0.0, where=lambda: wg.read(mask))(lambda total: wg.sum(wg.read(x), total, dim=N)), out)
 
 
+@pytest.mark.parametrize(("form", "passes"), [(frozen, 1), (wg.BlockMask, 2)])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_users_op_keeps_a_frozen_masks_summaries(hardware, made, compiled):
+def test_a_users_op_takes_either_form(hardware, made, compiled, form, passes):
     def backward(d_out, x, mask, out):
         return {"x": d_out[:, None] * mask.tensor}
 
     op = row_sums.as_op("frozen_masks::row_sums", returns="out", backward=backward)
     function = torch.compile(lambda *args: op(*args), backend="aot_eager", fullgraph=True) if compiled else op
     x, mask = whole_numbers(50, 70).to(hardware.device).requires_grad_(), random_mask(50, 70).to(hardware.device)
-    kept = frozen(mask)
+    given = form(mask)
     for _ in range(2):
-        out = function(x, kept)
+        out = function(x, given)
         assert torch.equal(out, (x * mask).sum(1)) and torch.equal(*torch.autograd.grad(out.sum(), x), mask.float())
-    assert made == {"passes": 1, "tables": 1}
+    assert made == {"passes": passes, "tables": passes}
+
+
+@pytest.mark.parametrize(("form", "passes"), [(frozen, 1), (wg.BlockMask, 2)])
+def test_a_bare_kernel_in_compiled_code_takes_either_form(hardware, made, form, passes):
+    @torch.compile(fullgraph=True)
+    def function(x, mask):
+        row_sums(x, mask, out := x.new_empty(len(x)))
+        return out
+
+    x, mask = whole_numbers(50, 70).to(hardware.device), random_mask(50, 70).to(hardware.device)
+    given = form(mask)
+    for _ in range(2):
+        assert torch.equal(function(x, given), (x * mask).sum(1))
+    assert made["passes"] == passes
 
 
 @pytest.mark.parametrize("form", [torch.as_tensor, wg.BlockMask])

@@ -97,6 +97,10 @@ class LibraryOp(Op):
     def _may_be_mask(self, name: str) -> bool:
         return name == "mask"
 
+    def _bits_of(self, mask: BlockMask) -> Tensor | None:
+        """Every mask is summarised here, so a plain one needs no marker."""
+        return mask._bits
+
 
 def _geometry(args: Sequence[Any]) -> Hashable:
     """All that a call's checks and launches depend on. None if it is not to be replayed."""

@@ -19,6 +19,7 @@ from .torch_internals import are_transforms_active, is_dual_level_open, schema_a
 
 Tensor = torch.Tensor
 
+_MARKER = torch.uint8  # a dtype that no bits have
 _MOST_ARGUMENTS = 64  # that the dispatcher takes
 
 
@@ -43,7 +44,7 @@ class Op:
     The dispatcher costs more than a launch, so a call takes it only if something there has to see the call.
 
     It takes only tensors. So a frozen mask passes it as a stand-in of the mask's shape, with its bits in an argument
-    that is added to the end of the schema.
+    that is added to the end of the schema. For any other BlockMask, that argument is a mere marker.
     """
 
     def __init__(
@@ -94,6 +95,9 @@ class Op:
     def _may_be_mask(self, name: str) -> bool:
         return True
 
+    def _bits_of(self, mask: BlockMask) -> Tensor | None:
+        return mask._like.new_empty(0, dtype=_MARKER) if mask._bits is None else mask._bits
+
     def _with_bits(self, schema: str) -> str:
         given, results = schema[1:].split(") -> ")
         arguments = given.split(", ")
@@ -118,7 +122,7 @@ class Op:
         return self._run(*args)
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
-        bits = [args[place]._bits if isinstance(args[place], BlockMask) else None for place in self._masks]
+        bits = [self._bits_of(args[place]) if isinstance(args[place], BlockMask) else None for place in self._masks]
         args = [_stand_in(x) if place in self._masks else unwrapped(x) for place, x in enumerate(args)]
         given = [(name, args[at]) for at, name, optional in self._tensors if args[at] is not None or not optional]
         for name, x in given:
@@ -133,14 +137,15 @@ class Op:
         return self.overload(*args, *bits) if any(each is not None for each in bits) else self.overload(*args)
 
     def _from_dispatcher(self, *args: Any) -> Any:
-        return self._launch([self._received(x) for x in self._with_frozen_masks(args)])
+        return self._launch([self._received(x) for x in self._with_masks(args)])
 
-    def _with_frozen_masks(self, args: Sequence[Any]) -> list[Any]:
+    def _with_masks(self, args: Sequence[Any]) -> list[Any]:
         """The op's own arguments, from the dispatcher's."""
         own = list(args[: self._count])
         for place, bits in zip(self._masks, args[self._count :]):
             if bits is not None:
-                own[place] = BlockMask._from_dispatcher(own[place], bits)
+                like = own[place]
+                own[place] = BlockMask._of(like) if bits.dtype == _MARKER else BlockMask._from_dispatcher(like, bits)
         return own
 
     def _received(self, x: Any) -> Any:
@@ -152,7 +157,7 @@ class Op:
         return results
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        wanted, args = ctx.needs_input_grad[: self._count], self._with_frozen_masks(inputs)
+        wanted, args = ctx.needs_input_grad[: self._count], self._with_masks(inputs)
         kept = self._gradient.keep(wanted, args, output) if self._gradient else ()
         saved = [_tensor_to_save(x) for x in kept]
         ctx.others = [x if tensor is None else None for x, tensor in zip(kept, saved)]
