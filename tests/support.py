@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import wavegen as wg
+from wavegen.runtime.mask_bits import without_repeats
 
 SIMULATED = ("sm_90a", "sm_80", "gfx942")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -54,7 +55,7 @@ class Machine:
 
         def placed(arg):
             if is_frozen(arg):
-                return frozen(arg.tensor.cuda()) if self.device == "cuda" else arg
+                return frozen(without_repeats(arg.tensor).cuda().expand(arg.shape)) if self.device == "cuda" else arg
             if isinstance(arg, wg.BlockMask):
                 return wg.BlockMask(placed(arg.tensor))
             if not isinstance(arg, torch.Tensor):

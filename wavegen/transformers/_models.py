@@ -22,6 +22,7 @@ from wavegen import Error
 
 NAME = "wavegen"
 _INTERFACE_NAMES = frozenset({"ALL_ATTENTION_FUNCTIONS", "AttentionInterface"})
+_WRAPPERS: tuple[type[Any], ...] = FunctionType, staticmethod, classmethod
 _FRAMEWORK = re.compile(r"(torch|transformers(?!\.models\.))\b")  # where naming the interface is not using it
 
 
@@ -45,7 +46,7 @@ def _calls_interface(kind: type) -> bool:
         member = pending.pop()
         if isinstance(member, AttentionInterface):
             return True
-        function = inspect.unwrap(member) if isinstance(member, FunctionType | staticmethod | classmethod) else None
+        function = inspect.unwrap(member) if isinstance(member, _WRAPPERS) else None
         if (
             isinstance(function, FunctionType)
             and function not in seen
@@ -59,7 +60,7 @@ def _calls_interface(kind: type) -> bool:
 
 
 def _uses_interface(model: Module) -> bool:
-    return any(_calls_interface(type(layer)) for layer in model.modules())
+    return any(map(_calls_interface, {type(layer) for layer in model.modules()}))
 
 
 def _parts(model: Module) -> Iterator[tuple[Any, list[Module]]]:
