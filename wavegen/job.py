@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from .ir import Tile
+from .ir import DType, Tile
 from .ir.program import Summary
 from .ir.source import Schedule, TensorSignature, Traced
 from .targets import Target
@@ -18,6 +18,7 @@ class Job:
     schedule: Schedule  # as asked for
     tensors: dict[str, TensorSignature]
     sizes: dict[str, int]  # of the whole dims
+    index_dtype: DType
     extents: dict[str, int]  # of each dim's tile, padding included; 1 for a unit dim
     waves: int
     stages: int = 1  # of what an innermost loop loads

@@ -7,7 +7,7 @@ from typing import Literal
 
 from .divided import undivided
 from .graph import Graph
-from .types import DType
+from .types import DType, i32
 
 BITS_PER_BYTE = 8
 
@@ -32,7 +32,6 @@ class Traced:
     units: frozenset[str]  # grid and loop dims with a tile of 1
     whole: tuple[str, ...]  # dims whose size is compiled in
     twins: dict[str, str]  # a dim that `rename` ties to another, and so shares that one's size, tile and position
-    index_dtype: DType
 
     def root(self, dim: str) -> str:
         return self.twins.get(dim, dim)
@@ -58,6 +57,8 @@ class TensorSignature:
 class Signature:
     tensors: tuple[tuple[str, TensorSignature], ...]
     sizes: tuple[tuple[str, int], ...]  # of the whole dims
+    index_dtype: DType = i32  # of positions and sizes; i64 if a dim is too long
+    sizes_checked: bool = False  # the call's sizes keep more arithmetic within 32 bits than can be proved
 
 
 @dataclass(frozen=True)

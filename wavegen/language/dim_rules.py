@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import combinations
+
 from wavegen.ir import Block, Error, Graph, Node, Value
 from wavegen.ir.analysis import tainted
+from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Traced
 
 from .partials import check_partials
@@ -49,10 +52,26 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
                     f" cannot be carried by it; reduce along {dim}, or write the value, inside the loop",
                     node.location,
                 )
-        if node.op in ("reduce", "mma") and named[0] != (leader := traced.leader(named[0])) and leader in traced.grid:
-            raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {leader}", node.location)
+        if node.op in ("reduce", "mma") and (leader := traced.leader(named[0])) in traced.grid:
+            if leader != undivided(named[0]):
+                raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {leader}", node.location)
+        _check_divided(traced, node)
         for inner in node.blocks:
             _check_scopes(traced, inner, sized, open_loops | set(named))
+
+
+def _check_divided(traced: Traced, node: Node) -> None:
+    """A tile of K meets only its own tile of K/2, so a value with both would depend on the tiles."""
+    values = node.inputs if node.op == "write" else node.results
+    dims = sorted({dim for value in values for dim in value.dims}) if not node.blocks else []
+    for a, b in combinations(dims, 2):
+        leader = traced.leader(a)
+        if leader == traced.leader(b) and leader in (*traced.grid, *traced.loops) and divisor_of(a) != divisor_of(b):
+            raise Error(
+                f"{a} and {b} cannot meet in one value, write or condition: {leader} is split into tiles, and each"
+                " would meet only a part of the other",
+                node.location,
+            )
 
 
 def _varying_along(traced: Traced, dim: str) -> set[Value]:

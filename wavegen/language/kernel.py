@@ -152,17 +152,17 @@ class Kernel:
         return plans.by_placement.get_or_make(plans.placement(addresses), lambda: plan), scalar_bits
 
     def _trace(self, arguments: Arguments, constants: dict[str, Any]) -> Traced:
-        parameters, index_dtype = arguments.parameters, arguments.index_dtype
+        parameters = arguments.parameters
         snapshot = self._parameters.snapshots.current(constants)
 
         def trace() -> Traced:
             with self._parameters.snapshots.tracing(snapshot):
-                traced = trace_kernel(self._function, parameters, constants, self._schedule, index_dtype)
+                traced = trace_kernel(self._function, parameters, constants, self._schedule)
             # A change that leaves the graph as it was, or undoes another, compiles nothing.
             facts = [fact for fact in vars(traced).values() if fact is not traced.graph]
             return self._distinct_traces.get_or_make((print_graph(traced.graph), repr(facts)), lambda: traced)
 
-        return self._traces.get_or_make((parameters, index_dtype, snapshot), trace)
+        return self._traces.get_or_make((parameters, snapshot), trace)
 
     def _variant_to_launch(
         self, args: tuple[Any, ...], arguments: Arguments, constants: dict[str, Any], target: Target

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Error, Node, Value
+from wavegen.ir import DType, Error, Node, Value, f8e4m3
 from wavegen.ir.source import Traced
 
 
 def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
     """`varying` holds the values that depend on the position along the dim."""
     parts: dict[Value, Node] = {}
+    narrowed: dict[Value, DType] = {}  # the parts that have wrapped or saturated, and in which dtype
 
     def varies(value: Value) -> bool:
-        return value in varying or value in parts or dim in map(traced.root, value.dims)
+        return value in varying or value in parts or dim in map(traced.leader, value.dims)
 
     def distributes(node: Node) -> bool:
         first, *others = node.inputs
         if node.op == "mul":
             return sum(map(varies, node.inputs)) == 1
+        if node.op == "sub":  # which is how an integer is negated
+            return first.constant == 0
         allowed = node.op in ("div", "neg", "cast", "broadcast", "rename") or node.attrs.get("add", False)
-        spread = any(dim in map(traced.root, result.dims) for result in node.results)
+        spread = any(dim in map(traced.leader, result.dims) for result in node.results)
         return allowed and first in parts and not spread and not any(map(varies, others))
 
     for node in traced.graph.walk():
@@ -27,9 +30,38 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
             raise _misuse(source, node)
         if source or (node.op == "partial" and node.attrs["dim"] == dim):
             parts.update(dict.fromkeys(node.results, source or node))
+        if source:
+            _follow_casts(traced, node, source, narrowed)
     for node in traced.graph.walk():
         for value in (value for block in node.blocks for value in block.results if value in parts):
             raise _misuse(parts[value], node)
+
+
+def _follow_casts(traced: Traced, node: Node, source: Node, narrowed: dict[Value, DType]) -> None:
+    """A part may lose only what the destination loses of the whole sum."""
+    earlier = next((narrowed[value] for value in node.inputs if value in narrowed), None)
+    if node.op == "write":
+        before, after = node.inputs[0].dtype, traced.tensors[node.attrs["tensor"]].dtype
+        assert after is not None
+    else:
+        before, after = node.inputs[0].dtype if node.op == "cast" else node.result.dtype, node.result.dtype
+    if before.is_float and not after.is_float:
+        raise _bad_cast(source, node, f"truncated to {after}")
+    if earlier and (after.kind != earlier.kind or (node.op == "write" and after.bytes > earlier.bytes)):
+        raise _bad_cast(source, node, f"cut to {earlier} and then widened to {after}")
+    loses = after == f8e4m3 or (not after.is_float and after.bytes < before.bytes)
+    if losses := [*([earlier] if earlier else []), *([after] if loses else [])]:
+        narrowed.update(dict.fromkeys(node.results, min(losses, key=lambda dtype: dtype.bytes)))
+
+
+def _bad_cast(source: Node, user: Node, change: str) -> Error:
+    dim = source.attrs["dim"]
+    return Error(
+        f"{source.attrs['of']} along {dim} covers only one workgroup's part, since {dim} is a grid dim. If each part"
+        f" were {change}, the total would depend on the tile. Cast the elements before the sum, or add the parts in a"
+        " wider tensor and cast that",
+        user.location,
+    )
 
 
 def _misuse(source: Node, user: Node) -> Error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from wavegen.ir import DType, Error, Graph, Location, Tile, boolean, i32
+from wavegen.ir import Error, Graph, Location, Tile, boolean, i32, i64
 from wavegen.ir.divided import undivided
 from wavegen.ir.rewrite import remove_dead_code
 from wavegen.ir.source import Parameter, Schedule, Traced
@@ -22,12 +22,11 @@ def trace_kernel(
     parameters: Sequence[Parameter],
     constants: Mapping[str, object],
     schedule: Schedule,
-    index_dtype: DType,
 ) -> Traced:
     """`parameters` are the positional ones, with this call's dtypes; a tensor without a dtype was passed as None."""
     grid, loops = tuple(dict(schedule.grid)), tuple(dict(schedule.loop))
     units = frozenset(dim for dim, tile in (*schedule.grid, *schedule.loop) if tile == 1)
-    trace = Trace(grid, loops, units, index_dtype)
+    trace = Trace(grid, loops, units)
     trace.open_blocks.append(trace.builder.block)
     location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
     token = ACTIVE.set(trace)
@@ -57,7 +56,6 @@ def trace_kernel(
         units,
         tuple(sorted(whole & sized)),
         twins,
-        index_dtype,
     )
     check_dims(traced, sized)
     remove_dead_code(graph.body)  # so that what nothing uses has no say in the tiles
@@ -67,7 +65,7 @@ def trace_kernel(
 def _stand_in(trace: Trace, parameter: Parameter) -> Memory | Expression | None:
     builder = trace.builder
     if parameter.kind == "size":
-        value = builder.emit("size", [], Tile(trace.index_dtype), dim=parameter.dims[0])
+        value = builder.emit("size", [], Tile(i64), dim=parameter.dims[0])
     elif parameter.dtype is None:
         return None
     elif parameter.kind == "memory":

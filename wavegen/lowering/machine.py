@@ -45,7 +45,7 @@ class MachineBuilder(Builder):
         return self.scalars[slot]
 
     def size(self, dim: str) -> Value:
-        size, dtype = self.job.size(dim), self.job.traced.index_dtype
+        size, dtype = self.job.size(dim), self.job.index_dtype
         return self.scalar(ScalarSlot("size", dim, dtype)) if size is None else self.constant(size, dtype)
 
     def stride(self, tensor: str, axis: int) -> Value:

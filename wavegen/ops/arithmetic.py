@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.ir import DType, Value, boolean, f32, i32
+from wavegen.ir import DType, Value, boolean, i32
 
 from .context import current, refuse
-from .promotion import Operand, common_dtype, convert, working_dtype
+from .promotion import Operand, common_dtype, convert, float_dtype, working_dtype
 
 _ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and", "and": "and", "or": "or", "xor": "xor"}
 _INTEGERS_ONLY = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
@@ -24,14 +24,9 @@ def _result(value: Value, dtype: DType, operands: Sequence[Operand]) -> Operand:
     return Operand(convert(current().builder, value, dtype), all(operand.weak for operand in operands))
 
 
-def _float_dtype(operands: Sequence[Operand]) -> DType:
-    dtype = common_dtype(operands)
-    return dtype if dtype.is_float else f32
-
-
 def binary(op: str, a: Operand, b: Operand) -> Operand:
     builder = current().builder
-    dtype = _float_dtype([a, b]) if op == "div" else common_dtype([a, b])
+    dtype = float_dtype([a, b]) if op == "div" else common_dtype([a, b])
     if dtype.is_float and op in _INTEGERS_ONLY:
         raise refuse(f"{_INTEGERS_ONLY[op]} needs integers or bools, not {dtype}; put comparisons in parentheses")
     if dtype == boolean:
@@ -84,11 +79,12 @@ def signed(op: str, a: Operand) -> Operand:
 def invert(a: Operand) -> Operand:
     if a.value.dtype.is_float:
         raise refuse(f"~ needs an integer or a bool, not {a.value.dtype}; put comparisons in parentheses")
-    return Operand(current().builder.apply("xor", a.value, -1), a.weak)
+    (x,) = _prepared([a], a.value.dtype)
+    return _result(current().builder.apply("xor", x, -1), a.value.dtype, [a])
 
 
 def function(op: str, a: Operand) -> Operand:
-    builder, dtype = current().builder, _float_dtype([a])
+    builder, dtype = current().builder, float_dtype([a])
     (x,) = _prepared([a], dtype)
     if op == "sigmoid":
         op, x = "reciprocal", builder.add(builder.apply("exp", builder.apply("neg", x)), 1)

@@ -42,7 +42,7 @@ def refuse(message: str) -> Error:
 
 
 def dim_name(dim: object) -> str:
-    if not isinstance(dim, sympy.Symbol):
+    if not (isinstance(dim, sympy.Symbol) and dim.name.isidentifier()):
         raise refuse(f"expected a dim from wg.dims, not {dim!r}")
     return dim.name
 
@@ -83,7 +83,6 @@ class Trace:
     grid: tuple[str, ...]
     loops: tuple[str, ...]
     units: frozenset[str]
-    index_dtype: DType
     builder: TileBuilder = field(default_factory=TileBuilder)
     open_blocks: list[Block] = field(default_factory=list)
     open_loops: list[str] = field(default_factory=list)

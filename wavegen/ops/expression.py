@@ -34,7 +34,7 @@ def operand(x: object) -> Operand:
     if isinstance(x, numbers.Integral):
         for dtype in (i32, i64):
             if dtype.limits[0] <= int(x) <= dtype.limits[1]:
-                return Operand(trace.builder.constant(int(x), dtype), weak=True)
+                return Operand(trace.builder.constant(int(x), dtype), weak=True, is_python_int=True)
         raise refuse(f"{x} does not fit in 64 bits")
     if isinstance(x, numbers.Real):
         return Operand(trace.builder.constant(float(x), f32), weak=True)

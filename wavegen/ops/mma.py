@@ -7,7 +7,7 @@ from typing import Literal
 import sympy
 
 from wavegen.ir import DType, Value, bf16, boolean, f8e4m3, f16, f32, i8, i32
-from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided, undivided
 
 from . import arithmetic
 from .context import current, dim_name, listed, refuse
@@ -21,7 +21,7 @@ _SPARSE_DTYPES = (f16, bf16, i8, f8e4m3)
 def _contracted_dim(a: Value, b: Value) -> str:
     trace = current()
     shared = [dim for dim in a.dims if dim in b.dims]
-    candidates = [dim for dim in shared if dim not in trace.grid]
+    candidates = [dim for dim in shared if undivided(dim) not in trace.grid]
     if not candidates and trace.open_loops and trace.open_loops[-1] in trace.units:
         return trace.open_loops[-1]
     if len(candidates or shared) == 1:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wavegen.ir import DType, Value, boolean, f32, i32
+from wavegen.ir import DType, Value, boolean, f32, i32, i64
 from wavegen.ir.builder import Builder
+
+from .context import refuse
 
 _RANK = {"bool": 0, "int": 1, "float": 2}
 
@@ -17,6 +19,7 @@ class Operand:
 
     value: Value
     weak: bool = False
+    is_python_int: bool = False
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -28,12 +31,24 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def common_dtype(operands: Sequence[Operand]) -> DType:
-    strong_float = any(operand.value.dtype.is_float and not operand.weak for operand in operands)
+    strong_kinds = {operand.value.dtype.kind for operand in operands if not operand.weak}
     dtype = boolean
     for operand in operands:
-        if not (operand.weak and strong_float):
+        if not (operand.weak and "float" in strong_kinds or operand.is_python_int and "int" in strong_kinds):
             dtype = promote(dtype, operand.value.dtype)
+    for number in (operand.value.constant for operand in operands if operand.is_python_int and dtype.kind == "int"):
+        if not dtype.limits[0] <= number <= dtype.limits[1]:
+            wider = i32 if i32.limits[0] <= number <= i32.limits[1] else i64
+            raise refuse(
+                f"a Python int takes the dtype of the integer beside it, and {number} does not fit in {dtype};"
+                f" widen that value first, with .to(wg.{wider})"
+            )
     return dtype
+
+
+def float_dtype(operands: Sequence[Operand]) -> DType:
+    """For the ops that take integers to floats."""
+    return common_dtype(operands) if any(operand.value.dtype.is_float for operand in operands) else f32
 
 
 def working_dtype(dtype: DType) -> DType:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import sympy
 
 from wavegen.ir import DType, Value, boolean, f32, i64
+from wavegen.ir.divided import undivided
 from wavegen.ir.folding import identity
 
 from .context import current, dim_name, refuse
 from .elementwise import where
 from .expression import Expression, ValueLike, operand
 from .promotion import Operand, common_dtype, convert, working_dtype
-from .shape import index, position, rename
+from .shape import position, renamed
 
 
 def check_reducible(dim: str, what: str, *, may_be_partial: bool) -> None:
-    if dim in current().grid and not may_be_partial:
+    if undivided(dim) in current().grid and not may_be_partial:
         raise refuse(
             f"{what} along {dim} would cover only one workgroup's part, since {dim} is a grid dim;"
             f" move {dim} to loop= and walk it with @wg.iterate({dim}), or leave it out of the grid"
@@ -24,7 +25,7 @@ def check_reducible(dim: str, what: str, *, may_be_partial: bool) -> None:
 
 
 def marked_if_partial(result: Value, dim: str, what: str) -> Value:
-    trace = current()
+    trace, dim = current(), undivided(dim)
     return trace.builder.emit("partial", [result], result.type, dim=dim, of=what) if dim in trace.grid else result
 
 
@@ -43,7 +44,7 @@ def reduce_value(kind: str, value: Value, init: Value | None, dim: str) -> Value
 
 
 def _sum_dtype(operands: list[Operand]) -> DType:
-    return f32 if common_dtype(operands).is_float else i64
+    return f32 if any(operand.value.dtype.is_float for operand in operands) else i64
 
 
 def _reduce(name: str, kind: str, x: ValueLike, init: ValueLike | None, dim: sympy.Symbol | None) -> Expression:
@@ -90,7 +91,7 @@ def cumsum(x: ValueLike, *, dim: sympy.Symbol | None = None) -> Expression:
             f"wg.cumsum scans a whole dim, but {along} is split into tiles; leave it out of grid= and loop=, or scan"
             " chunks of a whole dim and carry their total through a loop"
         )
-    last = sympy.Symbol(f"{along}_last")
+    last, own = f"{along}'", position(along)  # no identifier, and so no dim of the user's
     # A select, since a product with a triangle of ones would spread an infinity to the positions before it.
-    prefixes = where(index(dim) <= rename(index(dim), {dim: last}), x, 0)
-    return rename(sum(prefixes, dim=dim), {last: dim})
+    prefixes = where(Expression(own) <= Expression(renamed(own, {along: last})), x, 0)
+    return Expression(renamed(operand(sum(prefixes, dim=dim)).value, {last: along}))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import sympy
 
-from wavegen.ir import ScheduleError, Tile, Value
+from wavegen.ir import ScheduleError, Tile, Value, i64
 from wavegen.ir.divided import undivided
 
 from .context import as_wavegen_dtype, current, dim_name, listed, refuse, user_location
@@ -22,18 +22,18 @@ def position(dim: str) -> Value:
         )
     if full != dim and full in trace.units:
         raise ScheduleError(f"{full} tile size 1 cannot be divided into tiles of {dim}", user_location())
-    return trace.builder.emit("index", [], trace.tile(trace.index_dtype, [dim]), dim=dim)
+    return trace.builder.emit("index", [], trace.tile(i64, [dim]), dim=dim)
 
 
 def index(dim: sympy.Symbol) -> Expression:
-    """The global position along a dim."""
+    """The global position along a dim, as an i64."""
     return Expression(position(dim_name(dim)))
 
 
 def size(dim: sympy.Symbol) -> Expression:
-    """The whole length of a dim. It mixes with other values as a Python int would."""
+    """The whole length of a dim, as an i64. Like a Python number, it never widens a float."""
     trace = current()
-    return Expression(Operand(trace.builder.emit("size", [], Tile(trace.index_dtype), dim=dim_name(dim)), weak=True))
+    return Expression(Operand(trace.builder.emit("size", [], Tile(i64), dim=dim_name(dim)), weak=True))
 
 
 def full(dims: Sequence[sympy.Symbol] | sympy.Symbol, value: ValueLike, dtype: object = None) -> Expression:
@@ -47,10 +47,14 @@ def full(dims: Sequence[sympy.Symbol] | sympy.Symbol, value: ValueLike, dtype: o
 
 def rename(x: ValueLike, names: Mapping[sympy.Symbol, sympy.Symbol]) -> Expression:
     """The same elements under other dims: whole dims of equal size, or a new dim that becomes the old one's twin."""
-    trace, value = current(), operand(x).value
+    value = operand(x).value
     if not isinstance(names, Mapping):
         raise refuse("wg.rename takes a dict, as in wg.rename(x, {I: J})")
-    new = {dim_name(old): dim_name(name) for old, name in names.items()}
+    return Expression(renamed(value, {dim_name(old): dim_name(name) for old, name in names.items()}))
+
+
+def renamed(value: Value, new: Mapping[str, str]) -> Value:
+    trace = current()
     for old, name in new.items():
         if {old, name} & trace.units:
             raise refuse(f"cannot rename {old} to {name}: a dim with a tile of 1 is in no value")
@@ -59,6 +63,4 @@ def rename(x: ValueLike, names: Mapping[sympy.Symbol, sympy.Symbol]) -> Expressi
     dims = [new.get(dim, dim) for dim in value.dims]
     if len(set(dims)) < len(dims):
         raise refuse(f"the renamed value would have a dim twice: {listed(dims)}")
-    return Expression(
-        trace.builder.emit("rename", [value], trace.tile(value.dtype, dims), names=tuple(sorted(new.items())))
-    )
+    return trace.builder.emit("rename", [value], trace.tile(value.dtype, dims), names=tuple(sorted(new.items())))

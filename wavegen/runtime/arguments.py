@@ -20,7 +20,6 @@ from .addressable import check_tensor
 from .block_mask import BlockMask
 
 _TORCH_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
-WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,6 @@ class Arguments:
     sizes: dict[str, int]
     device: torch.device  # meta only if every tensor is
     block_masks: dict[str, int | None]  # the tensors that were passed as such, each with its packed axis if any
-
-    @property
-    def index_dtype(self) -> DType:
-        return i64 if any(size >= WIDE_INDEX_SIZE for size in self.sizes.values()) else i32
 
 
 def check_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> Arguments:

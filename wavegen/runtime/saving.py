@@ -15,13 +15,13 @@ from wavegen.codegen.host import architecture
 from wavegen.codegen.saved_module import compile_standalone
 from wavegen.forking import delaying_forks
 from wavegen.ir import Program, ScheduleError, i32
+from wavegen.ir.intervals import WIDE_INDEX_SIZE, index_dtype_for
 from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature, Traced
 from wavegen.ops.context import refuse, user_location
 from wavegen.pipeline import lower
 from wavegen.targets import Target
 
 from . import saved_file
-from .arguments import WIDE_INDEX_SIZE
 from .saved_file import Manifest, PathLike
 from .signature import ALIGNMENT, WIDE_SPAN
 
@@ -67,14 +67,15 @@ def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signa
         if unit is not None and target.backend != "cpu" and elements and sizes[dims[unit]] % vector == 0:
             even, multiples[dims[unit]] = True, max(vector, multiples.get(dims[unit], 1))
         tensors[name] = TensorSignature(unit, (), even, even, elements > WIDE_SPAN, example.same_as.get(name))
-    return Signature(tuple(tensors.items()), tuple(compiled_in.items())), Contract(
+    signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()), index_dtype_for(sizes))
+    return signature, Contract(
         traced.graph.name,
         example.parameters,
         traced.written,
         dict(example.same_as),
         compiled_in,
         multiples={dim: multiple for dim, multiple in multiples.items() if dim not in compiled_in},
-        size_limit=WIDE_INDEX_SIZE if traced.index_dtype == i32 else 2**63,
+        size_limit=WIDE_INDEX_SIZE if signature.index_dtype == i32 else 2**63,
         element_limits={name: WIDE_SPAN for name, each in tensors.items() if not each.wide},
     )
 

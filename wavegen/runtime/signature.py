@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from wavegen.ir.intervals import index_dtype_for, passes_check
 from wavegen.ir.source import Signature, TensorSignature, Traced
 from wavegen.ops.context import refuse
 from wavegen.targets import Target
@@ -35,7 +36,9 @@ def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str
         packed = arguments.block_masks.get(name)
         signature = TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name), summarised, packed)
         tensors.append((name, signature))
-    return Signature(tuple(tensors), tuple((dim, arguments.sizes[dim]) for dim in traced.whole))
+    sizes = arguments.sizes
+    compiled_in = tuple((dim, sizes[dim]) for dim in traced.whole)
+    return Signature(tuple(tensors), compiled_in, index_dtype_for(sizes), passes_check(traced, sizes))
 
 
 def meaningful_strides(tensor: torch.Tensor) -> list[int]:

@@ -12,6 +12,7 @@ from wavegen.ir import Graph, ScheduleError
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
+from wavegen.simplify.narrowing import narrow_integers
 from wavegen.targets import Target
 
 from .pressure import register_budget, register_pressure
@@ -45,6 +46,7 @@ def fit(
         )
     if schedule.waves and schedule.waves > target.max_waves:
         raise ScheduleError(f"waves={schedule.waves}, but a workgroup of {target.name} has at most {target.max_waves}")
+    traced = narrow_integers(traced, signature)
     check_sparse_tiles(traced, schedule, target)
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
@@ -132,7 +134,8 @@ def _first_job(
     for dim in (dim for tensor in traced.tensors.values() for dim in tensor.dims if undivided(dim) in extents):
         extents[dim] = max(extents[undivided(dim)] // divisor_of(dim), 1)
     waves = schedule.waves or choose_waves(traced, tensors, extents, target)
-    return with_first_stages(Job(traced, target, schedule, tensors, sizes, extents, waves))
+    job = Job(traced, target, schedule, tensors, sizes, signature.index_dtype, extents, waves)
+    return with_first_stages(job)
 
 
 def _dims_in_registers(job: Job) -> tuple[str, ...]:

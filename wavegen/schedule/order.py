@@ -85,7 +85,7 @@ class _Orderer(Rewriter):
         return None, False
 
     def _count(self, dim: str, span: int) -> Value:
-        size = self.builder.emit("size", [], Tile(self.job.traced.index_dtype), dim=dim)
+        size = self.builder.emit("size", [], Tile(self.job.index_dtype), dim=dim)
         return self.builder.cast(self.builder.ceil_div(size, span), i32)
 
     def emit_body(self, body: Block) -> None:

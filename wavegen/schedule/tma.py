@@ -18,7 +18,7 @@ def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
     """The axes of a tensor map for this access, the contiguous one first, or None if no map can describe it."""
     signature = job.tensors[access.tensor]
     unit = signature.unit_axis
-    if not (job.target.tma and signature.aligned and job.traced.index_dtype == i32) or unit is None:
+    if not (job.target.tma and signature.aligned and job.index_dtype == i32) or unit is None:
         return None
     # A box must start at a multiple of 16 bytes, which only a tile's own origin is known to be.
     if access.along is None or not access.axes[unit].plain:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from wavegen.ir import Node, Value
+from wavegen.ir import Node, Value, i32
+from wavegen.ir.intervals import WIDE_INDEX_SIZE
 from wavegen.job import Job
 
-from .linear import linear, without_index
+from .linear import linear, power_of_two_in, without_index
 from .positions import Positions, Term
 
 
@@ -89,8 +90,8 @@ def find_access(
 def _is_aligned(axis: Axis, coordinate: Value, vector: int) -> bool:
     """Whether all that is added to the walked dim's index is a multiple of the vector's length."""
     assert axis.walk is not None
-    _, rest = without_index(linear(coordinate), axis.walk)
-    return all(coefficient % vector == 0 for coefficient in rest.values())
+    _, rest = without_index(linear(coordinate, coordinate.dtype), axis.walk)
+    return all(factor * (power_of_two_in(leaf) if leaf else 1) % vector == 0 for leaf, factor in rest.items())
 
 
 def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Value]:
@@ -100,7 +101,7 @@ def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Valu
         walked = index.attrs["dim"]
         axis = Axis(dim, walked if coordinate.dims else None, plain=True, checked=job.is_ragged(walked))
         return axis, positions.origin(walked)
-    expression = linear(coordinate)
+    expression = linear(coordinate, coordinate.dtype)
     for walk in sorted(coordinate.dims, key=lambda walk: -job.extents[walk]):
         slope, rest = without_index(expression, walk)
         if slope == 1 and not any(leaf and walk in leaf.dims for leaf in rest):
@@ -113,8 +114,15 @@ def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Valu
                 )
             # A dim that cancels out of the sum must stay a dim of the tile.
             if {walk, *base.dims} == set(coordinate.dims):
-                return Axis(dim, walk, plain=False, checked=True), base
+                return Axis(dim, walk, plain=False, checked=True), _narrowed(positions, base)
     return Axis(dim, None, plain=False, checked=True), positions[coordinate]
+
+
+def _narrowed(positions: Positions, base: Value) -> Value:
+    """A scalar far out of range may as well be nearer, and then each element's position takes only 32 bits."""
+    if base.dims or base.dtype == i32 or positions.job.index_dtype != i32:
+        return base
+    return positions.builder.cast(positions.builder.clamp(base, -WIDE_INDEX_SIZE, WIDE_INDEX_SIZE), i32)
 
 
 def unclipped_tails(positions: Positions, dims: Iterable[str], accesses: Iterable[Access]) -> list[Term]:

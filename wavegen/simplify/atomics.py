@@ -24,9 +24,9 @@ def addend(positions: Positions, write: Node, terms: Sequence[Term]) -> tuple[Va
     partial = {node.attrs["dim"] for source in backward_slice([value]) if (node := source.made_by("partial"))}
     conditions = []
     for dim in traced.grid:
-        if dim in traced.units or dim in map(traced.root, kept):
+        if dim in traced.units or dim in map(traced.leader, kept):
             continue
-        if dim in partial or dim in map(traced.root, summed):  # a cluster may have a whole tile past the end
+        if dim in partial or dim in map(traced.leader, summed):  # a cluster may have a whole tile past the end
             conditions.append(builder.apply("lt", positions.origin(dim), positions.size(dim)))
         else:  # all tiles along the dim hold the same value
             conditions.append(builder.apply("eq", positions.origin(dim), 0))

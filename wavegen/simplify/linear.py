@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Value, i32, i64
+from wavegen.ir import DType, Value
 from wavegen.ir.analysis import derive
 
 Linear = dict[Value | None, int]  # each leaf's coefficient; None stands for 1
-
-_LARGEST_COEFFICIENT = 1 << 12  # so that sums of clamped leaves stay far from overflow
-_LARGEST_SUMMED = 1 << 24  # the same for coefficients that grow by addition
 
 
 def combine(a: Linear, b: Linear, factor: int) -> Linear:
@@ -17,35 +14,52 @@ def combine(a: Linear, b: Linear, factor: int) -> Linear:
     return {leaf: coefficient for leaf, coefficient in total.items() if coefficient}
 
 
-def linear(value: Value) -> Linear:
-    return derive(value, _parts, _from_parts)
+def may_wrap_within(value: Value, dtype: DType) -> bool:
+    """Whether the op that makes a value may wrap where the same op in `dtype` would not."""
+    node = value.made_by("add", "sub", "mul", "cast")
+    if node is None or node.attrs.get("exact") or value.dtype.bytes >= dtype.bytes:
+        return False
+    return node.inputs[0].dtype.bytes >= value.dtype.bytes
 
 
-def _parts(value: Value) -> list[Value]:
-    node = value.made_by("add", "sub", "mul", "cast", "broadcast")
-    return node.inputs if node and node.inputs[0].dtype.kind == "int" else []
+def linear(value: Value, dtype: DType) -> Linear:
+    """A sum that equals the value when it is computed in `dtype`, and so may wrap."""
+    modulus = 1 << 8 * dtype.bytes
+
+    def parts(value: Value) -> list[Value]:
+        node = value.made_by("add", "sub", "mul", "cast", "broadcast")
+        if node is None or may_wrap_within(value, dtype) or any(x.dtype.kind != "int" for x in node.inputs):
+            return []
+        return node.inputs if node.inputs[0].dtype.bytes >= 4 else []
+
+    def from_parts(value: Value, sums: list[Linear]) -> Linear:
+        total = _from_parts(value, sums)
+        return combine(
+            {}, {leaf: (factor + modulus // 2) % modulus - modulus // 2 for leaf, factor in total.items()}, 1
+        )
+
+    return derive(value, parts, from_parts)
 
 
 def _from_parts(value: Value, parts: list[Linear]) -> Linear:
-    node = value.node
-    if node is None:
+    if value.constant is not None:
+        return {None: value.constant}
+    if value.node is None or not parts:
         return {value: 1}
-    if node.op == "constant" and abs(value.constant) <= 1 << 48:
-        return combine({}, {None: 1}, value.constant)
-    if node.op in ("add", "sub"):
-        total = combine(parts[0], parts[1], 1 if node.op == "add" else -1)
-        if all(abs(coefficient) <= (_LARGEST_SUMMED if leaf else 1 << 56) for leaf, coefficient in total.items()):
-            return total
-    widens = node.op == "cast" and (node.inputs[0].dtype, value.dtype) == (i32, i64)
-    if widens or node.op == "broadcast":
+    if value.node.op in ("add", "sub"):
+        return combine(parts[0], parts[1], 1 if value.node.op == "add" else -1)
+    if value.node.op != "mul":
         return parts[0]
-    if node.op == "mul":
-        for factor, other in zip(node.inputs, parts[::-1]):
-            if factor.constant is not None:
-                product = combine({}, other, factor.constant)
-                if all(abs(coefficient) <= _LARGEST_COEFFICIENT for coefficient in product.values()):
-                    return product
+    for factor, other in (parts, parts[::-1]):
+        if factor.keys() <= {None}:
+            return combine({}, other, factor.get(None, 0))
     return {value: 1}
+
+
+def power_of_two_in(value: Value) -> int:
+    """One that divides the value whether or not it has wrapped."""
+    expression = linear(value, value.dtype)
+    return min((factor & -factor for factor in expression.values()), default=1 << 8 * value.dtype.bytes)
 
 
 def without_index(expression: Linear, dim: str) -> tuple[int, Linear]:

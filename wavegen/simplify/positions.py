@@ -40,7 +40,7 @@ class Positions(Rewriter):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job = job
-        self.index_type = Tile(job.traced.index_dtype)
+        self.index_type = Tile(job.index_dtype)
         self.steps: dict[str, Value] = {}  # the number of each open loop's tile
 
     def size(self, dim: str) -> Value:

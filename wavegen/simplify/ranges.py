@@ -2,21 +2,24 @@
 
 A term such as `index(N) <= index(M)` becomes a `Limit`: positions below (or from) a threshold are valid. The
 threshold's least and greatest value over the tile say which steps to skip and which need no mask. All of it is
-computed in i64, so that no length or offset overflows.
+computed in i64. Each side of the comparison wraps as it was written to, but their difference never does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from wavegen.ir import Tile, Value, boolean, i64
+from wavegen.ir import Tile, Value, boolean, i32, i64
 from wavegen.ir.analysis import backward_slice
 
 from .linear import Linear, combine, linear, without_index
 from .positions import Positions
 
 _LARGEST_BOUNDED = 24  # values behind a leaf; the extremes of a larger one are found by a reduction
+_STEEPEST = 1 << 31
+_FAR = 1 << 62  # a difference stops here, which no index times a slope reaches
 
 
 @dataclass(frozen=True)
@@ -29,30 +32,38 @@ class Limit:
     greatest: Value
 
 
-def _inequalities(term: Value) -> list[Linear] | None:
-    """Expressions that are all at most 0 exactly where the term holds."""
+class _Inequality(NamedTuple):
+    """`slope * index + left + strict <= right`"""
+
+    slope: int
+    left: Linear
+    strict: bool
+    right: Linear
+
+
+def _inequalities(term: Value, dim: str) -> list[_Inequality]:
+    """Those that all hold exactly where the term does, if there are such."""
     inverse = term.made_by("xor")
     negated = inverse is not None and inverse.inputs[1].constant is True
     node = (inverse.inputs[0] if inverse and negated else term).made_by("lt", "le", "eq")
     if node is None or node.inputs[0].dtype.kind != "int" or (negated and node.op == "eq"):
-        return None
-    difference = combine(linear(node.inputs[0]), linear(node.inputs[1]), -1)
-    if node.op == "eq":
-        return [difference, combine({}, difference, -1)]
+        return []
+    sides = [without_index(linear(side, i64), dim) for side in node.inputs]
+    orders = [sides, sides[::-1]] if node.op == "eq" else [sides[::-1] if negated else sides]
     strict = (node.op == "lt") != negated
-    return [combine({None: int(strict)}, difference, -1 if negated else 1)]
+    return [_Inequality(rising - falling, left, strict, right) for (rising, left), (falling, right) in orders]
 
 
 def find_limits(positions: Positions, term: Value, dim: str, varying: set[Value]) -> list[Limit] | None:
     """The limits that together equal a term, if there are such. `varying` holds what the loop defines."""
-    forms = [without_index(expression, dim) for expression in _inequalities(term) or ()]
-    if not forms or any(slope == 0 or not varying.isdisjoint(rest) for slope, rest in forms):
-        return None
-    return [_limit(positions, slope, rest, dim) for slope, rest in forms]
+    forms = _inequalities(term, dim)
+    if forms and all(0 < abs(form.slope) <= _STEEPEST and varying.isdisjoint(form.left | form.right) for form in forms):
+        return [_limit(positions, form, dim) for form in forms]
+    return None
 
 
-def _limit(positions: Positions, slope: int, rest: Linear, dim: str) -> Limit:
-    builder, size = positions.builder, positions.size(dim)
+def _limit(positions: Positions, form: _Inequality, dim: str) -> Limit:
+    builder, size, slope = positions.builder, positions.size(dim), form.slope
 
     def threshold(offset: Value) -> Value:
         if slope > 0:
@@ -61,9 +72,34 @@ def _limit(positions: Positions, slope: int, rest: Linear, dim: str) -> Limit:
             position = _floor_div(positions, builder.add(offset, -slope - 1), -slope)
         return builder.cast(builder.clamp(position, 0, builder.cast(size, i64)), size.dtype)
 
-    exact = _total(positions, rest, lambda leaf, _: positions[leaf])
-    low, high = (threshold(_extreme(positions, rest, greatest)) for greatest in (slope > 0, slope < 0))
-    return Limit(slope > 0, threshold(exact), low, high)
+    exact, low, high = map(threshold, _offsets(positions, form))
+    return Limit(slope > 0, exact, *((high, low) if slope > 0 else (low, high)))
+
+
+def _offsets(positions: Positions, form: _Inequality) -> list[Value]:
+    """`left + strict - right` at each position of the tile, and then a lower and an upper bound on it."""
+    builder = positions.builder
+
+    def measured(expression: Linear) -> tuple[Value, Value, Value]:
+        return _total(positions, expression, lambda leaf, _: positions[leaf]), *_bounds(positions, expression)
+
+    if _is_small(form.left) and _is_small(form.right):
+        return list(measured(combine(combine({None: int(form.strict)}, form.left, 1), form.right, -1)))
+
+    def offset(left: Value, right: Value) -> Value:
+        below, difference = builder.apply("lt", left, right), builder.sub(left, right)
+        wrapped = builder.apply("xor", below, builder.apply("lt", difference, 0))
+        farthest = builder.select(below, builder.constant(-_FAR, i64), _FAR)
+        return builder.add(builder.select(wrapped, farthest, builder.clamp(difference, -_FAR, _FAR)), int(form.strict))
+
+    (left, *left_bounds), (right, *right_bounds) = measured(form.left), measured(form.right)
+    return [offset(left, right), *map(offset, left_bounds, right_bounds[::-1])]
+
+
+def _is_small(expression: Linear) -> bool:
+    """Whether it stays far from the limits of i64."""
+    largest = sum(abs(factor) << (8 * leaf.dtype.bytes if leaf else 0) for leaf, factor in expression.items())
+    return largest < _FAR // 4
 
 
 def _floor_div(positions: Positions, value: Value, divisor: int) -> Value:
@@ -71,53 +107,53 @@ def _floor_div(positions: Positions, value: Value, divisor: int) -> Value:
 
 
 def _total(positions: Positions, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
-    """An i64 leaf near the type's limits stands for "no limit", and is clamped so that the sum cannot overflow."""
-    if sum(leaf.dtype == i64 and not leaf.made_by("index", "size") for leaf in expression if leaf) > 1:
-        return _saturated_total(positions, expression, evaluate)
-    builder, limit = positions.builder, (1 << 62) // max(1, sum(abs(expression[leaf]) for leaf in expression if leaf))
+    builder = positions.builder
     total = builder.constant(expression.get(None, 0), i64)
-    for leaf, coefficient in expression.items():
+    for leaf, factor in expression.items():
         if leaf is not None:
-            value = evaluate(leaf, coefficient)
-            value = builder.clamp(value, -limit, limit) if leaf.dtype == i64 else builder.cast(value, i64)
-            total = builder.mad(value, coefficient, total)
+            total = builder.mad(builder.cast(evaluate(leaf, factor), i64), factor, total)
     return total
 
 
-def _saturated_total(positions: Positions, expression: Linear, evaluate: Callable[[Value, int], Value]) -> Value:
-    """Large leaves may cancel, as two timestamps do. The sum of their upper halves shows whether the whole one fits."""
+def _bounds(positions: Positions, expression: Linear) -> tuple[Value, Value]:
+    """Scalars between which an expression lies over the whole tile. Where it may wrap there, they are i64's limits."""
     builder = positions.builder
-    total, upper = builder.constant(expression.get(None, 0), i64), builder.constant(0, i64)
-    for leaf, coefficient in expression.items():
-        if leaf is not None:
-            value = builder.cast(evaluate(leaf, coefficient), i64)
-            total = builder.mad(value, coefficient, total)
-            upper = builder.mad(builder.apply("shr", value, 32), coefficient, upper)
-    clamped = builder.clamp(upper, -(1 << 30), 1 << 30)
-    return builder.select(builder.apply("eq", clamped, upper), total, builder.apply("shl", clamped, 32))
+    ends = {leaf: _leaf_bounds(positions, leaf) for leaf in expression if leaf}
+    low = _total(positions, expression, lambda leaf, factor: ends[leaf][factor < 0])
+    high = _total(positions, expression, lambda leaf, factor: ends[leaf][factor > 0])
+    if _is_small(expression) or low is high or list(expression.values()) == [1]:
+        return low, high
+    # Over a span below 2**64 a sum wraps at most once, and its ends are then out of order.
+    spread = [leaf for leaf in ends if leaf.dims]
+    widest = max(_FAR // sum(abs(expression[leaf]) for leaf in spread), 1)
+    spans = [builder.apply("ult", builder.sub(ends[leaf][1], ends[leaf][0]), widest) for leaf in spread]
+    sound = builder.all([builder.apply("le", low, high), *spans])
+    return builder.select(sound, low, i64.limits[0]), builder.select(sound, high, i64.limits[1])
 
 
-def _extreme(positions: Positions, expression: Linear, greatest: bool) -> Value:
-    """A bound on an expression over the whole tile."""
-    return _total(positions, expression, lambda leaf, factor: _leaf_extreme(positions, leaf, greatest == (factor > 0)))
-
-
-def _leaf_extreme(positions: Positions, leaf: Value, greatest: bool) -> Value:
+def _leaf_bounds(positions: Positions, leaf: Value) -> list[Value]:
     builder, node = positions.builder, leaf.node
     if node is not None and leaf.dims:
         if node.op == "index":
-            dim = node.attrs["dim"]
-            first = positions.origin(dim)
-            return builder.add(first, positions.job.extents[dim] - 1) if greatest else first
-        small = len(list(backward_slice([leaf], lambda source: source.op != "read"))) <= _LARGEST_BOUNDED
-        if small and node.op in ("min", "max"):
-            return builder.apply(node.op, *(_extreme(positions, linear(side), greatest) for side in node.inputs))
-        if small and node.op == "floordiv" and (node.inputs[1].constant or 0) > 0:
-            return _floor_div(positions, _extreme(positions, linear(node.inputs[0]), greatest), node.inputs[1].constant)
-    value = positions[leaf]
+            first = builder.cast(positions.origin(node.attrs["dim"]), i64)
+            return [first, builder.add(first, positions.job.extents[node.attrs["dim"]] - 1)]
+        if ends := _monotone_bounds(positions, leaf):
+            return [builder.clamp(end, *i32.limits) for end in ends] if leaf.dtype == i32 else ends
+    ends = [positions[leaf]] * 2
     for dim in leaf.dims:
-        value = positions.reduce("max" if greatest else "min", value, dim, positions.tail(dim))
-    return value
+        ends = [positions.reduce(kind, end, dim, positions.tail(dim)) for kind, end in zip(("min", "max"), ends)]
+    return [builder.cast(end, i64) for end in ends]
+
+
+def _monotone_bounds(positions: Positions, leaf: Value) -> list[Value] | None:
+    """From those of its operands, which spares a reduction."""
+    node = leaf.made_by("min", "max", "floordiv")
+    if node is None or len(list(backward_slice([leaf], lambda source: source.op != "read"))) > _LARGEST_BOUNDED:
+        return None
+    if node.op == "floordiv" and (node.inputs[1].constant or 0) <= 0:
+        return None
+    first, second = (_bounds(positions, linear(side, i64)) for side in node.inputs)
+    return [positions.builder.apply(node.op, a, b) for a, b in zip(first, second)]
 
 
 def is_loop_constant(term: Value, varying: set[Value]) -> bool:

@@ -11,7 +11,7 @@ from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 
 from .access import Access, Run
-from .linear import linear, without_index
+from .linear import linear, may_wrap_within, power_of_two_in, without_index
 
 Pattern = tuple[int, int]  # in each stretch of this length, from the tile's start on, a value has this slope
 _IRREGULAR = (1, 0)
@@ -48,15 +48,18 @@ def _pattern(coordinate: Value, dim: str, job: Job) -> Pattern:
         length, slopes = math.gcd(extent, *(length for length, _ in patterns)), [slope for _, slope in patterns]
         if not any(slopes):
             return length, 0
+        if may_wrap_within(value, coordinate.dtype):
+            return _IRREGULAR
         if node.op in ("add", "sub"):
             return length, slopes[0] + slopes[1] * (1 if node.op == "add" else -1)
-        if node.op == "broadcast" or (node.op == "cast" and value.dtype.kind == "int" and value.dtype.bytes == 8):
+        if node.op == "broadcast" or (node.op == "cast" and value.dtype.kind == "int"):
             return length, slopes[0]
         if node.op in ("floordiv", "mod") and (divisor := node.inputs[1].constant or 0) > 0:
-            slope, rest = without_index(linear(node.inputs[0]), dim)
+            slope, rest = without_index(linear(node.inputs[0], value.dtype), dim)
             if slope == 1 and not any(leaf and leaf.dims for leaf in rest):
                 period = 1 << 32 if rest else 0  # a sum may wrap, and is then a multiple only of powers of two
-                return math.gcd(extent, divisor, period, *rest.values()), int(node.op == "mod")
+                steps = (factor * (power_of_two_in(leaf) if leaf else 1) for leaf, factor in rest.items())
+                return math.gcd(extent, divisor, period, *steps), int(node.op == "mod")
         return _IRREGULAR
 
     return derive(coordinate, sources, rule)

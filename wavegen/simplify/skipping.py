@@ -53,7 +53,7 @@ def find_tile_list(positions: Positions, term: Value, dim: str, varying: set[Val
     mask, leading = job.traced.tensors[read.attrs["tensor"]], read.inputs[:-2]
     last = [plain_dim(read, axis, job) for axis in range(len(leading), len(read.inputs))]
     others = [name for name in last if name != dim]
-    if None in last or len(others) != len(last) - 1 or dim in (job.traced.root(name) for name in others if name):
+    if None in last or len(others) != len(last) - 1 or dim in (job.traced.leader(name) for name in others if name):
         return None
     if any(coordinate.dims or coordinate in varying for coordinate in leading):
         return None
@@ -94,7 +94,7 @@ def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Call
 
     with builder.inside():  # a trial, for the dims alone
         shape = bits_of(first).tile.shape
-    inner = [name for name in shape if positions.job.traced.root(name) == dim]
+    inner = [name for name in shape if positions.job.traced.leader(name) == dim]
 
     def step(number: Value, found: Value) -> list[Value]:
         bits = bits_of(number)
