@@ -60,7 +60,8 @@ def _calls_interface(kind: type) -> bool:
 
 
 def _uses_interface(model: Module) -> bool:
-    return any(map(_calls_interface, {type(layer) for layer in model.modules()}))
+    kinds: set[type] = {type(layer) for layer in model.modules()}
+    return any(map(_calls_interface, kinds))
 
 
 def _parts(model: Module) -> Iterator[tuple[Any, list[Module]]]:
