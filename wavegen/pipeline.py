@@ -15,6 +15,7 @@ from .layout.inference import assign_layouts
 from .lowering import lower_to_machine
 from .lowering.allocation import allocate_shared
 from .lowering.hazards import insert_barriers
+from .schedule.choices import branch_around_choices
 from .schedule.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
 from .schedule.interior import branch_around_masks
@@ -68,7 +69,7 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = hoist_invariants(job.traced.graph, job)
     graph = make_explicit(graph, job)
     graph = fuse_accumulators(graph)
-    graph = simplify_exponentials(graph)
+    graph = simplify_exponentials(graph, job)
     graph = simplify_erf(graph)
     graph = lower_division(graph)
     graph = widen_fma_operands(graph, job)
@@ -76,6 +77,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = walk_serially(graph, job)
         graph = branch_around_masks(graph, job)
     else:
+        graph = branch_around_choices(graph, job)
         graph = branch_around_masks(graph, job)
         graph = split_loop(graph, job)
         graph = stage_operands(graph, job)

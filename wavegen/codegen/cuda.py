@@ -90,6 +90,9 @@ class CudaEmitter(GpuEmitter):
         name, attrs = _ONE_INSTRUCTION[op]
         return writer.join([writer.value(name, elements, **attrs) for elements in zip(*map(writer.split, operands))])
 
+    def emit_vote(self, node: Node, condition: Ssa) -> Ssa:
+        return self.assembler.run("vote.sync.any.pred $0, $1, 0xffffffff;", [condition], results=["i1"])[0]
+
     def loop_attributes(self, node: Node) -> dict[str, str]:
         if not _records([node]):
             return {}

@@ -25,6 +25,10 @@ class RocmEmitter(GpuEmitter):
     def arguments(self, parameters: list[Ssa]) -> list[Ssa]:
         return self.unpack(parameters[0])
 
+    def emit_vote(self, node: Node, condition: Ssa) -> Ssa:
+        lanes = self.writer.value("rocdl.ballot", [condition], "i64")
+        return self.writer.compare("ne", lanes, self.writer.constant(0, "i64"))
+
     def emit_instruction(self, node: Node, *operands: Ssa) -> Ssa:
         record = node.attrs["record"]
         if isinstance(record, Pin):  # it orders nothing here, since no instruction is asynchronous

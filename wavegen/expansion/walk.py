@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from wavegen.ir import Graph, Node, Type, Value, Vector
+from wavegen.ir import Graph, Node, Type, Value, Vector, boolean
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
@@ -67,6 +67,19 @@ class _Expander(Walker[Fragments]):
         return _regrouped(
             node.results, builder.node(node.op, inputs, _vector_types(node.results), blocks, **node.attrs).results
         )
+
+    def on_rare_sub(self, node: Node) -> list[Fragments]:
+        builder, (a, b, usual), layout = self.builder, node.inputs, layout_of(node.result.tile)
+        minuends = self._flattened([a])
+
+        def differences() -> list[Value]:
+            rows = [builder.select(skips, 0, x) for skips, x in zip(self._flattened([usual]), self._flattened([b]))]
+            pinned = builder.node("pin", rows, _vector_types([b])).results  # or LLVM would lift the work out
+            (taken,) = _regrouped([b], pinned)
+            return [builder.sub(x, taken.take(builder, layout.dims, at)) for x, at in zip(minuends, layout.fragments)]
+
+        needed = builder.emit("vote", [builder.negate(x) for x in self._flattened([usual])], Vector(boolean))
+        return _regrouped(node.results, builder.branch(needed, differences, lambda: minuends))
 
     # Ops that only give registers other names.
 

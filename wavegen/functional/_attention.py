@@ -57,25 +57,22 @@ def _attend(
     tracked = needs_gradient(q, k, v, bias)
     if tracked and isinstance(mask, Tensor) and mask.dtype == torch.bool:
         mask = wg.BlockMask._of(mask)  # so that both passes share one summary
-    out, log_totals, peaks = _forward(q, k, v, mask, bias, *options, return_lse or tracked)
-    if not return_lse:
-        return out, None
-    return out, log_totals if peaks is None else peaks.detach() + log_totals
+    return _forward(q, k, v, mask, bias, *options, return_lse, tracked)[:2]
 
 
 def _new_results(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any) -> passes.Results:
     check_operands(q, k, v)
     check_mask_and_bias(q, k, mask, bias)
-    return passes.new_results(q, v, with_lse=rest[-1], with_peaks=rest[-1] and bias is not None)
+    return passes.new_results(q, v, *rest[-2:])
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any) -> passes.Results:
     results = _new_results(q, k, v, mask, bias, *rest)
-    call = passes.Call.of(q, k, v, mask, bias, Options(*rest[:-1]))
+    call = passes.Call.of(q, k, v, mask, bias, Options(*rest[:-2]))
     if mask is None and bias is None and suits_decoding(q, k):
-        decode_forward(q, k, v, call.options, *results[:2])
+        decode_forward(q, k, v, call.options, results)
     else:
-        passes.forward(call, *results)
+        passes.forward(call, results)
     return results
 
 
@@ -86,15 +83,15 @@ def _run_backward(
     mask: Any,
     bias: Tensor | None,
     out: Tensor,
-    log_totals: Tensor,
-    peaks: Tensor | None,
+    peaks: Tensor,
+    shifts: Tensor,
     d_out: Tensor | None,
     d_lse: Tensor | None,
     *rest: Any,
 ) -> tuple[Tensor | None, ...]:
     call = passes.Call.of(q, k, v, mask, bias, Options(*rest[:4]))
     d_q, d_k, d_v = new_gradients((q, k, v), rest[4:])
-    rows = passes.backward_rows(call, out, log_totals, peaks, d_out, d_lse)
+    rows = passes.backward_rows(call, out, peaks, shifts, d_out, d_lse)
     passes.query_gradient(call, rows, d_q)
     return d_q, d_k, d_v, passes.key_gradients(call, rows, d_k, d_v, bias if rest[-1] else None)
 
@@ -102,26 +99,26 @@ def _run_backward(
 def _gradients(
     wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, *rest: Any
 ) -> tuple[Tensor | None, ...]:
-    *options, with_lse, out, log_totals, peaks, d_out, d_lse, _ = rest
+    *options, _, for_gradients, out, _, peaks, shifts, d_out, d_lse, _, _ = rest
     mask = None if mask is None else wg.BlockMask._of(mask)  # so that the kernels share one summary
-    if not with_lse:  # the graph was traced for inference
-        _, log_totals, peaks = _forward(q, k, v, mask, bias, *options, True)
+    if not for_gradients:  # the graph was traced for inference
+        peaks, shifts = _forward(q, k, v, mask, bias, *options, False, True)[2:]
     d_q, d_k, d_v, d_bias = _backward(
-        q, k, v, mask, bias, out, log_totals, peaks, d_out, d_lse, *options, *wanted[:3], bias is not None and wanted[4]
+        q, k, v, mask, bias, out, peaks, shifts, d_out, d_lse, *options, *wanted[:3], bias is not None and wanted[4]
     )
     return d_q, d_k, d_v, None, d_bias
 
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias"
-# A row's log-sum-exp is its log total plus its peak, which only a bias keeps apart and which counts as a constant.
 _forward = LibraryOp(
-    f"attention({_OPERANDS}, {OPTIONS_SCHEMA}, bool with_lse) -> (Tensor, Tensor?, Tensor?)",
+    f"attention({_OPERANDS}, {OPTIONS_SCHEMA}, bool with_lse, bool for_gradients)"
+    " -> (Tensor, Tensor?, Tensor?, Tensor?)",
     _run_forward,
     _new_results,
     Gradient(_gradients),
 )
 _backward = LibraryOp(
-    f"attention_backward({_OPERANDS}, Tensor out, Tensor log_totals, Tensor? peaks, Tensor? d_out, Tensor? d_lse,"
+    f"attention_backward({_OPERANDS}, Tensor out, Tensor peaks, Tensor shifts, Tensor? d_out, Tensor? d_lse,"
     f" {OPTIONS_SCHEMA}, bool for_q, bool for_k, bool for_v, bool for_bias) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     _run_backward,
     lambda q, k, v, mask, bias, *rest: new_gradients((q, k, v, bias), rest[-4:]),

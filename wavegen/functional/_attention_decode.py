@@ -58,7 +58,7 @@ def _run(
 ) -> Tensor:
     out = _new_output(q, k_cache, v_cache, lengths, block_table, scale)
     options = Options(None, 0, scale, None).resolved(q.shape[3], longest=0)
-    decode_forward(q, k_cache, v_cache, options, out, None, lengths, block_table)
+    decode_forward(q, k_cache, v_cache, options, (out, None, None, None), lengths, block_table)
     return out
 
 

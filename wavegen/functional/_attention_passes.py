@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.kernels.attention import Scoring
 from wavegen.runtime.tape import derived, new_tensor
 
 from . import _attention_tiles as tiles
@@ -16,7 +17,8 @@ from ._attention_arguments import Options, score_shape
 from ._common import machine_for, rounded_up
 
 Tensor = torch.Tensor
-Results = tuple[Tensor, Tensor | None, Tensor | None]  # the output, the log totals and the peaks
+# The output, the log-sum-exp, and the peaks and the shifts from which the backward pass recomputes the weights.
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def new_rows(like: Tensor, batch: int, heads: int, queries: int) -> Tensor:
@@ -25,13 +27,10 @@ def new_rows(like: Tensor, batch: int, heads: int, queries: int) -> Tensor:
     return new_tensor(like, (batch, heads, queries), torch.float32, strides=(heads * pitch, pitch, 1))
 
 
-def new_results(q: Tensor, v: Tensor, with_lse: bool = False, with_peaks: bool = False) -> Results:
-    """Under a bias, a row's peak may be too large to add its log total to."""
-    return (
-        new_tensor(q, (*q.shape[:3], v.shape[3])),
-        new_tensor(q, q.shape[:3], torch.float32) if with_lse else None,
-        new_rows(q, *q.shape[:3]) if with_peaks else None,
-    )
+def new_results(q: Tensor, v: Tensor, with_lse: bool = False, for_gradients: bool = False) -> Results:
+    peaks, shifts = (new_rows(q, *q.shape[:3]) if for_gradients else None for _ in range(2))
+    out = new_tensor(q, (*q.shape[:3], v.shape[3]))
+    return out, new_tensor(q, q.shape[:3], torch.float32) if with_lse else None, peaks, shifts
 
 
 def loadable(d_out: Tensor | None, out: Tensor) -> Tensor:
@@ -39,6 +38,26 @@ def loadable(d_out: Tensor | None, out: Tensor) -> Tensor:
     if d_out is None:
         return new_tensor(out, out.shape, zeros=True)
     return d_out if tiles.suits_tma(d_out) else derived(Tensor.contiguous, d_out)
+
+
+def by_group(x: Tensor | None, groups: int) -> Any:
+    """With the heads as `[key head, member]`."""
+    return None if x is None else x.unflatten(1, (groups, x.shape[1] // max(groups, 1)))
+
+
+def row_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, groups: int) -> Tensor:
+    deltas = new_rows(out, *out.shape[:3])
+    tiles.deltas_kernel(machine_for(out)[0].serial)(*(by_group(x, groups) for x in (out, d_out, d_lse, deltas)))
+    return deltas
+
+
+def peaked_heads(peaks: Tensor, groups: int, scoring: Scoring) -> Tensor | None:
+    """Which key heads need their peaks. None where all do, or where a branch would save nothing."""
+    if not scoring.late_scale or machine_for(peaks)[0].serial:
+        return None
+    peaked = new_tensor(peaks, (len(peaks), groups), torch.int32)
+    tiles.peaks_kernel(by_group(peaks, groups), peaked)
+    return peaked
 
 
 @dataclass(frozen=True)
@@ -74,9 +93,7 @@ class Call:
         )
 
     def grouped(self, x: Tensor | None) -> Any:
-        """With the heads as `[key head, member]`."""
-        groups = self.k.shape[1]
-        return None if x is None else x.unflatten(1, (groups, x.shape[1] // max(groups, 1)))
+        return by_group(x, self.k.shape[1])
 
     def launch(self, kernel: Any, *own: object, **constants: bool) -> None:
         q, options, bias = self.q, self.options, self.bias
@@ -93,22 +110,22 @@ class Call:
         )
 
 
-def forward(call: Call, out: Tensor, log_totals: Tensor | None, peaks: Tensor | None) -> None:
-    call.launch(tiles.forward_kernel(call.problem, call.k, call.v), *map(call.grouped, (out, peaks, log_totals)))
+def forward(call: Call, results: Results) -> None:
+    call.launch(tiles.forward_kernel(call.problem, call.k, call.v), *map(call.grouped, results))
 
 
 def backward_rows(
-    call: Call, out: Tensor, log_totals: Tensor, peaks: Tensor | None, d_out: Tensor | None, d_lse: Tensor | None
+    call: Call, out: Tensor, peaks: Tensor, shifts: Tensor, d_out: Tensor | None, d_lse: Tensor | None
 ) -> list[Any]:
-    """What the kernels of the backward pass need of each query."""
-    d_out, shifts, deltas = loadable(d_out, out), new_rows(out, *out.shape[:3]), new_rows(out, *out.shape[:3])
-    tiles.statistics_kernel(*map(call.grouped, (out, d_out, log_totals, d_lse, shifts, deltas)))
-    return [d_out, peaks, shifts, deltas]
+    """What the kernels of the backward pass need of each query, and then of each key head."""
+    d_out, groups = loadable(d_out, out), call.k.shape[1]
+    peaked = peaked_heads(peaks, groups, call.options.scoring(call.bias is not None))
+    return [d_out, peaks, shifts, row_deltas(out, d_out, d_lse, groups), peaked]
 
 
 def query_gradient(call: Call, rows: list[Any], d_q: Tensor | None) -> None:
     if d_q is not None:
-        call.launch(tiles.query_kernel(call.problem), *map(call.grouped, (*rows, d_q)))
+        call.launch(tiles.query_kernel(call.problem), *map(call.grouped, rows[:-1]), rows[-1], call.grouped(d_q))
 
 
 def key_gradients(
@@ -179,7 +196,8 @@ def _launch_keys(
     members = call.q.shape[1] // max(call.k.shape[1], 1)
     call.launch(
         tiles.key_kernel(call.problem, heads_inside),
-        *map(call.grouped, rows),
+        *map(call.grouped, rows[:-1]),
+        rows[-1],
         d_k,
         d_v,
         d_bias,

@@ -10,14 +10,14 @@ import torch
 
 import wavegen as wg
 from wavegen.kernels.attention import B, G, M, N, R, attention
-from wavegen.kernels.attention_backward import Inner, Outer, key_gradients, query_gradients, row_statistics
+from wavegen.kernels.attention_backward import Inner, Outer, find_peaks, key_gradients, query_gradients, row_deltas
 from wavegen.runtime.exporting import EXPORTER
 from wavegen.targets import Target
 
 _Kernel = Callable[..., None]
 _LONG = 8192  # from here on, what a tile wastes at its edge no longer counts
 
-statistics_kernel = wg.kernel(row_statistics, grid={B: 1, G: 1, R: 1, M: 32})
+peaks_kernel = wg.kernel(find_peaks, grid={B: 1, G: 1}, loop={R: 1, M: 2048})
 
 
 class Problem(NamedTuple):
@@ -46,6 +46,12 @@ def _by_queries(body: _Kernel, rows: int, keys: int, cluster: int | None = None)
 def _by_keys(keys: int, rows: int, stages: int | None = None) -> _Kernel:
     kernel = wg.kernel(key_gradients, grid={B: 1, G: 1, N: keys}, loop={Outer: 1, M: rows, Inner: 1})
     return kernel.configure(stages=stages)
+
+
+@cache
+def deltas_kernel(serial: bool) -> _Kernel:
+    """The smallest tile for the MMA that the other kernels use, since all but its diagonal is wasted."""
+    return wg.kernel(row_deltas, grid={B: 1, G: 1, R: 1, M: 16 if serial else 64}).configure(producer=False)
 
 
 def _height(target: Target, length: int) -> int:

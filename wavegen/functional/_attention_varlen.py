@@ -19,7 +19,7 @@ from wavegen.runtime.torch_op import Gradient
 
 from . import _attention_tiles as tiles
 from ._attention_arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options
-from ._attention_passes import loadable, new_rows
+from ._attention_passes import Results, loadable, new_rows, peaked_heads, row_deltas
 from ._common import autocast, check_indices, is_count, machine_for, new_gradients
 from ._op import LibraryOp
 
@@ -54,8 +54,8 @@ def attention_varlen(
         if not is_count(length) or not (torch.compiler.is_compiling() or 0 <= length < 2**63):
             raise wg.Error(f"{name} must be a Python int that is not negative, not {length!r}")
     options = checked_options(causal, window, scale, softcap, return_lse)
-    with_lse = return_lse or needs_gradient(q, k, v)
-    out, lse = _forward(*autocast(q, k, v), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, with_lse)
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    out, lse, _, _ = _forward(*autocast(q, k, v), *packing, *options, return_lse, needs_gradient(q, k, v))
     return (out, lse) if return_lse else out
 
 
@@ -112,22 +112,20 @@ class _Call:
         operands = self.grouped(_heads_first(self.q)), _heads_first(self.k), _heads_first(self.v)
         kernel(*operands, *own, *self.options.scalars, scoring=self.options.scoring())
 
-    def launch_queries(self, body: _Kernel, block: int, step: int, *by_head: Tensor | None) -> None:
+    def launch_queries(self, body: _Kernel, block: int, step: int, *own: Tensor | None) -> None:
         pieces = _pieces(self.query_offsets, self.key_offsets, len(self.q), len(self.k), block)
-        self.launch(_by_queries(body, block, step), *map(self.grouped, by_head), pieces, block)
+        self.launch(_by_queries(body, block, step), *own, pieces, block)
 
-    def launch_keys(self, by_head: list[Tensor], d_k: Tensor | None, d_v: Tensor | None) -> None:
+    def launch_keys(self, rows: list[Any], d_k: Tensor | None, d_v: Tensor | None) -> None:
         if d_k is None and d_v is None:
             return
         # Without TMA, the addresses of a sequence's rows take as many registers as a mask does.
         block, step = tiles.key_tiles(self.problem if self.problem.target.tma else self.problem._replace(heavy=True))
         pieces = _pieces(self.key_offsets, self.query_offsets, len(self.k), len(self.q), block)
-        self.launch(_by_keys(block, step), *map(self.grouped, by_head), *map(_heads_first, (d_k, d_v)), pieces, block)
+        self.launch(_by_keys(block, step), *rows, *map(_heads_first, (d_k, d_v)), pieces, block)
 
 
-def _new_results(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor | None]:
+def _new_results(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *rest: Any) -> Results:
     check_operands(q, k, v, ("total", "heads"), same_batch=False)
     check_indices(q, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.shape[0] == 0:
@@ -135,39 +133,42 @@ def _new_results(
             f"cu_seqlens_q {tuple(cu_seqlens_q.shape)} and cu_seqlens_k {tuple(cu_seqlens_k.shape)} must both be"
             " [sequences + 1]"
         )
-    (rows, heads, _), with_lse = q.shape, rest[-1]
-    return new_tensor(q, (rows, heads, v.shape[2])), new_tensor(q, (heads, rows), torch.float32) if with_lse else None
+    (rows, heads, _), (with_lse, for_gradients) = q.shape, rest[-2:]
+    lse = new_tensor(q, (heads, rows), torch.float32) if with_lse else None
+    peaks, shifts = (new_rows(q, 1, heads, rows) if for_gradients else None for _ in range(2))
+    return new_tensor(q, (rows, heads, v.shape[2])), lse, peaks, shifts
 
 
-def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
-    out, lse = _new_results(*args)
-    call = _Call.of(*args[:-1])
-    call.launch_queries(kernels.packed_attention, *tiles.forward_tiles(call.problem), _heads_first(out), lse)
-    return out, lse
+def _run_forward(*args: Any) -> Results:
+    out, lse, *statistics = results = _new_results(*args)
+    call = _Call.of(*args[:-2])
+    by_head = _heads_first(out), lse, *(None if x is None else x[0] for x in statistics)
+    call.launch_queries(kernels.packed_attention, *tiles.forward_tiles(call.problem), *map(call.grouped, by_head))
+    return results
 
 
 def _run_backward(
-    out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *args: Any
+    out: Tensor, peaks: Tensor, shifts: Tensor, d_out: Tensor | None, d_lse: Tensor | None, *args: Any
 ) -> tuple[Tensor | None, ...]:
-    call, d_out = _Call.of(*args[:-3]), loadable(d_out, out)
-    shifts, deltas = new_rows(lse, 1, *lse.shape)[0], new_rows(lse, 1, *lse.shape)[0]
-    statistics = _heads_first(out), _heads_first(d_out), lse, d_lse, shifts, deltas
-    tiles.statistics_kernel(*(None if x is None else call.grouped(x)[None] for x in statistics))
-
-    rows, (d_q, d_k, d_v) = [_heads_first(d_out), shifts, deltas], new_gradients(args, args[-3:])
+    call, d_out = _Call.of(*args[:-3]), _heads_first(loadable(d_out, out))
+    groups, (d_q, d_k, d_v) = call.k.shape[1], new_gradients(args, args[-3:])
+    # To these two, the pack is a batch of one.
+    deltas = row_deltas(_heads_first(out)[None], d_out[None], None if d_lse is None else d_lse[None], groups)
+    peaked = peaked_heads(peaks, groups, call.options.scoring())
+    rows = [*map(call.grouped, (d_out, peaks[0], shifts[0], deltas[0])), None if peaked is None else peaked[0]]
     if d_q is not None:
         block, step = tiles.query_tiles(call.problem)
-        call.launch_queries(kernels.packed_query_gradients, block, step, *rows, _heads_first(d_q))
+        call.launch_queries(kernels.packed_query_gradients, block, step, *rows, call.grouped(_heads_first(d_q)))
     for gradients in [(d_k, d_v)] if tiles.holds_both_gradients(call.problem) else [(d_k, None), (None, d_v)]:
         call.launch_keys(rows, *gradients)
     return d_q, d_k, d_v
 
 
 def _gradients(wanted: Sequence[bool], *kept: Any) -> tuple[Tensor | None, ...]:
-    *args, with_lse, out, lse, d_out, d_lse = kept
-    if not with_lse:  # the graph was traced for inference
-        lse = _forward(*args, True)[1]
-    return _backward(out, lse, d_out, d_lse, *args, *wanted[:3])
+    *args, _, for_gradients, out, _, peaks, shifts, d_out, d_lse, _, _ = kept
+    if not for_gradients:  # the graph was traced for inference
+        peaks, shifts = _forward(*args, False, True)[2:]
+    return _backward(out, peaks, shifts, d_out, d_lse, *args, *wanted[:3])
 
 
 _ARGUMENTS = (
@@ -175,14 +176,14 @@ _ARGUMENTS = (
     f" {OPTIONS_SCHEMA}"
 )
 _forward = LibraryOp(
-    f"attention_varlen({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?)",
+    f"attention_varlen({_ARGUMENTS}, bool with_lse, bool for_gradients) -> (Tensor, Tensor?, Tensor?, Tensor?)",
     _run_forward,
     _new_results,
     Gradient(_gradients),
 )
 _backward = LibraryOp(
-    f"attention_varlen_backward(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, {_ARGUMENTS}, bool for_q,"
-    " bool for_k, bool for_v) -> (Tensor?, Tensor?, Tensor?)",
+    f"attention_varlen_backward(Tensor out, Tensor peaks, Tensor shifts, Tensor? d_out, Tensor? d_lse, {_ARGUMENTS},"
+    " bool for_q, bool for_k, bool for_v) -> (Tensor?, Tensor?, Tensor?)",
     _run_backward,
-    lambda out, lse, d_out, d_lse, *args: new_gradients(args, args[-3:]),
+    lambda out, peaks, shifts, d_out, d_lse, *args: new_gradients(args, args[-3:]),
 )

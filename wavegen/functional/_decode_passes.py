@@ -13,6 +13,7 @@ from wavegen.kernels.attention_decode import Part, decode, merge_parts
 from wavegen.runtime.tape import new_tensor
 
 from ._attention_arguments import Options
+from ._attention_passes import Results, by_group
 from ._common import machine_for, power_of_two_above
 
 Tensor = torch.Tensor
@@ -47,8 +48,7 @@ def decode_forward(
     k: Tensor,
     v: Tensor,
     options: Options,
-    out: Tensor,
-    lse: Tensor | None,
+    results: Results,
     lengths: Tensor | None = None,
     table: Tensor | None = None,
 ) -> None:
@@ -66,7 +66,7 @@ def decode_forward(
     # Rounded, so that a cache that grows by a key a call seldom needs a new count.
     parts = _count_parts(batch * groups * -(-rows // height), seen - seen % 64, multiprocessors * _WORKGROUPS_EACH)
 
-    def launch(*results: Tensor | None) -> None:
+    def launch(*own: Tensor | None) -> None:
         kernel(
             q.unflatten(1, (groups, -1)),
             k,
@@ -74,18 +74,20 @@ def decode_forward(
             lengths,
             table,
             capacity,
-            *results,
+            *own,
             *options.scalars,
             scoring=options.scoring(),
             page=None if table is None else slots,
         )
 
-    shape = (batch, groups, parts, rows)
-    if parts == 1:
+    (out, lse, *for_gradients), shape = results, (batch, groups, parts, rows)
+    if parts == 1 and for_gradients[0] is None:
         launch(out.view(*shape, width), None if lse is None else lse.view(shape), None, None)
     else:
         sums = new_tensor(q, (*shape, width), torch.float32)
         peaks, totals = new_tensor(sums, shape), new_tensor(sums, shape)
         launch(sums, None, peaks, totals)
         merged = (batch, groups, rows)
-        _merge(sums, peaks, totals, out.view(*merged, width), None if lse is None else lse.view(merged))
+        finished = out.view(*merged, width), None if lse is None else lse.view(merged)
+        statistics = (by_group(x, groups) for x in for_gradients)
+        _merge(sums, peaks, totals, *finished, *statistics, *options.scalars[:2], scoring=options.scoring())

@@ -18,10 +18,9 @@ from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.tape import derived, new_tensor
 from wavegen.runtime.torch_op import Gradient
 
-from . import _attention_tiles as tiles
 from ._attention import attention
 from ._attention_arguments import Options, check_operands, checked_options
-from ._attention_passes import Results, loadable, new_results, new_rows
+from ._attention_passes import by_group, loadable, new_results, row_deltas
 from ._common import autocast, autocast_bias, check_tensors, is_count, machine_for, new_gradients
 from ._dynamic_mask import by_importance, is_never_kept
 from ._op import LibraryOp
@@ -29,6 +28,7 @@ from ._topk_selection import Selection, select
 
 Tensor = torch.Tensor
 _Kernel = Callable[..., None]
+_Results = tuple[Tensor, Tensor | None, Tensor | None]  # the output, the peaks and the shifts
 
 
 def topk_attention(
@@ -107,7 +107,7 @@ def _steps(q: Tensor, v: Tensor) -> _Steps:
 
 
 def _grouped(k: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if x is None else x.unflatten(1, (k.shape[1], x.shape[1] // k.shape[1])) for x in tensors]
+    return [by_group(x, k.shape[1]) for x in tensors]
 
 
 def _launch_rows(
@@ -133,22 +133,21 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return Options(None, None, scale, None).resolved(q.shape[3], longest=0).scale
 
 
-def _new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Results:
-    out, _, peaks = new_results(q, v, with_peaks=rest[-1])
-    return out, new_rows(q, *q.shape[:3]) if rest[-1] else None, peaks
+def _new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _Results:
+    out, _, peaks, shifts = new_results(q, v, for_gradients=rest[-1])
+    return out, peaks, shifts
 
 
-def _run_forward(q: Tensor, k: Tensor, v: Tensor, importance: Tensor, scale: float | None, *rest: Any) -> Results:
-    (out, log_totals, peaks), selection = _new_results(q, k, v, *rest), Selection(*rest[:-1])
-    own, step = [out, peaks, log_totals], _steps(q, v).forward
-    _launch_rows(kernels.topk_attention, step, q, *selection.gathered(k, v), own, selection, _scale(q, scale))
-    return out, log_totals, peaks
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, importance: Tensor, scale: float | None, *rest: Any) -> _Results:
+    results, selection, step = _new_results(q, k, v, *rest), Selection(*rest[:-1]), _steps(q, v).forward
+    _launch_rows(kernels.topk_attention, step, q, *selection.gathered(k, v), [*results], selection, _scale(q, scale))
+    return results
 
 
 def _run_backward(
     out: Tensor,
-    log_totals: Tensor,
     peaks: Tensor,
+    shifts: Tensor,
     d_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -158,8 +157,8 @@ def _run_backward(
     *rest: Any,
 ) -> tuple[Tensor | None, ...]:
     selection, wanted, scale, steps = Selection(*rest[:-4]), rest[-4:], _scale(q, scale), _steps(q, v)
-    d_out, shifts, deltas = loadable(d_out, out), new_rows(q, *q.shape[:3]), new_rows(q, *q.shape[:3])
-    tiles.statistics_kernel(*_grouped(k, out, d_out, log_totals, None, shifts, deltas))
+    d_out = loadable(d_out, out)
+    deltas = row_deltas(out, d_out, None, k.shape[1])
 
     # The slots' keys and values are twice the size of k and v, and quicker to gather again than to keep.
     rows, gathered, (d_q,) = [d_out, peaks, shifts, deltas], selection.gathered(k, v), new_gradients([q], wanted)
@@ -192,10 +191,10 @@ def _add_key_gradients(
 
 
 def _gradients(wanted: Sequence[bool], *kept: Any) -> tuple[Tensor | None, ...]:
-    *args, with_lse, out, log_totals, peaks, d_out, _, _ = kept
-    if not with_lse:  # the graph was traced for inference
-        _, log_totals, peaks = _forward(*args, True)
-    return _backward(out, log_totals, peaks, d_out, *args, *wanted[:4])
+    *args, for_gradients, out, peaks, shifts, d_out, _, _ = kept
+    if not for_gradients:  # the graph was traced for inference
+        _, peaks, shifts = _forward(*args, True)
+    return _backward(out, peaks, shifts, d_out, *args, *wanted[:4])
 
 
 # `importance` is there for its gradient: its values are in the selection.
@@ -203,14 +202,14 @@ _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor importance, float? scale, Sym
     f"Tensor {name}" for name in Selection._fields[1:]
 )
 _forward = LibraryOp(
-    f"topk_attention({_ARGUMENTS}, bool with_lse) -> (Tensor, Tensor?, Tensor?)",
+    f"topk_attention({_ARGUMENTS}, bool for_gradients) -> (Tensor, Tensor?, Tensor?)",
     _run_forward,
     _new_results,
     Gradient(_gradients),
 )
 _backward = LibraryOp(
-    f"topk_attention_backward(Tensor out, Tensor log_totals, Tensor peaks, Tensor? d_out, {_ARGUMENTS}, bool for_q,"
+    f"topk_attention_backward(Tensor out, Tensor peaks, Tensor shifts, Tensor? d_out, {_ARGUMENTS}, bool for_q,"
     " bool for_k, bool for_v, bool for_importance) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     _run_backward,
-    lambda out, log_totals, peaks, d_out, *args: new_gradients(args, args[-4:]),
+    lambda out, peaks, shifts, d_out, *args: new_gradients(args, args[-4:]),
 )

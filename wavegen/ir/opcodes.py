@@ -83,6 +83,7 @@ MACHINE = {
     "shared_base": ": i32, the address at which the workgroup's memory starts, a multiple of 1024",
     "shuffle": "scalar; distance: the value of lane (own ^ distance); f32, i32 or i64",
     "uniform": "scalar: lane 0's i32, which tells the assembler that all lanes agree",
+    "vote": "bool: whether it holds in any lane of the wave; GPUs only",
     "barrier": ": waits for the whole workgroup, and orders its accesses to shared and global memory",
     "instruction": "*inputs; record: see targets/instructions.py",
     "print": "values, valid, *positions; dims: each thread's part of one tile, with a position along each dim",
@@ -147,6 +148,7 @@ TILE = {
     "iota": "; dim: the position within the tile",
     "before": "bound; dim: iota < bound, where the bound lacks the dim",
     "mask": "a, *(valid, edge); fill: select(valid, a, fill) for each pair; `valid` fails only where `edge` holds",
+    "rare_sub": "a, b, usual: a where `usual` holds, else a - b. A wave in which it holds throughout skips the work",
     "read": "*bases; access, ahead?: see Access. `ahead` is a dim, and how far along it to prefetch",
     "write": "value, valid, *bases; access, add?",
     "staged_write": "value, *bases; access, buffer: a write through shared memory and TMA",
@@ -168,6 +170,7 @@ FRAGMENT = {
     "size": "; dim",
     "lane": ": i32",
     "wave": ": i32, among those that compute",
+    "vote": "*vectors: whether any of their bools holds, in any lane of the wave",
     "gather": "*vectors; picks: a vector of their elements",
     "read": "*coordinates; access, ahead?, shifts: neighbours along the tensor's unit axis",
     "write": "value, valid, *coordinates; access, shifts, add?",
@@ -185,7 +188,7 @@ FRAGMENT = {
 LEVELS = {"traced": TRACED, "tile": TILE, "fragment": FRAGMENT, "machine": MACHINE}
 
 # Each element of the result comes from the same position of the inputs.
-POINTWISE = {*ELEMENTWISE, "broadcast", "exp", "floordiv", "mod", "index", "iota", "before", "mask"}
+POINTWISE = {*ELEMENTWISE, "broadcast", "exp", "floordiv", "mod", "index", "iota", "before", "mask", "rare_sub"}
 
 # Equal inputs give equal results, wherever the node stands.
 PURE = {
@@ -218,6 +221,7 @@ REMOVABLE = {
     "mma_chain",
     "shuffle",
     "uniform",
+    "vote",
     "pin",
     "partial",
     "share",

@@ -1,6 +1,6 @@
 """Flash attention. G counts key heads, and R the query heads that share each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ B, G, R, M, N, D, E, MaskHead, BiasHead = wg.dims("B G R M N D E MaskHead BiasHe
 MILD_SCALES = 1e-20, 1e6
 LEAST_FINITE = -3.4028234663852886e38
 LOG2_E = 1.4426950408889634
-_BELOW_ALL_PRODUCTS = -1e30
+# Below this, rounding a row's log-sum-exp to f32 changes its weights by far less than 16 bits do.
+_MILD_PEAK = 512.0
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,19 @@ class Scores:
         return wg.tanh(products * (self.scale / self.softcap)) if self.scoring.capped else products
 
     def biased(self, capped: wg.Value, bias: wg.Value | None) -> wg.Value:
-        s = capped if self.scoring.late_scale else capped * self.factor
-        return s if bias is None else s + bias
+        """Every pass must round a score alike. A bare product might fuse with the subtraction of the peak in one."""
+        return capped if self.scoring.late_scale else capped * self.factor + (0.0 if bias is None else bias)
+
+    def statistics(self, peak: wg.Value, total: wg.Value, dtype: object) -> tuple[wg.Value, wg.Value, wg.Value]:
+        """A row's log-sum-exp, and the `peak` and `shift` that give its weights as `2^(rate2 * (s - peak) - shift)`.
+
+        Here `rate2` is `rate * LOG2_E`. A mild peak moves into the shift and leaves 0, which needs no subtraction.
+        """
+        scaled, log_total = peak * self.rate, wg.log(total)
+        lse = log_total + scaled
+        mild = wg.abs(scaled) < (_MILD_PEAK if self.scoring.late_scale and dtype != wg.f32 else 0.0)
+        shift = wg.where(total == 0, float("inf"), wg.where(mild, lse, log_total) * LOG2_E)
+        return lse, wg.where(mild | (total == 0), 0.0, peak), shift
 
     def read_bias(self, member: wg.Value) -> wg.Value | None:
         return None if self.bias is None else wg.read(self.bias, at={BiasHead: head_of(BiasHead, member)})
@@ -80,12 +92,11 @@ def online_softmax(
     values: Callable[[], wg.Value],
     kept: Callable[[], wg.Value | bool],
     rate: wg.Value | float,
-    biased: bool,
 ) -> tuple[wg.Value, wg.Value, wg.Value]:
     """Each row's peak score, the sum of its weights `exp(rate * (score - peak))`, and the weighted sum of values."""
 
     # A finite start, so that a row with nothing kept gives 0 and not NaN.
-    @wg.iterate(keys, init=(LEAST_FINITE if biased else _BELOW_ALL_PRODUCTS, 0.0, 0.0), where=kept)
+    @wg.iterate(keys, init=(LEAST_FINITE, 0.0, 0.0), where=kept)
     def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
         s = scores()
         new_peak = wg.max(s, peak, dim=keys)
@@ -99,13 +110,20 @@ def normalised(acc: wg.Value, total: wg.Value) -> wg.Value:
     return acc * wg.where(total == 0, 0.0, 1 / total)
 
 
+def write_each(values: Sequence[wg.Value], memories: Sequence[wg.Memory | None], at: Any = None) -> None:
+    for value, memory in zip(values, memories):
+        if memory is not None:
+            wg.write(value, memory, at=at)
+
+
 def attention(
     q: wg.Memory[B, G, R, M, D],
     k: wg.Memory[B, G, N, D],
     v: wg.Memory[B, G, N, E],
     out: wg.Memory[B, G, R, M, E],
+    lse: wg.Memory[B, G, R, M],
     peaks: wg.Memory[B, G, R, M],
-    log_totals: wg.Memory[B, G, R, M],
+    shifts: wg.Memory[B, G, R, M],
     mask: wg.Memory[B, MaskHead, M, N],
     bias: wg.Memory[B, BiasHead, M, N],
     scale: float,
@@ -115,16 +133,12 @@ def attention(
     *,
     scoring: Scoring,
 ) -> None:
-    """A row's log-sum-exp is its peak plus its log total. With no `peaks`, the log total has it all."""
+    """`lse` may be None. So may `peaks` and `shifts`, which are for the gradients."""
     scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q)
-    rate = scores.rate
 
     def scored() -> wg.Value:
         return scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
 
-    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), scores.kept(wg.index(R)), rate, bias is not None)
+    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), scores.kept(wg.index(R)), scores.rate)
     wg.write(normalised(acc, total), out)
-    if peaks is not None:
-        wg.write(peak * rate, peaks)
-    if log_totals is not None:
-        wg.write(wg.log(total) + (peak * rate if peaks is None else 0.0), log_totals)
+    write_each(scores.statistics(peak, total, q.dtype), (lse, peaks, shifts))

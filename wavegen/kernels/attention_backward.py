@@ -1,36 +1,56 @@
 """Attention's gradients. One kernel owns a tile of queries and another a tile of keys, and each recomputes the
 probabilities. That is two more matmuls than a single kernel needs, but no workgroup adds to another's q, k or v.
+
+Large scores magnify any rounding that one pass does and another does not. So each pass forms a score from the same
+products in the same order, and takes the row's peak off it exactly.
 """
 
 import wavegen as wg
 
 from .attention import LOG2_E, B, BiasHead, D, E, G, M, MaskHead, N, R, Scores, Scoring, head_of
 
-Outer, Inner, BiasBatch = wg.dims("Outer Inner BiasBatch")
+Outer, Inner, BiasBatch, Column = wg.dims("Outer Inner BiasBatch Column")
 
 
-def row_statistics(
+def row_deltas(
     out: wg.Memory[B, G, R, M, E],
     d_out: wg.Memory[B, G, R, M, E],
-    log_totals: wg.Memory[B, G, R, M],
     d_lse: wg.Memory[B, G, R, M],
-    shifts: wg.Memory[B, G, R, M],
     deltas: wg.Memory[B, G, R, M],
 ) -> None:
-    """What each row takes from its exponents, in units of log 2, and from the gradients of its probabilities."""
-    log_total = wg.read(log_totals)
-    wg.write(wg.where(log_total == float("-inf"), float("inf"), log_total * LOG2_E), shifts)
-    delta = wg.sum(wg.read(out).to(wg.f32) * wg.read(d_out).to(wg.f32), dim=E)
-    wg.write(delta if d_lse is None else delta - wg.read(d_lse), deltas)
+    """What each row takes from the gradients of its probabilities, `d_out . v`.
+
+    Where one key has all the weight, `out` is its value, and the two must cancel. So this too is summed by an MMA.
+    """
+    products = wg.mma(wg.read(d_out), wg.rename(wg.read(out), {M: Column}))
+    diagonal = wg.where(wg.index(M) == wg.index(Column), wg.index(M), -1)
+    wg.write(products if d_lse is None else products - wg.read(d_lse), deltas, at={M: diagonal})
+
+
+def find_peaks(peaks: wg.Memory[B, G, R, M], peaked: wg.Memory[B, G]) -> None:
+    """Whether any row of a key head has a peak other than 0."""
+
+    @wg.iterate(R, init=0)
+    def found(by_head: wg.Value) -> wg.Value:
+        @wg.iterate(M, init=by_head)
+        def by_rows(so_far: wg.Value) -> wg.Value:
+            return wg.max(wg.where(wg.read(peaks) != 0, 1, 0), so_far, dim=M)
+
+        return by_rows
+
+    wg.write(found, peaked)
+
+
+def any_peak(peaked: wg.Memory | None) -> wg.Value | None:
+    return None if peaked is None else wg.read(peaked) != 0
 
 
 def probabilities(
-    scores: Scores, capped: wg.Value, bias: wg.Value | None, peak: wg.Value | None, shift: wg.Value
+    scores: Scores, s: wg.Value, peak: wg.Value, shift: wg.Value, peaked: wg.Value | None = None
 ) -> wg.Value:
-    """A peak that is kept apart comes off first, and exactly: added to a huge bias, the log total would be lost."""
-    if peak is None:
-        return wg.exp2(capped * (scores.factor * LOG2_E) - shift)
-    return wg.exp2((scores.biased(capped, bias) - peak) * LOG2_E - shift)
+    """From what `Scores.statistics` gives. Where `peaked` is false, every peak is 0 and need not be read."""
+    below_peak = s - peak if peaked is None else wg.where(peaked, s - peak, s)
+    return wg.exp2(below_peak * (scores.rate * LOG2_E) - shift)
 
 
 def through_cap(scores: Scores, capped: wg.Value, d_scores: wg.Value) -> wg.Value:
@@ -46,6 +66,7 @@ def query_gradients(
     peaks: wg.Memory[B, G, R, M],
     shifts: wg.Memory[B, G, R, M],
     deltas: wg.Memory[B, G, R, M],
+    peaked: wg.Memory[B, G],
     d_q: wg.Memory[B, G, R, M, D],
     mask: wg.Memory[B, MaskHead, M, N],
     bias: wg.Memory[B, BiasHead, M, N],
@@ -57,14 +78,14 @@ def query_gradients(
     scoring: Scoring,
 ) -> None:
     scores, queries, d_rows = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q), wg.read(d_out)
-    peak, shift, delta = None if peaks is None else wg.read(peaks), wg.read(shifts), wg.read(deltas)
+    peak, shift, delta, has_peaks = wg.read(peaks), wg.read(shifts), wg.read(deltas), any_peak(peaked)
 
     @wg.iterate(N, init=0.0, where=scores.kept(wg.index(R)))
     def total(acc: wg.Value) -> wg.Value:
         keys = wg.read(k)
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
-        p = probabilities(scores, capped, scores.read_bias(wg.index(R)), peak, shift)
+        p = probabilities(scores, scores.biased(capped, scores.read_bias(wg.index(R))), peak, shift, has_peaks)
         return wg.mma(through_cap(scores, capped, p * (d_p - delta)).to(k.dtype), keys, acc)
 
     wg.write(total * scale, d_q)
@@ -78,6 +99,7 @@ def key_gradients(
     peaks: wg.Memory[B, G, R, M],
     shifts: wg.Memory[B, G, R, M],
     deltas: wg.Memory[B, G, R, M],
+    peaked: wg.Memory[B, G],
     d_k: wg.Memory[B, G, N, D],
     d_v: wg.Memory[B, G, N, E],
     d_bias: wg.Memory[BiasBatch, BiasHead, M, N],
@@ -101,6 +123,7 @@ def key_gradients(
     says that others still add to the same elements.
     """
     scores, keys, values = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(k), wg.read(v)
+    has_peaks = any_peak(peaked)
 
     def step(
         member: wg.Value, biases: wg.Value | None, keys_acc: wg.Value, values_acc: wg.Value
@@ -110,9 +133,8 @@ def key_gradients(
         products, d_p = wg.mma(keys, queries), wg.mma(values, d_rows)
         capped = scores.capped(products)
         biases = biases if heads_inside else scores.read_bias(member)
-        p = probabilities(
-            scores, capped, biases, None if peaks is None else wg.read(peaks, at=at), wg.read(shifts, at=at)
-        )
+        s = scores.biased(capped, biases)
+        p = probabilities(scores, s, wg.read(peaks, at=at), wg.read(shifts, at=at), has_peaks)
         d_scores = p * (d_p - wg.read(deltas, at=at))
         weights, d_products = p.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
         return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc), d_scores

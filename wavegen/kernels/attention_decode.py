@@ -6,17 +6,15 @@ keys each, and a second kernel merges their results.
 
 import wavegen as wg
 
-from .attention import LEAST_FINITE, B, D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax
+from .attention import LEAST_FINITE, B, D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax, write_each
 
 Part, Query, Page, Slot, Entry = wg.dims("Part Query Page Slot Entry")
 
 _PART_GRANULE = 64  # parts that start at a tile's edge waste no step
 
 
-def _finish(peak: wg.Value, total: wg.Value, acc: wg.Value, out: wg.Memory, lse: wg.Memory | None) -> None:
-    wg.write(normalised(acc, total), out)
-    if lse is not None:
-        wg.write(peak + wg.log(total), lse)
+def _by_head() -> dict[object, wg.Value]:
+    return {R: wg.index(M) // wg.size(Query), Query: wg.index(M) % wg.size(Query)}
 
 
 def decode(
@@ -40,7 +38,7 @@ def decode(
 ) -> None:
     """Without a table, a batch is one page. With `peaks` and `totals`, `out` is left for `merge_parts` to normalise."""
     scores, count = Scores(scoring, None, None, scale, softcap, left, right), wg.size(Query)
-    queries, rate = wg.read(q, at={R: wg.index(M) // count, Query: wg.index(M) % count}), scores.rate
+    queries, rate = wg.read(q, at=_by_head()), scores.rate
     length = wg.size(N) if lengths is None else wg.minimum(wg.maximum(wg.read(lengths), 0), wg.size(N))
     first = wg.maximum(length - count - left, 0) // _PART_GRANULE * _PART_GRANULE if scoring.limit_left else 0
     share = -((first - length) // (wg.size(Part) * _PART_GRANULE)) * _PART_GRANULE
@@ -60,25 +58,33 @@ def decode(
     def scored() -> wg.Value:
         return scores.biased(scores.capped(wg.mma(queries, cached(k))), None)
 
-    peak, total, acc = online_softmax(N, scored, lambda: cached(v), kept, rate, biased=False)
+    peak, total, acc = online_softmax(N, scored, lambda: cached(v), kept, rate)
     if peaks is None:
-        return _finish(peak * rate, total, acc, out, lse)
-    for value, memory in ((acc, out), (peak * rate, peaks), (total, totals)):
-        wg.write(value, memory)
+        write_each((normalised(acc, total), scores.statistics(peak, total, q.dtype)[0]), (out, lse))
+    else:
+        write_each((acc, peak, total), (out, peaks, totals))
 
 
 def merge_parts(
     sums: wg.Memory[B, G, Part, M, E],
-    peaks: wg.Memory[B, G, Part, M],
+    part_peaks: wg.Memory[B, G, Part, M],
     totals: wg.Memory[B, G, Part, M],
     out: wg.Memory[B, G, M, E],
     lse: wg.Memory[B, G, M],
+    peaks: wg.Memory[B, G, R, Query],
+    shifts: wg.Memory[B, G, R, Query],
+    scale: float,
+    softcap: float,
+    *,
+    scoring: Scoring,
 ) -> None:
+    scores = Scores(scoring, None, None, scale, softcap, 0, 0)
+
     @wg.iterate(Part, init=(LEAST_FINITE, 0.0, 0.0))
     def merged(peak: wg.Value, total: wg.Value, acc: wg.Value) -> tuple[wg.Value, ...]:
-        own_peaks = wg.read(peaks)
+        own_peaks = wg.read(part_peaks)
         new_peak = wg.max(own_peaks, peak, dim=Part)
-        weights, alpha = wg.exp(own_peaks - new_peak), wg.exp(peak - new_peak)
+        weights, alpha = wg.exp((own_peaks - new_peak) * scores.rate), wg.exp((peak - new_peak) * scores.rate)
         return (
             new_peak,
             wg.sum(wg.read(totals) * weights, total * alpha, dim=Part),
@@ -86,4 +92,7 @@ def merge_parts(
         )
 
     peak, total, acc = merged
-    _finish(peak, total, acc, out, lse)
+    log_sum, *for_gradients = scores.statistics(peak, total, out.dtype)
+    write_each((normalised(acc, total), log_sum), (out, lse))
+    if peaks is not None:
+        write_each(for_gradients, (peaks, shifts), at=_by_head())

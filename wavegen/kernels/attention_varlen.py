@@ -10,7 +10,7 @@ from typing import Any
 import wavegen as wg
 
 from .attention import D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax
-from .attention_backward import probabilities, through_cap
+from .attention_backward import any_peak, probabilities, through_cap
 
 Piece, Field, Offset, Row = wg.dims("Piece Field Offset Row")
 
@@ -93,6 +93,8 @@ def packed_attention(
     v: wg.Memory[G, N, E],
     out: wg.Memory[G, R, Row, E],
     lse: wg.Memory[G, R, Row],
+    peaks: wg.Memory[G, R, Row],
+    shifts: wg.Memory[G, R, Row],
     pieces: wg.Memory[Field, Piece],
     block: wg.Size[M],
     scale: float,
@@ -103,14 +105,15 @@ def packed_attention(
     scoring: Scoring,
 ) -> None:
     scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, M)
-    queries, rate = piece.read(q), scores.rate
+    queries = piece.read(q)
 
     def scored() -> wg.Value:
         return scores.biased(scores.capped(wg.mma(queries, wg.read(k))), None)
 
-    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), piece.kept(scores), rate, biased=False)
+    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), piece.kept(scores), scores.rate)
     piece.write(normalised(acc, total), out)
-    piece.write(wg.log(total) + peak * rate, lse)
+    for value, memory in zip(scores.statistics(peak, total, q.dtype), (lse, peaks, shifts)):
+        piece.write(value, memory)
 
 
 def packed_query_gradients(
@@ -118,8 +121,10 @@ def packed_query_gradients(
     k: wg.Memory[G, N, D],
     v: wg.Memory[G, N, E],
     d_out: wg.Memory[G, R, Row, E],
+    peaks: wg.Memory[G, R, Row],
     shifts: wg.Memory[G, R, Row],
     deltas: wg.Memory[G, R, Row],
+    peaked: wg.Memory[G],
     d_q: wg.Memory[G, R, Row, D],
     pieces: wg.Memory[Field, Piece],
     block: wg.Size[M],
@@ -131,14 +136,15 @@ def packed_query_gradients(
     scoring: Scoring,
 ) -> None:
     scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, M)
-    queries, d_rows, shift, delta = map(piece.read, (q, d_out, shifts, deltas))
+    queries, d_rows, peak, shift, delta = map(piece.read, (q, d_out, peaks, shifts, deltas))
+    has_peaks = any_peak(peaked)
 
     @wg.iterate(N, init=0.0, where=piece.kept(scores))
     def total(acc: wg.Value) -> wg.Value:
         keys = wg.read(k)
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
-        p = probabilities(scores, capped, None, None, shift)
+        p = probabilities(scores, scores.biased(capped, None), peak, shift, has_peaks)
         return wg.mma(through_cap(scores, capped, p * (d_p - delta)).to(k.dtype), keys, acc)
 
     piece.write(total * scale, d_q)
@@ -149,8 +155,10 @@ def packed_key_gradients(
     k: wg.Memory[G, Row, D],
     v: wg.Memory[G, Row, E],
     d_out: wg.Memory[G, R, M, E],
+    peaks: wg.Memory[G, R, M],
     shifts: wg.Memory[G, R, M],
     deltas: wg.Memory[G, R, M],
+    peaked: wg.Memory[G],
     d_k: wg.Memory[G, Row, D],
     d_v: wg.Memory[G, Row, E],
     pieces: wg.Memory[Field, Piece],
@@ -164,7 +172,7 @@ def packed_key_gradients(
 ) -> None:
     """Either gradient may be None."""
     scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, N)
-    keys, values = piece.read(k), piece.read(v)
+    keys, values, has_peaks = piece.read(k), piece.read(v), any_peak(peaked)
 
     @wg.iterate(R, init=(0.0, 0.0))
     def totals(*by_head: wg.Value) -> tuple[wg.Value, ...]:
@@ -173,7 +181,7 @@ def packed_key_gradients(
             queries, d_rows = wg.read(q), wg.read(d_out)
             products, d_p = wg.mma(keys, queries), wg.mma(values, d_rows)
             capped = scores.capped(products)
-            p = probabilities(scores, capped, None, None, wg.read(shifts))
+            p = probabilities(scores, scores.biased(capped, None), wg.read(peaks), wg.read(shifts), has_peaks)
             weights, d_products = p.to(v.dtype), through_cap(scores, capped, p * (d_p - wg.read(deltas))).to(q.dtype)
             return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import wavegen as wg
 
-from .attention import B, D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax
+from .attention import B, D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax, write_each
 from .attention_backward import probabilities
 from .topk_selection import Chunk, Key, Slot, Within
 
@@ -53,7 +53,7 @@ def topk_attention(
     v: wg.Memory[B, G, Chunk, N, E],
     out: wg.Memory[B, G, R, Row, E],
     peaks: wg.Memory[B, G, R, Row],
-    log_totals: wg.Memory[B, G, R, Row],
+    shifts: wg.Memory[B, G, R, Row],
     biases: wg.Memory[B, G, Chunk, N],
     ends: wg.Memory[B, G, Chunk, N],
     firsts: wg.Memory[B, G, Chunk, Within],
@@ -69,11 +69,9 @@ def topk_attention(
     def scored() -> wg.Value:
         return _scores(scale).biased(wg.mma(queries, wg.read(k, at=chunk)), wg.read(biases, at=chunk))
 
-    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v, at=chunk), kept, 1.0, biased=True)
+    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v, at=chunk), kept, 1.0)
     wg.write(normalised(acc, total), out, at=rows)
-    if peaks is not None:
-        wg.write(peak, peaks, at=rows)
-        wg.write(wg.log(total), log_totals, at=rows)
+    write_each(_scores(scale).statistics(peak, total, q.dtype)[1:], (peaks, shifts), at=rows)
 
 
 def topk_query_gradients(
@@ -101,7 +99,7 @@ def topk_query_gradients(
     def total(acc: wg.Value) -> wg.Value:
         keys = wg.read(k, at=chunk)
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v, at=chunk))
-        p = probabilities(_scores(scale), products, wg.read(biases, at=chunk), peak, shift)
+        p = probabilities(_scores(scale), _scores(scale).biased(products, wg.read(biases, at=chunk)), peak, shift)
         return wg.mma((p * (d_p - delta)).to(k.dtype), keys, acc)
 
     wg.write(total * scale, d_q, at=rows)
@@ -144,7 +142,7 @@ def topk_key_gradients(
         def by_queries(keys_acc: wg.Value, values_acc: wg.Value, per_key: wg.Value) -> tuple[wg.Value, ...]:
             queries, d_rows = wg.read(q), wg.read(d_out)
             products, d_p = wg.mma(own_k, queries), wg.mma(own_v, d_rows)
-            p = probabilities(_scores(scale), products, bias, wg.read(peaks), wg.read(shifts))
+            p = probabilities(_scores(scale), _scores(scale).biased(products, bias), wg.read(peaks), wg.read(shifts))
             d_scores = p * (d_p - wg.read(deltas))
             weights, d_products, per_key = p.to(v.dtype), d_scores.to(q.dtype), wg.sum(d_scores, per_key, dim=M)
             return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc), per_key

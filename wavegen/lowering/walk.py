@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from wavegen.ir import Block, Graph, Interface, Node, Program, ScalarSlot, Value
 from wavegen.ir.rewrite import Walker
@@ -87,6 +87,11 @@ class _Lowerer(Walker[Value]):
 
     def on_reduce(self, node: Node) -> Value:
         return lower_reduce(self.builder, node, self.all(node.inputs))
+
+    def on_vote(self, node: Node) -> Value:
+        machine = self.builder
+        own = [element for vector in self.all(node.inputs) for element in machine.elements(vector)]
+        return machine.emit("vote", [reduce(partial(machine.apply, "or"), own)], node.result.type)
 
     def on_mma(self, node: Node) -> list[Value]:
         return lower_mma(self.builder, node, self.all(node.inputs))

@@ -21,6 +21,10 @@ def branch_around_masks(graph: Graph, job: Job) -> Graph:
     return _Brancher(graph, job).run(graph)
 
 
+def is_worth_a_branch(value: Value, job: Job) -> bool:
+    return math.prod(value.tile.extents) >= _WORTH_A_BRANCH * job.waves * job.target.lanes
+
+
 class _Brancher(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
@@ -62,7 +66,7 @@ class _Brancher(Rewriter):
             if other.inputs[0] in self.images and other.result not in self.images
         ]
         job, values = self.job, self.all(mask.inputs[0] for mask in masks)
-        small = math.prod(node.result.tile.extents) < _WORTH_A_BRANCH * job.waves * job.target.lanes
+        small = not is_worth_a_branch(node.result, job)
 
         def selected(valid: Value) -> list[Value]:
             return [self.builder.select(valid, value, mask.attrs["fill"]) for value, mask in zip(values, masks)]

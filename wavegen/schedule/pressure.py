@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from wavegen.ir import Block, Graph, Value
+from wavegen.ir import Block, Graph, Node, Value
 from wavegen.ir.analysis import defined_in
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
@@ -60,6 +60,12 @@ def _registers(value: Value) -> int:
     return -(-layout_of(value.tile).registers * value.dtype.bytes // 4)
 
 
+def _is_elementwise(branch: Node) -> bool:
+    """What such a branch loads is used up as it arrives."""
+    ops = (node.op for block in branch.blocks for node in block.nodes)
+    return branch.op == "if" and all(op in POINTWISE or op in ("wait", "load", "release", "pin") for op in ops)
+
+
 def _pressure(block: Block, outer: list[set[Value]], held: int) -> int:
     """The `outer` values are live all through the block, and take `held` registers."""
     live: set[Value] = set()
@@ -79,7 +85,7 @@ def _pressure(block: Block, outer: list[set[Value]], held: int) -> int:
         held -= sum(map(_registers, live.intersection(node.results)))
         live.difference_update(node.results)
         inside = defined_in(node) if node.blocks else set()
-        for child in node.blocks:
+        for child in () if _is_elementwise(node) else node.blocks:
             # What a loop takes from outside is needed again in its next step.
             captured = fresh(value for inner in child.nodes for value in inner.uses()) if node.op == "for" else set()
             captured -= inside

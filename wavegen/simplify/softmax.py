@@ -9,17 +9,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Value, f32
 from wavegen.ir.analysis import backward_slice, carried_values, derive, initial_values
 from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
 
 _LOG2_E = math.log2(math.e)
-_SAFELY_FINITE = 1e38
-_COARSE = 2.0**26  # from here on, neighbouring floats are 8 apart
+# Below this, rounding an exponent to f32 changes its power of two by under 2^-15, so in 16 bits a weight of 1 stays 1.
+_MILD_EXPONENT = 1024.0
 
 
-def simplify_exponentials(graph: Graph) -> Graph:
-    return _Exponentials(graph).run(graph)
+def simplify_exponentials(graph: Graph, job: Job) -> Graph:
+    return _Exponentials(graph, job).run(graph)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def _match(exponent: Value) -> _Shifted | None:
 
 
 def _is_unbiased(x: Value) -> bool:
-    """Whether x is a scaled product and nothing else. A bias may be so large that `x * c - peak * c` loses it."""
+    """Whether x is a scaled product and nothing else. Any other x may be exact, and so deserves an exact difference."""
     while product := x.made_by("mul"):
         tiles = [factor for factor in product.inputs if factor.dims]
         if len(tiles) != 1:
@@ -59,9 +60,11 @@ def _is_unbiased(x: Value) -> bool:
 
 
 class _Exponentials(Rewriter):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
-        self.users = graph.users()
+        self.job, self.users = job, graph.users()
+        exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
+        self.shifted = {shifted.x for shifted in map(_match, exponents) if shifted}
         # A carried value that only ever grows is at least its initial value.
         self.growing = {
             carried: initial
@@ -95,13 +98,19 @@ class _Exponentials(Rewriter):
         builder, peak = self.builder, self[shifted.peak]
         factor = builder.constant(_LOG2_E if node.op == "exp" else 1, x.dtype)
         rate = builder.mul(self[shifted.rate], factor) if shifted.rate else factor
-        if not _is_unbiased(shifted.x) or rate.constant == 1 or (shifted.rate and self._interval(shifted.rate)[0] <= 0):
+        if self.job.target.serial or not _is_unbiased(shifted.x) or rate.constant == 1:
             return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
-        # One FMA, in which `peak * rate` is rounded. Where that could overflow the exponential, a power of two
-        # takes the rate's place: its product is exact, and x's own last bit matters more than the change.
-        exact = builder.apply("exp2", builder.apply("floor", builder.apply("log2", rate))) if shifted.rate else 1
-        rate = builder.select(builder.apply("lt", builder.apply("abs", builder.mul(peak, rate)), _COARSE), rate, exact)
-        return builder.apply("exp2", builder.apply("fma", x, rate, builder.mul(peak, builder.apply("neg", rate))))
+        # One FMA, in which `peak * rate` is rounded. A row in which that would show takes its peak off first.
+        offset = builder.mul(peak, builder.apply("neg", rate))
+        mild = builder.apply("lt", builder.apply("abs", offset), _MILD_EXPONENT)
+        x = builder.emit("rare_sub", [x, peak, mild], x.type)
+        return builder.apply("exp2", builder.apply("fma", x, rate, builder.select(mild, offset, 0)))
+
+    def on_mul(self, node: Node) -> Value | list[Value]:
+        """The maximum sees x rounded, so x must not fuse with the subtraction of its peak. An FMA fuses no further."""
+        if node.result in self.shifted and node.result.dtype == f32:
+            return self.builder.apply("fma", *self.all(node.inputs), -0.0)
+        return self.default(node)
 
     def on_exp(self, node: Node) -> Value:
         if shifted := _match(node.inputs[0]):
@@ -123,11 +132,10 @@ class _Exponentials(Rewriter):
         earlier = shifted.maximised.made_by("mask") if shifted else None
         if exponential and shifted and earlier and earlier.inputs[1:] == mask.inputs[1:]:
             image = self._exp2(exponential, shifted, self[shifted.maximised])
-            slowest, fastest = self._interval(shifted.rate) if shifted.rate else (1, 1)
+            slowest = self._interval(shifted.rate)[0] if shifted.rate else 1
             lowest = abs(self._interval(shifted.peak)[0])
             # A NaN peak fills its row's invalid positions too, which only a sum along that row may see.
             along_row = all(user.attrs.get("dim") not in shifted.peak.dims for user in self.users[mask.result])
-            is_finite = lowest * fastest < _SAFELY_FINITE if _is_unbiased(shifted.x) else lowest < math.inf
-            if slowest > 0 and is_finite and along_row:
+            if slowest > 0 and lowest < math.inf and along_row:
                 return image
         return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)

@@ -141,6 +141,8 @@ def function_of(node: Node, lanes: int) -> Function | None:
             if partners.max() >= lanes:
                 raise Fault(f"reaches past the {lanes} lanes of a wave")
             return lambda scalar: scalar[partners] if scalar.ndim else scalar
+        case "vote":
+            return np.any
         case "uniform":
             return lambda scalar: scalar[0] if scalar.ndim else scalar
     if not node.inputs:

@@ -70,10 +70,15 @@ def gather_left(fragment: Register, dtype: DType) -> np.ndarray:
     return gather_matrix(fragment, dtype, sixteen_rows(16 // dtype.bytes, 4 // dtype.bytes))
 
 
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Floats are rounded once. As on the hardware, an element then depends on its row and its column alone."""
+    return np.matmul(left, right, dtype=np.float64).astype(np.float32) if left.dtype == np.float32 else left @ right
+
+
 def multiply(left: np.ndarray, right: np.ndarray, dtype: DType, metadata: Register | None) -> np.ndarray:
     """Sixteen rows times `right[k, n]`. Under metadata, each kept value meets only the row that its index picks."""
     if metadata is None:
-        return left @ right
+        return _product(left, right)
     lanes, bits = _metadata_nibbles(dtype.bytes)
     codes = spread(metadata, 32)[lanes] >> bits & 15
     low, high = codes & 3, codes >> 2
@@ -81,7 +86,7 @@ def multiply(left: np.ndarray, right: np.ndarray, dtype: DType, metadata: Regist
         row, chunk = np.argwhere(low >= high)[0]
         raise Fault(f"has the metadata code {codes[row, chunk]:#x} in lane {lanes[row, chunk]}, which is undefined")
     picked = (np.stack([low, high], -1) + 4 * np.arange(codes.shape[1])[:, None]).reshape(left.shape)
-    return (left[:, None] @ right[picked])[:, 0]
+    return _product(left[:, None], right[picked])[:, 0]
 
 
 def sum_type(dtype: DType, length: int) -> str:
@@ -108,7 +113,7 @@ def mfma(wave: Wave, node: Node, a: Register, b: Register, accumulator: Register
     size, dtype = node.attrs["record"].size, node.attrs["record"].dtype
     registers, operand = size * size // 64, _mfma_columns(size, 4)
     check_types(node, [f"4x{dtype}"] * 2 + [f"{registers}xf32"] * 2)
-    product = gather_matrix(a, dtype, operand).T @ gather_matrix(b, dtype, operand)
+    product = _product(gather_matrix(a, dtype, operand).T, gather_matrix(b, dtype, operand))
     return accumulator + product[_mfma_columns(size, registers)]
 
 
