@@ -8,10 +8,10 @@ hopper = attention()
 outline = "scf.for|mma_async|vector.(fma|reduction)|aligned 0|mulf.*<32x"
 show("the vector dialect", step(hopper.mlir, "wgmma.mma_async"), only=outline)
 # CHECK-LABEL: [the vector dialect]
-# CHECK-NEXT: in all: 18 lines
+# CHECK-NEXT: in all: 19 lines
 # CHECK: scf.for {{.*}} iter_args
 # CHECK-COUNT-12: llvm.inline_asm {{.*}}wgmma.mma_async
-# CHECK: vector.fma {{.*}} : vector<64xf32>
+# CHECK-COUNT-2: vector.fma {{.*}} : vector<64xf32>
 # CHECK-COUNT-2: vector.reduction <add>, {{.*}} into f32
 # CHECK: wgmma.wait_group.sync.aligned 0
 # CHECK: arith.mulf {{.*}} : vector<32xf32>
