@@ -14,7 +14,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from wavegen.ir import DType, Tile
@@ -73,8 +73,7 @@ class Layout:
 
     def restrict(self, dims: Iterable[str]) -> Layout:
         """The layout of a value with only these dims that broadcasts into this one without moving."""
-        kept = {dim: self[dim] for dim in dims}
-        return Layout.of(kept, (part for part in self.fragment if part[0] in kept))
+        return _restricted(self, tuple(dims))
 
     def rename(self, names: Mapping[str, str]) -> Layout:
         digits = {names.get(dim, dim): self[dim] for dim in self.dims}
@@ -136,9 +135,7 @@ class Layout:
 
     def tile(self, dtype: DType) -> Tile:
         """The type of a value in this layout. A scalar needs none: every thread holds it."""
-        if not self.dims:
-            return Tile(dtype)
-        return PlacedTile(dtype, self.dims, tuple(map(self.extent, self.dims)), self)
+        return _tile(self, dtype)
 
 
 SCALAR = Layout((), (), ())
@@ -153,6 +150,19 @@ class PlacedTile(Tile):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{self.layout}]"
+
+
+# Inference asks these two for every input of every node, and a kernel has few layouts.
+@lru_cache(maxsize=1024)
+def _restricted(layout: Layout, dims: tuple[str, ...]) -> Layout:
+    return Layout.of({dim: layout[dim] for dim in dims}, (part for part in layout.fragment if part[0] in dims))
+
+
+@lru_cache(maxsize=1024)
+def _tile(layout: Layout, dtype: DType) -> Tile:
+    if not layout.dims:
+        return Tile(dtype)
+    return PlacedTile(dtype, layout.dims, tuple(map(layout.extent, layout.dims)), layout)
 
 
 def layout_of(tile: Tile) -> Layout:
