@@ -144,7 +144,8 @@ def test_a_plain_mask_is_summarised_on_each_call_once_for_both_passes(hardware, 
 
 
 @pytest.mark.parametrize("tool", ["eager", "aot_eager", "inductor", "checkpoint"])
-def test_a_frozen_mask_keeps_its_summaries(hardware, made, tool):
+def test_a_frozen_mask_keeps_its_summaries_and_is_never_unpacked(hardware, made, tool, monkeypatch):
+    monkeypatch.setattr("wavegen.runtime.block_mask.unpack", None)
     function = {"eager": layer, "checkpoint": selectively_checkpointed}.get(tool)
     function = function or torch.compile(layer, backend=tool, fullgraph=True, dynamic=tool == "aot_eager")
     for number, queries in enumerate((150, 150, 149), 1):  # one shape twice, and two shapes with the same bits' shape

@@ -100,9 +100,9 @@ def check_mask_and_bias(q: Tensor, k: Tensor, mask: Any, bias: Tensor | None) ->
     _check_score_shape("mask", mask, q, k)
 
 
-def score_shape(x: Tensor) -> tuple[int, ...]:
+def score_shape(x: Tensor | wg.BlockMask) -> tuple[int, ...]:
     """The shape of a mask or a bias, with the leading dims that it left out."""
-    return (1,) * (4 - x.dim()) + tuple(x.shape)
+    return (1,) * (4 - len(x.shape)) + tuple(x.shape)
 
 
 def _check_score_shape(name: str, x: Tensor, q: Tensor, k: Tensor) -> None:

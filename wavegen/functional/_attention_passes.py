@@ -76,7 +76,7 @@ class Call:
         (batch, _, queries, head_dim), keys = q.shape, k.shape[2]
         if mask is not None:
             mask = wg.BlockMask._of(mask)
-            mask = mask._expanded((batch, score_shape(mask.tensor)[1], queries, keys))
+            mask = mask._expanded((batch, score_shape(mask)[1], queries, keys))
         bias = None if bias is None else bias.view(score_shape(bias))
         return Call(q, k, v, mask, bias, options.resolved(head_dim, max(queries, keys)))
 
@@ -150,7 +150,7 @@ def key_gradients(
 
         return derived(summed, by_head)
 
-    heads_inside = shape[1] < heads and heads > groups and (call.mask is None or call.mask.tensor.shape[1] < heads)
+    heads_inside = shape[1] < heads and heads > groups and (call.mask is None or call.mask.shape[1] < heads)
     across_workgroups = shape[0] != batch or shape[1] < groups
     if not across_workgroups and (shape[1] == heads or heads_inside):
         d_bias = new_tensor(bias, given_shape, zeros=call.options.limited or call.mask is not None)
@@ -159,10 +159,10 @@ def key_gradients(
     total = new_tensor(bias, shape, torch.float32, zeros=True)
     if across_workgroups and torch.are_deterministic_algorithms_enabled():
         # One launch for each key head of each batch puts their additions in order.
+        whole_mask = call.mask and call.mask.tensor
         for place in itertools.product(range(batch), range(groups)):
             q, k, v, part, mask, *own = (
-                _part(x, *place, groups)
-                for x in (call.q, call.k, call.v, bias, call.mask and call.mask.tensor, d_k, d_v, total, *rows)
+                _part(x, *place, groups) for x in (call.q, call.k, call.v, bias, whole_mask, d_k, d_v, total, *rows)
             )
             one = Call(q, k, v, None if mask is None else wg.BlockMask._of(mask), part, call.options)
             _launch_keys(one, own[3:], *own[:3], heads_inside=heads_inside, adds_bias=True)
