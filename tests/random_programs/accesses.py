@@ -37,15 +37,19 @@ def _indices(draft, dims, size):
 
 
 def _through_large(draft, index):
-    """A position of its own for each index, by way of numbers that need 64 bits. None of them overflows."""
+    """A position of its own for each index, by way of numbers that need 64 bits."""
     large, operand = draft.large_number(), draft.large_operand
-    match draft.pick("back", "back", "away", "scaled", "some"):
+    match draft.pick("back", "back", "away", "scaled", "some", "wrapped", "sized"):
         case "back":
             return f"({index} + {operand(large + draft.pick(0, 3, -8))} - {operand(large)})"
         case "away":
             return f"({index} + {operand(large)})"
         case "scaled":
             return f"(({index} * {operand(10**9)} + {operand(large)}) // 10**9 - {operand(large // 10**9)})"
+        case "wrapped":
+            return f"(({index}.to(wg.i32) + {operand(2**31 - 20)}).to(wg.i64) - {operand(2**31 - 20)})"
+        case "sized":
+            return f"(({index} + {operand(2**26)}) * (wg.size(D) * 64) // (wg.size(D) * 64) - {2**26})"
     return f"({index} + {index} % 2 * {operand(2**32)})"
 
 
@@ -164,13 +168,16 @@ def _enlarged(draft, left, right):
     """The two sides of a comparison, with numbers that need 64 bits."""
     large, operand = draft.large_number(), draft.large_operand
     right = f"wg.full([], {right}).to(wg.i64)"  # it may be an i32 scalar alone
-    match draft.pick("both", "one", "scaled", "clock"):
+    match draft.pick("both", "one", "scaled", "clock", "wrapped"):
         case "both":
             return f"{left} + {operand(large)}", f"{right} + {operand(large)}"
         case "one":
             return left, f"{right} + {operand(large)}"
         case "scaled":
             return f"{left} * {2**33}", f"{right} * {operand(2**33)}"
+        case "wrapped":
+            bits = draft.pick(32, 64)
+            return [f"({side}).to(wg.i{bits}) + {operand(2 ** (bits - 1) - 20)}" for side in (left, right)]
     return left, f"({operand(large)} + {right} * 10**9) // 10**9 - {operand(large // 10**9)}"
 
 
