@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from accuracy import check, placed
-from attention_support import BF16, by_tiles, on, operands, plain_attention, spread
+from attention_support import BF16, by_tiles, check_gradients, on, operands, plain_attention, spread
 from support import assert_close, assert_equal
 
 import wavegen as wg
@@ -69,6 +69,11 @@ def test_as_accurate_as_torchs_fused_attention(dtype):
     for scale in (10, 30, 1e3, 1e4):
         inputs = large(scale, 256, 256, 64, dtype, heads=4)
         check("cpu", ours, fused, *inputs, torch.randn_like(inputs[2]))
+
+
+def test_gradients_from_the_output_and_the_log_sum_exp_together():
+    """In f32, where the second must not be rounded to the size of what cancels in the first."""
+    check_gradients("cpu", *large(1e5, dtype=torch.float32))
 
 
 @on("cpu", "sm_90a")

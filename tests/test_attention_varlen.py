@@ -57,6 +57,11 @@ def test_causal_sequences_that_start_anywhere(machine):
     check_varlen(machine.device, *packed(262, 280), cu_q, cu_k, causal=True)
 
 
+def test_large_scores_in_f32():
+    q, k, v = packed(70, 200, dtype=torch.float32)
+    check_varlen("cpu", q * 1e5, k * 1e5, v, offsets_of([30, 40]), offsets_of([90, 110]))
+
+
 @on("sm_90a")
 def test_empty_sequences_and_padding(machine):
     check_varlen(machine.device, *packed(2, 8), offsets_of([1, 0, 1]), offsets_of([3, 0, 5]), causal=True)

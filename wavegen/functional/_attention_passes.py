@@ -45,10 +45,11 @@ def by_group(x: Tensor | None, groups: int) -> Any:
     return None if x is None else x.unflatten(1, (groups, x.shape[1] // max(groups, 1)))
 
 
-def row_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, groups: int) -> Tensor:
-    deltas = new_rows(out, *out.shape[:3])
-    tiles.deltas_kernel(machine_for(out)[0].serial)(*(by_group(x, groups) for x in (out, d_out, d_lse, deltas)))
-    return deltas
+def row_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, groups: int) -> tuple[Tensor, Tensor | None]:
+    """Also gives `d_lse`, unless it went into the deltas. Only f32 results would show that rounding."""
+    deltas, (inside, apart) = new_rows(out, *out.shape[:3]), (None, d_lse) if out.itemsize == 4 else (d_lse, None)
+    tiles.deltas_kernel(machine_for(out)[0].serial)(*(by_group(x, groups) for x in (out, d_out, inside, deltas)))
+    return deltas, apart
 
 
 def peaked_heads(peaks: Tensor, groups: int, scoring: Scoring) -> Tensor | None:
@@ -120,7 +121,7 @@ def backward_rows(
     """What the kernels of the backward pass need of each query, and then of each key head."""
     d_out, groups = loadable(d_out, out), call.k.shape[1]
     peaked = peaked_heads(peaks, groups, call.options.scoring(call.bias is not None))
-    return [d_out, peaks, shifts, row_deltas(out, d_out, d_lse, groups), peaked]
+    return [d_out, peaks, shifts, *row_deltas(out, d_out, d_lse, groups), peaked]
 
 
 def query_gradient(call: Call, rows: list[Any], d_q: Tensor | None) -> None:

@@ -153,9 +153,10 @@ def _run_backward(
     call, d_out = _Call.of(*args[:-3]), _heads_first(loadable(d_out, out))
     groups, (d_q, d_k, d_v) = call.k.shape[1], new_gradients(args, args[-3:])
     # To these two, the pack is a batch of one.
-    deltas = row_deltas(_heads_first(out)[None], d_out[None], None if d_lse is None else d_lse[None], groups)
+    by_row = row_deltas(_heads_first(out)[None], d_out[None], None if d_lse is None else d_lse[None], groups)
     peaked = peaked_heads(peaks, groups, call.options.scoring())
-    rows = [*map(call.grouped, (d_out, peaks[0], shifts[0], deltas[0])), None if peaked is None else peaked[0]]
+    statistics = [None if x is None else call.grouped(x[0]) for x in (peaks, shifts, *by_row)]
+    rows = [call.grouped(d_out), *statistics, None if peaked is None else peaked[0]]
     if d_q is not None:
         block, step = tiles.query_tiles(call.problem)
         call.launch_queries(kernels.packed_query_gradients, block, step, *rows, call.grouped(_heads_first(d_q)))

@@ -158,7 +158,7 @@ def _run_backward(
 ) -> tuple[Tensor | None, ...]:
     selection, wanted, scale, steps = Selection(*rest[:-4]), rest[-4:], _scale(q, scale), _steps(q, v)
     d_out = loadable(d_out, out)
-    deltas = row_deltas(out, d_out, None, k.shape[1])
+    deltas, _ = row_deltas(out, d_out, None, k.shape[1])
 
     # The slots' keys and values are twice the size of k and v, and quicker to gather again than to keep.
     rows, gathered, (d_q,) = [d_out, peaks, shifts, deltas], selection.gathered(k, v), new_gradients([q], wanted)

@@ -5,6 +5,8 @@ Large scores magnify any rounding that one pass does and another does not. So ea
 products in the same order, and takes the row's peak off it exactly.
 """
 
+from typing import Any
+
 import wavegen as wg
 
 from .attention import LOG2_E, B, BiasHead, D, E, G, M, MaskHead, N, R, Scores, Scoring, head_of
@@ -53,6 +55,11 @@ def probabilities(
     return wg.exp2(below_peak * (scores.rate * LOG2_E) - shift)
 
 
+def score_gradients(p: wg.Value, d_p: wg.Value, delta: wg.Value, d_lse: wg.Memory | None, at: Any = None) -> wg.Value:
+    """`d_lse` is None if `delta` has it already. That saves an addition, but rounds it to the size of `d_p`."""
+    return p * (d_p - delta if d_lse is None else d_p - delta + wg.read(d_lse, at=at))
+
+
 def through_cap(scores: Scores, capped: wg.Value, d_scores: wg.Value) -> wg.Value:
     """The gradient of the products, but for the scale."""
     return d_scores * (1 - capped * capped) if scores.scoring.capped else d_scores
@@ -66,6 +73,7 @@ def query_gradients(
     peaks: wg.Memory[B, G, R, M],
     shifts: wg.Memory[B, G, R, M],
     deltas: wg.Memory[B, G, R, M],
+    d_lse: wg.Memory[B, G, R, M],
     peaked: wg.Memory[B, G],
     d_q: wg.Memory[B, G, R, M, D],
     mask: wg.Memory[B, MaskHead, M, N],
@@ -86,7 +94,7 @@ def query_gradients(
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
         p = probabilities(scores, scores.biased(capped, scores.read_bias(wg.index(R))), peak, shift, has_peaks)
-        return wg.mma(through_cap(scores, capped, p * (d_p - delta)).to(k.dtype), keys, acc)
+        return wg.mma(through_cap(scores, capped, score_gradients(p, d_p, delta, d_lse)).to(k.dtype), keys, acc)
 
     wg.write(total * scale, d_q)
 
@@ -99,6 +107,7 @@ def key_gradients(
     peaks: wg.Memory[B, G, R, M],
     shifts: wg.Memory[B, G, R, M],
     deltas: wg.Memory[B, G, R, M],
+    d_lse: wg.Memory[B, G, R, M],
     peaked: wg.Memory[B, G],
     d_k: wg.Memory[B, G, N, D],
     d_v: wg.Memory[B, G, N, E],
@@ -135,7 +144,7 @@ def key_gradients(
         biases = biases if heads_inside else scores.read_bias(member)
         s = scores.biased(capped, biases)
         p = probabilities(scores, s, wg.read(peaks, at=at), wg.read(shifts, at=at), has_peaks)
-        d_scores = p * (d_p - wg.read(deltas, at=at))
+        d_scores = score_gradients(p, d_p, wg.read(deltas, at=at), d_lse, at)
         weights, d_products = p.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
         return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc), d_scores
 

@@ -10,7 +10,7 @@ from typing import Any
 import wavegen as wg
 
 from .attention import D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax
-from .attention_backward import any_peak, probabilities, through_cap
+from .attention_backward import any_peak, probabilities, score_gradients, through_cap
 
 Piece, Field, Offset, Row = wg.dims("Piece Field Offset Row")
 
@@ -124,6 +124,7 @@ def packed_query_gradients(
     peaks: wg.Memory[G, R, Row],
     shifts: wg.Memory[G, R, Row],
     deltas: wg.Memory[G, R, Row],
+    d_lse: wg.Memory[G, R, Row],
     peaked: wg.Memory[G],
     d_q: wg.Memory[G, R, Row, D],
     pieces: wg.Memory[Field, Piece],
@@ -145,7 +146,8 @@ def packed_query_gradients(
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
         p = probabilities(scores, scores.biased(capped, None), peak, shift, has_peaks)
-        return wg.mma(through_cap(scores, capped, p * (d_p - delta)).to(k.dtype), keys, acc)
+        d_scores = score_gradients(p, d_p, delta, d_lse, {Row: piece.rows})
+        return wg.mma(through_cap(scores, capped, d_scores).to(k.dtype), keys, acc)
 
     piece.write(total * scale, d_q)
 
@@ -158,6 +160,7 @@ def packed_key_gradients(
     peaks: wg.Memory[G, R, M],
     shifts: wg.Memory[G, R, M],
     deltas: wg.Memory[G, R, M],
+    d_lse: wg.Memory[G, R, M],
     peaked: wg.Memory[G],
     d_k: wg.Memory[G, Row, D],
     d_v: wg.Memory[G, Row, E],
@@ -182,7 +185,8 @@ def packed_key_gradients(
             products, d_p = wg.mma(keys, queries), wg.mma(values, d_rows)
             capped = scores.capped(products)
             p = probabilities(scores, scores.biased(capped, None), wg.read(peaks), wg.read(shifts), has_peaks)
-            weights, d_products = p.to(v.dtype), through_cap(scores, capped, p * (d_p - wg.read(deltas))).to(q.dtype)
+            d_scores = score_gradients(p, d_p, wg.read(deltas), d_lse)
+            weights, d_products = p.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
             return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc)
 
         return by_queries
