@@ -193,7 +193,7 @@ def _kernel_for(
         tiles = [tile for tile in _HOPPER_TILES if not two_accumulators or max(tile) <= 128]
         choices = [(*tile, paired) for tile in tiles for paired in (False, True)]
         (rows, columns, paired), depth = min(choices, key=time), step
-    most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), 8)
+    most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), target.max_cluster)
     splittable = most > 1 and dtype.is_floating_point and not two_accumulators
     splits = power_of_two_above(most + 1) // 2 if splittable else None
     return _kernel(batched, rows, columns, depth, splits, None if paired else 1)

@@ -72,7 +72,13 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
     while True:
         known = {value: _limits(i32) for pair in carried for value in pair}
         narrow = set(known)
-        for node in (node for node in nodes if not node.blocks):
+        for node in nodes:
+            if node.blocks:  # now, and not in the next round, or each loop of a chain would take a round
+                for first, *pair in zip(initial_values(node), carried_values(node), node.results):
+                    if first not in narrow and carried.pop((pair[0], pair[1]), None):
+                        narrow.difference_update(pair)
+                        known.update(dict.fromkeys(pair, _limits(i64)))
+                continue
             operands = [known.get(value) or _limits(value.dtype) for value in node.inputs]
             if node.op == "reduce" and len(operands) == 1 and may_be_empty(node.attrs["dim"]):
                 continue  # over nothing, it gives a limit of its dtype

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 
-from wavegen.ir import Block, Graph, Node, Value, f32
+from wavegen.ir import Graph, Node, Value, f32
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -22,10 +23,13 @@ class _Brancher(Rewriter):
         self.job, self.users = job, graph.users()
         self.sides: dict[Node, list[list[Node]]] = {}
         self.deferred: set[Node] = set()
+        decided: set[Node] = set()  # a choice within a side goes with that side, whether or not it gets a branch
         for block in (graph.body, *(block for node in graph.walk() for block in node.blocks)):
+            places = {node: place for place, node in enumerate(block.nodes)}
             for node in reversed(block.nodes):
-                if node.op == "select" and not node.inputs[0].dims and node not in self.deferred:
-                    sides = [self._work_for(node, value, block) for value in node.inputs[1:]]
+                if node.op == "select" and not node.inputs[0].dims and node not in decided:
+                    sides = [self._work_for(value, places) for value in node.inputs[1:]]
+                    decided.update(*sides)
                     if any(is_worth_a_branch(inner.result, job) for side in sides for inner in side):
                         self.sides[node] = sides
                         self.deferred.update(*sides)
@@ -34,15 +38,16 @@ class _Brancher(Rewriter):
         unchanging = node.op == "read" and node.attrs["access"].tensor not in self.job.written
         return (unchanging or node.op in ELEMENTWISE) and bool(node.inputs and node.result.dims)
 
-    def _work_for(self, choice: Node, side: Value, block: Block) -> list[Node]:
-        """The nodes of the block that serve only this side of the choice."""
-        work: dict[Node, None] = {}
-        for node in reversed(block.nodes[: block.nodes.index(choice)]):
-            if self._may_wait(node):
-                outside = [user for user in self.users[node.result] if user not in work]
-                if not outside or (outside == [choice] and node.result is side and choice.inputs.count(side) == 1):
-                    work[node] = None
-        return list(reversed(work))
+    def _work_for(self, side: Value, places: dict[Node, int]) -> list[Node]:
+        """The nodes of the block that serve only this side of a choice."""
+        uses: Counter[Value] = Counter()
+        work, pending = [], [side]
+        while pending:
+            uses[value := pending.pop()] += 1
+            if value.node in places and uses[value] == len(self.users[value]) and self._may_wait(value.node):
+                work.append(value.node)
+                pending += value.node.inputs
+        return sorted(work, key=places.__getitem__)
 
     def visit(self, node: Node) -> None:
         if node not in self.deferred:

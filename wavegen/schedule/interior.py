@@ -7,14 +7,16 @@ take it alike, and an interior step pays one comparison.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from wavegen.ir import Block, Graph, Node, Value
+from wavegen.ir import Graph, Node, Value
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-_WORTH_A_BRANCH = 8  # elements for each thread
+_WORTH_A_BRANCH = 8  # elements for each thread; fewer selects cost about as much as the branch around them
+_MOST_RECOMPUTED = 256  # ops of a condition. Each mask has a copy, so the code would otherwise grow as their product
 
 
 def branch_around_masks(graph: Graph, job: Job) -> Graph:
@@ -29,42 +31,45 @@ class _Brancher(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job, self.users = job, graph.users()
-        self.nodes: list[Node] = []  # of the block at hand
+        self.blocks = {node: block for parent in graph.walk() for block in parent.blocks for node in block.nodes}
+        self.places = {node: place for place, node in enumerate(graph.walk()) if node.op == "mask"}
+        self.ready: dict[tuple[object, ...], set[Node]] = defaultdict(set)  # masks whose value is there, by `_kind`
 
-    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
-        outer, self.nodes = self.nodes, block.nodes
-        results = super().inline(block, arguments)
-        self.nodes = outer
-        return results
+    def _kind(self, mask: Node) -> tuple[object, ...]:
+        return self.blocks.get(mask), *mask.inputs[1:]
 
-    def _recomputed(self, valid: Value) -> Value:
+    def bind(self, values: Sequence[Value], images: Sequence[Value]) -> None:
+        super().bind(values, images)
+        for value in values:
+            for user in self.users[value]:
+                if user.op == "mask" and user.inputs[0] is value:
+                    self.ready[self._kind(user)].add(user)
+
+    def _recomputed(self, valid: Value, allowance: Iterator[int]) -> Value:
         """A private copy of the comparisons. Pinned bounds keep LLVM from lifting them out, to hold registers."""
         builder, node = self.builder, valid.made_by("and", "or", "xor", "lt", "le", "before")
-        if node is None:
+        if node is None or next(allowance, None) is None:
             return valid
         if node.op == "before" and not self.job.target.serial:
             inputs = builder.node("pin", node.inputs, [node.inputs[0].type]).results
         else:
-            inputs = list(map(self._recomputed, node.inputs))
+            inputs = list(map(partial(self._recomputed, allowance=allowance), node.inputs))
         return builder.node(node.op, inputs, [valid.type], **node.attrs).result
 
     def _at_edge(self, valid: Value, edge: Value, masks: list[Node]) -> Value:
         """A mask tile that is loaded under this very edge, for these masks alone, is loaded where it is used."""
         loading = valid.made_by("if")
-        if loading in self.nodes and loading and loading.inputs == [edge] and set(self.users[valid]) <= set(masks):
+        beside = loading and self.blocks.get(loading) is self.blocks.get(masks[0])
+        if loading and beside and loading.inputs == [edge] and set(self.users[valid]) <= set(masks):
             return self.inline(loading.blocks[0])[0]
-        return self._recomputed(self[valid])
+        return self._recomputed(self[valid], iter(range(_MOST_RECOMPUTED)))
 
     def on_mask(self, node: Node) -> Value:
         if node.result in self.images:
             return self[node.result]
         # Later masks under the same conditions share the branch, if what they mask is there already.
-        masks = [
-            other
-            for other in self.nodes
-            if other.op == "mask" and other.inputs[1:] == node.inputs[1:]
-            if other.inputs[0] in self.images and other.result not in self.images
-        ]
+        waiting = (mask for mask in self.ready.pop(self._kind(node)) if mask.result not in self.images)
+        masks = sorted(waiting, key=self.places.__getitem__)
         job, values = self.job, self.all(mask.inputs[0] for mask in masks)
         small = not is_worth_a_branch(node.result, job)
 

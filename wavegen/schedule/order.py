@@ -9,6 +9,8 @@ from wavegen.ir.analysis import tainted
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
+from .tiles import LARGE_WORKGROUP
+
 _BAND_ROWS = 2048  # elements; a band's operands then stay in the L2 cache while its tiles are walked
 
 
@@ -52,7 +54,9 @@ class _Orderer(Rewriter):
 
     def _choose_cluster(self) -> tuple[str | None, set[Node]]:
         job, repeated = self.job, [inner for node in self.nodes if node.op == "for" for inner in node.walk()]
-        by_default = len(self.tiled) > 1 and job.waves >= 8
+        if job.schedule.cluster == 2 > job.target.max_cluster:
+            raise ScheduleError(f"cluster=2 cannot be met: it needs clusters, which {job.target.name} lacks")
+        by_default = job.target.max_cluster > 1 and len(self.tiled) > 1 and job.waves >= LARGE_WORKGROUP
         if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
             return None, set()
         cleared = {node.attrs["ring"] for node in self.nodes if node.op == "clear"}
@@ -73,7 +77,9 @@ class _Orderer(Rewriter):
             return job.schedule.persistent
         # Fixed shares would be unfair where a batch's own length decides the work.
         fair = not any(self._steers(dim) for dim in job.traced.grid if dim in job.traced.units)
-        return fair and job.waves >= 8 and self.splits == 1 and any(node.op == "fill" for node in self.nodes)
+        return (
+            fair and job.waves >= LARGE_WORKGROUP and self.splits == 1 and any(node.op == "fill" for node in self.nodes)
+        )
 
     def _find_uneven_dim(self) -> tuple[str | None, bool]:
         """A dim along which tiles have ever more (or ever fewer) steps, as under a causal range."""

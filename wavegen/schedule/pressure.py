@@ -11,19 +11,23 @@ from wavegen.job import Job
 from wavegen.layout.layout import layout_of
 
 WARPGROUP = 4  # waves
-_LEAST_FOR_PRODUCER = 24
+_MOST_PER_THREAD = 256
+_REGISTER_STEP = 8  # a thread's registers are handed out in multiples of this
+# Whole warpgroups. One has all that a thread can use anyway, and five would have under 100 registers.
+_WAVES_SHORT_OF_REGISTERS = (2 * WARPGROUP, 3 * WARPGROUP, 4 * WARPGROUP)
+_LEAST_FOR_PRODUCER = 24  # the least that setmaxnreg takes
 _LEAST_FOR_RUNS = 32  # the producer then holds the places of a tile's runs all at once
 
 
 def registers_at_launch(job: Job, waves: int) -> int:
     """For each thread. The register file is split four ways, so waves count in fours."""
     threads = -(-waves // WARPGROUP) * WARPGROUP * job.target.lanes
-    return min(256, job.target.registers // threads // 8 * 8)
+    return min(_MOST_PER_THREAD, job.target.registers // threads // _REGISTER_STEP * _REGISTER_STEP)
 
 
 def producer_waves(job: Job) -> int:
     """One would do, but only a whole warpgroup can hand its registers over."""
-    return WARPGROUP if job.waves in (8, 12, 16) else 1
+    return WARPGROUP if job.target.moves_registers and job.waves in _WAVES_SHORT_OF_REGISTERS else 1
 
 
 def register_split(graph: Graph, job: Job) -> tuple[int, int]:
@@ -32,7 +36,7 @@ def register_split(graph: Graph, job: Job) -> tuple[int, int]:
     spare = _LEAST_FOR_RUNS if has_runs else _LEAST_FOR_PRODUCER
     groups = job.waves // WARPGROUP
     pool = registers_at_launch(job, job.waves + WARPGROUP) * (groups + 1)
-    consumer = (pool - spare) // groups // 8 * 8
+    consumer = (pool - spare) // groups // _REGISTER_STEP * _REGISTER_STEP
     return pool - consumer * groups, consumer
 
 

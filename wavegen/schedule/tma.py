@@ -11,7 +11,7 @@ from wavegen.simplify.access import Access
 
 from .runs import Boxes
 
-_MOST_AXES = 5
+_MOST_AXES = 5  # of a tensor map
 
 
 def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:

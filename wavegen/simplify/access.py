@@ -9,7 +9,7 @@ from wavegen.ir import Node, Value, i32
 from wavegen.ir.intervals import WIDE_INDEX_SIZE
 from wavegen.job import Job
 
-from .linear import linear, power_of_two_in, without_index
+from .linear import Sums, without_index
 from .positions import Positions, Term
 
 
@@ -82,16 +82,16 @@ def find_access(
             along, vector = unit.walk, job.target.vector_bytes // parameter.dtype.bytes
             if job.target.serial:
                 width = job.target.vector_bytes // 4
-            elif signature.even and along not in valid_dims and _is_aligned(unit, coordinate, vector):
+            elif signature.even and along not in valid_dims and _is_aligned(positions.sums, unit, coordinate, vector):
                 width, whole_vectors = vector, True
     return Access(job.storage(tensor), axes, along, width, whole_vectors), bases
 
 
-def _is_aligned(axis: Axis, coordinate: Value, vector: int) -> bool:
+def _is_aligned(sums: Sums, axis: Axis, coordinate: Value, vector: int) -> bool:
     """Whether all that is added to the walked dim's index is a multiple of the vector's length."""
     assert axis.walk is not None
-    _, rest = without_index(linear(coordinate, coordinate.dtype), axis.walk)
-    return all(factor * (power_of_two_in(leaf) if leaf else 1) % vector == 0 for leaf, factor in rest.items())
+    _, rest = without_index(sums.linear(coordinate, coordinate.dtype), axis.walk)
+    return all(factor * (sums.power_of_two_in(leaf) if leaf else 1) % vector == 0 for leaf, factor in rest.items())
 
 
 def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Value]:
@@ -101,7 +101,7 @@ def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Valu
         walked = index.attrs["dim"]
         axis = Axis(dim, walked if coordinate.dims else None, plain=True, checked=job.is_ragged(walked))
         return axis, positions.origin(walked)
-    expression = linear(coordinate, coordinate.dtype)
+    expression = positions.sums.linear(coordinate, coordinate.dtype)
     for walk in sorted(coordinate.dims, key=lambda walk: -job.extents[walk]):
         slope, rest = without_index(expression, walk)
         if slope == 1 and not any(leaf and walk in leaf.dims for leaf in rest):

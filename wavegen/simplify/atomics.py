@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from wavegen.ir import Node, Value
-from wavegen.ir.analysis import backward_slice
+from wavegen.ir.analysis import derive
 
 from .positions import Positions, Term
 
 
-def addend(positions: Positions, write: Node, terms: Sequence[Term]) -> tuple[Value, list[Value]]:
+def _partial_dims(value: Value, of_inputs: list[set[str]]) -> set[str]:
+    """Those of the partial sums behind a value."""
+    return set().union(*of_inputs, [node.attrs["dim"]] if (node := value.made_by("partial")) else [])
+
+
+def addend(
+    positions: Positions, write: Node, terms: Sequence[Term], partial_dims: dict[Value, set[str]]
+) -> tuple[Value, list[Value]]:
     """A traced write's value, summed over the dims that its destination lacks, and scalars that say whether it adds."""
     builder, traced, (value, *coordinates) = positions.builder, positions.job.traced, write.inputs
     kept = {dim for coordinate in coordinates for dim in coordinate.dims}
@@ -21,7 +28,7 @@ def addend(positions: Positions, write: Node, terms: Sequence[Term]) -> tuple[Va
     for dim in summed:
         total = positions.reduce("add", total, dim, [])
 
-    partial = {node.attrs["dim"] for source in backward_slice([value]) if (node := source.made_by("partial"))}
+    partial = derive(value, lambda value: value.node.inputs if value.node else [], _partial_dims, partial_dims)
     conditions = []
     for dim in traced.grid:
         if dim in traced.units or dim in map(traced.leader, kept):

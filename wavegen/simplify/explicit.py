@@ -14,7 +14,7 @@ from .atomics import addend
 from .control import Control
 from .packed import with_packed_width
 from .positions import Term, scalar_bounds, unbroadcast
-from .runs import find_run
+from .runs import RunFinder
 
 
 def make_explicit(graph: Graph, job: Job) -> Graph:
@@ -32,6 +32,8 @@ class _Explicit(Control):
         super().__init__(job)
         self.users = graph.users()
         self.guarded_reads: dict[tuple[Value, Value, Block], Value] = {}
+        self.find_run = RunFinder(job, self.sums)
+        self.partial_dims: dict[Value, set[str]] = {}
         self.zero_past_end: dict[Value, set[str]] = {}  # the dims past whose end each value is 0
 
     def default(self, node: Node) -> list[Value]:
@@ -151,7 +153,7 @@ class _Explicit(Control):
             dim for number, coordinate in enumerate(node.inputs) if number not in repeated for dim in coordinate.dims
         }
         tile = self.job.shaped(Tile(node.result.dtype, tuple(dims)))
-        run = find_run(node, access, self.job) if len(dims) == 2 else None
+        run = self.find_run(node, access) if len(dims) == 2 else None
         read = self.builder.emit("read", bases, tile, access=replace(access, axes=tuple(axes), run=run))
         return self.builder.broadcast(read, self.job.shaped(node.result.tile))
 
@@ -161,7 +163,9 @@ class _Explicit(Control):
         access, _ = find_access(self, node.attrs["tensor"], coordinates)
         tails = unclipped_tails(self, dims, [access])
         terms = [term for term in self.terms if set(term.dims) <= set(dims)]
-        tile, conditions = addend(self, node, self.terms) if node.attrs.get("add") else (self[value], [])
+        tile, conditions = (
+            addend(self, node, self.terms, self.partial_dims) if node.attrs.get("add") else (self[value], [])
+        )
         valid = self.builder.all([*(term.valid for term in (*terms, *tails)), *conditions])
         access, bases = find_access(self, node.attrs["tensor"], coordinates, valid.dims)
         attrs = {name: attr for name, attr in node.attrs.items() if name != "tensor"}

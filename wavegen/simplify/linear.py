@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from wavegen.ir import DType, Value
 from wavegen.ir.analysis import derive
 
 Linear = dict[Value | None, int]  # each leaf's coefficient; None stands for 1
+
+_MOST_LEAVES = 256  # a longer sum is a leaf itself, or each of its terms would copy all that came before
 
 
 def combine(a: Linear, b: Linear, factor: int) -> Linear:
@@ -22,23 +26,32 @@ def may_wrap_within(value: Value, dtype: DType) -> bool:
     return node.inputs[0].dtype.bytes >= value.dtype.bytes
 
 
-def linear(value: Value, dtype: DType) -> Linear:
-    """A sum that equals the value when it is computed in `dtype`, and so may wrap."""
-    modulus = 1 << 8 * dtype.bytes
+class Sums:
+    """Takes values apart, each only once."""
 
-    def parts(value: Value) -> list[Value]:
-        node = value.made_by("add", "sub", "mul", "cast", "broadcast")
-        if node is None or may_wrap_within(value, dtype) or any(x.dtype.kind != "int" for x in node.inputs):
-            return []
-        return node.inputs if node.inputs[0].dtype.bytes >= 4 else []
+    def __init__(self) -> None:
+        self.known: dict[DType, dict[Value, Linear]] = defaultdict(dict)
 
-    def from_parts(value: Value, sums: list[Linear]) -> Linear:
-        total = _from_parts(value, sums)
-        return combine(
-            {}, {leaf: (factor + modulus // 2) % modulus - modulus // 2 for leaf, factor in total.items()}, 1
-        )
+    def linear(self, value: Value, dtype: DType) -> Linear:
+        """A sum that equals the value when it is computed in `dtype`, and so may wrap."""
+        half = 1 << 8 * dtype.bytes - 1
 
-    return derive(value, parts, from_parts)
+        def parts(value: Value) -> list[Value]:
+            node = value.made_by("add", "sub", "mul", "cast", "broadcast")
+            if node is None or may_wrap_within(value, dtype) or any(x.dtype.kind != "int" for x in node.inputs):
+                return []
+            return node.inputs if node.inputs[0].dtype.bytes >= 4 else []
+
+        def from_parts(value: Value, sums: list[Linear]) -> Linear:
+            total = {leaf: (factor + half) % (2 * half) - half for leaf, factor in _from_parts(value, sums).items()}
+            return combine({}, total, 1) if len(total) <= _MOST_LEAVES else {value: 1}
+
+        return derive(value, parts, from_parts, self.known[dtype])
+
+    def power_of_two_in(self, value: Value) -> int:
+        """One that divides the value whether or not it has wrapped."""
+        expression = self.linear(value, value.dtype)
+        return min((factor & -factor for factor in expression.values()), default=1 << 8 * value.dtype.bytes)
 
 
 def _from_parts(value: Value, parts: list[Linear]) -> Linear:
@@ -54,12 +67,6 @@ def _from_parts(value: Value, parts: list[Linear]) -> Linear:
         if factor.keys() <= {None}:
             return combine({}, other, factor.get(None, 0))
     return {value: 1}
-
-
-def power_of_two_in(value: Value) -> int:
-    """One that divides the value whether or not it has wrapped."""
-    expression = linear(value, value.dtype)
-    return min((factor & -factor for factor in expression.values()), default=1 << 8 * value.dtype.bytes)
 
 
 def without_index(expression: Linear, dim: str) -> tuple[int, Linear]:

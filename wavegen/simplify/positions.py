@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Tile, Value, boolean, i32
+from wavegen.ir.analysis import backward_slice
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
+
+from .linear import Sums
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,22 @@ def unbroadcast(value: Value) -> Value:
 
 def scalar_bounds(valid: Value) -> list[tuple[Value, bool]]:
     """If a condition keeps one stretch of a tile, the scalars that bound it, and whether each is an upper bound."""
-    if both := valid.made_by("and"):
-        first, second = map(scalar_bounds, both.inputs)
-        return first and second and first + second
-    inverse = valid.made_by("xor")
-    negated = inverse is not None and inverse.inputs[1].constant is True
-    before = (inverse.inputs[0] if inverse and negated else valid).made_by("before")
-    return [(before.inputs[0], not negated)] if before and not before.inputs[0].dims else []
+    bounds = []
+    for term in backward_slice([valid], lambda node: node.op == "and"):
+        inverse = term.made_by("xor")
+        negated = inverse is not None and inverse.inputs[1].constant is True
+        before = (inverse.inputs[0] if inverse and negated else term).made_by("before")
+        if before and not before.inputs[0].dims:
+            bounds.append((before.inputs[0], not negated))
+        elif not term.made_by("and"):
+            return []
+    return bounds
 
 
 class Positions(Rewriter):
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job = job
+        self.job, self.sums = job, Sums()
         self.index_type = Tile(job.index_dtype)
         self.steps: dict[str, Value] = {}  # the number of each open loop's tile
 

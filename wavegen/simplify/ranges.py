@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from wavegen.ir import Tile, Value, boolean, i32, i64
 from wavegen.ir.analysis import backward_slice
 
-from .linear import Linear, combine, linear, without_index
+from .linear import Linear, combine, without_index
 from .positions import Positions
 
 _LARGEST_BOUNDED = 24  # values behind a leaf; the extremes of a larger one are found by a reduction
@@ -41,14 +42,14 @@ class _Inequality(NamedTuple):
     right: Linear
 
 
-def _inequalities(term: Value, dim: str) -> list[_Inequality]:
+def _inequalities(positions: Positions, term: Value, dim: str) -> list[_Inequality]:
     """Those that all hold exactly where the term does, if there are such."""
     inverse = term.made_by("xor")
     negated = inverse is not None and inverse.inputs[1].constant is True
     node = (inverse.inputs[0] if inverse and negated else term).made_by("lt", "le", "eq")
     if node is None or node.inputs[0].dtype.kind != "int" or (negated and node.op == "eq"):
         return []
-    sides = [without_index(linear(side, i64), dim) for side in node.inputs]
+    sides = [without_index(positions.sums.linear(side, i64), dim) for side in node.inputs]
     orders = [sides, sides[::-1]] if node.op == "eq" else [sides[::-1] if negated else sides]
     strict = (node.op == "lt") != negated
     return [_Inequality(rising - falling, left, strict, right) for (rising, left), (falling, right) in orders]
@@ -56,7 +57,7 @@ def _inequalities(term: Value, dim: str) -> list[_Inequality]:
 
 def find_limits(positions: Positions, term: Value, dim: str, varying: set[Value]) -> list[Limit] | None:
     """The limits that together equal a term, if there are such. `varying` holds what the loop defines."""
-    forms = _inequalities(term, dim)
+    forms = _inequalities(positions, term, dim)
     if forms and all(0 < abs(form.slope) <= _STEEPEST and varying.isdisjoint(form.left | form.right) for form in forms):
         return [_limit(positions, form, dim) for form in forms]
     return None
@@ -148,13 +149,13 @@ def _leaf_bounds(positions: Positions, leaf: Value) -> list[Value]:
 def _monotone_bounds(positions: Positions, leaf: Value) -> list[Value] | None:
     """From those of its operands, which spares a reduction."""
     node = leaf.made_by("min", "max", "floordiv")
-    if node is None or len(list(backward_slice([leaf], lambda source: source.op != "read"))) > _LARGEST_BOUNDED:
+    if node is None or any(islice(backward_slice([leaf], lambda source: source.op != "read"), _LARGEST_BOUNDED, None)):
         return None
     if node.op == "floordiv" and (node.inputs[1].constant or 0) <= 0:
         return None
-    first, second = (_bounds(positions, linear(side, i64)) for side in node.inputs)
+    first, second = (_bounds(positions, positions.sums.linear(side, i64)) for side in node.inputs)
     return [positions.builder.apply(node.op, a, b) for a, b in zip(first, second)]
 
 
 def is_loop_constant(term: Value, varying: set[Value]) -> bool:
-    return term.type == Tile(boolean) and varying.isdisjoint(backward_slice([term]))
+    return term.type == Tile(boolean) and term not in varying

@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
-from wavegen.ir import Node, Value
+from wavegen.ir import DType, Node, Value
 from wavegen.ir.analysis import derive
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 
 from .access import Access, Run
-from .linear import linear, may_wrap_within, power_of_two_in, without_index
+from .linear import Sums, may_wrap_within, without_index
 
 Pattern = tuple[int, int]  # in each stretch of this length, from the tile's start on, a value has this slope
 _IRREGULAR = (1, 0)
 
 
-def find_run(read: Node, access: Access, job: Job) -> Run | None:
-    """For a traced read of a matrix whose rows are contiguous."""
-    if access.along is None or len(read.result.dims) != 2:
-        return None
-    (dim,) = set(read.result.dims) - {access.along}
-    if any(access.along in coordinate.dims and dim in coordinate.dims for coordinate in read.inputs):
-        return None
-    lengths, slopes = zip(*(_pattern(coordinate, dim, job) for coordinate in read.inputs))
-    if math.gcd(*lengths) == 1 or [slope for slope in slopes if slope] != [1]:
-        return None
-    return Run(dim, math.gcd(*lengths), slopes.index(1))
+class RunFinder:
+    def __init__(self, job: Job, sums: Sums) -> None:
+        self.job, self.sums = job, sums
+        self.patterns: dict[tuple[str, DType], dict[Value, Pattern]] = defaultdict(dict)
+
+    def __call__(self, read: Node, access: Access) -> Run | None:
+        """For a traced read of a matrix whose rows are contiguous."""
+        if access.along is None or len(read.result.dims) != 2:
+            return None
+        (dim,) = set(read.result.dims) - {access.along}
+        if any(access.along in coordinate.dims and dim in coordinate.dims for coordinate in read.inputs):
+            return None
+        patterns = (_pattern(each, dim, self.job, self.sums, self.patterns[dim, each.dtype]) for each in read.inputs)
+        lengths, slopes = zip(*patterns)
+        if math.gcd(*lengths) == 1 or [slope for slope in slopes if slope] != [1]:
+            return None
+        return Run(dim, math.gcd(*lengths), slopes.index(1))
 
 
-def _pattern(coordinate: Value, dim: str, job: Job) -> Pattern:
+def _pattern(coordinate: Value, dim: str, job: Job, sums: Sums, known: dict[Value, Pattern]) -> Pattern:
     extent = job.extents[dim]
 
     def sources(value: Value) -> Sequence[Value]:
@@ -55,11 +62,11 @@ def _pattern(coordinate: Value, dim: str, job: Job) -> Pattern:
         if node.op == "broadcast" or (node.op == "cast" and value.dtype.kind == "int"):
             return length, slopes[0]
         if node.op in ("floordiv", "mod") and (divisor := node.inputs[1].constant or 0) > 0:
-            slope, rest = without_index(linear(node.inputs[0], value.dtype), dim)
+            slope, rest = without_index(sums.linear(node.inputs[0], value.dtype), dim)
             if slope == 1 and not any(leaf and leaf.dims for leaf in rest):
                 period = 1 << 32 if rest else 0  # a sum may wrap, and is then a multiple only of powers of two
-                steps = (factor * (power_of_two_in(leaf) if leaf else 1) for leaf, factor in rest.items())
+                steps = (factor * (sums.power_of_two_in(leaf) if leaf else 1) for leaf, factor in rest.items())
                 return math.gcd(extent, divisor, period, *steps), int(node.op == "mod")
         return _IRREGULAR
 
-    return derive(coordinate, sources, rule)
+    return derive(coordinate, sources, rule, known)

@@ -7,7 +7,9 @@ invalid positions for the sake of the max, and under a finite peak its exponenti
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 from wavegen.ir import Graph, Node, Value, f32
 from wavegen.ir.analysis import backward_slice, carried_values, derive, initial_values
@@ -35,18 +37,35 @@ def _is_maximum(node: Node) -> bool:
     return node.op == "max" or (node.op == "reduce" and node.attrs["kind"] == "max")
 
 
-def _match(exponent: Value) -> _Shifted | None:
-    product = exponent.made_by("mul")
-    choices = [product.inputs, product.inputs[::-1]] if product else [[exponent]]
-    for difference, *rate in choices:
-        if (subtraction := difference.made_by("sub")) and not any(factor.dims for factor in rate):
-            x, peak = subtraction.inputs
-            for source in backward_slice([peak], _is_maximum):
-                mask = source.made_by("mask")
-                is_x = source is x or (mask and mask.inputs[0] is x and mask.attrs["fill"] == -math.inf)
-                if is_x and len(peak.dims) < len(x.dims) and source.type == difference.type:
-                    return _Shifted(x, peak, rate[0] if rate else None, source)
-    return None
+class _Matcher:
+    def __init__(self, users: dict[Value, list[Node]]) -> None:
+        self.users = users
+        self.bits: dict[Value, int] = {}  # a number for each value that enters a maximum
+        self.covered: dict[Value, int] = {}  # the set of those that each is a maximum of, as bits
+
+    def is_maximum_of(self, peak: Value, value: Value) -> bool:
+        def sources(value: Value) -> list[Value]:
+            return value.node.inputs if value.node and _is_maximum(value.node) else []
+
+        def rule(value: Value, covered: list[int]) -> int:
+            return reduce(operator.or_, covered, 1 << self.bits.setdefault(value, len(self.bits)))
+
+        covered = derive(peak, sources, rule, self.covered)
+        return value in self.bits and bool(covered >> self.bits[value] & 1)
+
+    def __call__(self, exponent: Value) -> _Shifted | None:
+        product = exponent.made_by("mul")
+        choices = [product.inputs, product.inputs[::-1]] if product else [[exponent]]
+        for difference, *rate in choices:
+            if (subtraction := difference.made_by("sub")) and not any(factor.dims for factor in rate):
+                x, peak = subtraction.inputs
+                masks = (user for user in self.users[x] if user.op == "mask" and user.inputs[0] is x)
+                forms = [x, *(mask.result for mask in masks if mask.attrs["fill"] == -math.inf)]
+                found = [form for form in forms if form.type == difference.type and self.is_maximum_of(peak, form)]
+                if found and len(peak.dims) < len(x.dims):
+                    first = (value for value in backward_slice([peak], _is_maximum) if value in found)
+                    return _Shifted(x, peak, rate[0] if rate else None, next(first) if found[1:] else found[0])
+        return None
 
 
 def _is_unbiased(x: Value) -> bool:
@@ -63,19 +82,21 @@ class _Exponentials(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job, self.users = job, graph.users()
+        self.match = _Matcher(self.users)
+        self.intervals: dict[Value, tuple[float, float]] = {}
         exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
-        self.shifted = {shifted.x for shifted in map(_match, exponents) if shifted}
+        self.shifted = {shifted.x for shifted in map(self.match, exponents) if shifted}
         # A carried value that only ever grows is at least its initial value.
         self.growing = {
             carried: initial
             for loop in graph.walk()
             if loop.op == "for"
             for carried, initial, result in zip(carried_values(loop), initial_values(loop), loop.blocks[0].results)
-            if carried in backward_slice([result], _is_maximum)
+            if self.match.is_maximum_of(result, carried)
         }
 
     def _interval(self, value: Value) -> tuple[float, float]:
-        return derive(value, self._bounding, self._interval_from)
+        return derive(value, self._bounding, self._interval_from, self.intervals)
 
     def _bounding(self, value: Value) -> list[Value]:
         node = value.node
@@ -113,7 +134,7 @@ class _Exponentials(Rewriter):
         return self.default(node)
 
     def on_exp(self, node: Node) -> Value:
-        if shifted := _match(node.inputs[0]):
+        if shifted := self.match(node.inputs[0]):
             return self._exp2(node, shifted, self[shifted.x])
         return self.builder.apply("exp2", self.builder.mul(self[node.inputs[0]], _LOG2_E if node.op == "exp" else 1))
 
@@ -128,7 +149,7 @@ class _Exponentials(Rewriter):
         if cast and cast.inputs[0].dtype.bytes > value.dtype.bytes == 2:  # packed halves are slow to select
             return builder.cast(self._zeroed(cast.inputs[0], mask), value.dtype)
         exponential = value.made_by("exp", "exp2")
-        shifted = _match(exponential.inputs[0]) if exponential else None
+        shifted = self.match(exponential.inputs[0]) if exponential else None
         earlier = shifted.maximised.made_by("mask") if shifted else None
         if exponential and shifted and earlier and earlier.inputs[1:] == mask.inputs[1:]:
             image = self._exp2(exponential, shifted, self[shifted.maximised])
