@@ -163,11 +163,13 @@ CALLS = {
 }
 
 
-def shipped(target, family):
-    """Each distinct program, under a name that says how to get it again."""
+def shipped(target, family, every_signature):
+    """Each distinct program, or only one for each schedule, under a name that says how to get it again."""
     with wg.simulate(target) as simulation:
         simulation.multiprocessors = _MULTIPROCESSORS[target]
         launched = launches(CALLS[family])
+    if not every_signature:  # each schedule is a kernel of its own
+        launched = {launch[0]: launch for launch in launched}.values()
     found = {}
     for kernel, args, flags in launched:
         compiled = kernel.compile(*args, target=target, **flags)

@@ -1,8 +1,10 @@
-"""A pytest plugin that marks most combinations of a `thinned` test's parameters as `sweep`, which `make test` omits."""
+"""A pytest plugin that marks most cases of a `thinned` test as `sweep`, which `make test` leaves out."""
 
 from collections import Counter, defaultdict
 
 import pytest
+
+_EACH_MACHINE = [frozenset({("machine", repr(name))}) for name in ("cpu", "sm_90a", "sm_80", "gfx942")]
 
 
 def covering(combinations):
@@ -22,10 +24,13 @@ def _values(item):
 def pytest_collection_modifyitems(items):
     tests = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("thinned") and not item.get_closest_marker("gpu"):
+        marks = {mark.name for mark in item.iter_markers()}
+        if "thinned" in marks and hasattr(item, "callspec") and not marks & {"gpu", "sweep"}:
             tests[item.function].append(item)
     for cases in tests.values():
-        kept = covering([_values(item) for item in cases])
-        for item in cases:
-            if _values(item) not in kept:
+        combinations = [_values(item) for item in cases]
+        # A test of one case keeps the two machines that are least alike.
+        kept = _EACH_MACHINE[:2] if combinations == _EACH_MACHINE else covering(combinations)
+        for item, values in zip(cases, combinations):
+            if values not in kept:
                 item.add_marker("sweep")

@@ -13,6 +13,8 @@ import wavegen as wg
 from wavegen.functional import attention, attention_decode
 from wavegen.simulator.context import active_simulation
 
+pytestmark = pytest.mark.thinned
+
 
 def integers(values):
     return guarded(torch.as_tensor(values).int())

@@ -12,6 +12,8 @@ from support import normal
 import wavegen as wg
 from wavegen.functional import attention
 
+pytestmark = pytest.mark.thinned
+
 
 def test_causal(machine):
     check_gradients(machine.device, *operands(256, 256), causal=True)

@@ -12,6 +12,8 @@ from support import assert_equal, guarded, normal
 import wavegen as wg
 from wavegen.functional import attention_varlen
 
+pytestmark = pytest.mark.thinned
+
 
 def offsets_of(lengths, first=0):
     return guarded(torch.tensor([*itertools.accumulate(lengths, initial=first)], dtype=torch.int32))

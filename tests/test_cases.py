@@ -145,6 +145,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("view", VIEWS)
 def test_views(machine, view):
     a, b = (VIEWS[view](lambda *shape: whole_numbers(*shape, dtype=HALF), rows, 72) for rows in (80, 40))
@@ -211,6 +212,7 @@ def test_short_loops_inside_an_outer_loop(machine):
     assert_equal(c, a.float() @ (b.float() * (torch.arange(128) < 32 * steps[:, None, None])).mT)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "m, n, k, waves", [(40, 64, 32, None), (64, 20, 32, None), (64, 64, 24, None), (96, 48, 48, None), (64, 64, 32, 3)]
 )

@@ -184,6 +184,7 @@ CONDITIONS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", CONDITIONS)
 def test_where_masks_reductions_and_writes(machine, name):
     @wg.kernel(grid={M: 16}, loop={N: 16})

@@ -14,6 +14,8 @@ from examples import gemm_bias_gelu, grouped_gemm, learned_mask, sigmoid_attenti
 from examples.attention import attention
 from examples.gemm import gemm
 
+pytestmark = pytest.mark.thinned
+
 # The two kernels that the language was designed around.
 
 

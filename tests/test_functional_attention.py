@@ -9,6 +9,8 @@ from support import assert_equal, normal
 from benchmarks.case import peak_beyond_results
 from wavegen.functional import attention
 
+pytestmark = pytest.mark.thinned
+
 
 def check_attention(device, q, k, v, **options):
     return check(device, attention, plain_attention, q, k, v, **options)

@@ -7,6 +7,8 @@ from support import normal
 
 from wavegen.functional import matmul, rms_norm, softmax
 
+pytestmark = pytest.mark.thinned
+
 
 def plain_rms_norm(x, weight=None):
     scaled = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()

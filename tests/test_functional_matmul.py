@@ -15,6 +15,8 @@ import wavegen as wg
 from wavegen.functional import _matmul, matmul
 from wavegen.targets import TARGETS
 
+pytestmark = pytest.mark.thinned
+
 BF16 = torch.bfloat16
 
 

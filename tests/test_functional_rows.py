@@ -5,6 +5,8 @@ from support import FLOATS, assert_close, normal
 
 from wavegen.functional import rms_norm, softmax
 
+pytestmark = pytest.mark.thinned
+
 BF16 = torch.bfloat16
 WHOLE, LOOPED = 384, 4097  # a GPU holds a row of the first length whole
 

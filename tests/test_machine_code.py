@@ -33,13 +33,24 @@ def complaints(tmp_path):
     return assemble
 
 
-@pytest.mark.parametrize("family", CALLS)
-@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
-def test_shipped_schedules_assemble_cleanly(complaints, target, family):
-    programs = shipped(target, family)
+def assert_clean(complaints, target, programs):
     assert programs
     faults = [f"{name}: {lines}" for name, each in programs.items() if (lines := complaints(each.asm, target))]
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    "target, family", [*(("sm_90a", family) for family in CALLS), ("sm_80", "matmul"), ("sm_80", "attention")]
+)
+def test_shipped_schedules_assemble_cleanly(complaints, target, family):
+    assert_clean(complaints, target, shipped(target, family, every_signature=False))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_so_does_each_for_every_signature(complaints, target, family):
+    assert_clean(complaints, target, shipped(target, family, every_signature=True))
 
 
 def test_every_public_function_is_covered():

@@ -193,7 +193,10 @@ def test_the_cpu_ignores_a_gpus_options():
     check_gemm(Machine("cpu"), small_gemm.configure(producer=True, splits=4, waves=64, stages=40), 130, 72, 40)
 
 
-_LIMITS = list(product(("sm_90a", "sm_80"), (64, 99, 163, 227)))
+_LIMITS = [
+    pytest.param((target, kib), marks=[pytest.mark.sweep] * (kib > 99))  # most other tests have about that much
+    for target, kib in product(("sm_90a", "sm_80"), (64, 99, 163, 227))
+]
 
 
 @pytest.fixture(params=_LIMITS, ids=lambda limit: "{}-{}KiB".format(*limit))
@@ -221,6 +224,7 @@ def test_gemms_fit_the_device(limited):
     assert_equal(functional.matmul(a, b.T), expected, "the library")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_librarys_attention_fits_the_device(limited, dim):
     q, k, v = (normal(1, 1, 140, dim, dtype=torch.bfloat16) for _ in range(3))

@@ -55,6 +55,7 @@ def in_blocks(kinds, size):
 KINDS = [[[1, 0, 2, 1], [0, 0, 0, 0], [1, 1, 0, 1]], [[0, 0, 0, 2], [1, 1, 0, 0], [1, 1, 0, 0]]]
 
 
+@pytest.mark.thinned
 @FORMS
 @pytest.mark.parametrize(("along", "tiles", "columns"), [(N, (64, 64), 240), (M, (128, 32), 203)], ids=str)
 def test_products_along_either_dim(machine, form, along, tiles, columns):
@@ -69,6 +70,7 @@ def masked_sum(x: wg.Memory[M, N], mask: wg.Memory[M, N], out: wg.Memory[M], *, 
     wg.write(total, out)
 
 
+@pytest.mark.thinned
 @FORMS
 @pytest.mark.parametrize(("rows", "columns", "causal"), [(1, 100, False), (24, 1, False), (8, 2, True)], ids=str)
 def test_sums_under_odd_tiles(machine, form, rows, columns, causal):

@@ -12,6 +12,8 @@ from support import assert_equal
 import wavegen as wg
 from wavegen.functional import prepare_dynamic_mask, topk_attention
 
+pytestmark = pytest.mark.thinned
+
 EVERYTHING = (True,) * 4
 
 

@@ -11,7 +11,10 @@ _NAMES = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 _PROMPTS = ["The capital of France is", "Once upon a time, in a small village by the sea, there"]
 _CLOSE = dict(rtol=1e-4, atol=1e-3)
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a machine with a GPU may have no network")
+pytestmark = [
+    pytest.mark.sweep,  # test_transformers.py checks the same on tiny models
+    pytest.mark.skipif(torch.cuda.is_available(), reason="a machine with a GPU may have no network"),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
