@@ -13,8 +13,10 @@ from wavegen.targets.instructions import Instruction, SetRegisters
 
 from .binary import MAP_BYTES, constant_count
 from .gpu import GpuEmitter
+from .host import executable_target
 from .ptx import Assembler, braces
 from .ptx_instructions import InstructionEmitter
+from .ptx_version import ptx_version
 from .writer import Ssa, shaped
 
 _BY_VALUE = f"llvm.byval = !llvm.array<{MAP_BYTES} x i8>, llvm.align = 64 : i64, nvvm.grid_constant"
@@ -76,6 +78,12 @@ class CudaEmitter(GpuEmitter):
             # The block is rewritten between launches, and TMA may still hold the map that was there before.
             self.assembler.run(f"fence.proxy.tensormap::generic.acquire.sys [$0], {MAP_BYTES};", [map])
         return arguments
+
+    def emit_body(self, scalars: Sequence[Ssa]) -> None:
+        super().emit_body(scalars)
+        # Only now is it known which version of PTX the kernel needs.
+        target = executable_target(self.target, portable=False, ptx=ptx_version(self.target.name, self.assembler.texts))
+        self.kernel_module.operation.parent.attributes["target"] = ir.Attribute.parse(target)
 
     def finish_conversion(self) -> None:
         # IREE replaces shared memory by a dynamic block aligned to 16 bytes, and swizzles need 1024.
@@ -145,7 +153,7 @@ class CudaEmitter(GpuEmitter):
     def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         writer, dtype, length = self.writer, node.inputs[0].dtype, node.inputs[0].length
         hopper = self.target.tma  # the first with vector forms, and with any for bf16
-        if dtype == bf16 and not hopper:
+        if dtype.bytes == 1 or (dtype == bf16 and not hopper):
             return super().emit_atomic_add(node, value, offset, predicate)
         widest = 16 if hopper and dtype.is_float else max(dtype.bytes, 4)
         piece = math.gcd(length * dtype.bytes, node.attrs["align"], widest)

@@ -7,7 +7,6 @@ so the kernel is traced before the op is called. That takes only the arguments' 
 from __future__ import annotations
 
 import hashlib
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +17,7 @@ import numpy
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from wavegen.forking import new_lock
 from wavegen.ir import Error, i32
 from wavegen.ir.printer import print_graph
 from wavegen.ir.source import Parameter
@@ -67,7 +67,7 @@ class _Call:
 
 _CALLS: dict[str, _Call] = {}
 _NAMES: dict[object, str] = {}
-_REGISTERING = threading.Lock()
+_REGISTERING = new_lock()
 
 
 def launch_as_op(kernel: Kernel, args: Sequence[Any], given: dict[str, Any]) -> None:

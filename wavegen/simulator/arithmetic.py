@@ -24,6 +24,11 @@ def _flushed(value: Register) -> Register:
     return value * (np.abs(value) >= _SMALLEST_NORMAL)
 
 
+def _rounded_once(function: Function) -> Function:
+    """NumPy's own f32 functions are off by up to several ulp, depending on the host."""
+    return lambda *operands: function(*(operand.astype(np.float64) for operand in operands)).astype(np.float32)
+
+
 def _unsigned(value: Register) -> Register:
     return value.astype(np.uint32 if value.itemsize == 4 else np.uint64)
 
@@ -92,17 +97,17 @@ _ON_FLOATS: dict[str, Function] = {
     "rem": np.fmod,
     "neg": operator.neg,
     "abs": np.abs,
-    "pow": np.power,
+    "pow": _rounded_once(np.power),
     "floor": np.floor,
-    "log2": np.log2,
-    "log": np.log,
+    "log2": _rounded_once(np.log2),
+    "log": _rounded_once(np.log),
     "sqrt": np.sqrt,
-    "tanh": np.tanh,
-    "sin": np.sin,
-    "cos": np.cos,
+    "tanh": _rounded_once(np.tanh),
+    "sin": _rounded_once(np.sin),
+    "cos": _rounded_once(np.cos),
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(np.float32),
     "reciprocal": lambda a: _flushed(np.reciprocal(_flushed(a))),
-    "exp2": lambda a: _flushed(np.exp2(a)),
+    "exp2": lambda a: _flushed(_rounded_once(np.exp2)(a)),
     "rsqrt": lambda a: np.reciprocal(np.sqrt(a)),
     "erf": lambda a: torch.from_numpy(np.array(a)).erf().numpy(),
 }
