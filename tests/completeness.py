@@ -26,8 +26,8 @@ ONLY_ON = {
     "cpu": "prefetch walk_serially",
     "cpu sm_90a sm_80": "decompress",
     "sm_90a sm_80 gfx942": """
-        assign_layouts barrier convert insert_barriers instruction keep_sums_per_lane lane mma_chain pin print
-        route_through_shared shuffle stage_operands thread_id uniform wave
+        assign_layouts barrier branch_around_choices convert insert_barriers instruction keep_sums_per_lane lane
+        mma_chain pin print route_through_shared shuffle stage_operands thread_id uniform wave
     """,
     "sm_90a sm_80": "copy copy_commit copy_wait",
     "sm_90a": """

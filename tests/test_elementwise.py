@@ -92,6 +92,12 @@ def test_functions_on_special_and_ordinary_values(machine, dtype):
     check_rounded(machine, lambda lib, x: {name: getattr(lib, name)(x) for name in FUNCTIONS}, x)
 
 
+def test_the_cheaper_erf_beside_a_one_keeps_its_absolute_error(machine):
+    x = guarded(torch.cat([torch.tensor(SPECIAL), torch.linspace(-5, 5, 200)]))
+    ((_, result, _),) = evaluate(machine, lambda lib, x: {"gate": 1 + lib.erf(x)}, x)
+    assert_close(result, 1 + x.double().erf(), rtol=0, atol=4e-7)
+
+
 def test_float_division_and_powers(machine):
     def expressions(lib, x, y):
         return {
