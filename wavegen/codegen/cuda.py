@@ -152,10 +152,10 @@ class CudaEmitter(GpuEmitter):
 
     def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         writer, dtype, length = self.writer, node.inputs[0].dtype, node.inputs[0].length
-        hopper = self.target.tma  # the first with vector forms, and with any for bf16
-        if dtype.bytes == 1 or (dtype == bf16 and not hopper):
+        vectors = self.target.vector_atomics
+        if dtype.bytes == 1 or (dtype == bf16 and not vectors):
             return super().emit_atomic_add(node, value, offset, predicate)
-        widest = 16 if hopper and dtype.is_float else max(dtype.bytes, 4)
+        widest = 16 if vectors and dtype.is_float else max(dtype.bytes, 4)
         piece = math.gcd(length * dtype.bytes, node.attrs["align"], widest)
         word = min(piece, max(dtype.bytes, 4))
         count, words = piece // word, length * dtype.bytes // word

@@ -75,7 +75,8 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
         for node in nodes:
             if node.blocks:  # now, and not in the next round, or each loop of a chain would take a round
                 for first, *pair in zip(initial_values(node), carried_values(node), node.results):
-                    if first not in narrow and carried.pop((pair[0], pair[1]), None):
+                    if first not in narrow and (pair[0], pair[1]) in carried:
+                        del carried[pair[0], pair[1]]
                         narrow.difference_update(pair)
                         known.update(dict.fromkeys(pair, _limits(i64)))
                 continue

@@ -91,7 +91,7 @@ def remove_dead_code(body: Block, is_root: Callable[[Node], bool] = has_effect) 
 
     def index(block: Block, parent: Node | None) -> None:
         parents.update(dict.fromkeys(block.nodes, parent))
-        pending.extend(filter(is_root, block.nodes))
+        pending.extend([node for node in block.nodes if is_root(node)])
         for node in block.nodes:
             if node.blocks:
                 needs.update(_needs(node))

@@ -56,7 +56,8 @@ class _Homes:
         self.rules = [(node, place) for node in nodes for place in (range(len(node.results)) if node.blocks else [0])]
         self.watchers: dict[Value, list[int]] = defaultdict(list)  # the numbers of the rules that look at each value
         for number, (node, place) in enumerate(self.rules):
-            for value in [each.results[place] for each in (node, *node.blocks)] if node.blocks else node.inputs:
+            given = [block.results[place] for block in node.blocks]
+            for value in [node.results[place], *given] if node.blocks else node.inputs:
                 self.watchers[value].append(number)
 
         self._spread([number for number, (node, _) in enumerate(self.rules) if node.op == "mma_chain"])

@@ -23,7 +23,7 @@ _OWN_FOLDERS = tuple(
 )
 _NOT_THE_USERS = (*_OWN_FOLDERS, contextlib.__file__)
 
-_MOST_OPS = 1 << 15  # about what is traced in a second; the library's largest kernel has under 1,000
+_MOST_OPS = 1 << 15  # about what is traced in a second; the library's kernels take a few hundred at most
 # Passes recurse into blocks, and a loop may become three. These keep them within Python's 1,000 frames.
 _DEEPEST_NEST = 64
 _DEEPEST_LOOP_NEST = 16
