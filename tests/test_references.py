@@ -15,6 +15,7 @@ import torch
 from support import assert_equal
 
 import wavegen as wg
+from wavegen.language.snapshots import Snapshot
 
 (M,) = wg.dims("M")
 SCALE = 2.0
@@ -123,6 +124,22 @@ def _submodule():
     return lambda: model[0].scale, _attribute(model[0], None)[1]
 
 
+def _named_submodule():
+    model = torch.nn.Module()
+    model.inner = torch.nn.Identity()
+    return lambda: model.inner.scale, _attribute(model.inner, None)[1]
+
+
+def _constructed():
+    read, change = _closure()
+
+    class Made:
+        def __init__(self):
+            self.scale = read()
+
+    return lambda: Made().scale, change
+
+
 def _nested():
     table = {"layers": [({},)]}
     return _item(table["layers"][0][0], "scale", lambda: table["layers"][0][0]["scale"])
@@ -146,6 +163,9 @@ WAYS = {
     "slot": lambda: _attribute(Slotted(), lambda settings: settings.scale),
     "thread's local": lambda: _attribute(threading.local(), lambda local: local.scale),
     "computed name": lambda: _attribute(Settings(), lambda settings: getattr(settings, "elacs"[::-1])),
+    "literal name": lambda: _attribute(Settings(), lambda settings: getattr(settings, "scale", 1.0)),
+    "constructor": _constructed,
+    "named submodule": _named_submodule,
     "asdict": lambda: _attribute(Hashed(2.0), lambda settings: sum(asdict(settings).values())),
     "function's attribute": lambda: _attribute(lambda: None, lambda function: function.scale),
     "dict": lambda: _item({}, "scale"),
@@ -228,6 +248,21 @@ def test_what_the_body_does_not_read_or_itself_changes_traces_nothing():
         model.weight.data += 1
         assert [_factor(counted, copy=copy) for copy in (0, 1)] == [2, 2]
     assert traces == [0, 1] and len(counted._variants) == 1
+
+
+def test_the_rest_of_a_large_model_is_not_looked_at():
+    class Model(torch.nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.scale, self.kind = 2.0, list[int]
+            self.layers = torch.nn.Sequential(*[torch.nn.Linear(2, 2) for _ in range(depth)])
+
+    def reads(model):
+        snapshot = Snapshot([lambda: (model.scale, model.kind, getattr(model, "shift", 0))])
+        assert snapshot.holds()
+        return len(snapshot._bindings) + len(snapshot._collections) + len(snapshot._facts)
+
+    assert reads(Model(1)) == reads(Model(50)) < 20
 
 
 def test_an_op_zeroes_what_its_kernel_no_longer_writes(monkeypatch):

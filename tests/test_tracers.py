@@ -92,6 +92,20 @@ def test_one_graph_launches_kernels_at_every_length(hardware, backend):
         assert_equal(out, torch.cat([18 * x[1:], x.new_zeros(1)]))
 
 
+def test_a_mask_in_each_form(hardware):
+    @wg.kernel(grid={M: 32})
+    def select(x: wg.Memory[M], mask: wg.Memory[M], y: wg.Memory[M]):
+        wg.write(wg.where(wg.read(mask), wg.read(x), 0.0), y)
+
+    def selected(x, mask):
+        select(x, mask, y := torch.empty_like(x))
+        return y
+
+    x = _whole(40, hardware.device)
+    for mask in (x > 4, wg.BlockMask(x > 4), wg.BlockMask(x > 4).frozen()):
+        assert_equal(_compiled(selected)(x, mask), x * (x > 4))
+
+
 def test_scalars_and_sizes():
     def counted(y, start, negated):
         count(y, y.shape[0], start, negated, step=y.shape[0])

@@ -13,12 +13,15 @@ from wavegen.runtime.torch_op import Gradient
 
 from . import _attention_passes as passes
 from ._attention_arguments import OPTIONS_SCHEMA, Options, check_mask_and_bias, check_operands, checked_options
-from ._common import autocast, autocast_bias, new_gradients
+from ._autocast import Autocast
+from ._common import new_gradients
 from ._decode_passes import decode_forward, suits_decoding
 from ._op import LibraryOp
 from ._sharding import is_sharded, sharded_attention
 
 Tensor = torch.Tensor
+
+_AUTOCAST = Autocast(("q", "k", "v"), ("bias",))
 
 
 def attention(
@@ -42,12 +45,11 @@ def attention(
     `return_lse`, the result is a pair whose second part is each row's log-sum-exp, in f32.
     """
     options = checked_options(causal, window, scale, softcap, return_lse)
-    q, k, v, bias = *autocast(q, k, v), autocast_bias(bias)
-    out, lse = (
-        sharded_attention(_attend, q, k, v, mask, bias, options, return_lse)
-        if is_sharded(q, k, v, mask, bias)
-        else _attend(q, k, v, mask, bias, options, return_lse)
-    )
+    if is_sharded(q, k, v, mask, bias):
+        q, k, v, bias = _AUTOCAST.applied(("q", "k", "v", "bias"), (q, k, v, bias))  # their checks come before the op
+        out, lse = sharded_attention(_attend, q, k, v, mask, bias, options, return_lse)
+    else:
+        out, lse = _attend(q, k, v, mask, bias, options, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -116,6 +118,7 @@ _forward = LibraryOp(
     _run_forward,
     _new_results,
     Gradient(_gradients),
+    _AUTOCAST,
 )
 _backward = LibraryOp(
     f"attention_backward({_OPERANDS}, Tensor out, Tensor peaks, Tensor shifts, Tensor? d_out, Tensor? d_lse,"

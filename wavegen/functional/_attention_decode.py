@@ -9,7 +9,8 @@ from wavegen.runtime.eager import needs_gradient
 
 from ._attention_arguments import Options, check_operands, checked_options
 from ._attention_passes import new_results
-from ._common import autocast, check_indices
+from ._autocast import Autocast
+from ._common import check_indices
 from ._decode_passes import decode_forward
 from ._op import LibraryOp
 
@@ -34,7 +35,7 @@ def attention_decode(
     """
     if needs_gradient(q, k_cache, v_cache):
         raise wg.Error("attention_decode has no gradient; call it under torch.no_grad(), or use attention")
-    return _decode(*autocast(q, k_cache, v_cache), lengths, block_table, checked_options(True, None, scale).scale)
+    return _decode(q, k_cache, v_cache, lengths, block_table, checked_options(True, None, scale).scale)
 
 
 def _new_output(
@@ -67,4 +68,5 @@ _decode = LibraryOp(
     " -> Tensor",
     _run,
     _new_output,
+    autocast=Autocast(("q", "k_cache", "v_cache")),
 )

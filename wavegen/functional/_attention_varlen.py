@@ -20,7 +20,8 @@ from wavegen.runtime.torch_op import Gradient
 from . import _attention_tiles as tiles
 from ._attention_arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options
 from ._attention_passes import Results, loadable, new_rows, peaked_heads, row_deltas
-from ._common import autocast, check_indices, is_count, machine_for, new_gradients
+from ._autocast import Autocast
+from ._common import check_indices, is_count, machine_for, new_gradients
 from ._op import LibraryOp
 
 Tensor = torch.Tensor
@@ -55,7 +56,7 @@ def attention_varlen(
             raise wg.Error(f"{name} must be a Python int that is not negative, not {length!r}")
     options = checked_options(causal, window, scale, softcap, return_lse)
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    out, lse, _, _ = _forward(*autocast(q, k, v), *packing, *options, return_lse, needs_gradient(q, k, v))
+    out, lse, _, _ = _forward(q, k, v, *packing, *options, return_lse, needs_gradient(q, k, v))
     return (out, lse) if return_lse else out
 
 
@@ -181,6 +182,7 @@ _forward = LibraryOp(
     _run_forward,
     _new_results,
     Gradient(_gradients),
+    Autocast(("q", "k", "v")),
 )
 _backward = LibraryOp(
     f"attention_varlen_backward(Tensor out, Tensor peaks, Tensor shifts, Tensor? d_out, Tensor? d_lse, {_ARGUMENTS},"

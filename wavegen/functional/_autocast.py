@@ -18,7 +18,7 @@ class Autocast(NamedTuple):
     unless: str | None = None  # if this one is given, nothing is cast
 
     def applied(self, names: Sequence[str], args: Sequence[Any]) -> Sequence[Any]:
-        if self.unless and args[names.index(self.unless)] is not None:
+        if not autocast_device(args[0]) or (self.unless and args[names.index(self.unless)] is not None):
             return args
         cast = list(args)
         for place, (name, x) in enumerate(zip(names, args)):

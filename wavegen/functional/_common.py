@@ -66,23 +66,6 @@ def machine_for(x: torch.Tensor) -> tuple[Target, int]:
     return target_for(device), multiprocessors(device)
 
 
-def autocast(*operands: Any) -> tuple[Any, ...]:
-    """In the dtype that autocast gives the operands of a product, where it is on."""
-    return tuple(x.to(_autocast_dtype(x)) if isinstance(x, torch.Tensor) else x for x in operands)
-
-
-def autocast_bias(x: Any) -> Any:
-    """It may be in the operands' dtype or in f32, which holds every value of the other."""
-    if isinstance(x, torch.Tensor) and _autocast_dtype(x) != x.dtype:
-        return x.float()
-    return x
-
-
-def _autocast_dtype(x: torch.Tensor) -> torch.dtype:
-    eligible = x.dtype in FLOATS and (x.is_cpu or x.is_cuda) and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if eligible else x.dtype
-
-
 def new_gradients(tensors: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, ...]:
     return tuple(new_tensor(x, x.shape) if wants else None for x, wants in zip(tensors, wanted))
 

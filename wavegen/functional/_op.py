@@ -58,7 +58,7 @@ class LibraryOp(Op):
         return super().__call__(*cast)
 
     def _cast(self, args: Sequence[Any]) -> Sequence[Any]:
-        return self._autocast.applied(self._names, args) if self._autocast and autocast_device(args[0]) else args
+        return self._autocast.applied(self._names, args) if self._autocast else args
 
     def _under_autocast(self, device: str, *args: Any) -> Any:
         cast = self._cast(args)

@@ -21,13 +21,16 @@ from wavegen.runtime.torch_op import Gradient
 from ._attention import attention
 from ._attention_arguments import Options, check_operands, checked_options
 from ._attention_passes import by_group, loadable, new_results, row_deltas
-from ._common import autocast, autocast_bias, check_tensors, is_count, machine_for, new_gradients
+from ._autocast import Autocast
+from ._common import check_tensors, is_count, machine_for, new_gradients
 from ._dynamic_mask import by_importance, is_never_kept
 from ._op import LibraryOp
 from ._topk_selection import Selection, select
 
 Tensor = torch.Tensor
 _Kernel = Callable[..., None]
+
+_AUTOCAST = Autocast(("q", "k", "v"), ("importance",))
 _Results = tuple[Tensor, Tensor | None, Tensor | None]  # the output, the peaks and the shifts
 
 
@@ -39,7 +42,7 @@ def topk_attention(
     `importance` is also added to the scores, and so gets a gradient. The result is that of `attention` with the mask
     and the bias from `prepare_dynamic_mask`, where `causal` says which keys are allowed, but no such mask is formed.
     """
-    q, k, v, importance = *autocast(q, k, v), autocast_bias(importance)
+    q, k, v, importance = _AUTOCAST.applied(("q", "k", "v", "importance"), (q, k, v, importance))  # for the checks
     check_operands(q, k, v)
     check_tensors((q.dtype, torch.float32), q=q, importance=importance)
     if importance.shape != k.shape[:3]:
@@ -206,6 +209,7 @@ _forward = LibraryOp(
     _run_forward,
     _new_results,
     Gradient(_gradients),
+    _AUTOCAST,
 )
 _backward = LibraryOp(
     f"topk_attention_backward(Tensor out, Tensor peaks, Tensor shifts, Tensor? d_out, {_ARGUMENTS}, bool for_q,"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import re
 import sys
 import types
 import weakref
@@ -22,6 +23,8 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+
+from wavegen.runtime.torch_internals import MODULE_TABLES
 
 MISSING = object()
 
@@ -37,7 +40,10 @@ _WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, slice, partial, property, staticmethod, classmethod, types.MappingProxyType),
     *(types.MethodType, types.MethodWrapperType, type({}.keys()), type({}.values()), type({}.items())),
 )
+_METHODS = (types.FunctionType, staticmethod, classmethod)
+_CONSTRUCTORS = frozenset("__new__ __init__ __init_subclass__ __setstate__ __setattr__ __delattr__".split())
 _HEAP_TYPE = 1 << 9  # of `type.__flags__`
+_LONGEST_CALL = 12  # instructions
 _REMEMBERED_CODE = 1024
 
 
@@ -50,7 +56,8 @@ class _Names(NamedTuple):
 class _Namespace(NamedTuple):
     entries: Mapping[str, Any]
     is_users: bool
-    named: set[str]  # so far
+    wanted: set[str]
+    followed: set[str]  # so far
 
 
 class References:
@@ -64,6 +71,8 @@ class References:
         self._scopes: set[int] = set()  # the dicts of modules
         self._pending = list(roots)
         self._attributes, self._globals, self._reflects = set(_IMPLICIT), set[str](), False
+        self._users_attributes = {"__getattr__"}  # those that the user's own code names
+        self._classes: set[type] = set()
         self._namespaces: list[_Namespace] = []
         self._bound: set[tuple[int, str]] = set()
         while self._pending:
@@ -71,16 +80,16 @@ class References:
                 self._visit(self._pending.pop())
             for namespace in self._namespaces:
                 self._follow_attributes(namespace)
-        for entries, is_users, _ in self._namespaces:
-            if self._reflects and is_users:
+        for entries, is_users, _, _ in self._namespaces:
+            if is_users and self._reflects:
                 self.facts.append(partial(len, entries))
-            # A new attribute may hide that of a class.
-            self.facts.append(partial(entries.keys().isdisjoint, self._attributes - entries.keys()))
+            if is_users:  # a new attribute may hide that of a class
+                self.facts.append(partial(entries.keys().isdisjoint, self._users_attributes - entries.keys()))
 
     def include(self, owner: object, names: Iterable[str]) -> bool:
         """Whether the body may read one of these attributes or globals of `owner`; or its items, if none is named."""
         owner = vars(owner) if isinstance(owner, types.ModuleType) else owner
-        if id(owner) not in self._reached and id(owner) not in self._scopes:
+        if id(owner) not in {*self._reached, *self._scopes, *map(id, self._classes)}:
             return False
         read = self._attributes | self._globals | {"cell_contents"}
         return self._reflects or not names or not read.isdisjoint(names)
@@ -95,7 +104,7 @@ class References:
         elif issubclass(kind, types.ModuleType):
             self._visit_module(value)
         elif issubclass(kind, type):
-            self._visit_class(value)
+            self._visit_class(value, constructed=True)
         elif not issubclass(kind, torch.Tensor):  # the trace sees which tensors it reads
             self._visit_contents(value, kind)
             if not _is_builtin(kind) and not (issubclass(kind, Number) and _package(kind) in _LIBRARIES):
@@ -113,6 +122,7 @@ class References:
                 self._bind(partial(_contents, cell))
         if package in _LIBRARIES:
             return
+        self._users_attributes |= names.attributes
         self._bind(partial(getattr, function, "__code__"))
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(function, defaults):
@@ -135,17 +145,27 @@ class References:
         package = str(vars(module).get("__name__")).partition(".")[0]
         if package not in _OPAQUE:
             self._scopes.add(id(vars(module)))
-            self._add_namespace(vars(module), package not in _LIBRARIES)
+            is_users = package not in _LIBRARIES
+            self._namespaces.append(_Namespace(vars(module), is_users, self._users_attributes, set()))
 
-    def _visit_class(self, kind: type) -> None:
-        if _is_builtin(kind) or _package(kind) in _OPAQUE:
-            return
-        self._pending += *kind.__bases__, type(kind)
-        entries, is_users = vars(kind), _package(kind) not in _LIBRARIES
-        self._add_namespace(entries, is_users)
-        for name, member in entries.items() if is_users else ():
-            if name.startswith("__") and isinstance(member, types.FunctionType | staticmethod | classmethod):
-                self._pending.append(member)
+    def _visit_class(self, kind: type, *, constructed: bool) -> None:
+        """The constructors count only where the code has the class itself: they name much that an object holds."""
+        for base in (*kind.__mro__, *type.mro(type(kind))):
+            if _is_builtin(base) or _package(base) in _OPAQUE:
+                continue
+            entries, is_users = vars(base), _package(base) not in _LIBRARIES
+            if base not in self._classes:
+                self._classes.add(base)
+                # Its lookup in all of a module's children is replaced by one in those that are named.
+                hidden = {"__getattr__"} if base is torch.nn.Module else set[str]()
+                self._namespaces.append(_Namespace(entries, is_users, self._attributes, hidden))
+            for name, member in entries.items() if is_users else ():
+                if (
+                    name.startswith("__")
+                    and (constructed or name not in _CONSTRUCTORS)
+                    and isinstance(member, _METHODS)
+                ):
+                    self._pending.append(member)
 
     def _visit_contents(self, value: Any, kind: type) -> None:
         if issubclass(kind, dict):
@@ -170,7 +190,7 @@ class References:
             self.facts.append(partial(bytes, value))
 
     def _visit_instance(self, value: Any, kind: type) -> None:
-        self._pending.append(kind)
+        self._visit_class(kind, constructed=False)
         for base in kind.__mro__:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if isinstance(slot, types.MemberDescriptorType):
@@ -182,18 +202,22 @@ class References:
             entries = read("__dict__")
         except (AttributeError, TypeError):
             return
-        self.bindings.append(partial(read, "__dict__"))
+        if read("__dict__") is entries:  # an alias such as `list[int]` gives a new view each time
+            self.bindings.append(partial(read, "__dict__"))
         self._add_namespace(entries, True)
+        for table in MODULE_TABLES if issubclass(kind, torch.nn.Module) else ():
+            if table in entries:
+                self._add_namespace(entries[table], True)
 
     def _add_namespace(self, entries: Mapping[str, Any], is_users: bool) -> None:
-        self._namespaces.append(_Namespace(entries, is_users, set()))
+        self._namespaces.append(_Namespace(entries, is_users, self._attributes, set()))
 
     def _follow_attributes(self, namespace: _Namespace) -> None:
-        entries, is_users, named = namespace
+        entries, is_users, wanted, followed = namespace
         every = self._reflects and is_users
         for name in list(entries):
-            if name not in named and (name in self._attributes or (every and not str(name).startswith("__"))):
-                named.add(name)
+            if name not in followed and (name in wanted or (every and not str(name).startswith("__"))):
+                followed.add(name)
                 self._bind_entry(entries, name)
 
     def _bind_entry(self, entries: Mapping[str, Any], name: str) -> None:
@@ -233,12 +257,22 @@ def _slot(slot: types.MemberDescriptorType, value: object) -> object:
         return MISSING
 
 
+def _is_by_literal(call: list[dis.Instruction]) -> bool:
+    """Whether it starts as `getattr(a.b, "name")` does, with or without a literal default. That reads no other."""
+    steps = " ".join(f"CALL{each.arg}" if each.opname == "CALL" else each.opname for each in call[1:_LONGEST_CALL])
+    pattern = r"LOAD_(FAST|DEREF|GLOBAL) (LOAD_ATTR )*LOAD_CONST (CALL2|LOAD_CONST CALL3)\b"
+    return re.match(pattern, steps) is not None
+
+
 @lru_cache(maxsize=_REMEMBERED_CODE)
 def _names_in(code: types.CodeType) -> _Names:
     """Those that it loads, in the functions inside it too. A string may be an attribute's name."""
     names: dict[str, set[str]] = {field: set() for field in _Names._fields}
-    for instruction in dis.get_instructions(code):
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]
+    for place, instruction in enumerate(instructions):
         operation, operand = instruction.opname, instruction.argval
+        if operation == "LOAD_GLOBAL" and operand in ("getattr", "hasattr") and _is_by_literal(instructions[place:]):
+            continue
         if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             names["globals"].add(operand)
         elif operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):

@@ -18,6 +18,7 @@ from wavegen.ir import Error
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 HANDED_TO_DYNAMO = types.ModuleType("handed_to_dynamo")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a torch.nn.Module keeps some of its attributes
 
 
 def _find(path: str) -> Any:
