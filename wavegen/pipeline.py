@@ -33,6 +33,7 @@ from .simplify.division import lower_division
 from .simplify.erf import simplify_erf
 from .simplify.explicit import make_explicit
 from .simplify.hoist import hoist_invariants
+from .simplify.narrowing import narrow_integers
 from .simplify.softmax import simplify_exponentials
 from .targets import Target
 
@@ -57,6 +58,7 @@ def lower(
         return graph
 
     verify(traced.graph)
+    traced = narrow_integers(traced, signature)
     job, scheduled = fit(traced, signature, schedule, target, lambda job: keep("scheduled", _schedule_tiles(job)))
     verify(keep("scheduled", scheduled))
     expanded = verify(keep("expanded", expand(scheduled, job)))

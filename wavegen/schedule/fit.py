@@ -12,7 +12,6 @@ from wavegen.ir import Graph, ScheduleError
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
-from wavegen.simplify.narrowing import narrow_integers
 from wavegen.targets import Target
 
 from .pressure import register_budget, register_pressure
@@ -46,7 +45,6 @@ def fit(
         )
     if schedule.waves and schedule.waves > target.max_waves:
         raise ScheduleError(f"waves={schedule.waves}, but a workgroup of {target.name} has at most {target.max_waves}")
-    traced = narrow_integers(traced, signature)
     check_sparse_tiles(traced, schedule, target)
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
