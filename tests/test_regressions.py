@@ -189,3 +189,21 @@ def test_a_product_of_divided_dims_gets_tiles_that_hold_whole_instructions(machi
     a, b, c = whole_numbers(21, 43, dtype=dtype), whole_numbers(3, 43, dtype=dtype), blank(21, 3)
     machine.run(kernel, a, b, c, 41, 20, 170)
     assert_equal(c, a.double() @ b.double().T)
+
+
+@pytest.mark.parametrize("tile", [1, 8])
+def test_the_extremes_of_no_int8_values_are_the_limits_of_int8(machine, tile):
+    """Those of i32 once wrapped to 0 and -1, in each step in which a row had no valid position."""
+
+    @wg.kernel(grid={M: 4}, loop={N: tile})
+    def kernel(x: wg.Memory[M, N], lengths: wg.Memory[M], highest: wg.Memory[M], lowest: wg.Memory[M]):
+        @wg.iterate(N, init=(-128, 127), where=lambda: wg.index(N) < wg.read(lengths))
+        def extremes(high, low):
+            return wg.maximum(high, wg.max(-wg.read(x), dim=N)), wg.minimum(low, wg.min(wg.read(x), dim=N))
+
+        wg.write(extremes[0], highest)
+        wg.write(extremes[1], lowest)
+
+    x, highest, lowest = torch.arange(30, 10, -1, dtype=torch.int8).repeat(3, 1), blank(3), blank(3)
+    machine.run(kernel, x, torch.tensor([0, 3, 20]), highest, lowest)
+    assert highest.tolist() == [-128, -28, -11] and lowest.tolist() == [127, 28, 11]

@@ -61,6 +61,8 @@ def _reduce(name: str, kind: str, x: ValueLike, init: ValueLike | None, dim: sym
     if dtype == boolean:
         kind = "or" if kind == "max" else "and"
     value, *first = (convert(builder, each.value, working_dtype(dtype)) for each in operands)
+    if not first and dtype.kind == "int" and dtype.is_narrow:  # the limit of the working dtype would wrap
+        first = [builder.constant(identity(kind, dtype), value.dtype)]
     result = reduce_value(kind, value, first[0] if first else None, along)
     return Expression(convert(builder, marked_if_partial(result, along, what), dtype))
 
