@@ -8,7 +8,8 @@ import torch
 from support import FLOATS
 
 import wavegen as wg
-from wavegen.functional import _dynamic_mask, prepare_dynamic_mask
+from wavegen.functional import prepare_dynamic_mask
+from wavegen.functional._topk import dynamic_mask
 
 
 def reference(importance, keep, allowed):
@@ -37,7 +38,7 @@ def test_ties_filler_and_broadcasts(hardware, dtype, shape):
 
 
 def test_rows_come_from_allowed_and_are_counted_in_parts(hardware, monkeypatch):
-    monkeypatch.setattr(_dynamic_mask, "_COUNTED_AT_ONCE", 400)
+    monkeypatch.setattr(dynamic_mask, "_COUNTED_AT_ONCE", 400)
     importance, causal = tied_scores(), torch.ones(20, 20, dtype=torch.bool).triu().T
     mask, _ = prepare_dynamic_mask(importance.to(hardware.device), 4, causal.to(hardware.device))
     assert torch.equal(mask.cpu(), reference(importance, 4, causal.expand(2, 3, 20, 20)))

@@ -12,7 +12,8 @@ from accuracy import (
 from support import FLOATS, INTEGERS, assert_equal, normal, whole_numbers
 
 import wavegen as wg
-from wavegen.functional import _matmul, matmul
+from wavegen.functional import matmul
+from wavegen.functional._matmul import dense
 from wavegen.targets import TARGETS
 
 pytestmark = pytest.mark.thinned
@@ -151,7 +152,7 @@ def test_graphs_and_streams(m, n, k):
 
 @pytest.mark.parametrize(("m", "n", "cores"), [(250, 255, 2), (500, 510, 16), (3, 2000, 16), (1000, 1020, 64)])
 def test_each_core_of_a_cpu_gets_a_tile(m, n, cores):
-    kernel = _matmul._kernel_for(False, 1, m, 130, n, torch.float32, None, TARGETS["cpu"], cores)
+    kernel = dense._kernel_for(False, 1, m, 130, n, torch.float32, None, TARGETS["cpu"], cores)
     (_, rows), (_, columns) = kernel._schedule.grid
     assert -(-m // rows) * -(-n // columns) == cores
     a, b, c = whole_numbers(m, 130), whole_numbers(130, n), torch.full((m, n), torch.nan)

@@ -15,19 +15,19 @@ from .layout.inference import assign_layouts
 from .lowering import lower_to_machine
 from .lowering.allocation import allocate_shared
 from .lowering.hazards import insert_barriers
-from .schedule.choices import branch_around_choices
-from .schedule.fit import fit, resolved_schedule
+from .schedule.cpu.serial import walk_serially
+from .schedule.fitting.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
+from .schedule.gpu.choices import branch_around_choices
+from .schedule.gpu.lane_sums import keep_sums_per_lane
+from .schedule.gpu.pipelining import pipeline_mmas
+from .schedule.gpu.renewal import renew_operands
+from .schedule.gpu.roles import split_roles
+from .schedule.gpu.split import split_loop
+from .schedule.gpu.staging import stage_operands
+from .schedule.gpu.writes import stage_writes
 from .schedule.interior import branch_around_masks
-from .schedule.lane_sums import keep_sums_per_lane
 from .schedule.order import order_tiles
-from .schedule.pipelining import pipeline_mmas
-from .schedule.renewal import renew_operands
-from .schedule.roles import split_roles
-from .schedule.serial import walk_serially
-from .schedule.split import split_loop
-from .schedule.staging import stage_operands
-from .schedule.writes import stage_writes
 from .simplify.accumulators import fuse_accumulators
 from .simplify.division import lower_division
 from .simplify.erf import simplify_erf

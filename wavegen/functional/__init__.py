@@ -2,15 +2,15 @@
 
 from wavegen.runtime.block_mask import BlockMask
 
-from ._attention import attention
-from ._attention_decode import attention_decode
-from ._attention_varlen import attention_varlen
-from ._dynamic_mask import prepare_dynamic_mask
-from ._matmul import matmul
+from ._attention.decode import attention_decode
+from ._attention.dense import attention
+from ._attention.varlen import attention_varlen
+from ._matmul.dense import matmul
+from ._matmul.sparse import sparse_matmul
 from ._rows import rms_norm, softmax
-from ._sparse import sparse_matmul
 from ._sparse_format import SparseMatrix, compress_2_4, prune_2_4
-from ._topk_attention import topk_attention
+from ._topk.attention import topk_attention
+from ._topk.dynamic_mask import prepare_dynamic_mask
 
 __all__ = [
     "BlockMask",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from wavegen.ir import Node, TensorMap, Value, i32
-from wavegen.schedule.tma import mapped_axes
+from wavegen.schedule.gpu.tma import mapped_axes
 from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
 
 from .bits import byte_of

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from wavegen.ir import Block, Graph, Interface, Node, Program, ScalarSlot, Value
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
-from wavegen.schedule.pressure import WARPGROUP, producer_waves, register_split
+from wavegen.schedule.gpu.pressure import WARPGROUP, producer_waves, register_split
 from wavegen.targets import instructions as hardware
 
 from . import shared, tensors, tma

@@ -10,7 +10,7 @@ import torch
 from wavegen.functional import SparseMatrix, compress_2_4, prune_2_4
 from wavegen.functional._autocast import autocast_dtype
 from wavegen.functional._common import FLOATS, check_tensors
-from wavegen.functional._sparse import check_no_gradient, sparse_product
+from wavegen.functional._matmul.sparse import check_no_gradient, sparse_product
 from wavegen.functional._sparse_format import laid_out, words_for
 from wavegen.ir import Error
 from wavegen.ir.divided import FIRST_TWO_KEPT

@@ -9,7 +9,7 @@ from wavegen.ir.analysis import tainted
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-from .tiles import LARGE_WORKGROUP
+from .fitting.tiles import LARGE_WORKGROUP
 
 _BAND_ROWS = 2048  # elements; a band's operands then stay in the L2 cache while its tiles are walked
 

@@ -12,9 +12,9 @@ from wavegen.ir import Graph, ScheduleError
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
+from wavegen.schedule.gpu.pressure import register_budget, register_pressure
 from wavegen.targets import Target
 
-from .pressure import register_budget, register_pressure
 from .stages import excess, fit_stages, is_far_from_fitting, with_fewer_stages, with_first_stages, without_loading_ahead
 from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, unrolled_ops, whole_sizes
 

@@ -9,8 +9,7 @@ from wavegen.ir import Graph, Node, Value, f32
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-
-from .interior import is_worth_a_branch
+from wavegen.schedule.interior import is_worth_a_branch
 
 
 def branch_around_choices(graph: Graph, job: Job) -> Graph:

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.functional._autocast import Autocast
+from wavegen.functional._common import check_indices, is_count, machine_for, new_gradients
+from wavegen.functional._op import LibraryOp
 from wavegen.kernels import attention_varlen as kernels
 from wavegen.kernels.attention import G, M, N, R
 from wavegen.kernels.attention_varlen import Offset, Piece
@@ -17,12 +20,9 @@ from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.tape import new_tensor
 from wavegen.runtime.torch_op import Gradient
 
-from . import _attention_tiles as tiles
-from ._attention_arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options
-from ._attention_passes import Results, loadable, new_rows, peaked_heads, row_deltas
-from ._autocast import Autocast
-from ._common import check_indices, is_count, machine_for, new_gradients
-from ._op import LibraryOp
+from . import tiles
+from .arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options
+from .passes import Results, loadable, new_rows, peaked_heads, row_deltas
 
 Tensor = torch.Tensor
 _Kernel = Callable[..., None]

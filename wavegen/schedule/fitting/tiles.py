@@ -11,9 +11,8 @@ from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Schedule, TensorSignature, Traced
 from wavegen.job import Job
 from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for, is_matrix_product, orient
+from wavegen.schedule.gpu.pressure import WARPGROUP
 from wavegen.targets import Target
-
-from .pressure import WARPGROUP
 
 LARGE_WORKGROUP = 2 * WARPGROUP  # from here on, one with a producer takes a multiprocessor's registers for itself
 _ELEMENTS_PER_THREAD = 32  # without MMAs; two such values in f32 take a thread's share of a full workgroup's registers

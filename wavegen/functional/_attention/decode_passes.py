@@ -8,13 +8,13 @@ from functools import cache, lru_cache
 import torch
 
 import wavegen as wg
+from wavegen.functional._common import machine_for, power_of_two_above
 from wavegen.kernels.attention import B, G, M, N
 from wavegen.kernels.attention_decode import Part, decode, merge_parts
 from wavegen.runtime.tape import new_tensor
 
-from ._attention_arguments import Options
-from ._attention_passes import Results, by_group
-from ._common import machine_for, power_of_two_above
+from .arguments import Options
+from .passes import Results, by_group
 
 Tensor = torch.Tensor
 

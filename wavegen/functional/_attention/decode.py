@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 
 import wavegen as wg
+from wavegen.functional._autocast import Autocast
+from wavegen.functional._common import check_indices
+from wavegen.functional._op import LibraryOp
 from wavegen.runtime.eager import needs_gradient
 
-from ._attention_arguments import Options, check_operands, checked_options
-from ._attention_passes import new_results
-from ._autocast import Autocast
-from ._common import check_indices
-from ._decode_passes import decode_forward
-from ._op import LibraryOp
+from .arguments import Options, check_operands, checked_options
+from .decode_passes import decode_forward
+from .passes import new_results
 
 Tensor = torch.Tensor
 

@@ -10,6 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 import wavegen as wg
+from wavegen.functional._attention.arguments import Options, check_operands, checked_options
+from wavegen.functional._attention.dense import attention
+from wavegen.functional._attention.passes import by_group, loadable, new_results, row_deltas
+from wavegen.functional._autocast import Autocast
+from wavegen.functional._common import check_tensors, is_count, machine_for, new_gradients
+from wavegen.functional._op import LibraryOp
 from wavegen.kernels import topk_attention as kernels
 from wavegen.kernels.attention import B, G, M, N, R
 from wavegen.kernels.topk_attention import BLOCK, Block
@@ -18,14 +24,8 @@ from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.tape import derived, new_tensor
 from wavegen.runtime.torch_op import Gradient
 
-from ._attention import attention
-from ._attention_arguments import Options, check_operands, checked_options
-from ._attention_passes import by_group, loadable, new_results, row_deltas
-from ._autocast import Autocast
-from ._common import check_tensors, is_count, machine_for, new_gradients
-from ._dynamic_mask import by_importance, is_never_kept
-from ._op import LibraryOp
-from ._topk_selection import Selection, select
+from .dynamic_mask import by_importance, is_never_kept
+from .selection import Selection, select
 
 Tensor = torch.Tensor
 _Kernel = Callable[..., None]

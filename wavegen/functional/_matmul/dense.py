@@ -10,15 +10,14 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.functional._autocast import Autocast, autocast_dtype
+from wavegen.functional._common import BYTES, FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from wavegen.functional._op import LibraryOp
 from wavegen.kernels.gemm import A, B, K, M, N, Precision, batched_gemm, gemm
 from wavegen.language.kernel import Kernel
 from wavegen.runtime.tape import new_tensor
 from wavegen.runtime.torch_op import Gradient
 from wavegen.targets import Target
-
-from ._autocast import Autocast, autocast_dtype
-from ._common import BYTES, FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
-from ._op import LibraryOp
 
 Tensor = torch.Tensor
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.functional._autocast import Autocast
+from wavegen.functional._common import new_gradients
+from wavegen.functional._op import LibraryOp
 from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.torch_op import Gradient
 
-from . import _attention_passes as passes
-from ._attention_arguments import OPTIONS_SCHEMA, Options, check_mask_and_bias, check_operands, checked_options
-from ._autocast import Autocast
-from ._common import new_gradients
-from ._decode_passes import decode_forward, suits_decoding
-from ._op import LibraryOp
-from ._sharding import is_sharded, sharded_attention
+from . import passes
+from .arguments import OPTIONS_SCHEMA, Options, check_mask_and_bias, check_operands, checked_options
+from .decode_passes import decode_forward, suits_decoding
+from .sharding import is_sharded, sharded_attention
 
 Tensor = torch.Tensor
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.functional._common import machine_for, rounded_up
 from wavegen.kernels.attention import Scoring
 from wavegen.runtime.tape import derived, new_tensor
 
-from . import _attention_tiles as tiles
-from ._attention_arguments import Options, score_shape
-from ._common import machine_for, rounded_up
+from . import tiles
+from .arguments import Options, score_shape
 
 Tensor = torch.Tensor
 # The output, the log-sum-exp, and the peaks and the shifts from which the backward pass recomputes the weights.

@@ -19,8 +19,8 @@ from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Digit, Layout
+from wavegen.schedule.fma import contract
 
-from .fma import contract
 from .fusion import Fusion
 
 _ROWS_AHEAD = 4  # how far a prefetch runs before the read, where a tile is copied row by row

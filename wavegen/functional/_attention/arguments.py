@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 import wavegen as wg
+from wavegen.functional._common import FLOATS, check_number, check_same_dtype, check_tensors, is_count
 from wavegen.kernels.attention import MILD_SCALES, Scoring
 from wavegen.runtime.block_mask import described
-
-from ._common import FLOATS, check_number, check_same_dtype, check_tensors, is_count
 
 Tensor = torch.Tensor
 

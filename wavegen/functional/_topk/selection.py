@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import wavegen as wg
+from wavegen.functional._common import rounded_up
 from wavegen.kernels import topk_selection as kernels
 from wavegen.kernels.attention import B, G
 from wavegen.kernels.topk_attention import BLOCK
@@ -14,8 +15,7 @@ from wavegen.kernels.topk_selection import Best, Chunk, Earlier, Halving, KeyChu
 from wavegen.runtime.tape import new_tensor
 from wavegen.runtime.torch_op import Op
 
-from ._common import rounded_up
-from ._dynamic_mask import by_importance, is_never_kept
+from .dynamic_mask import by_importance, is_never_kept
 
 Tensor = torch.Tensor
 

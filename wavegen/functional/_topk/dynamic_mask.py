@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 
 import wavegen as wg
+from wavegen.functional._common import FLOATS, check_tensors, is_count
 from wavegen.runtime.exporting import check_not_exporting
 from wavegen.runtime.torch_op import Op
-
-from ._common import FLOATS, check_tensors, is_count
 
 _COUNTED_AT_ONCE = 1 << 24  # elements, of four bytes each
 

@@ -7,17 +7,17 @@ from functools import lru_cache
 
 import torch
 
+from wavegen.functional._autocast import Autocast
+from wavegen.functional._common import check_same_dtype, check_tensors, machine_for, power_of_two_above
+from wavegen.functional._op import LibraryOp
+from wavegen.functional._sparse_format import SPARSE_DTYPES, SparseMatrix
 from wavegen.ir import Error
 from wavegen.kernels.sparse import K, M, N, sparse_gemm
 from wavegen.runtime.eager import needs_gradient
 from wavegen.runtime.tape import new_tensor
 from wavegen.targets import Target
 
-from ._autocast import Autocast
-from ._common import check_same_dtype, check_tensors, machine_for, power_of_two_above
-from ._matmul import along_depth, check_out_dtype, result_dtype
-from ._op import LibraryOp
-from ._sparse_format import SPARSE_DTYPES, SparseMatrix
+from .dense import along_depth, check_out_dtype, result_dtype
 
 Tensor = torch.Tensor
 

@@ -11,7 +11,7 @@ import torch
 import wavegen as wg
 from wavegen.runtime.block_mask import described, unwrapped
 
-from ._attention_arguments import Options, check_mask_and_bias, check_operands, score_shape
+from .arguments import Options, check_mask_and_bias, check_operands, score_shape
 
 _BATCH, _HEADS = 0, 1
 

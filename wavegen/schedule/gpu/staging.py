@@ -19,9 +19,9 @@ from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer, Ring
 from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
+from wavegen.schedule.fma import contract
 from wavegen.simplify.packed import is_packed, packed_dim
 
-from .fma import contract
 from .prefetch import Prefetcher, prefetchable_reads, takes_copies
 from .runs import Boxes, find_boxes
 from .tma import find_tma_reads

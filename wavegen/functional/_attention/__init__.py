@@ -1,0 +1,1 @@
+"""Attention: dense, on packed sequences, and for decoding."""

@@ -1,0 +1,1 @@
+"""Dense and 2:4 sparse products."""

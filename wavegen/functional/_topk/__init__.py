@@ -1,0 +1,1 @@
+"""Attention to each row's most important keys."""

@@ -1,0 +1,1 @@
+"""The passes for CPUs, which turn tiles into loop nests."""

@@ -1,0 +1,1 @@
+"""The search for tiles, waves and stages that fit the device."""

@@ -1,0 +1,1 @@
+"""The passes for GPUs: staging, roles, pipelining and staged writes."""
