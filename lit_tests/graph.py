@@ -27,10 +27,10 @@ outline = "index dim=[MN]|tensor=q|iterate|= le|where|mma|reduce|select|yield"
 show("causal attention", attention(causal=True).graph, only=outline)
 # CHECK-LABEL: [causal attention]
 # CHECK-NEXT: in all: 11 lines
-# CHECK: %[[ROW:[0-9]+]] = index dim=M : i32[M]
+# CHECK: %[[ROW:[0-9]+]] = index dim=M : i64[M]
 # CHECK: %[[Q:[0-9]+]] = read {{.*}} tensor=q : bf16[D, M]
 # CHECK: iterate {{.*}} dim=N : f32[M], f32[M], f32[E, M]
-# CHECK: %[[COLUMN:[0-9]+]] = index dim=N : i32[N]
+# CHECK: %[[COLUMN:[0-9]+]] = index dim=N : i64[N]
 # CHECK: %[[VISIBLE:[0-9]+]] = le %[[COLUMN]], %[[ROW]] : bool[M, N]
 # CHECK-NEXT: where %[[VISIBLE]]
 # CHECK: mma %[[Q]], %{{[0-9]+}} dim=D : f32[M, N]
