@@ -15,7 +15,8 @@ from wavegen.ops.context import dim_name, user_location
 
 Tiles = Mapping[sympy.Symbol, int] | None
 
-_OPTIONS = tuple(field.name for field in fields(Schedule) if field.name not in ("grid", "loop", "bound"))
+_FIELDS = tuple(field.name for field in fields(Schedule))
+_OPTIONS = tuple(name for name in _FIELDS if name not in ("grid", "loop", "bound"))
 _SWITCHES = frozenset(field.name for field in fields(Schedule) if field.type == "bool | None")
 _CHOICES = {"cluster": (1, 2), "splits": (1, 2, 4, 8)}
 
@@ -37,7 +38,8 @@ def configured(schedule: Schedule, grid: Tiles, loop: Tiles, options: Mapping[st
 
 def chosen_options(schedule: Schedule) -> dict[str, Any]:
     """The keywords that make it again. They are plain values, and name no option that was left open."""
-    return {name: value for name, value in vars(schedule).items() if value is not None}
+    values = {name: getattr(schedule, name) for name in _FIELDS}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _tiles(option: str, tiles: Tiles) -> dict[str, int]:
