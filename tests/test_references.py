@@ -220,6 +220,15 @@ def test_the_environment_and_an_import_in_the_body_are_seen(monkeypatch):
     assert _factor(scaled_by, factor=read) == 3
 
 
+def test_getenv_is_followed(monkeypatch):
+    def read():
+        return float(os.getenv("FACTOR_OF_A_TEST", 2))
+
+    assert _factor(scaled_by, factor=read) == 2
+    monkeypatch.setenv("FACTOR_OF_A_TEST", "3")
+    assert _factor(scaled_by, factor=read) == 3
+
+
 def test_equal_constants_are_told_apart_by_their_attributes():
     first, second = Hashed(2.0), Hashed(2.0)
     assert _factor(configured, config=first) == _factor(configured, config=second) == 2

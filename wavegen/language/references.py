@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import os
 import re
 import sys
 import types
@@ -120,6 +121,8 @@ class References:
             if id(cell) not in self._reached:
                 self._reached[id(cell)] = cell
                 self._bind(partial(_contents, cell))
+        if function is os.getenv:  # whose global is the user's state
+            self._pending.append(os.environ)
         if package in _LIBRARIES:
             return
         self._users_attributes |= names.attributes
