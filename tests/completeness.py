@@ -4,10 +4,10 @@ Only what is compiled for a launch counts, and a pass only if it has changed the
 """
 
 import functools
-import inspect
 import traceback
 
 import pytest
+from random_programs.verifying import PASSES
 
 from wavegen import pipeline
 from wavegen.ir.opcodes import LEVELS
@@ -15,11 +15,6 @@ from wavegen.runtime.plans import Plan
 from wavegen.targets import TARGETS
 
 OPS = {op for level in LEVELS.values() for op in level}
-PASSES = {
-    name
-    for name, function in inspect.getmembers(pipeline, inspect.isfunction)
-    if function.__annotations__.get("graph") == function.__annotations__.get("return") == "Graph" and name != "verify"
-}
 
 # The ops and passes that only some targets have any use for, and those targets. All others must run on all.
 ONLY_ON = {
@@ -43,7 +38,7 @@ def _required(target):
 
 
 def _outline(graph):
-    return [(node.op, [value.type for value in node.results]) for node in graph.walk()], list(graph.attrs)
+    return [(node.op, [value.type for value in node.results]) for node in graph.walk()], list(graph.decisions.made())
 
 
 class Completeness:

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from random_programs.verifying import verify_every_pass
 from support import SIMULATED, Machine
 
 import wavegen as wg
@@ -14,6 +15,7 @@ _GPUS = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available(
 
 
 def pytest_configure(config):
+    verify_every_pass()
     if config.getoption("numprocesses", None):  # the workers fill the cores, so more threads would only spin
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 

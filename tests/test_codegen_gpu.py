@@ -57,8 +57,8 @@ def every_op():
     def fresh(dtype, length):
         return m.load(slots[dtype][0], thread, length, shift=next(shifts))
 
-    for op, meaning in ARITHMETIC.items():
-        arity = len(meaning.partition(":")[0].split(","))
+    for op, definition in ARITHMETIC.items():
+        arity = definition.arity.start
         for dtype in [f32] * (op not in INTEGER_ONLY) + [i32, i64] * (op in ON_INTEGERS):
             keep(m.apply(op, *[fresh(dtype, 2) for _ in range(arity)]))
     casts = {f32: [f16, bf16, i32, i64], f16: [f32], bf16: [f32], i32: [i64, f32], i64: [i32, f32], boolean: [i32, f32]}

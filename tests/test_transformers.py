@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from tiny_models import assert_same, generated, tokens, training_step, transformers, twins
+from tiny_models import assert_same, generated, model_pair, tokens, training_step, transformers
 from torch._subclasses import FakeTensorMode
 
 import wavegen as wg
@@ -49,7 +49,7 @@ def calls(monkeypatch):
     ],
 )
 def test_logits(name, padding, calls):
-    (ours, eager), (ids, real) = twins(name), tokens(padding=padding)
+    (ours, eager), (ids, real) = model_pair(name), tokens(padding=padding)
     assert_same(ours(ids, real).logits[real == 1], eager(ids, real).logits[real == 1])
     assert len(calls) == 2
 
@@ -58,13 +58,13 @@ def test_logits(name, padding, calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_with_left_padding(name, cache):
     inputs = tokens(padding="left")
-    assert_same(*(generated(model, *inputs, cache_implementation=cache) for model in twins(name)))
+    assert_same(*(generated(model, *inputs, cache_implementation=cache) for model in model_pair(name)))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 @pytest.mark.parametrize("static", [False, True])
 def test_prefill_in_chunks(name, static):
-    (ours, eager), (ids, real) = twins(name), tokens(padding="left")
+    (ours, eager), (ids, real) = model_pair(name), tokens(padding="left")
     cache = transformers.StaticCache(ours.config, 20) if static else transformers.DynamicCache(config=ours.config)
     chunks = [(0, 4), (4, 7), (7, 8), (8, 13)]
     logits = [ours(ids[:, start:end], real[:, :end], None, cache).logits for start, end in chunks]
@@ -73,16 +73,16 @@ def test_prefill_in_chunks(name, static):
 
 def test_cross_attention_and_position_bias():
     inputs, (targets, _) = tokens(padding="right"), tokens(7)
-    assert_same(*(model(*inputs, decoder_input_ids=targets).logits for model in twins("t5")))
+    assert_same(*(model(*inputs, decoder_input_ids=targets).logits for model in model_pair("t5")))
 
 
 def test_a_decoder_made_bidirectional():
     ids, _ = tokens()
-    assert_same(*(model(ids, is_causal=False).logits for model in twins("llama")))
+    assert_same(*(model(ids, is_causal=False).logits for model in model_pair("llama")))
 
 
 def test_packed_sequences_stay_apart():
-    (ours, eager), ids = twins("llama"), tokens()[0][:1]
+    (ours, eager), ids = model_pair("llama"), tokens()[0][:1]
     packed = dict(position_ids=torch.tensor([[*range(5), *range(8)]]), cu_seq_lens_q=torch.tensor([0, 5, 13]))
     apart = torch.cat([eager(part).logits for part in ids.split([5, 8], 1)], 1)
     assert_same(ours(ids, use_cache=False, **packed).logits, apart)
@@ -91,7 +91,7 @@ def test_packed_sequences_stay_apart():
 
 
 def test_own_masks_replace_the_causal_one():
-    (ours, eager), (ids, _) = twins("llama"), tokens()
+    (ours, eager), (ids, _) = model_pair("llama"), tokens()
     keep = (torch.rand(2, 1, 13, 13) < 0.5) | torch.eye(13, dtype=torch.bool)
     additive = torch.zeros(keep.shape).masked_fill(~keep, torch.finfo(torch.float32).min)
     assert_same(ours(ids, keep).logits, eager(ids, additive).logits)
@@ -111,13 +111,13 @@ def test_a_model_that_reads_its_mask_finds_the_eager_one(name, builder, slots):
     cache = "cache" if "cache" in inspect.signature(create).parameters else "past_key_values"  # its older name
     ours, eager = (
         create(config, torch.empty(2, 13, 0), real, **{cache: slots and transformers.StaticCache(config, slots)})
-        for config in (model.config for model in twins(name))
+        for config in (model.config for model in model_pair(name))
     )
     assert torch.equal(ours, eager) and ours.tolist() == eager.tolist()
 
 
 def test_a_change_to_the_mask_counts():
-    (ours, eager), (ids, _) = twins("llama"), tokens()
+    (ours, eager), (ids, _) = model_pair("llama"), tokens()
     masks = [
         transformers.masking_utils.create_causal_mask(model.config, torch.empty(2, 13, 0), None, None)
         for model in (ours, eager)
@@ -137,7 +137,7 @@ def test_without_a_mask_the_flags_count():
 
 
 def test_a_row_with_no_key_gives_zeros():
-    (ours, _), (ids, real), outputs = twins("llama"), tokens(padding="left"), []
+    (ours, _), (ids, real), outputs = model_pair("llama"), tokens(padding="left"), []
     ours.model.layers[0].self_attn.register_forward_hook(lambda layer, inputs, output: outputs.append(output[0]))
     assert ours(ids, real).logits.isfinite().all()
     assert torch.equal(outputs[0].any(-1), real == 1)
@@ -145,14 +145,14 @@ def test_a_row_with_no_key_gives_zeros():
 
 @pytest.mark.parametrize("name, window", [("llama", (None, 0)), ("mistral", (4, 0))])
 def test_no_mask_is_made_where_a_window_says_it_all(name, window, calls):
-    (ours, _), (ids, real) = twins(name), tokens()
+    (ours, _), (ids, real) = model_pair(name), tokens()
     generated(ours, ids, real, 2)
     generated(ours, ids, real, 1, cache_implementation="static", max_cache_len=20)
     assert [(call["mask"], call["bias"], call["window"]) for call in calls] == [(None, None, window)] * 6
 
 
 def test_padding_is_one_mask_by_key_for_all_layers_and_heads_stay_grouped(calls):
-    twins("llama")[0](*tokens(padding="left"))
+    model_pair("llama")[0](*tokens(padding="left"))
     first, second = calls
     assert first["mask"] is second["mask"] and first["mask"].shape == (2, 1, 1, 13)
     assert first["mask"].frozen() is first["mask"]
@@ -161,7 +161,7 @@ def test_padding_is_one_mask_by_key_for_all_layers_and_heads_stay_grouped(calls)
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
 def test_training(checkpointing):
-    (ours, eager), inputs = twins("llama"), tokens(padding="left")
+    (ours, eager), inputs = model_pair("llama"), tokens(padding="left")
     if checkpointing:
         enable = getattr(ours, "activation_checkpointing_enable", ours.gradient_checkpointing_enable)  # its older name
         enable(checkpointing)
@@ -172,13 +172,15 @@ def test_training(checkpointing):
 def test_sinks_are_trained():
     inputs = tokens(padding="left")
     with torch.enable_grad():
-        ours, eager = (training_step(model, *inputs) for model in twins("gpt_oss", layer_types=["full_attention"] * 2))
+        ours, eager = (
+            training_step(model, *inputs) for model in model_pair("gpt_oss", layer_types=["full_attention"] * 2)
+        )
     assert_same(ours, eager)
     assert ours["model.layers.0.self_attn.sinks"].abs().max() > 1e-3
 
 
 def test_autocast(calls):
-    (ours, eager), (ids, _) = twins("llama"), tokens()
+    (ours, eager), (ids, _) = model_pair("llama"), tokens()
     exact = eager(ids).logits
     with torch.autocast("cpu", torch.bfloat16):
         error, eager_error = ((model(ids).logits - exact).abs().max() for model in (ours, eager))
@@ -186,7 +188,7 @@ def test_autocast(calls):
 
 
 def test_dropout_is_refused_in_training_only():
-    (ours, eager), (ids, _) = twins("llama", attention_dropout=0.1), tokens()
+    (ours, eager), (ids, _) = model_pair("llama", attention_dropout=0.1), tokens()
     assert_same(ours(ids).logits, eager(ids).logits)
     with pytest.raises(wg.Error, match="no attention dropout.*0.1"):
         ours.train()(ids)
@@ -195,7 +197,7 @@ def test_dropout_is_refused_in_training_only():
 @pytest.mark.parametrize("name", ["output_attentions", "head_mask"])
 def test_what_could_change_the_result_is_refused_by_name(name):
     with pytest.raises(wg.Error, match=name):
-        twins("llama")[0](tokens()[0], **{name: True})
+        model_pair("llama")[0](tokens()[0], **{name: True})
 
 
 def _config(name, **settings):
@@ -264,7 +266,7 @@ def test_f32_on_a_gpu_is_refused():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_the_benchmark_checks_what_it_times(training, monkeypatch):
-    shape = twins("llama")[0].config.to_diff_dict()
+    shape = model_pair("llama")[0].config.to_diff_dict()
     case = ModelCase(training, 2, 13, True, shape, "cpu", race=lambda contenders: [1.0, 2.0])
     with torch.enable_grad():
         case.warm()
@@ -276,7 +278,7 @@ def test_the_benchmark_checks_what_it_times(training, monkeypatch):
 
 @pytest.mark.parametrize("padding", [None, "left"])
 def test_torch_export(padding):
-    ours, eager = twins("llama")
+    ours, eager = model_pair("llama")
     ids, real = tokens(padding=padding)
     keywords = {"attention_mask": real, "use_cache": False}
     exported = torch.export.export(ours, (ids,), keywords)

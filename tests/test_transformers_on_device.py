@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import needs_driver
-from tiny_models import generated, tokens, training_step, transformers, twins
+from tiny_models import generated, model_pair, tokens, training_step, transformers
 
 import wavegen as wg
 
@@ -15,7 +15,7 @@ DEVICE = "cuda"
 
 def three(name, **changes):
     """Ours and eager in bf16, and eager in f32 with the same weights."""
-    ours, eager = (model.to(DEVICE, torch.bfloat16) for model in twins(name, head_dim=64, **changes))
+    ours, eager = (model.to(DEVICE, torch.bfloat16) for model in model_pair(name, head_dim=64, **changes))
     return ours, eager, copy.deepcopy(eager).float()
 
 
@@ -56,7 +56,10 @@ def test_training(padding):
 
 @torch.no_grad()
 def test_f32_is_refused_unless_under_autocast():
-    (ours, eager), (ids, _) = (model.to(DEVICE) for model in twins("llama", head_dim=64)), tokens(150, device=DEVICE)
+    (ours, eager), (ids, _) = (
+        (model.to(DEVICE) for model in model_pair("llama", head_dim=64)),
+        tokens(150, device=DEVICE),
+    )
     with torch.autocast(DEVICE, torch.bfloat16):
         logits = ours(ids).logits, eager(ids).logits
     assert_as_accurate(*logits, eager(ids).logits)

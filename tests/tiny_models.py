@@ -1,4 +1,4 @@
-"""Small random Transformers models, each beside a twin with eager attention."""
+"""Small random Transformers models, each beside a copy with eager attention."""
 
 import copy
 
@@ -38,7 +38,7 @@ _MODELS = {
 }
 
 
-def twins(name, **changes):
+def model_pair(name, **changes):
     head, settings = _MODELS[name]
     build = getattr(transformers, f"AutoModelFor{head}").from_config
     config = transformers.AutoConfig.for_model(name, **settings | changes)

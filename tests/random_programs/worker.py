@@ -11,11 +11,13 @@ import torch
 
 from .check import check, expectation
 from .generator import generate
+from .verifying import verify_every_pass
 
 
 def _serve(connection):
     """Answers each (seed, machine) with an outcome, and the fault if there is one."""
     torch.set_num_threads(1)
+    verify_every_pass()
     gc.freeze()  # else each full collection walks all of torch
     gc.set_threshold(20_000, 20, 100)
     connection.send("ready")

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 
 from wavegen.ir import DType, Node, Value, bf16, f16
+from wavegen.ir.attributes import ALIGN, INDEX, SLOT, VALUE
 
 from .binary import constant_count, scratch_stride
 from .cpu_math import FUNCTIONS, Lanes
@@ -93,7 +94,7 @@ class CpuEmitter(Emitter):
         dtype = node.result.dtype
         if dtype not in (f16, bf16):
             return super().emit_constant(node)
-        packed = struct.pack("<e" if dtype == f16 else "<f", node.attrs["value"])
+        packed = struct.pack("<e" if dtype == f16 else "<f", node[VALUE])
         return self.writer.constant(int.from_bytes(packed[-2:], "little", signed=True), self.type_of(node.result))
 
     def widen(self, value: Ssa, dtype: DType) -> Ssa:
@@ -166,7 +167,7 @@ class CpuEmitter(Emitter):
         """One thread has nobody to wait for."""
 
     def emit_prefetch(self, node: Node, offset: Ssa) -> None:
-        writer, number = self.writer, node.attrs["tensor"]
+        writer, number = self.writer, node[SLOT]
         element = self.stored(self.interface.tensors[number].dtype)
         start = writer.value("arith.index_cast", [self.position(node, offset)], "i64")
         pointer = writer.advance(self.pointers[number], start, element)
@@ -183,7 +184,7 @@ class CpuEmitter(Emitter):
 
         def masked() -> list[Ssa]:
             operands = [memory, self.position(node, offset), predicate, self.writer.constant(0, type)]
-            return [self.writer.value("vector.maskedload", operands, alignment=f"{node.attrs['align']}")]
+            return [self.writer.value("vector.maskedload", operands, alignment=f"{node[ALIGN]}")]
 
         if node.result.dtype.bytes >= 4:
             return masked()[0]
@@ -198,7 +199,7 @@ class CpuEmitter(Emitter):
             self.writer.op("scf.yield")
         with self.writer.inside(masked):
             operands = [memory, self.position(node, offset), predicate, value]
-            self.writer.op("vector.maskedstore", operands, alignment=f"{node.attrs['align']}")
+            self.writer.op("vector.maskedstore", operands, alignment=f"{node[ALIGN]}")
             self.writer.op("scf.yield")
 
     def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
@@ -215,6 +216,6 @@ def _column(elements: Sequence[Value]) -> tuple[list[Value], int] | None:
     extracts = [node for element in elements if (node := element.made_by("extract"))]
     if size not in (4, 8, 16) or len(extracts) < size:
         return None
-    index, rows = extracts[0].attrs["index"], [node.inputs[0] for node in extracts]
-    square = all(node.attrs["index"] == index and node.inputs[0].length == size for node in extracts)
+    index, rows = extracts[0][INDEX], [node.inputs[0] for node in extracts]
+    square = all(node[INDEX] == index and node.inputs[0].length == size for node in extracts)
     return (rows, index) if square else None

@@ -9,7 +9,8 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from wavegen.ir import Node, Value, bf16
-from wavegen.targets.instructions import Instruction, SetRegisters
+from wavegen.ir.attributes import ALIGN, SHIFT, SLOT
+from wavegen.targets.instructions import RECORD, Instruction, SetRegisters
 
 from .binary import MAP_BYTES, constant_count
 from .gpu import GpuEmitter
@@ -32,7 +33,7 @@ _ONE_INSTRUCTION = {
 
 
 def _records(nodes: Sequence[Node]) -> list[Instruction]:
-    return [inner.attrs["record"] for node in nodes for inner in node.walk() if inner.op == "instruction"]
+    return [inner[RECORD] for node in nodes for inner in node.walk() if inner.op == "instruction"]
 
 
 class CudaEmitter(GpuEmitter):
@@ -120,8 +121,8 @@ class CudaEmitter(GpuEmitter):
     def address(self, node: Node, offset: Ssa, like: Value) -> tuple[str, Ssa, int]:
         """An access's state space, its address register, and the bytes to add to that."""
         if node.op == "store_shared":
-            return "shared", self.writer.value("arith.addi", [self.shared_base, offset]), node.attrs["shift"]
-        slot, element, shift = node.attrs["tensor"], self.stored(like.dtype), node.attrs["shift"]
+            return "shared", self.writer.value("arith.addi", [self.shared_base, offset]), node[SHIFT]
+        slot, element, shift = node[SLOT], self.stored(like.dtype), node[SHIFT]
         space = "global" if self.interface.tensors[slot].written else "global.nc"
         pointer = self.writer.advance(self.pointers[slot], offset, element)
         if abs(shift * like.dtype.bytes) < 2**30:
@@ -156,7 +157,7 @@ class CudaEmitter(GpuEmitter):
         if dtype.bytes == 1 or (dtype == bf16 and not vectors):
             return super().emit_atomic_add(node, value, offset, predicate)
         widest = 16 if vectors and dtype.is_float else max(dtype.bytes, 4)
-        piece = math.gcd(length * dtype.bytes, node.attrs["align"], widest)
+        piece = math.gcd(length * dtype.bytes, node[ALIGN], widest)
         word = min(piece, max(dtype.bytes, 4))
         count, words = piece // word, length * dtype.bytes // word
         kind = dtype.name + "x2" * (word > dtype.bytes) if dtype.is_float else f"u{8 * word}"
@@ -174,7 +175,7 @@ class _Access:
 
     def __init__(self, node: Node, value: Value) -> None:
         size = value.length * value.dtype.bytes
-        piece = math.gcd(size, node.attrs["align"], 16)
+        piece = math.gcd(size, node[ALIGN], 16)
         self.word = min(piece, 4)
         self.words, self.words_at_once = size // self.word, piece // self.word
         self.register = "i32" if self.word == 4 else "i16"  # no register is a single byte

@@ -11,8 +11,10 @@ from typing import Any, ClassVar
 from iree.compiler import ir
 
 from wavegen.ir import Block, CompilerError, DType, Error, Graph, Node, Program, Value, boolean, f8e4m3, f32
+from wavegen.ir.attributes import ALIGN, INDEX, KIND, SHIFT, SLOT, VALUE
 from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
 from wavegen.targets import Target
+from wavegen.targets.instructions import RECORD
 
 from .atomics import add_atomically, update_atomically
 from .binary import LauncherName, argument_offsets
@@ -164,7 +166,7 @@ class Emitter(ABC):
         return [results] if isinstance(results, ir.Value) else results or []
 
     def unsupported(self, node: Node) -> CompilerError:
-        what = type(node.attrs["record"]).__name__ if node.op == "instruction" else node.op
+        what = type(node[RECORD]).__name__ if node.op == "instruction" else node.op
         return CompilerError(f"the target {self.target.name} has no {what}", node.location)
 
     # Arithmetic.
@@ -188,9 +190,9 @@ class Emitter(ABC):
 
     def emit_constant(self, node: Node) -> Ssa:
         if node.result.dtype == f8e4m3:
-            wide = self.writer.constant(node.attrs["value"], shaped("f32", node.result.length))
+            wide = self.writer.constant(node[VALUE], shaped("f32", node.result.length))
             return self.narrow(wide, f8e4m3)
-        return self.writer.constant(node.attrs["value"], self.type_of(node.result))
+        return self.writer.constant(node[VALUE], self.type_of(node.result))
 
     def emit_select(self, node: Node, condition: Ssa, a: Ssa, b: Ssa) -> Ssa:
         return self.writer.select(condition, a, b)
@@ -225,7 +227,7 @@ class Emitter(ABC):
     # Vectors.
 
     def emit_extract(self, node: Node, vector: Ssa) -> Ssa:
-        return self.writer.extract(vector, node.attrs["index"])
+        return self.writer.extract(vector, node[INDEX])
 
     def emit_build(self, node: Node, *elements: Ssa) -> Ssa:
         return self.writer.join(elements)
@@ -234,7 +236,7 @@ class Emitter(ABC):
         return self.writer.splat(scalar, node.result.length) if node.result.length > 1 else scalar
 
     def emit_reduce(self, node: Node, vector: Ssa) -> Ssa:
-        kind, dtype = node.attrs["kind"], node.result.dtype
+        kind, dtype = node[KIND], node.result.dtype
         if length_of(vector) == 1:
             return vector
         if kind in ("min", "max"):
@@ -288,7 +290,7 @@ class Emitter(ABC):
     def position(self, node: Node, offset: Ssa) -> Ssa:
         """The shift is added after the widening, where it cannot wrap, so it ends up in the address's immediate."""
         index = self.writer.value("arith.index_cast", [offset], "index")
-        shift = node.attrs["shift"]
+        shift = node[SHIFT]
         return self.writer.value("arith.addi", [index, self.writer.constant(shift, "index")]) if shift else index
 
     def to_stored(self, value: Ssa, dtype: DType) -> Ssa:
@@ -299,7 +301,7 @@ class Emitter(ABC):
 
     def emit_load(self, node: Node, offset: Ssa, predicate: Ssa = None) -> Ssa:
         dtype, length = node.result.dtype, node.result.length
-        memory, type = self.tensors[node.attrs["tensor"]], shaped(self.stored(dtype), length)
+        memory, type = self.tensors[node[SLOT]], shaped(self.stored(dtype), length)
         if predicate is None:
             return self.from_stored(self.read(node, memory, offset, type), dtype)
         return self.from_stored(self.read_if(node, memory, offset, type, predicate), dtype)
@@ -313,7 +315,7 @@ class Emitter(ABC):
         return self.from_stored(self.writer.reinterpret(raw, shaped(self.stored(dtype), length)), dtype)
 
     def emit_store(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
-        memory, value = self.tensors[node.attrs["tensor"]], self.to_stored(value, node.inputs[0].dtype)
+        memory, value = self.tensors[node[SLOT]], self.to_stored(value, node.inputs[0].dtype)
         if predicate is None:
             self.write(node, memory, offset, value)
         else:
@@ -333,8 +335,8 @@ class Emitter(ABC):
 
     def element_pointer(self, node: Node, offset: Ssa, index: int) -> Ssa:
         element = self.stored(node.inputs[0].dtype)
-        start = self.writer.advance(self.pointers[node.attrs["tensor"]], offset, element)
-        return self.writer.advance(start, self.writer.constant(node.attrs["shift"] + index, "i64"), element)
+        start = self.writer.advance(self.pointers[node[SLOT]], offset, element)
+        return self.writer.advance(start, self.writer.constant(node[SHIFT] + index, "i64"), element)
 
     def add_element(self, node: Node, pointer: Ssa, element: Ssa) -> None:
         dtype = node.inputs[0].dtype
@@ -358,11 +360,11 @@ class Emitter(ABC):
 
     def read(self, node: Node, memory: Ssa, offset: Ssa, type: str) -> Ssa:
         name = "vector.load" if type.startswith("vector") else "memref.load"
-        return self.writer.value(name, [memory, self.position(node, offset)], type, alignment=f"{node.attrs['align']}")
+        return self.writer.value(name, [memory, self.position(node, offset)], type, alignment=f"{node[ALIGN]}")
 
     def write(self, node: Node, memory: Ssa, offset: Ssa, value: Ssa) -> None:
         name = "vector.store" if length_of(value) > 1 else "memref.store"
-        self.writer.op(name, [value, memory, self.position(node, offset)], alignment=f"{node.attrs['align']}")
+        self.writer.op(name, [value, memory, self.position(node, offset)], alignment=f"{node[ALIGN]}")
 
     def read_if(self, node: Node, memory: Ssa, offset: Ssa, type: str, predicate: Ssa) -> Ssa:
         return self.branch(

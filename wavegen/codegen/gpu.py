@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from wavegen.ir import Node, i64
+from wavegen.ir.attributes import DISTANCE
 
 from .emitter import Emitter
 from .writer import Ssa
@@ -43,7 +44,7 @@ class GpuEmitter(Emitter):
         return self.writer.op("gpu.shuffle", operands, [word.type, "i1"], mode=f"#gpu.shuffle_mode<{mode}>").results[0]
 
     def emit_shuffle(self, node: Node, value: Ssa) -> Ssa:
-        writer, distance = self.writer, node.attrs["distance"]
+        writer, distance = self.writer, node[DISTANCE]
         if node.result.dtype != i64:
             return self.exchange("xor", value, distance)
         words = writer.split(writer.reinterpret(value, "vector<2xi32>"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from wavegen.ir import Node
 from wavegen.targets import instructions as isa
+from wavegen.targets.instructions import RECORD
 
 from .ptx import Assembler, braces
 from .writer import Ssa, length_of, shaped
@@ -67,7 +68,7 @@ class InstructionEmitter:
 
     def emit(self, node: Node, operands: Sequence[Ssa]) -> Sequence[Ssa] | None:
         """The instruction's results, or None if PTX has no such instruction."""
-        record = node.attrs["record"]
+        record = node[RECORD]
         if text := _without_operands(record):
             return self.assembler.run(text)
         if self.copy(record, operands) or self.synchronise(record, operands):
@@ -79,7 +80,7 @@ class InstructionEmitter:
 
     def compute(self, node: Node, operands: Sequence[Ssa]) -> Sequence[Ssa] | None:
         assembler = self.assembler
-        match record := node.attrs["record"]:
+        match record := node[RECORD]:
             case isa.Wgmma():
                 return [self.wgmma(record, *operands)]
             case isa.WgmmaFence():

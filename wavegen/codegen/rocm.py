@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from wavegen.ir import Node
-from wavegen.targets.instructions import Mfma, Pin
+from wavegen.targets.instructions import RECORD, Mfma, Pin
 
 from .gpu import GpuEmitter
 from .writer import Ssa
@@ -30,7 +30,7 @@ class RocmEmitter(GpuEmitter):
         return self.writer.compare("ne", lanes, self.writer.constant(0, "i64"))
 
     def emit_instruction(self, node: Node, *operands: Ssa) -> Ssa:
-        record = node.attrs["record"]
+        record = node[RECORD]
         if isinstance(record, Pin):  # it orders nothing here, since no instruction is asynchronous
             return operands
         if not isinstance(record, Mfma):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Value, Vector
+from wavegen.ir.attributes import Attribute
 from wavegen.ir.builder import Builder
 from wavegen.layout.layout import Coordinate, Layout, Owner
 
@@ -29,6 +30,9 @@ class Picks(tuple[tuple[int, int], ...]):
             f"{source}[{start}]" if end == start + 1 else f"{source}[{start}:{end}]" for source, start, end in runs
         )
         return text if period == len(self) else f"({text})*{len(self) // period}"
+
+
+PICKS = Attribute[Picks]("picks")
 
 
 class FragmentBuilder(Builder):

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
+from wavegen.ir.attributes import RANK, SHIFTS, Attribute
 from wavegen.ir.source import BITS_PER_BYTE
-from wavegen.layout.buffer import Buffer
-from wavegen.layout.layout import Coordinate, Layout, layout_of
-from wavegen.simplify.access import Access
+from wavegen.layout.buffer import BUFFER, Buffer
+from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
+from wavegen.simplify.access import ACCESS, Access
 
 from .fragments import FragmentBuilder, Fragments
 
@@ -25,6 +26,9 @@ class Spots:
     def __str__(self) -> str:
         first, last = (",".join(map(str, self.offsets[end])) for end in (0, -1))
         return f"[{first}]" if len(self.offsets) == 1 else f"[{first}]..[{last}]"
+
+
+SPOTS = Attribute[Spots]("spots")
 
 
 def _runs(layout: Layout, dim: str | None, longest: int) -> list[list[Coordinate]]:
@@ -66,7 +70,7 @@ def _address(
 
 
 def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]) -> Fragments:
-    access, layout = node.attrs["access"], layout_of(node.result.tile)
+    access, layout = node[ACCESS], layout_of(node.result.tile)
     pieces, vectors = _runs(layout, access.along, access.width), []
     for piece in pieces:
         coordinates, shifts = _address(builder, access, bases, layout, piece[0])
@@ -77,7 +81,7 @@ def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]
 
 
 def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
-    (value, valid, *bases), access, layout = inputs, node.attrs["access"], layout_of(node.inputs[0].tile)
+    (value, valid, *bases), access, layout = inputs, node[ACCESS], layout_of(node.inputs[0].tile)
     for piece in _runs(layout, access.along, access.width):
         coordinates, shifts = _address(builder, access, bases, layout, piece[0])
         allowed = valid.take(builder, layout.dims, piece if access.along in valid.dims else piece[:1])
@@ -87,7 +91,7 @@ def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragment
 
 
 def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
-    (stage, *bases), access, layout, buffer = inputs, node.attrs["access"], node.attrs["layout"], node.attrs["buffer"]
+    (stage, *bases), access, layout, buffer = inputs, node[ACCESS], node[LAYOUT], node[BUFFER]
 
     def copy() -> None:
         for piece in _runs(layout, access.along, access.width):
@@ -107,7 +111,7 @@ def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
 
 def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> None:
     """One node for each block that the buffer holds: a wave's 16 rows of one panel."""
-    (value, *bases), access, buffer = inputs, node.attrs["access"], node.attrs["buffer"]
+    (value, *bases), access, buffer = inputs, node[ACCESS], node[BUFFER]
     layout = layout_of(node.inputs[0].tile)
     rows, columns = sorted(buffer.dims, key=layout.run)
     width = buffer.extents[buffer.dims.index(columns)]
@@ -171,9 +175,9 @@ def load_piece(
 
 
 def expand_load(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> Fragments:
-    buffer, layout = node.attrs["buffer"], layout_of(node.result.tile)
+    buffer, layout = node[BUFFER], layout_of(node.result.tile)
     stage, *offsets = (scalar.take(builder) for scalar in inputs)
-    rank = {"rank": node.attrs["rank"]} if "rank" in node.attrs else {}
+    rank = {"rank": node[RANK]} if RANK in node else {}
     pieces, place = _shared_pieces(buffer, layout), _place(builder, buffer, layout, offsets)
     vectors = [
         builder.emit(
@@ -181,7 +185,7 @@ def expand_load(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
             [stage, *place],
             Vector(buffer.dtype, len(piece)),
             buffer=buffer,
-            spots=_spots(buffer, layout, piece, node.attrs.get("shifts", ())),
+            spots=_spots(buffer, layout, piece, node.get(SHIFTS, ())),
             **rank,
         )
         for piece in pieces
@@ -190,7 +194,7 @@ def expand_load(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
 
 
 def expand_store(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> None:
-    buffer, layout = node.attrs["buffer"], layout_of(node.inputs[0].tile)
+    buffer, layout = node[BUFFER], layout_of(node.inputs[0].tile)
     stage, *offsets = (scalar.take(builder) for scalar in inputs[1:])
     place = _place(builder, buffer, layout, offsets)
     for piece in _shared_pieces(buffer, layout):

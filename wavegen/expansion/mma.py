@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
+from wavegen.ir.attributes import IN_FLIGHT, Attribute
 from wavegen.ir.divided import FIRST_TWO_KEPT
-from wavegen.layout.buffer import Buffer
+from wavegen.layout.buffer import BUFFERS, Buffer
 from wavegen.layout.layout import Coordinate, Layout
-from wavegen.layout.mma_plan import MmaPlan
+from wavegen.layout.mma_plan import PLAN, MmaPlan
 
 from .fragments import FragmentBuilder, Fragments
 from .memory import load_piece
@@ -32,6 +33,9 @@ class View:
 
     def __str__(self) -> str:
         return f"{self.buffer}[{self.row},{self.depth}]" + ".T" * self.transposed
+
+
+VIEWS = Attribute[tuple[View | None, View]]("views")
 
 
 def _piece(layout: Layout, corner: Mapping[str, int], spans: Mapping[str, int]) -> list[Coordinate]:
@@ -93,8 +97,8 @@ def _metadata_register(builder: FragmentBuilder, words: Value) -> Value:
 
 
 def expand_mma(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> Fragments:
-    plan: MmaPlan = node.attrs["plan"]
-    result, buffers, in_flight = plan.result, node.attrs["buffers"], node.attrs.get("in_flight")
+    plan: MmaPlan = node[PLAN]
+    result, buffers, in_flight = plan.result, node[BUFFERS], node.get(IN_FLIGHT)
     left, right, *sparse = (
         _Operand(builder, plan, source, buffer, role)
         for source, buffer, role in zip([*inputs[:2], *inputs[3:]], buffers, ("left", "right", "metadata"))

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from wavegen.ir import Node, Vector
+from wavegen.ir.attributes import DIM, KIND, Attribute
 from wavegen.layout.layout import Coordinate, layout_of
 
 from .fragments import FragmentBuilder, Fragments
@@ -21,8 +22,11 @@ class Groups(tuple[int, ...]):
         return f"({','.join(map(str, self[:period]))})*{len(self) // period}"
 
 
+GROUPS = Attribute[Groups]("groups")
+
+
 def expand_reduce(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> Fragments:
-    dim, source, result = node.attrs["dim"], layout_of(node.inputs[0].tile), layout_of(node.result.tile)
+    dim, source, result = node[DIM], layout_of(node.inputs[0].tile), layout_of(node.result.tile)
     kept = result[dim] if dim in result.dims else ()  # a partial reduction leaves these digits
     distances = tuple(
         digit.stride << bit
@@ -44,7 +48,7 @@ def expand_reduce(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragmen
                 "reduce",
                 [*sources, *init],
                 Vector(node.result.dtype, len(output)),
-                kind=node.attrs["kind"],
+                kind=node[KIND],
                 sources=len(sources),
                 groups=Groups(output.index(destination(place)) for place in pieces[0]),
                 lanes=distances,

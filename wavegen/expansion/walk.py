@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from wavegen.ir import Graph, Node, Type, Value, Vector, boolean
+from wavegen.ir.attributes import DIM, NAMES
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
-from wavegen.layout.layout import Coordinate, Layout, layout_of
+from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
 
 from . import memory
 from .fragments import FragmentBuilder, Fragments
@@ -92,7 +93,7 @@ class _Expander(Walker[Fragments]):
         )
 
     def on_rename(self, node: Node) -> Fragments:
-        source, names = self[node.inputs[0]], dict(node.attrs["names"])
+        source, names = self[node.inputs[0]], dict(node[NAMES])
         renamed = [names.get(dim, dim) for dim in source.dims]
         axes = [renamed.index(dim) for dim in node.result.dims]
         elements = {tuple(place[axis] for axis in axes): element for place, element in source.elements.items()}
@@ -105,7 +106,7 @@ class _Expander(Walker[Fragments]):
         return self.builder.gather([(self.builder.constant(offsets[place[axis]]), 0) for place in piece])
 
     def on_iota(self, node: Node) -> Fragments:
-        builder, dim = self.builder, node.attrs["dim"]
+        builder, dim = self.builder, node[DIM]
 
         def compute(layout: Layout, piece: list[Coordinate]) -> Value:
             first = builder.gather([(builder.position(layout, dim), 0)] * len(piece))
@@ -115,7 +116,7 @@ class _Expander(Walker[Fragments]):
 
     def on_before(self, node: Node) -> Fragments:
         """Compares constants with a bound for each row, so that no register holds a position."""
-        builder, dim, bound = self.builder, node.attrs["dim"], node.inputs[0]
+        builder, dim, bound = self.builder, node[DIM], node.inputs[0]
         rows, first = layout_of(bound.tile), builder.position(layout_of(node.result.tile), dim)
         vectors = [
             builder.sub(vector, builder.gather([(first, 0)] * vector.length)) for vector in self._flattened([bound])
@@ -150,7 +151,7 @@ class _Expander(Walker[Fragments]):
         )
 
     def on_copy(self, node: Node) -> None:
-        memory.expand_copy(self.builder, node, self.all(node.inputs), self._holds_original(node.attrs["layout"]))
+        memory.expand_copy(self.builder, node, self.all(node.inputs), self._holds_original(node[LAYOUT]))
 
     def on_staged_write(self, node: Node) -> None:
         memory.expand_staged_write(self.builder, node, self.all(node.inputs))

@@ -60,16 +60,12 @@ def defined_in(node: Node) -> set[Value]:
     return inner | {value for child in node.walk() for block in child.blocks for value in block.arguments}
 
 
-def _memory_of(node: Node) -> list[object]:
-    """The buffers and the tensor that a scheduled node touches."""
-    attrs = node.attrs
-    if not attrs:
-        return []
-    access = attrs.get("access")
-    return [each for each in (attrs.get("buffer"), *attrs.get("buffers", ()), access and access.tensor) if each]
-
-
-def tainted(body: Block, is_source: Callable[[Value], bool], cleansing: Sequence[str] = ()) -> set[Value]:
+def tainted(
+    body: Block,
+    is_source: Callable[[Value], bool],
+    cleansing: Sequence[str] = (),
+    memory_of: Callable[[Node], Sequence[object]] = lambda node: (),
+) -> set[Value]:
     """The values that depend on a source, through data, memory or control, but not through `cleansing` ops."""
     # Causes and effects are values, memory, and nodes with blocks, each of which stands for whether its blocks run.
     effects: dict[object, list[object]] = defaultdict(list)
@@ -86,9 +82,9 @@ def tainted(body: Block, is_source: Callable[[Value], bool], cleansing: Sequence
             if node.blocks:
                 visit_control(node, parent)
             elif not node.results:
-                link([*node.inputs, parent], _memory_of(node))
+                link([*node.inputs, parent], memory_of(node))
             elif node.op not in cleansing:
-                link([*node.inputs, *_memory_of(node)], node.results)
+                link([*node.inputs, *memory_of(node)], node.results)
 
     def visit_control(node: Node, parent: Node | None) -> None:
         is_loop = node.op in ("for", "iterate")

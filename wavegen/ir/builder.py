@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from .errors import Location
 from .folding import as_dtype, fold
@@ -37,14 +36,14 @@ class Builder:
         types: Sequence[Type] = (),
         blocks: Sequence[Block] = (),
         /,
-        **attrs: Any,
+        **attrs: object,
     ) -> Node:
         node = Node(op, list(inputs), attrs, [], list(blocks), self.location)
         node.results = [Value(type, node) for type in types]
         self.block.nodes.append(node)
         return node
 
-    def emit(self, op: str, inputs: Sequence[Value], type: Type, /, **attrs: Any) -> Value:
+    def emit(self, op: str, inputs: Sequence[Value], type: Type, /, **attrs: object) -> Value:
         """A node with one result."""
         if op not in PURE:
             return self.node(op, inputs, [type], **attrs).result
@@ -150,7 +149,7 @@ class Builder:
         step: Operand,
         initial: Sequence[Value],
         body: Callable[..., Sequence[Value] | None],
-        **attrs: Any,
+        **attrs: object,
     ) -> list[Value]:
         """A `for` whose `body(index, *carried)` returns the next carried values."""
         bounds = self._operands([start, stop, step])

@@ -1,5 +1,5 @@
 """Divided dims. `K/2` has one position for every two of `K`: its size is K's halved and rounded up, and its tile
-lies where K's does. The name says all that there is to know.
+lies where K's does.
 """
 
 from __future__ import annotations
@@ -10,16 +10,27 @@ COLUMNS_PER_WORD = 32
 FIRST_TWO_KEPT = 0x44444444  # the least legal word
 
 
-def divided(dim: str, divisor: int) -> str:
-    return f"{dim}/{divisor}"
+class Divided(str):
+    """Dims are names, so this sorts, hashes and prints as `K/2`. Its parts are fields, and the text is never parsed."""
+
+    undivided: str
+    divisor: int
+
+    def __new__(cls, undivided: str, divisor: int) -> Divided:
+        dim = super().__new__(cls, f"{undivided}/{divisor}")
+        dim.undivided, dim.divisor = undivided, divisor
+        return dim
+
+    def __reduce__(self) -> tuple[type[Divided], tuple[str, int]]:
+        return Divided, (self.undivided, self.divisor)
 
 
 def undivided(dim: str) -> str:
-    return dim.partition("/")[0]
+    return dim.undivided if isinstance(dim, Divided) else dim
 
 
 def divisor_of(dim: str) -> int:
-    return int(dim.partition("/")[2] or 1)
+    return dim.divisor if isinstance(dim, Divided) else 1
 
 
 def divided_size(dim: str, full: int) -> int:

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .attributes import INDEX
 from .graph import Value
 from .types import LARGEST_F8, DType, Type, bf16, f8e4m3, f16, f32
 
@@ -114,7 +115,7 @@ def _rebuilt(elements: Sequence[Value], type: Type) -> Value | None:
         return None
     for index, element in enumerate(elements):
         source = element.made_by("extract")
-        if source is None or source.inputs != first.inputs or source.attrs["index"] != index:
+        if source is None or source.inputs != first.inputs or source[INDEX] != index:
             return None
     return first.inputs[0]
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, TypeVar, overload
 
+from .attributes import VALUE, Attribute, Level
+from .decisions import Decisions
 from .errors import Location
 from .types import DType, Tile, Type, Vector
 
-Level = Literal["traced", "tile", "fragment", "machine"]
+Held = TypeVar("Held")
+Default = TypeVar("Default")
 
 
 @dataclass(eq=False, slots=True, init=False)
@@ -22,7 +25,7 @@ class Value:
 
     def __init__(self, type: Type, node: Node | None = None) -> None:
         self.type, self.node, self.dtype = type, node, type.dtype
-        self.constant = node.attrs["value"] if node and node.op == "constant" else None
+        self.constant = node[VALUE] if node and node.op == "constant" else None
 
     @property
     def tile(self) -> Tile:
@@ -46,10 +49,24 @@ class Value:
 class Node:
     op: str
     inputs: list[Value]
-    attrs: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, object] = field(default_factory=dict)  # by name, to copy or print; read one as `node[DIM]`
     results: list[Value] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
     location: Location | None = None
+
+    def __getitem__(self, key: Attribute[Held]) -> Held:
+        return self.attrs[key.name]  # type: ignore[return-value]
+
+    def __contains__(self, key: Attribute[Any]) -> bool:
+        return key.name in self.attrs
+
+    @overload
+    def get(self, key: Attribute[Held]) -> Held | None: ...
+    @overload
+    def get(self, key: Attribute[Held], default: Default) -> Held | Default: ...
+    def get(self, key: Attribute[Any], default: object = None) -> object:
+        """An attribute that the node may lack."""
+        return self.attrs.get(key.name, default)
 
     @property
     def result(self) -> Value:
@@ -96,7 +113,7 @@ class Graph:
     name: str
     level: Level
     body: Block
-    attrs: dict[str, Any] = field(default_factory=dict)  # what the passes so far have decided
+    decisions: Decisions = field(default_factory=Decisions)
 
     def walk(self) -> Iterator[Node]:
         return self.body.walk()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from itertools import product
 
 from .analysis import carried_values, initial_values
+from .attributes import DIM, KIND
 from .graph import Node, Value
 from .source import Traced
 from .types import DType, i32, i64
@@ -81,9 +82,9 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
                         known.update(dict.fromkeys(pair, _limits(i64)))
                 continue
             operands = [known.get(value) or _limits(value.dtype) for value in node.inputs]
-            if node.op == "reduce" and len(operands) == 1 and may_be_empty(node.attrs["dim"]):
+            if node.op == "reduce" and len(operands) == 1 and may_be_empty(node[DIM]):
                 continue  # over nothing, it gives a limit of its dtype
-            size = size_of(traced.root(node.attrs["dim"])) if node.op in ("index", "size") else None
+            size = size_of(traced.root(node[DIM])) if node.op in ("index", "size") else None
             exact = _exact(node, operands, size)
             if exact and _fits(exact, node.result.dtype):
                 known[node.result] = exact
@@ -117,7 +118,7 @@ def _exact(node: Node, operands: list[Interval], size: Interval | None) -> Inter
         return node.result.constant, node.result.constant
     if op in ("cast", "broadcast", "rename"):
         return operands[0]
-    if op == "select" or (op == "reduce" and node.attrs["kind"] in ("min", "max")):
+    if op == "select" or (op == "reduce" and node[KIND] in ("min", "max")):
         lows, highs = zip(*operands[op == "select" :])
         return min(lows), max(highs)
     if op in _MONOTONE:

@@ -1,142 +1,181 @@
-"""Every op of every level, with its meaning. The verifier holds graphs to these tables.
-
-An entry reads `inputs; attributes: meaning`. A `?` marks an input that may be left out.
-"""
+"""Every op of every level, with its inputs, attributes and meaning. The verifier holds graphs to these tables."""
 
 from __future__ import annotations
 
+import sys
+
+
+class Op:
+    """A `?` marks an input or an attribute that may be left out, and a `*` any number of inputs.
+
+    An attribute's type is declared with its key: see attributes.py.
+    """
+
+    def __init__(self, inputs: str, attributes: str, meaning: str) -> None:
+        self.inputs, self.meaning = inputs, meaning
+        places, names = (text.replace(",", " ").split() for text in (inputs, attributes))
+        least = sum(place.isidentifier() for place in places)
+        self.arity = range(least, sys.maxsize if "*" in inputs else len(places) + 1)
+        self.required = {name for name in names if name.isidentifier()}
+        self.allowed = {name.removesuffix("?") for name in names}
+
+
 # Inputs and result have one type. Floats are f32: narrower floats are only moved, selected and cast.
 ARITHMETIC = {
-    "add": "a, b: integers wrap",
-    "sub": "a, b",
-    "mul": "a, b: a float product may fuse with a sum",
-    "fma": "a, b, c: a * b + c, floats only",
-    "div": "a, b: IEEE division of floats; integers round toward zero, and the quotient must exist",
-    "rem": "a, b: the remainder of a division that rounds toward zero, exact for floats (C's fmod)",
-    "udiv": "a, b: division of integers that are not negative",
-    "urem": "a, b: its remainder",
-    "fast_div": "a, b: float division within 2 ulp, over the full range",
-    "reciprocal": "a: 1 / a within 1 ulp; subnormal inputs and results may become zero",
-    "min": "a, b: signed; NaN wins",
-    "max": "a, b: signed; NaN wins",
-    "neg": "a: floats only",
-    "abs": "a: floats only",
-    "and": "a, b: integers and bools",
-    "or": "a, b",
-    "xor": "a, b",
-    "shl": "a, count: the count is below the width",
-    "shr": "a, count: keeps the sign",
-    "pow": "a, b: C's powf",
-    "floor": "a",
-    "exp2": "a: within 2 ulp; subnormal results may become zero",
-    "log2": "a",
-    "log": "a",
-    "sqrt": "a",
-    "rsqrt": "a",
-    "tanh": "a",
-    "erf": "a",
-    "sin": "a",
-    "cos": "a",
+    "add": Op("a, b", "exact?", "integers wrap"),
+    "sub": Op("a, b", "exact?", "integers wrap"),
+    "mul": Op("a, b", "exact?", "a float product may fuse with a sum"),
+    "fma": Op("a, b, c", "", "a * b + c, floats only"),
+    "div": Op("a, b", "", "IEEE division of floats; integers round toward zero, and the quotient must exist"),
+    "rem": Op("a, b", "", "the remainder of a division that rounds toward zero, exact for floats (C's fmod)"),
+    "udiv": Op("a, b", "", "division of integers that are not negative"),
+    "urem": Op("a, b", "", "its remainder"),
+    "fast_div": Op("a, b", "", "float division within 2 ulp, over the full range"),
+    "reciprocal": Op("a", "", "1 / a within 1 ulp; subnormal inputs and results may become zero"),
+    "min": Op("a, b", "", "signed; NaN wins"),
+    "max": Op("a, b", "", "signed; NaN wins"),
+    "neg": Op("a", "", "floats only"),
+    "abs": Op("a", "", "floats only"),
+    "and": Op("a, b", "", "integers and bools"),
+    "or": Op("a, b", "", "integers and bools"),
+    "xor": Op("a, b", "", "integers and bools"),
+    "shl": Op("a, count", "", "the count is below the width"),
+    "shr": Op("a, count", "", "keeps the sign"),
+    "pow": Op("a, b", "", "C's powf"),
+    "floor": Op("a", "", "the greatest whole number that is not above a"),
+    "exp2": Op("a", "", "within 2 ulp; subnormal results may become zero"),
+    "log2": Op("a", "", "the logarithm to base 2"),
+    "log": Op("a", "", "the natural logarithm"),
+    "sqrt": Op("a", "", "the square root"),
+    "rsqrt": Op("a", "", "1 / sqrt(a)"),
+    "tanh": Op("a", "", "the hyperbolic tangent"),
+    "erf": Op("a", "", "the error function"),
+    "sin": Op("a", "", "the sine, of radians"),
+    "cos": Op("a", "", "the cosine, of radians"),
 }
 
 # Two inputs of one type (f32, i32 or i64) give bools. Only `ne` holds for a NaN.
-COMPARISONS = {"eq": "a, b", "ne": "a, b", "lt": "a, b", "le": "a, b", "ult": "a, b: integers, taken as unsigned"}
+COMPARISONS = {
+    "eq": Op("a, b", "", "a == b"),
+    "ne": Op("a, b", "", "a != b"),
+    "lt": Op("a, b", "", "a < b"),
+    "le": Op("a, b", "", "a <= b"),
+    "ult": Op("a, b", "", "integers, taken as unsigned"),
+}
 
 ELEMENTWISE = {
     **ARITHMETIC,
     **COMPARISONS,
-    "constant": "; value: the same number in every element",
-    "select": "condition, a, b",
-    "cast": (
-        "a: rounds to nearest even; to an integer it truncates, saturates and takes NaN to 0; between integers it"
+    "constant": Op("", "value", "the same number in every element"),
+    "select": Op("condition, a, b", "", "a where the condition holds, else b"),
+    "cast": Op(
+        "a",
+        "exact?",
+        "rounds to nearest even; to an integer it truncates, saturates and takes NaN to 0; between integers it"
         " wraps; bools count as 0 and 1, and nothing is cast to bool. Narrow floats go to and from f32 only;"
-        " f8e4m3 saturates"
+        " f8e4m3 saturates",
     ),
 }
 
 # Bounds and conditions are scalars, and the same in all lanes of a wave.
 CONTROL = {
-    "for": "start, stop, step, *initial: the block takes (index, *carried) and gives the next carried; step > 0",
-    "if": "condition: two blocks, each giving the results",
-    "workgroup_id": ": i32, along the one axis of the launch",
-    "workgroup_count": ": i32",
+    "for": Op(
+        "start, stop, step, *initial",
+        "dim?, over?, scans?, runs?",
+        "the block takes (index, *carried) and gives the next carried; step > 0",
+    ),
+    "if": Op("condition", "", "two blocks, each giving the results"),
+    "workgroup_id": Op("", "", "i32, along the one axis of the launch"),
+    "workgroup_count": Op("", "", "i32"),
 }
 
 MACHINE = {
     **ELEMENTWISE,
     **CONTROL,
-    "thread_id": ": i32, wave * lanes + lane",
-    "extract": "vector; index: one element",
-    "build": "*scalars: a vector of them",
-    "splat": "scalar: a vector of it",
-    "reduce": "vector; kind: add, min, max, and, or over its elements, in any order",
-    "load": (
-        "offset, predicate?; tensor, shift, align: the elements from offset + shift (i32 or i64, in elements) of a"
-        " tensor slot, at an address that is a multiple of `align` bytes. The predicate is one bool, or on the CPU"
-        " one for each element; where it is false memory is not touched and the result is 0. A bool is a byte"
+    "thread_id": Op("", "", "i32, wave * lanes + lane"),
+    "extract": Op("vector", "index", "one element"),
+    "build": Op("*scalars", "", "a vector of them"),
+    "splat": Op("scalar", "", "a vector of it"),
+    "reduce": Op("vector", "kind", "add, min, max, and, or over its elements, in any order"),
+    "load": Op(
+        "offset, predicate?",
+        "tensor, shift, align",
+        "the elements from offset + shift (i32 or i64, in elements) of a tensor slot, at an address that is a"
+        " multiple of `align` bytes. The predicate is one bool, or on the CPU one for each element; where it is"
+        " false memory is not touched and the result is 0. A bool is a byte",
     ),
-    "store": "value, offset, predicate?; tensor, shift, align",
-    "prefetch": "offset; tensor, shift: a hint to the cache, which may lie anywhere",
-    "atomic_add": "value, offset, predicate?; tensor, shift, align: adds each element by itself, and orders nothing",
-    "load_shared": "offset; shift, align: the same in the workgroup's memory, with an i32 offset in bytes",
-    "store_shared": "value, offset, predicate?; shift, align",
-    "shared_base": ": i32, the address at which the workgroup's memory starts, a multiple of 1024",
-    "shuffle": "scalar; distance: the value of lane (own ^ distance); f32, i32 or i64",
-    "uniform": "scalar: lane 0's i32, which tells the assembler that all lanes agree",
-    "vote": "bool: whether it holds in any lane of the wave; GPUs only",
-    "barrier": ": waits for the whole workgroup, and orders its accesses to shared and global memory",
-    "instruction": "*inputs; record: see targets/instructions.py",
-    "print": "values, valid, *positions; dims: each thread's part of one tile, with a position along each dim",
+    "store": Op("value, offset, predicate?", "tensor, shift, align", "the reverse of `load`"),
+    "prefetch": Op("offset", "tensor, shift", "a hint to the cache, which may lie anywhere"),
+    "atomic_add": Op(
+        "value, offset, predicate?", "tensor, shift, align", "adds each element by itself, and orders nothing"
+    ),
+    "load_shared": Op("offset", "shift, align", "the same in the workgroup's memory, with an i32 offset in bytes"),
+    "store_shared": Op("value, offset, predicate?", "shift, align", "the reverse of `load_shared`"),
+    "shared_base": Op("", "", "i32, the address at which the workgroup's memory starts, a multiple of 1024"),
+    "shuffle": Op("scalar", "distance", "the value of lane (own ^ distance); f32, i32 or i64"),
+    "uniform": Op("scalar", "", "lane 0's i32, which tells the assembler that all lanes agree"),
+    "vote": Op("bool", "", "whether it holds in any lane of the wave; GPUs only"),
+    "barrier": Op("", "", "waits for the whole workgroup, and orders its accesses to shared and global memory"),
+    "instruction": Op("*inputs", "record", "see targets/instructions.py"),
+    "print": Op("values, valid, *positions", "dims", "each thread's part of one tile, with a position along each dim"),
 }
 
 # Tiles broadcast by the names of their dims.
 _ON_TILES = {
     **ELEMENTWISE,
-    "argument": "; name: a run-time scalar",
-    "size": "; dim",
-    "broadcast": "a: to the result's dims",
-    "rename": "a; names: pairs of old and new",
-    "exp": "a",
-    "floordiv": "a, b: Python's //; an integer divided by 0 gives 0",
-    "mod": "a, b: Python's %; an integer modulo 0 gives 0",
-    "reduce": "a, init?; kind, dim",
-    "mma": "a, b, accumulator?; dim, tf32?",
-    "decompress": "values, metadata; dim: the 2:4 matrix that they stand for. Only an `mma` takes it, as its `a`",
+    "argument": Op("", "name", "a run-time scalar"),
+    "size": Op("", "dim", "the length of the dim"),
+    "broadcast": Op("a", "", "to the result's dims"),
+    "rename": Op("a", "names", "the same elements under other dims"),
+    "exp": Op("a", "", "e to the power of a"),
+    "floordiv": Op("a, b", "", "Python's //; an integer divided by 0 gives 0"),
+    "mod": Op("a, b", "", "Python's %; an integer modulo 0 gives 0"),
+    "reduce": Op("a, init?", "kind, dim", "folds a along the dim, starting from init"),
+    "mma": Op("a, b, accumulator?", "dim, tf32?", "the sum of a * b along the dim, plus the accumulator"),
+    "decompress": Op(
+        "values, metadata", "dim", "the 2:4 matrix that they stand for. Only an `mma` takes it, as its `a`"
+    ),
 }
 
 TRACED = {
     **_ON_TILES,
-    "index": "; dim: the global position",
-    "read": "*coordinates; tensor: one coordinate for each axis",
-    "write": "value, *coordinates; tensor, add?: with `add` it is atomic, and sums over the value's other dims",
-    "partial": "a; dim, of: the same, marked as one workgroup's part of a sum along a grid dim",
-    "iterate": "*initial; dim: the block takes the carried values and gives the next",
-    "where": "*terms: positions where one is false are invalid, in the rest of a loop's block",
-    "when": "*terms: the same in its own block",
-    "print": "value, valid, *positions",
+    "index": Op("", "dim", "the global position"),
+    "read": Op("*coordinates", "tensor", "one coordinate for each axis"),
+    "write": Op("value, *coordinates", "tensor, add?", "with `add` it is atomic, and sums over the value's other dims"),
+    "partial": Op("a", "dim, of", "the same, marked as one workgroup's part of a sum along a grid dim"),
+    "iterate": Op("*initial", "dim", "the block takes the carried values and gives the next"),
+    "where": Op("*terms", "", "positions where one is false are invalid, in the rest of a loop's block"),
+    "when": Op("*terms", "", "the same in its own block"),
+    "print": Op("value, valid, *positions", "", "shows the valid elements, with their positions"),
 }
 
 # Shared by the tile and fragment levels. A `ring` guards the stages of its buffers; each op on it has its own cursor.
 _SCHEDULING = {
-    "roles": ": a block for the producer and one for the consumers",
-    "acquire": "edge?; ring: waits until the next stage is free, announces its bytes, and gives its number",
-    "fill": "stage, *coordinates; ring, buffer, access, shared_by, row?, rows?: a TMA load of a tile, or of some rows",
-    "clear": (
-        "stage, edge, *(first, stop); ring, buffers: at an edge, which `acquire` was told of, the stage is full only"
-        " once its fills have landed and each buffer's rows outside [first, stop) are zeroed"
+    "roles": Op("", "", "a block for the producer and one for the consumers"),
+    "acquire": Op("edge?", "ring", "waits until the next stage is free, announces its bytes, and gives its number"),
+    "fill": Op(
+        "stage, *coordinates", "ring, buffer, access, shared_by, row?, rows?", "a TMA load of a tile, or of some rows"
     ),
-    "wait": "; ring: waits until the next stage is full, and gives its number",
-    "release": "predicate; ring: frees the oldest stage that was waited for",
-    "copy_commit": ": closes a group of copies",
-    "copy_wait": "; pending: waits for all but the last groups of copies",
-    "share": "scalar; buffer?: the same, passed on from the consumers to the producer, whose node has no input",
-    "take_turn": ": waits until the warpgroup before this one has passed the turn on",
-    "pass_turn": "",
-    "barrier": ": among the waves that compute",
-    "proxy_fence": ": makes this thread's stores visible to asynchronous MMAs",
-    "cluster_barrier": "",
-    "mma_wait": "*values; pending: the values, once all but the last groups of MMAs are done",
-    "pin": "*values; renews?: the same, computed no later than here; with `renews`, no earlier either",
+    "clear": Op(
+        "stage, edge, *limits",
+        "ring, buffers",
+        "at an edge, which `acquire` was told of, the stage is full only once its fills have landed and each"
+        " buffer's rows outside its two limits are zeroed",
+    ),
+    "wait": Op("", "ring", "waits until the next stage is full, and gives its number"),
+    "release": Op("predicate", "ring", "frees the oldest stage that was waited for"),
+    "copy_commit": Op("", "", "closes a group of copies"),
+    "copy_wait": Op("", "pending", "waits for all but the last groups of copies"),
+    "share": Op(
+        "scalar?", "buffer?", "the same, passed on from the consumers to the producer, whose node has no input"
+    ),
+    "take_turn": Op("", "", "waits until the warpgroup before this one has passed the turn on"),
+    "pass_turn": Op("", "", "lets the next warpgroup take its turn"),
+    "barrier": Op("", "", "among the waves that compute"),
+    "proxy_fence": Op("", "", "makes this thread's stores visible to asynchronous MMAs"),
+    "cluster_barrier": Op("", "", "waits for every workgroup of the cluster"),
+    "mma_wait": Op("*values", "pending", "the values, once all but the last groups of MMAs are done"),
+    "pin": Op("*values", "renews?", "the same, computed no later than here; with `renews`, no earlier either"),
 }
 
 # Validity is explicit here: a position past the end holds anything, and masks keep that out of results.
@@ -144,45 +183,61 @@ TILE = {
     **_ON_TILES,
     **CONTROL,
     **_SCHEDULING,
-    "grid_tile": "; dim: the number of this workgroup's tile",
-    "iota": "; dim: the position within the tile",
-    "before": "bound; dim: iota < bound, where the bound lacks the dim",
-    "mask": "a, *(valid, edge); fill: select(valid, a, fill) for each pair; `valid` fails only where `edge` holds",
-    "rare_sub": "a, b, usual: a where `usual` holds, else a - b. A wave in which it holds throughout skips the work",
-    "read": "*bases; access, ahead?: see Access. `ahead` is a dim, and how far along it to prefetch",
-    "write": "value, valid, *bases; access, add?",
-    "staged_write": "value, *bases; access, buffer: a write through shared memory and TMA",
-    "print": "value, valid, *positions; dims",
-    "load": "stage, *offsets; buffer, shifts, rank?: the part of a buffer that starts at offsets + shifts",
-    "store": "value, stage, *offsets; buffer",
-    "copy": "stage, *bases; access, buffer, layout: an asynchronous copy of one tile",
-    "convert": "a: the same elements in the result's layout",
-    "reduce": "a, init?; kind, dim: a result that still has the dim is partial, and keeps the digits in its layout",
-    "mma_chain": "a, b, accumulator?, metadata?; plan, buffers: an operand with a buffer is given by its stage",
-    "mma_start": "the same, and in_flight?: only `mma_wait` may take the result",
+    "grid_tile": Op("", "dim", "the number of this workgroup's tile"),
+    "iota": Op("", "dim", "the position within the tile"),
+    "before": Op("bound", "dim", "iota < bound, where the bound lacks the dim"),
+    "mask": Op(
+        "a, *pairs", "fill", "select(valid, a, fill) for each pair (valid, edge); `valid` fails only where `edge` holds"
+    ),
+    "rare_sub": Op(
+        "a, b, usual", "", "a where `usual` holds, else a - b. A wave in which it holds throughout skips the work"
+    ),
+    "read": Op("*bases", "access, ahead?", "a tile of a tensor; see Access"),
+    "write": Op("value, valid, *bases", "access, add?", "stores the valid elements"),
+    "staged_write": Op("value, *bases", "access, buffer", "a write through shared memory and TMA"),
+    "print": Op("value, valid, *positions", "dims", "shows the valid elements, with their positions"),
+    "load": Op("stage, *offsets", "buffer, shifts?, rank?", "the part of a buffer that starts at offsets + shifts"),
+    "store": Op("value, stage, *offsets", "buffer", "stores the value in a stage of the buffer"),
+    "copy": Op("stage, *bases", "access, buffer, layout", "an asynchronous copy of one tile"),
+    "convert": Op("a", "", "the same elements in the result's layout"),
+    "reduce": Op(
+        "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
+    ),
+    "mma_chain": Op("a, b, accumulator?, metadata?", "plan, buffers", "an operand with a buffer is given by its stage"),
+    "mma_start": Op(
+        "a, b, accumulator?, metadata?",
+        "plan, buffers, in_flight?",
+        "starts an `mma_chain`; only `mma_wait` may take the result",
+    ),
 }
 
 FRAGMENT = {
     **ELEMENTWISE,
     **CONTROL,
     **_SCHEDULING,
-    "argument": "; name",
-    "size": "; dim",
-    "lane": ": i32",
-    "wave": ": i32, among those that compute",
-    "vote": "*vectors: whether any of their bools holds, in any lane of the wave",
-    "gather": "*vectors; picks: a vector of their elements",
-    "read": "*coordinates; access, ahead?, shifts: neighbours along the tensor's unit axis",
-    "write": "value, valid, *coordinates; access, shifts, add?",
-    "copy": "stage, *place, *coordinates; access, shifts, buffer, spots: 16 bytes",
-    "load": "stage, *place; buffer, spots, rank?: one fragment, from this workgroup or that of the given rank",
-    "store": "value, stage, *place; buffer, spots",
-    "staged_write": "value, *place, *corner; access, buffer, spots, number: one wave's rows of one panel",
-    "reduce": "*sources, init?; kind, sources, groups, lanes: one output fragment, from every fragment along the dim",
-    "mma": "a, b, metadata?, accumulator?; atom, views: one link of a chain; an operand with a view is (stage, row)",
-    "mma_fence": "*registers: the same, ready for asynchronous MMAs",
-    "mma_commit": ": closes a group of asynchronous MMAs",
-    "print": "values, valid, *positions; dims",
+    "argument": Op("", "name", "a run-time scalar"),
+    "size": Op("", "dim", "the length of the dim"),
+    "lane": Op("", "", "i32"),
+    "wave": Op("", "", "i32, among those that compute"),
+    "vote": Op("*vectors", "", "whether any of their bools holds, in any lane of the wave"),
+    "gather": Op("*vectors", "picks", "a vector of their elements"),
+    "read": Op("*coordinates", "access, ahead?, shifts", "neighbours along the tensor's unit axis"),
+    "write": Op("value, valid, *coordinates", "access, shifts, add?", "stores the valid elements"),
+    "copy": Op("stage, *place, *coordinates", "access, shifts, buffer, spots", "16 bytes"),
+    "load": Op("stage, *place", "buffer, spots, rank?", "one fragment, from this workgroup or that of the given rank"),
+    "store": Op("value, stage, *place", "buffer, spots", "stores the value in a stage of the buffer"),
+    "staged_write": Op("value, *place, *corner", "access, buffer, spots, number", "one wave's rows of one panel"),
+    "reduce": Op(
+        "*sources, init?", "kind, sources, groups, lanes", "one output fragment, from every fragment along the dim"
+    ),
+    "mma": Op(
+        "a, b, *rest",
+        "atom, views?",
+        "one link of a chain, of a, b, metadata? and accumulator?. An operand with a view is (stage, row)",
+    ),
+    "mma_fence": Op("*registers", "", "the same, ready for asynchronous MMAs"),
+    "mma_commit": Op("", "", "closes a group of asynchronous MMAs"),
+    "print": Op("values, valid, *positions", "dims", "shows the valid elements, with their positions"),
 }
 
 LEVELS = {"traced": TRACED, "tile": TILE, "fragment": FRAGMENT, "machine": MACHINE}

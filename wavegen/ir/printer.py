@@ -16,7 +16,7 @@ def located_lines(graph: Graph) -> list[tuple[str, Location | None]]:
     """Each line, with the line of Python that it comes from."""
     printer = _Printer()
     printer.lines.append((f"kernel {graph.name}({printer.declare(graph.body.arguments)}) {{", None))
-    printer.lines += [(f"  // {key}: {_attribute(value)}", None) for key, value in graph.attrs.items()]
+    printer.lines += [(f"  // {key}: {_attribute(value)}", None) for key, value in graph.decisions.made().items()]
     printer.block(graph.body, "  ")
     return [*printer.lines, ("}", None)]
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from .analysis import carried_values, initial_values
+from .attributes import Level
 from .builder import Builder, TileBuilder
-from .graph import Block, Graph, Level, Node, Value
+from .decisions import Decisions
+from .graph import Block, Graph, Node, Value
 from .opcodes import REMOVABLE
 
 Image = TypeVar("Image")
@@ -20,7 +22,7 @@ class Walker(Generic[Image]):
 
     def __init__(self) -> None:
         self.images: dict[Value, Image] = {}
-        self.attrs: dict[str, Any] = {}
+        self.decisions = Decisions()
 
     def __getitem__(self, value: Value) -> Image:
         return self.images[value]
@@ -53,7 +55,7 @@ class Walker(Generic[Image]):
 
     def run(self, graph: Graph, level: Level | None = None) -> Graph:
         self.emit_body(graph.body)
-        result = Graph(graph.name, level or graph.level, self.builder.block, graph.attrs | self.attrs)
+        result = Graph(graph.name, level or graph.level, self.builder.block, graph.decisions | self.decisions)
         remove_dead_code(result.body)
         return result
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from .analysis import carried_values, initial_values
+from .attributes import DECLARED, Level
 from .errors import CompilerError
 from .graph import Block, Graph, Node, Value
-from .opcodes import ARITHMETIC, COMPARISONS, ELEMENTWISE, LEVELS
+from .opcodes import ARITHMETIC, COMPARISONS, ELEMENTWISE, LEVELS, Op
 from .types import Tile, boolean
 
 
@@ -33,8 +34,12 @@ def _types(values: list[Value]) -> list[object]:
 
 
 def _fault(graph: Graph, node: Node, visible: set[Value]) -> str | None:
-    if node.op not in LEVELS[graph.level]:
+    if not (op := LEVELS[graph.level].get(node.op)):
         return "the level has no such op"
+    if len(node.inputs) not in op.arity:
+        return f"it takes ({op.inputs}), but has {len(node.inputs)} inputs"
+    if (node.attrs or op.required) and (fault := _attribute_fault(node, op, graph.level)):
+        return fault
     if not visible.issuperset(node.inputs):
         return "an input is not defined before it"
     if any(_types(block.results) != _types(node.results) for block in node.blocks):
@@ -47,6 +52,15 @@ def _fault(graph: Graph, node: Node, visible: set[Value]) -> str | None:
         if value.made_by("mma_start") and node.op != "mma_wait" and (node.op, place) != ("mma_start", 2):
             return "it takes the result of an MMA that may still be running"
     return _elementwise_fault(node) if node.op in ELEMENTWISE and node.inputs else None
+
+
+def _attribute_fault(node: Node, op: Op, level: Level) -> str | None:
+    for name, value in node.attrs.items():
+        if name not in op.allowed:
+            return f"the op has no attribute `{name}`"
+        if not DECLARED[name, level].accepts(value):
+            return f"its `{name}` is {value!r}, which is no {DECLARED[name, level].type}"
+    return None if node.attrs.keys() >= op.required else f"it lacks `{min(op.required - node.attrs.keys())}`"
 
 
 def _elementwise_fault(node: Node) -> str | None:

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from wavegen.ir import Block, Error, Graph, Node, Value
 from wavegen.ir.analysis import tainted
+from wavegen.ir.attributes import ADD, DIM, NAMES, TENSOR
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Traced
 
@@ -16,7 +17,7 @@ def find_twins(graph: Graph, sized: set[str], tiled: set[str]) -> dict[str, str]
     """Map each dim that `rename` ties to another to the root of its family, which has a size if any of them does."""
     twins: dict[str, str] = {}
     for node in graph.walk():
-        for old, new in node.attrs["names"] if node.op == "rename" else ():
+        for old, new in node[NAMES] if node.op == "rename" else ():
             root, other = sorted((twins.get(old, old), twins.get(new, new)), key=lambda dim: dim not in sized)
             if root == other:
                 continue
@@ -40,7 +41,7 @@ def check_dims(traced: Traced, sized: set[str]) -> None:
 
 def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set[str]) -> None:
     for node in block.nodes:
-        named = [node.attrs["dim"]] if "dim" in node.attrs else []
+        named = [node[DIM]] if DIM in node else []
         held = [dim for value in node.results for dim in value.dims]
         for dim in (*named, *held):
             if traced.root(dim) not in sized:
@@ -77,7 +78,7 @@ def _check_divided(traced: Traced, node: Node) -> None:
 def _varying_along(traced: Traced, dim: str) -> set[Value]:
     def is_position(value: Value) -> bool:
         index = value.made_by("index")
-        return index is not None and traced.leader(index.attrs["dim"]) == dim
+        return index is not None and traced.leader(index[DIM]) == dim
 
     return tainted(traced.graph.body, is_position)
 
@@ -91,7 +92,7 @@ def _check_one_writer(traced: Traced, dim: str, varying: set[Value]) -> None:
                 return
             if _is_racing(node, varying):
                 raise Error(
-                    f"the value differs along grid dim {dim}, but {node.attrs['tensor']} is not written along {dim}",
+                    f"the value differs along grid dim {dim}, but {node[TENSOR]} is not written along {dim}",
                     node.location,
                 )
             if node.op == "iterate" or (node.op == "when" and not varying.intersection(node.inputs)):
@@ -101,5 +102,5 @@ def _check_one_writer(traced: Traced, dim: str, varying: set[Value]) -> None:
 
 
 def _is_racing(node: Node, varying: set[Value]) -> bool:
-    overwrites = node.op == "write" and not node.attrs.get("add")
+    overwrites = node.op == "write" and not node.get(ADD)
     return overwrites and node.inputs[0] in varying and not varying.intersection(node.inputs[1:])

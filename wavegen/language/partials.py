@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from wavegen.ir import DType, Error, Node, Value, f8e4m3
+from wavegen.ir.attributes import ADD, DIM, OF, TENSOR
 from wavegen.ir.source import Traced
 
 
@@ -20,7 +21,7 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
             return sum(map(varies, node.inputs)) == 1
         if node.op == "sub":  # which is how an integer is negated
             return first.constant == 0
-        allowed = node.op in ("div", "neg", "cast", "broadcast", "rename") or node.attrs.get("add", False)
+        allowed = node.op in ("div", "neg", "cast", "broadcast", "rename") or node.get(ADD, False)
         spread = any(dim in map(traced.leader, result.dims) for result in node.results)
         return allowed and first in parts and not spread and not any(map(varies, others))
 
@@ -28,7 +29,7 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
         source = next((parts[value] for value in node.inputs if value in parts), None)
         if source and not distributes(node):
             raise _misuse(source, node)
-        if source or (node.op == "partial" and node.attrs["dim"] == dim):
+        if source or (node.op == "partial" and node[DIM] == dim):
             parts.update(dict.fromkeys(node.results, source or node))
         if source:
             _follow_casts(traced, node, source, narrowed)
@@ -41,7 +42,7 @@ def _follow_casts(traced: Traced, node: Node, source: Node, narrowed: dict[Value
     """A part may lose only what the destination loses of the whole sum."""
     earlier = next((narrowed[value] for value in node.inputs if value in narrowed), None)
     if node.op == "write":
-        before, after = node.inputs[0].dtype, traced.tensors[node.attrs["tensor"]].dtype
+        before, after = node.inputs[0].dtype, traced.tensors[node[TENSOR]].dtype
         assert after is not None
     else:
         before, after = node.inputs[0].dtype if node.op == "cast" else node.result.dtype, node.result.dtype
@@ -55,9 +56,9 @@ def _follow_casts(traced: Traced, node: Node, source: Node, narrowed: dict[Value
 
 
 def _bad_cast(source: Node, user: Node, change: str) -> Error:
-    dim = source.attrs["dim"]
+    dim = source[DIM]
     return Error(
-        f"{source.attrs['of']} along {dim} covers only one workgroup's part, since {dim} is a grid dim. If each part"
+        f"{source[OF]} along {dim} covers only one workgroup's part, since {dim} is a grid dim. If each part"
         f" were {change}, the total would depend on the tile. Cast the elements before the sum, or add the parts in a"
         " wider tensor and cast that",
         user.location,
@@ -65,9 +66,9 @@ def _bad_cast(source: Node, user: Node, change: str) -> Error:
 
 
 def _misuse(source: Node, user: Node) -> Error:
-    dim = source.attrs["dim"]
+    dim = source[DIM]
     return Error(
-        f"{source.attrs['of']} along {dim} covers only one workgroup's part, since {dim} is a grid dim. It may only be"
+        f"{source[OF]} along {dim} covers only one workgroup's part, since {dim} is a grid dim. It may only be"
         f" scaled, cast and passed to wg.atomic_add, and no factor, place or later condition may vary along {dim}; for"
         f" the whole sum, move {dim} to loop= and walk it with @wg.iterate({dim})",
         user.location,

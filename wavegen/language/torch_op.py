@@ -14,6 +14,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from wavegen.ir import Error, boolean, f32, i32
+from wavegen.ir.attributes import ADD, DIM, TENSOR
 from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter, Traced
 from wavegen.ops.context import as_wavegen_dtype, refuse
@@ -269,10 +270,10 @@ def _trace_backward_anew(result: Tensor) -> None:
 
 def _is_overwritten(traced: Traced, name: str) -> bool:
     """Whether the kernel surely writes each element before it looks at any, even where the dims it sums are empty."""
-    accesses = [node for node in traced.graph.walk() if node.attrs.get("tensor") == name]
+    accesses = [node for node in traced.graph.walk() if node.get(TENSOR) == name]
     dims = traced.tensors[name].dims
     if not accesses or accesses[0] not in traced.graph.body.nodes or not set(traced.grid) <= set(dims):
         return False
     first = accesses[0]
-    places = [(node := coordinate.made_by("index")) and node.attrs["dim"] for coordinate in first.inputs[1:]]
-    return first.op == "write" and not first.attrs.get("add") and tuple(places) == dims
+    places = [(node := coordinate.made_by("index")) and node[DIM] for coordinate in first.inputs[1:]]
+    return first.op == "write" and not first.get(ADD) and tuple(places) == dims

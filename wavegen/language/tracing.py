@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wavegen.ir import Error, Graph, Location, Tile, boolean, i32, i64
+from wavegen.ir.attributes import TENSOR
 from wavegen.ir.divided import undivided
 from wavegen.ir.rewrite import remove_dead_code
 from wavegen.ir.source import Parameter, Schedule, Traced
@@ -50,7 +51,7 @@ def trace_kernel(
     traced = Traced(
         graph,
         tensors,
-        frozenset(node.attrs["tensor"] for node in graph.walk() if node.op == "write"),
+        frozenset(node[TENSOR] for node in graph.walk() if node.op == "write"),
         grid,
         loops,
         units,

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from wavegen.ir import DType, Tile
+from wavegen.ir import DType, Node, Tile
+from wavegen.ir.attributes import Attribute
 from wavegen.ir.source import BITS_PER_BYTE
+from wavegen.simplify.access import ACCESS
 
 BOX_ALIGNMENT = 128  # bytes; TMA asks for it, and every buffer's start and size are multiples of it
 TALLEST_BOX = 256  # elements along each side of what TMA moves at once
@@ -109,3 +111,17 @@ class Ring:
 
     def __str__(self) -> str:
         return self.name
+
+
+BUFFER = Attribute[Buffer]("buffer")
+BUFFERS = Attribute[tuple[Buffer | None, ...]]("buffers")
+RING = Attribute[Ring]("ring")
+
+
+def buffers_of(node: Node) -> list[Buffer]:
+    return [buffer for buffer in (node.get(BUFFER), *node.get(BUFFERS, ())) if buffer] if node.attrs else []
+
+
+def memory_of(node: Node) -> list[Buffer | str]:
+    """The buffers and the tensor that a scheduled node touches."""
+    return [*buffers_of(node), *([node[ACCESS].tensor] if ACCESS in node else [])] if node.attrs else []

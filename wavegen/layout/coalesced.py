@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from wavegen.ir import Graph
+from wavegen.simplify.access import ACCESS
 
 from .layout import Digit, Layout
 
@@ -17,8 +18,8 @@ def rank_by_contiguity(graph: Graph) -> list[str]:
     """Dims along which tensors are contiguous, the one with most elements behind it first."""
     votes: Counter[str] = Counter()
     for node in graph.walk():
-        if node.op in ("read", "write") and node.attrs["access"].along:
-            votes[node.attrs["access"].along] += math.prod((node.results or node.inputs)[0].tile.extents)
+        if node.op in ("read", "write") and (along := node[ACCESS].along):
+            votes[along] += math.prod((node.results or node.inputs)[0].tile.extents)
     return [dim for dim, _ in votes.most_common()]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from wavegen.ir import Graph, Node, Value
+from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 
 from .buffer import Buffer
@@ -40,7 +41,7 @@ class _Router(Rewriter):
 
     def on_reduce(self, node: Node) -> Value | list[Value]:
         value, *init = self.all(node.inputs)
-        dim = node.attrs["dim"]
+        dim = node[DIM]
         parts = partial_layout(layout_of(value.tile), dim, ("wave",))
         if dim in node.result.dims or parts.extent(dim) == 1:
             return self.default(node)

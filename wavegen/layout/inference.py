@@ -13,13 +13,16 @@ from collections.abc import Sequence
 
 from wavegen.ir import Block, Graph, Node, Tile, Value
 from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import NAMES
 from wavegen.ir.builder import TileBuilder
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
+from wavegen.simplify.access import ACCESS
 
 from .coalesced import coalesced_layout, rank_by_contiguity
-from .layout import SCALAR, Layout
+from .layout import LAYOUT, SCALAR, Layout
+from .mma_plan import PLAN
 
 _SINKS = ("reduce", "write", "store", "print")  # these work in the layout of their first input
 _LONGEST_RUN = 8  # neighbours in one thread: 16 bytes, the widest access, of 16-bit elements
@@ -51,8 +54,9 @@ class _Homes:
         self.of_sink: dict[Node, Layout] = {}
         self.read_along: dict[Value, str | None] = {}
         self.widths: dict[str, int] = {}
-        for access in (node.attrs["access"] for node in nodes if "access" in node.attrs):
-            self.widths[access.along] = max(self.widths.get(access.along, 0), access.width)
+        for access in (node[ACCESS] for node in nodes if ACCESS in node):
+            if access.along:
+                self.widths[access.along] = max(self.widths.get(access.along, 0), access.width)
         self.rules = [(node, place) for node in nodes for place in (range(len(node.results)) if node.blocks else [0])]
         self.watchers: dict[Value, list[int]] = defaultdict(list)  # the numbers of the rules that look at each value
         for number, (node, place) in enumerate(self.rules):
@@ -98,7 +102,7 @@ class _Homes:
             return [source for source in inputs if source.dims == value.dims]
 
         def rule(value: Value, found: list[str | None]) -> str | None:
-            own = read.attrs["access"].along if (read := value.made_by("read")) else None
+            own = read[ACCESS].along if (read := value.made_by("read")) else None
             return next((dim for dim in (own, *found) if dim in value.dims), None)
 
         return derive(value, sources, rule, self.read_along)
@@ -108,7 +112,7 @@ class _Homes:
             return SCALAR
         preferred = [
             self._read_along(value),
-            sink.attrs["access"].along if sink and "access" in sink.attrs else None,
+            sink[ACCESS].along if sink and ACCESS in sink else None,
             *self.ranking,
             max(value.dims, key=value.tile.shape.__getitem__),
         ]
@@ -146,9 +150,9 @@ class _Homes:
                 settled += self._inherit(_loop_state(node.blocks[0].arguments, node, place), [result])
             return settled
         if node.op == "mma_chain":
-            return self._settle(node.result, node.attrs["plan"].result)
+            return self._settle(node.result, node[PLAN].result)
         if node.op == "rename" and node.inputs[0] in homes:
-            return self._settle(node.result, homes[node.inputs[0]].rename(dict(node.attrs["names"])))
+            return self._settle(node.result, homes[node.inputs[0]].rename(dict(node[NAMES])))
         if _follows_inputs(node):
             return self._inherit(node.result, node.inputs)
         if node.op in _SINKS and node.inputs[0] in homes:
@@ -177,7 +181,7 @@ class _Placer(Walker[dict[Layout, Value]]):
         if node.op in _SINKS:
             return [self.homes.of_sink[node]]
         if node.op == "copy":
-            return [node.attrs["layout"]]
+            return [node[LAYOUT]]
         if node.blocks or not node.results or not node.result.dims:
             return [SCALAR]
         return [self._home(node.result)] if node.result in self.homes.of_value else list(self.wanted[node.result])
@@ -186,9 +190,9 @@ class _Placer(Walker[dict[Layout, Value]]):
         if node.op == "for":
             return [SCALAR] * 3 + [self._home(result) for result in node.results]
         if node.op == "rename":
-            return [layout.rename({new: old for old, new in node.attrs["names"]})]
+            return [layout.rename({new: old for old, new in node[NAMES]})]
         if node.op == "mma_chain":
-            return [node.attrs["plan"].left if node.inputs[0].dims else SCALAR, SCALAR, layout, SCALAR]
+            return [node[PLAN].left if node.inputs[0].dims else SCALAR, SCALAR, layout, SCALAR]
         return [layout.restrict(value.dims) for value in node.inputs]
 
     def _collect_wishes(self, block: Block, results: Sequence[Value]) -> None:

@@ -18,6 +18,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from wavegen.ir import DType, Tile
+from wavegen.ir.attributes import Attribute
 
 Owner = Literal["register", "lane", "wave"]
 Coordinate = tuple[int, ...]  # a register's place in the box, in the order of `Layout.dims`
@@ -136,6 +137,9 @@ class Layout:
     def tile(self, dtype: DType) -> Tile:
         """The type of a value in this layout. A scalar needs none: every thread holds it."""
         return _tile(self, dtype)
+
+
+LAYOUT = Attribute[Layout]("layout")
 
 
 SCALAR = Layout((), (), ())

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from wavegen.ir import DType, Node, f8e4m3, f16, f32
-from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided
+from wavegen.ir.attributes import DIM, TF32, Attribute
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided
 from wavegen.ir.source import TensorSignature, Traced
 from wavegen.targets import Atom, Target
 
@@ -41,10 +42,13 @@ class MmaPlan:
         return f"{self.atom}.m{self.atom.m}n{self.width}k{self.atom.k}({self.rows},{self.columns},{self.depth})"
 
 
+PLAN = Attribute[MmaPlan]("plan")
+
+
 def atoms_for(node: Node, target: Target) -> tuple[Atom, ...]:
     """Those that can compute an MMA, the best first. f16 holds every f8e4m3, so its atoms stand in for missing ones."""
     a = node.inputs[0]
-    if a.dtype == f32 and not node.attrs.get("tf32"):
+    if a.dtype == f32 and not node.get(TF32):
         return ()
     dtypes: list[DType] = [a.dtype, f16] if a.dtype == f8e4m3 else [a.dtype]
     return tuple(
@@ -77,7 +81,7 @@ def orient(
         return is_sparse, dim in traced.grid, fits_best_atom, not operand.made_by("read"), dim not in stored_along
 
     rows = max(node.result.dims, key=merit)
-    return Orientation(rows, next(dim for dim in node.result.dims if dim != rows), node.attrs["dim"], atoms)
+    return Orientation(rows, next(dim for dim in node.result.dims if dim != rows), node[DIM], atoms)
 
 
 def choose_atom(orientation: Orientation, extents: Mapping[str, int], waves: int) -> Atom:
@@ -128,7 +132,7 @@ def plan_mma(
 
     def tiled(layout: Layout, repeats: int = 1, divisor: int = 1) -> Layout:
         digits = {axis: [*outer[axis], *layout[axis]] for axis in layout.dims}
-        depth = divided(names["k"], divisor) if divisor > 1 else names["k"]
+        depth = Divided(names["k"], divisor) if divisor > 1 else names["k"]
         return Layout.of(digits, [("n", repeats), *layout.fragment]).rename(names | {"k": depth})
 
     result = tiled(atom.result, width // atom.n)

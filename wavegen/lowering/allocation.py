@@ -5,27 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from wavegen.ir import Block, Graph, Node
-from wavegen.layout.buffer import BOX_ALIGNMENT, Buffer, Ring
+from wavegen.ir.attributes import RANK
+from wavegen.ir.decisions import Place
+from wavegen.layout.buffer import BOX_ALIGNMENT, RING, Buffer, Ring, buffers_of
 
 MBARRIER_BYTES = 8
-
-
-@dataclass(frozen=True)
-class Place:
-    start: int
-    end: int
-    holds: str
-
-    def __str__(self) -> str:
-        return f"{self.holds} at {self.start}"
-
-
-def buffers_of(node: Node) -> list[Buffer]:
-    attrs = node.attrs
-    return [buffer for buffer in (attrs.get("buffer"), *attrs.get("buffers", ())) if buffer] if attrs else []
 
 
 class _Occupancy:
@@ -64,7 +50,7 @@ class _Occupancy:
 
 
 def allocate_shared(graph: Graph) -> Graph:
-    """Records `shared`, each one's place, and `shared_bytes` in the graph's attributes."""
+    """Decides `shared`, each one's place, and `shared_bytes`."""
     lives = _lifetimes(graph)
     occupancy = _Occupancy(max((death for _, death in lives.values()), default=0))
     places: dict[Buffer | Ring, Place] = {}
@@ -73,10 +59,10 @@ def allocate_shared(graph: Graph) -> Graph:
         start = occupancy.take(size, buffer.alignment, *lives[buffer])
         places[buffer] = Place(start, start + size, buffer.describe())
     end = max((place.end for place in places.values()), default=0)
-    cleared = {node.attrs["ring"] for node in graph.walk() if node.op == "clear"}
-    for ring in dict.fromkeys(node.attrs["ring"] for node in graph.walk() if "ring" in node.attrs):
+    cleared = {node[RING] for node in graph.walk() if node.op == "clear"}
+    for ring in dict.fromkeys(node[RING] for node in graph.walk() if RING in node):
         places[ring] = Place(end, end := end + (2 * ring.stages + (ring in cleared)) * MBARRIER_BYTES, "barriers")
-    graph.attrs.update(shared=places, shared_bytes=end)
+    graph.decisions.shared, graph.decisions.shared_bytes = places, end
     return graph
 
 
@@ -99,7 +85,7 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     for buffer, paths in uses.items():
         # Asynchronous work outlasts the node that starts it, and other workgroups read at times of their own.
         if buffer.stages > 1 or any(
-            path[-1].op in ("fill", "copy", "staged_write", "share") or "rank" in path[-1].attrs for path in paths
+            path[-1].op in ("fill", "copy", "staged_write", "share") or RANK in path[-1] for path in paths
         ):
             lives[buffer] = always
             continue

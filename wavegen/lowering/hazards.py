@@ -10,8 +10,9 @@ from functools import cache
 from typing import NamedTuple
 
 from wavegen.ir import Block, Graph, Node
-
-from .allocation import buffers_of
+from wavegen.ir.attributes import ADD, OVER
+from wavegen.layout.buffer import BUFFER, buffers_of
+from wavegen.simplify.access import ACCESS
 
 
 class _Touch(NamedTuple):
@@ -37,8 +38,8 @@ def insert_barriers(graph: Graph) -> Graph:
 
 class _Hazards:
     def __init__(self, graph: Graph) -> None:
-        places = graph.attrs["shared"]
-        stored = {node.attrs["buffer"] for node in graph.walk() if node.op == "store"}
+        places = graph.decisions.shared
+        stored = {node[BUFFER] for node in graph.walk() if node.op == "store"}
         self.stored = {each: range(places[each].start, places[each].end) for each in stored if each.stages == 1}
         self.touches, self.left_by = cache(self._touches), cache(self._left_by)
 
@@ -47,7 +48,7 @@ class _Hazards:
         if node.blocks:
             return set().union(*(self.touches(inner) for block in node.blocks for inner in block.nodes))
         if node.op in ("read", "write"):
-            access, writes, adds = node.attrs["access"], node.op == "write", bool(node.attrs.get("add"))
+            access, writes, adds = node[ACCESS], node.op == "write", bool(node.get(ADD))
             repeatable = writes and not adds and all(axis.plain for axis in access.axes)
             return {_Touch(access.tensor, writes, adds, node if repeatable else None)}
         return {_Touch(self.stored[each], node.op == "store") for each in buffers_of(node) if each in self.stored}
@@ -74,7 +75,7 @@ class _Hazards:
         left = set().union(*map(self.protect, node.blocks))
         if node.op == "for":
             # Tiles of the grid have no order among them, even where one workgroup takes several.
-            again = {touch for touch in left if isinstance(touch.place, range) or "over" not in node.attrs}
+            again = {touch for touch in left if isinstance(touch.place, range) or OVER not in node}
             self._sweep(node.blocks[0], again, self.left_by)
         return left
 

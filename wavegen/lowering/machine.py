@@ -14,7 +14,7 @@ from wavegen.targets.instructions import Instruction
 class MachineBuilder(Builder):
     def __init__(self, job: Job, graph: Graph) -> None:
         super().__init__()
-        self.job, self.body, self.places = job, self.block, graph.attrs["shared"]
+        self.job, self.body, self.places = job, self.block, graph.decisions.shared
         self.tensors: list[TensorSlot] = []
         self.scalars: dict[ScalarSlot, Value] = {}
         self.maps: list[TensorMap] = []

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.expansion.mma import View
+from wavegen.expansion.mma import VIEWS, View
 from wavegen.ir import Node, Value, Vector, i32, i64
+from wavegen.targets.atoms import ATOM
 from wavegen.targets.instructions import Mfma, MmaSync, Wgmma
 
 from .machine import MachineBuilder
@@ -38,27 +39,27 @@ def _descriptor(machine: MachineBuilder, view: View, stage: Value, row: Value) -
 
 def _wgmma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
     rest, operands = list(inputs), []
-    for view in node.attrs["views"]:
+    for view in node[VIEWS]:
         operands.append(_descriptor(machine, view, rest.pop(0), rest.pop(0)) if view else rest.pop(0))
-    left, right = node.attrs["views"]
-    transposes, sparse = (bool(left and left.transposed), right.transposed), bool(node.attrs["atom"].metadata)
+    left, right = node[VIEWS]
+    transposes, sparse = (bool(left and left.transposed), right.transposed), bool(node[ATOM].metadata)
     record = Wgmma(2 * node.result.length, right.buffer.dtype, *transposes, sparse)
     return machine.instruction(record, [*operands, *rest], [node.result.type])
 
 
 def _mma_sync(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    sparse = bool(node.attrs["atom"].metadata)
+    sparse = bool(node[ATOM].metadata)
     operands = (*inputs, machine.constant(0, node.result.type))[: 3 + sparse]
     return machine.instruction(MmaSync(inputs[0].dtype, sparse), operands, [node.result.type])
 
 
 def _mfma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
     left, right, accumulator = (*inputs, machine.constant(0, node.result.type))[:3]
-    return machine.instruction(Mfma(node.attrs["atom"].m, left.dtype), [right, left, accumulator], [node.result.type])
+    return machine.instruction(Mfma(node[ATOM].m, left.dtype), [right, left, accumulator], [node.result.type])
 
 
 _RULES = {"wgmma": _wgmma, "mma.sync": _mma_sync, "mfma16": _mfma, "mfma32": _mfma}
 
 
 def lower_mma(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    return _RULES[node.attrs["atom"].name.removesuffix(".sp")](machine, node, inputs)
+    return _RULES[node[ATOM].name.removesuffix(".sp")](machine, node, inputs)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from wavegen.expansion.reduce import GROUPS
 from wavegen.ir import Node, Value, Vector, boolean, i32
+from wavegen.ir.attributes import KIND, LANES, SOURCES
 
 from .machine import MachineBuilder
 
@@ -32,7 +34,7 @@ def _shuffled(machine: MachineBuilder, value: Value, distance: int) -> Value:
 
 
 def lower_reduce(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> Value:
-    kind, groups, count = node.attrs["kind"], node.attrs["groups"], node.attrs["sources"]
+    kind, groups, count = node[KIND], node[GROUPS], node[SOURCES]
     combined = inputs[0]
     for source in inputs[1:count]:
         combined = machine.apply(kind, combined, source)
@@ -41,7 +43,7 @@ def lower_reduce(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -
         _fold(machine, kind, [element for element, group in zip(elements, groups) if group == output])
         for output in range(node.result.length)
     ]
-    for distance in node.attrs["lanes"]:
+    for distance in node[LANES]:
         totals = [machine.apply(kind, total, _shuffled(machine, total, distance)) for total in totals]
     result = machine.build(totals)
     return machine.apply(kind, inputs[count], result) if len(inputs) > count else result

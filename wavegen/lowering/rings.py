@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from wavegen.ir import Graph, Node, Value
-from wavegen.layout.buffer import Ring
+from wavegen.ir.attributes import ROWS, SHARED_BY
+from wavegen.layout.buffer import BUFFER, BUFFERS, RING, Ring
 from wavegen.targets.instructions import (
     MbarrierArrive,
     MbarrierExpect,
@@ -30,7 +31,7 @@ _WITH_CURSORS = ("acquire", "clear", "wait", "release")
 
 
 def cursors_in(node: Node) -> list[Cursor]:
-    return list(dict.fromkeys((inner.op, inner.attrs["ring"]) for inner in node.walk() if inner.op in _WITH_CURSORS))
+    return list(dict.fromkeys((inner.op, inner[RING]) for inner in node.walk() if inner.op in _WITH_CURSORS))
 
 
 class Rings:
@@ -42,12 +43,12 @@ class Rings:
         self.cluster: dict[Ring, int] = {}
         self.read_by_lanes: set[Ring] = set()  # and not by asynchronous MMAs alone
         self.counting: dict[Ring, Value] = {}  # the barrier for the bytes of the stage that was acquired last
-        loaded = {node.attrs["buffer"] for node in graph.walk() if node.op == "load"}
+        loaded = {node[BUFFER] for node in graph.walk() if node.op == "load"}
         for fill in (node for node in graph.walk() if node.op == "fill"):
-            ring, buffer = fill.attrs["ring"], fill.attrs["buffer"]
+            ring, buffer = fill[RING], fill[BUFFER]
             self.read_by_lanes.update([ring] if buffer in loaded else [])
-            self.bytes[ring] += buffer.tile_bytes // buffer.rows * fill.attrs.get("rows", buffer.rows)
-            self.cluster[ring] = max(self.cluster.get(ring, 1), fill.attrs["shared_by"])
+            self.bytes[ring] += buffer.tile_bytes // buffer.rows * fill.get(ROWS, buffer.rows)
+            self.cluster[ring] = max(self.cluster.get(ring, 1), fill[SHARED_BY])
         self.cursors = {cursor: machine.constant(0) for node in graph.body.nodes for cursor in cursors_in(node)}
 
     def _full(self, ring: Ring, stage: Value | int) -> Value:
@@ -70,7 +71,7 @@ class Rings:
 
     def _advance(self, node: Node, step: Value | int = 1) -> tuple[Value, Value]:
         """The stage and the lap's parity at the node's cursor, which then moves on."""
-        machine, ring = self.machine, node.attrs["ring"]
+        machine, ring = self.machine, node[RING]
         count = self.cursors[node.op, ring]
         following = machine.add(count, step)
         if ring.stages & (ring.stages - 1) == 0:
@@ -81,7 +82,7 @@ class Rings:
         return machine.mad(lap, -ring.stages, count), lap
 
     def acquire(self, node: Node, edge: Value | None = None) -> Value:
-        ring, (stage, lap) = node.attrs["ring"], self._advance(node)
+        ring, (stage, lap) = node[RING], self._advance(node)
         # On the first lap this waits for the phase before the first, which counts as complete.
         self.machine.instruction(MbarrierWait(), [self._empty(ring, stage), self.machine.apply("xor", lap, 1)])
         full = self._full(ring, stage)
@@ -91,12 +92,13 @@ class Rings:
 
     def clear(self, node: Node, inputs: Sequence[Value]) -> None:
         """Its cursor is the parity of the landing barrier."""
-        (stage, edge, *limits), machine, ring = inputs, self.machine, node.attrs["ring"]
+        (stage, edge, *limits), machine, ring = inputs, self.machine, node[RING]
         parity = self.cursors["clear", ring]
 
         def detour() -> None:
             machine.instruction(MbarrierWait(), [self._landing(ring), parity])
-            for buffer, first, stop in zip(node.attrs["buffers"], limits[::2], limits[1::2]):
+            for buffer, first, stop in zip(node[BUFFERS], limits[::2], limits[1::2]):
+                assert buffer
                 zero_rows(machine, buffer, stage, machine.constant(0), first)
                 zero_rows(machine, buffer, stage, stop, machine.constant(buffer.rows))
             machine.instruction(ProxyFence())
@@ -108,12 +110,12 @@ class Rings:
 
     def wait(self, node: Node) -> Value:
         stage, lap = self._advance(node)
-        self.machine.instruction(MbarrierWait(), [self._full(node.attrs["ring"], stage), lap])
+        self.machine.instruction(MbarrierWait(), [self._full(node[RING], stage), lap])
         return stage
 
     def release(self, node: Node, predicate: Value) -> None:
         ring, (stage, _) = (
-            node.attrs["ring"],
+            node[RING],
             self._advance(node, self.machine.cast(predicate, self.machine.thread.dtype)),
         )
         if ring in self.read_by_lanes:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from wavegen.expansion.memory import Spots
+from wavegen.expansion.memory import SPOTS, Spots
 from wavegen.ir import Node, Value, Vector, boolean, i8, i32
+from wavegen.ir.attributes import RANK
 from wavegen.ir.source import BITS_PER_BYTE
-from wavegen.layout.buffer import Buffer
+from wavegen.layout.buffer import BUFFER, Buffer
 from wavegen.layout.layout import Digit
+from wavegen.simplify.access import ACCESS
 from wavegen.targets.instructions import CopyAsync, LoadFromCluster, LoadMatrix, StoreMatrix
 
 from .bits import byte_of, unpack
@@ -143,9 +145,9 @@ def _load_bits(
 
 
 def lower_load(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> Value:
-    (stage, *place), buffer, spots = inputs, node.attrs["buffer"], node.attrs["spots"]
+    (stage, *place), buffer, spots = inputs, node[BUFFER], node[SPOTS]
     parts: list[Value] = []
-    is_local = "rank" not in node.attrs
+    is_local = RANK not in node
     if buffer.packed:
         parts += _load_bits(machine, buffer, stage, place, spots)
     elif machine.job.target.load_matrix and is_local and (groups := _matrices(machine, buffer, place, spots)):
@@ -159,10 +161,8 @@ def lower_load(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> 
                 address(machine, buffer, stage, place, spots.offsets[start]),
                 Vector(buffer.dtype, length),
             )
-            if "rank" in node.attrs:
-                parts += machine.instruction(
-                    LoadFromCluster(), [machine.add(offset, shift), node.attrs["rank"]], [type]
-                )
+            if RANK in node:
+                parts += machine.instruction(LoadFromCluster(), [machine.add(offset, shift), node[RANK]], [type])
             else:
                 parts.append(
                     machine.emit("load_shared", [offset], type, shift=shift, align=_alignment(machine, buffer, length))
@@ -205,8 +205,8 @@ def zero_rows(machine: MachineBuilder, buffer: Buffer, stage: Value, first: Valu
 
 
 def lower_copy(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> None:
-    (stage, row, column, *coordinates), offsets = inputs, node.attrs["spots"].offsets
-    destination = machine.add(*address(machine, node.attrs["buffer"], stage, [row, column], offsets[0]))
+    (stage, row, column, *coordinates), offsets = inputs, node[SPOTS].offsets
+    destination = machine.add(*address(machine, node[BUFFER], stage, [row, column], offsets[0]))
     source = locate(machine, node, coordinates, len(offsets))
-    record = CopyAsync(machine.tensor(node.attrs["access"].tensor))
+    record = CopyAsync(machine.tensor(node[ACCESS].tensor))
     machine.instruction(record, [destination, machine.add(source.offset, source.shift), source.inside])

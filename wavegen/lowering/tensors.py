@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from wavegen.ir import Node, Value, Vector, i8, i32, i64
-from wavegen.simplify.access import Access
+from wavegen.ir.attributes import ADD, AHEAD, SHIFTS
+from wavegen.simplify.access import ACCESS, Access
 
 from .bits import byte_of, unpack
 from .machine import MachineBuilder
@@ -22,7 +23,7 @@ class Address:
 
 
 def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], length: int) -> Address:
-    access: Access = node.attrs["access"]
+    access: Access = node[ACCESS]
     signature = machine.job.signature(access.tensor)
     dtype = i64 if signature.wide else i32
 
@@ -32,7 +33,7 @@ def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], le
 
         axis, coordinate = access.axes[number], coordinates[number]
         size = machine.size(axis.dim)
-        steps = [machine.constant(node.attrs["shifts"][number] + element, coordinate.dtype) for element in elements]
+        steps = [machine.constant(node[SHIFTS][number] + element, coordinate.dtype) for element in elements]
         shift = machine.build(steps)
         if axis.plain:  # so that the comparison takes an immediate
             return machine.apply("lt", shift, each(machine.sub(size, coordinate)))
@@ -40,7 +41,7 @@ def locate(machine: MachineBuilder, node: Node, coordinates: Sequence[Value], le
         position = machine.add(each(coordinate), shift)
         return machine.apply("ult", machine.cast(position, common), each(machine.cast(size, common)))
 
-    offset, unit, shifts = machine.constant(0, dtype), signature.unit_axis, list(node.attrs["shifts"])
+    offset, unit, shifts = machine.constant(0, dtype), signature.unit_axis, list(node[SHIFTS])
     stored = list(coordinates)
     if (packed := signature.packed_axis) is not None:
         stored[packed], shifts[packed] = byte_of(machine, coordinates[packed], shifts[packed])
@@ -64,12 +65,12 @@ def _access(
     valid: Value,
     value: Sequence[Value],
 ) -> list[Value]:
-    access, length = node.attrs["access"], type.length
+    access, length = node[ACCESS], type.length
     address = locate(machine, node, coordinates, length)
     align = type.dtype.bytes * (length if access.whole_vectors else 1)
 
-    if "ahead" in node.attrs:
-        dim, distance = node.attrs["ahead"]
+    if AHEAD in node:
+        dim, distance = node[AHEAD]
         strides = [machine.stride(access.tensor, number) for number, axis in enumerate(access.axes) if axis.walk == dim]
         later = machine.mad(reduce(machine.add, strides), distance, address.offset)
         machine.node("prefetch", [later], tensor=machine.tensor(access.tensor), shift=address.shift)
@@ -77,7 +78,7 @@ def _access(
     def move(predicate: Value) -> list[Value]:
         inputs = [*value, address.offset, *([] if predicate.constant else [predicate])]
         attrs = {"tensor": machine.tensor(access.tensor), "shift": address.shift, "align": align}
-        op = "atomic_add" if node.attrs.get("add") else "store" if value else "load"
+        op = "atomic_add" if node.get(ADD) else "store" if value else "load"
         return machine.node(op, inputs, [] if value else [type], **attrs).results
 
     if address.row is None and valid.length == 1:
@@ -99,12 +100,12 @@ def _access(
 
 
 def lower_read(machine: MachineBuilder, node: Node, coordinates: Sequence[Value]) -> list[Value]:
-    signature, length = machine.job.signature(node.attrs["access"].tensor), node.result.length
+    signature, length = machine.job.signature(node[ACCESS].tensor), node.result.length
     if (axis := signature.packed_axis) is None:
         return _access(machine, node, coordinates, Vector(node.result.dtype, length), machine.all([]), [])
     type = Vector(i8, 1 if axis == signature.unit_axis else length)
     (packed,) = _access(machine, node, coordinates, type, machine.all([]), [])
-    return [unpack(machine, packed, coordinates[axis], node.attrs["shifts"][axis], length)]
+    return [unpack(machine, packed, coordinates[axis], node[SHIFTS][axis], length)]
 
 
 def lower_write(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from wavegen.expansion.fragments import PICKS
+from wavegen.expansion.memory import SPOTS
 from wavegen.ir import Block, Graph, Interface, Node, Program, ScalarSlot, Value
+from wavegen.ir.attributes import DIM, NAME
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
+from wavegen.layout.buffer import BUFFER, RING
 from wavegen.schedule.gpu.pressure import WARPGROUP, producer_waves, register_split
 from wavegen.targets import instructions as hardware
 
@@ -36,17 +40,17 @@ _INSTRUCTIONS = {
 
 def lower_to_machine(graph: Graph, job: Job) -> Program:
     lowerer = _Lowerer(graph, job)
-    lowered, machine, attrs = lowerer.run(graph, "machine"), lowerer.builder, graph.attrs
-    waves = job.waves + (producer_waves(job) if attrs.get("producer") else 0)
+    lowered, machine, decisions = lowerer.run(graph, "machine"), lowerer.builder, graph.decisions
+    waves = job.waves + (producer_waves(job) if decisions.producer else 0)
     interface = Interface(
         tuple(machine.tensors),
         tuple(machine.scalars),
         tuple(machine.maps),
         waves * job.target.lanes,
-        attrs["shared_bytes"],
-        attrs["grid"],
-        attrs["cluster"] * attrs.get("splits", 1),
-        attrs["persistent"],
+        decisions.shared_bytes,
+        decisions.grid,
+        decisions.cluster * decisions.splits,
+        decisions.persistent,
     )
     return Program(lowered, interface)
 
@@ -68,10 +72,10 @@ class _Lowerer(Walker[Value]):
         return self.builder.emit(node.op, inputs, types[0], **node.attrs)
 
     def on_argument(self, node: Node) -> Value:
-        return self.builder.scalar(ScalarSlot("value", node.attrs["name"], node.result.dtype))
+        return self.builder.scalar(ScalarSlot("value", node[NAME], node.result.dtype))
 
     def on_size(self, node: Node) -> Value:
-        return self.builder.size(node.attrs["dim"])
+        return self.builder.size(node[DIM])
 
     def on_lane(self, node: Node) -> Value:
         return self.builder.lane
@@ -81,9 +85,7 @@ class _Lowerer(Walker[Value]):
 
     def on_gather(self, node: Node) -> Value:
         sources = self.all(node.inputs)
-        return self.builder.build(
-            [self.builder.extract(sources[source], index) for source, index in node.attrs["picks"]]
-        )
+        return self.builder.build([self.builder.extract(sources[source], index) for source, index in node[PICKS]])
 
     def on_reduce(self, node: Node) -> Value:
         return lower_reduce(self.builder, node, self.all(node.inputs))
@@ -109,13 +111,13 @@ class _Lowerer(Walker[Value]):
 
     def on_store(self, node: Node) -> None:
         value, stage, *place = self.all(node.inputs)
-        shared.store(self.builder, node.attrs["buffer"], value, stage, place, node.attrs["spots"])
+        shared.store(self.builder, node[BUFFER], value, stage, place, node[SPOTS])
 
     def on_copy(self, node: Node) -> None:
         shared.lower_copy(self.builder, node, self.all(node.inputs))
 
     def on_fill(self, node: Node) -> None:
-        tma.lower_fill(self.builder, node, self.all(node.inputs), self.rings.counting[node.attrs["ring"]])
+        tma.lower_fill(self.builder, node, self.all(node.inputs), self.rings.counting[node[RING]])
 
     def on_staged_write(self, node: Node) -> None:
         tma.lower_staged_write(self.builder, node, self.all(node.inputs))
@@ -135,13 +137,13 @@ class _Lowerer(Walker[Value]):
         self.rings.release(node, self[node.inputs[0]])
 
     def on_barrier(self, node: Node) -> None:
-        if self.graph.attrs.get("producer"):
+        if self.graph.decisions.producer:
             self.builder.instruction(hardware.NamedBarrier(self.job.waves * self.job.target.lanes), [_CONSUMER_BARRIER])
         else:
             self.builder.node("barrier")
 
     def on_share(self, node: Node) -> Value:
-        machine, place = self.builder, {"shift": self.builder.start_of(node.attrs["buffer"]), "align": 4}
+        machine, place = self.builder, {"shift": self.builder.start_of(node[BUFFER]), "align": 4}
         meeting = hardware.NamedBarrier((self.job.waves + 1) * self.job.target.lanes)
         if node.inputs:
             machine.node("store_shared", [self[node.inputs[0]], machine.constant(0)], **place)
@@ -188,27 +190,27 @@ class _Lowerer(Walker[Value]):
         return self._unthreaded(node, self.builder.branch(self[node.inputs[0]], then, otherwise))
 
     def emit_body(self, body: Block) -> None:
-        if self.graph.attrs.get("producer"):
+        if self.graph.decisions.producer:
             self.inline(body)
         else:
             self._consume(body)
 
     def _consume(self, block: Block) -> None:
-        machine, attrs = self.builder, self.graph.attrs
-        if attrs.get("turns"):
+        machine, decisions = self.builder, self.graph.decisions
+        if decisions.turns:
             machine.branch(
                 machine.apply("le", self.job.waves - WARPGROUP, machine.wave), lambda: self._turn(wait=False)
             )
         self.inline(block)
-        if attrs.get("turns"):  # the last turn passed on is still to be taken
+        if decisions.turns:  # the last turn passed on is still to be taken
             machine.branch(machine.apply("lt", machine.wave, WARPGROUP), lambda: self._turn(wait=True))
-        if attrs.get("staged_writes"):
+        if decisions.staged_writes:
             machine.instruction(hardware.TmaStoreWait(0))
 
     def on_roles(self, node: Node) -> None:
         """The producer's waves come last, and only the first of them works."""
         machine, job, (producer, consumers) = self.builder, self.job, node.blocks
-        is_worker, clustered = machine.apply("eq", machine.wave, job.waves), self.graph.attrs["cluster"] > 1
+        is_worker, clustered = machine.apply("eq", machine.wave, job.waves), self.graph.decisions.cluster > 1
 
         def prepare() -> None:
             for inner in node.walk():

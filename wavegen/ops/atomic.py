@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from wavegen.ir import Value, boolean
+from wavegen.ir.attributes import DIM
 
 from .context import current, refuse
 from .expression import ValueLike, operand
@@ -44,6 +45,6 @@ def _reduced_terms(value: Value) -> list[tuple[Value, str]]:
         value = pending.pop()
         if value not in seen and (node := value.node):
             seen.add(value)
-            found += [(term, node.attrs["dim"]) for term in masked.get(value, ())]
+            found += [(term, node[DIM]) for term in masked.get(value, ())]
             pending += [*node.inputs, *(result for block in node.blocks for result in block.results)]
     return found

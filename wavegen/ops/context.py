@@ -14,8 +14,9 @@ import sympy
 
 from wavegen.ir import DTYPES, Block, DType, Error, Location, Tile, Type, Value
 from wavegen.ir.analysis import backward_slice
+from wavegen.ir.attributes import DIM
 from wavegen.ir.builder import TileBuilder
-from wavegen.ir.divided import divided
+from wavegen.ir.divided import Divided
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = tuple(
@@ -54,7 +55,7 @@ def axis_name(axis: object) -> str:
     share, dim = axis.as_coeff_Mul()
     if not (share.is_Rational and share.p == 1 and share.q.bit_count() == 1):
         raise refuse(f"an axis is a dim, or a dim divided by a power of two as in K / 2, not {axis}")
-    return divided(dim_name(dim), share.q)
+    return Divided(dim_name(dim), share.q)
 
 
 def as_wavegen_dtype(dtype: object) -> DType:
@@ -101,7 +102,7 @@ class Trace:
         indices = (
             (term, value.made_by("index")) for term in self.terms if term.dims for value in backward_slice([term])
         )
-        return [term for term, index in indices if index and index.attrs["dim"] == dim]
+        return [term for term, index in indices if index and index[DIM] == dim]
 
     @contextlib.contextmanager
     def scope(self, argument_types: Sequence[Type] = (), loop: str | None = None) -> Iterator[Block]:

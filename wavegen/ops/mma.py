@@ -7,7 +7,7 @@ from typing import Literal
 import sympy
 
 from wavegen.ir import DType, Value, bf16, boolean, f8e4m3, f16, f32, i8, i32
-from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided, undivided
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided, undivided
 
 from . import arithmetic
 from .context import current, dim_name, listed, refuse
@@ -65,14 +65,14 @@ def sparse_mma(values: ValueLike, metadata: ValueLike, b: ValueLike, acc: ValueL
     """`wg.mma(a, b, acc)` for a 2:4 matrix `a[M, K]`, given as `values[M, K / 2]` and `metadata[M, K / 32]`."""
     trace = current()
     kept, words, right = (operand(x).value for x in (values, metadata, b))
-    along = next((dim for dim in right.dims if divided(dim, COLUMNS_PER_VALUE) in kept.dims), "")
-    rows = set(kept.dims) - {divided(along, COLUMNS_PER_VALUE)}
+    along = next((dim for dim in right.dims if Divided(dim, COLUMNS_PER_VALUE) in kept.dims), "")
+    rows = set(kept.dims) - {Divided(along, COLUMNS_PER_VALUE)}
     if not along or len(rows) != 1 or len(right.dims) != 2 or not rows.isdisjoint(right.dims):
         raise refuse(
             f"wg.sparse_mma takes values with dims like [M, K/2] and b with dims like [N, K], not {listed(kept.dims)}"
             f" and {listed(right.dims)}; give batch dims a tile of 1"
         )
-    if words.type != (expected := trace.tile(i32, {*rows, divided(along, COLUMNS_PER_WORD)})):
+    if words.type != (expected := trace.tile(i32, {*rows, Divided(along, COLUMNS_PER_WORD)})):
         raise refuse(f"the metadata of wg.sparse_mma must be {expected}, not {words.type}")
     if kept.dtype != right.dtype or kept.dtype not in _SPARSE_DTYPES:
         raise refuse(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from wavegen.codegen.contract import Contract
 from wavegen.ir import DTYPES
+from wavegen.ir.divided import Divided
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import refuse
 
@@ -105,12 +106,21 @@ def _encode(manifest: Manifest) -> bytes:
     return json.dumps(vars(manifest) | {"contract": fields}).encode()
 
 
+def _decode_dim(text: str) -> str:
+    """The format holds a divided dim as "K/2"."""
+    dim, slash, divisor = str.partition(text, "/")
+    return Divided(dim, int(divisor)) if slash else dim
+
+
 def _decode(line: bytes) -> Manifest:
     manifest = json.loads(line)
     fields = manifest["contract"]
     parameters = tuple(
-        Parameter(each["name"], each["kind"], tuple(each["dims"]), each["dtype"] and DTYPES[each["dtype"]])
+        Parameter(
+            each["name"], each["kind"], tuple(map(_decode_dim, each["dims"])), each["dtype"] and DTYPES[each["dtype"]]
+        )
         for each in fields["parameters"]
     )
-    contract = Contract(**fields | {"parameters": parameters, "written": frozenset(fields["written"])})
+    by_dim = {key: {_decode_dim(dim): n for dim, n in dict.items(fields[key])} for key in ("sizes", "multiples")}
+    contract = Contract(**fields | by_dim | {"parameters": parameters, "written": frozenset(fields["written"])})
     return Manifest(**manifest | {"contract": contract})

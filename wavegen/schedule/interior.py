@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from wavegen.ir import Graph, Node, Value
+from wavegen.ir.attributes import FILL
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
@@ -74,7 +75,7 @@ class _Brancher(Rewriter):
         small = not is_worth_a_branch(node.result, job)
 
         def selected(valid: Value) -> list[Value]:
-            return [self.builder.select(valid, value, mask.attrs["fill"]) for value, mask in zip(values, masks)]
+            return [self.builder.select(valid, value, mask[FILL]) for value, mask in zip(values, masks)]
 
         def at_edge(valid: Value, edge: Value) -> list[Value]:
             return selected(self._at_edge(valid, edge, masks))
@@ -83,7 +84,7 @@ class _Brancher(Rewriter):
             if small or edge.constant is not None or not job.allows("interior"):
                 values = selected(self[valid])
             else:
-                self.attrs["interior"] = True
+                self.decisions.interior = True
                 values = self.builder.branch(self[edge], partial(at_edge, valid, edge), values.copy)
         self.bind([mask.result for mask in masks], values)
         return self[node.result]

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 
 from wavegen.ir import Block, Graph, Node, ScheduleError, Tile, Value, i32
 from wavegen.ir.analysis import tainted
+from wavegen.ir.attributes import DIM, ROWS
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
+from wavegen.layout.buffer import BUFFER, RING, memory_of
 
 from .fitting.tiles import LARGE_WORKGROUP
 
@@ -22,9 +24,9 @@ class _Orderer(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job, self.nodes, traced = job, list(graph.walk()), job.traced
-        self.varying = {dim: tainted(graph.body, _is_tile_of(dim)) for dim in traced.grid}
+        self.varying = {dim: tainted(graph.body, _is_tile_of(dim), memory_of=memory_of) for dim in traced.grid}
         self.tiled = [dim for dim in traced.grid if dim not in traced.units]
-        self.splits = graph.attrs.get("splits", 1)
+        self.splits = graph.decisions.splits
         self.numbers: dict[str, Value] = {}
 
         self.clustered, self.shared_fills = self._choose_cluster()
@@ -36,13 +38,11 @@ class _Orderer(Rewriter):
         self.spans, self.cluster = spans, 2 if self.clustered else self.splits
         banded = len(self.tiled) > 1 and not job.target.serial
         self.band = (job.schedule.band or max(1, _BAND_ROWS // spans[self.tiled[-2]])) if banded else 1
-        self.attrs.update(
-            grid=tuple(spans.items()),
-            cluster=2 if self.clustered else 1,
-            persistent=self.persistent,
-            balance=self.uneven is not None,
-            band=self.band,
-        )
+        self.decisions.grid = tuple(spans.items())
+        self.decisions.cluster = 2 if self.clustered else 1
+        self.decisions.persistent = self.persistent
+        self.decisions.balance = self.uneven is not None
+        self.decisions.band = self.band
 
     def _varies(self, dim: str, values: Iterable[Value]) -> bool:
         return not self.varying[dim].isdisjoint(values)
@@ -59,14 +59,14 @@ class _Orderer(Rewriter):
         by_default = job.target.max_cluster > 1 and len(self.tiled) > 1 and job.waves >= LARGE_WORKGROUP
         if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
             return None, set()
-        cleared = {node.attrs["ring"] for node in self.nodes if node.op == "clear"}
-        fills = [node for node in repeated if _is_matrix_fill(node) and node.attrs["ring"] not in cleared]
+        cleared = {node[RING] for node in self.nodes if node.op == "clear"}
+        fills = [node for node in repeated if _is_matrix_fill(node) and node[RING] not in cleared]
         shared = {
             dim: [node for node in fills if not self._varies(dim, node.inputs)]
             for dim in self.tiled
             if not self._steers(dim)
         }
-        best = max(shared, key=lambda dim: sum(node.attrs["buffer"].tile_bytes for node in shared[dim]), default=None)
+        best = max(shared, key=lambda dim: sum(node[BUFFER].tile_bytes for node in shared[dim]), default=None)
         return (best, set(shared[best])) if best and shared[best] else (None, set())
 
     def _choose_persistence(self) -> bool:
@@ -160,16 +160,16 @@ class _Orderer(Rewriter):
             work(builder.constant(0))
 
     def on_grid_tile(self, node: Node) -> Value:
-        return self.builder.cast(self.numbers[node.attrs["dim"]], node.result.dtype)
+        return self.builder.cast(self.numbers[node[DIM]], node.result.dtype)
 
     def on_fill(self, node: Node) -> None:
         self.builder.node("fill", self.all(node.inputs), **node.attrs | {"shared_by": 1 + (node in self.shared_fills)})
 
 
 def _is_matrix_fill(node: Node) -> bool:
-    is_whole = node.op == "fill" and "rows" not in node.attrs
-    return is_whole and node.attrs["buffer"].rows > 1 and node.attrs["buffer"].box_rows(shared_by=2) > 0
+    is_whole = node.op == "fill" and ROWS not in node
+    return is_whole and node[BUFFER].rows > 1 and node[BUFFER].box_rows(shared_by=2) > 0
 
 
 def _is_tile_of(dim: str) -> Callable[[Value], bool]:
-    return lambda value: (node := value.made_by("grid_tile")) is not None and node.attrs["dim"] == dim
+    return lambda value: (node := value.made_by("grid_tile")) is not None and node[DIM] == dim

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, i32
+from wavegen.ir.attributes import DIM, TENSOR, Attribute
 from wavegen.ir.intervals import WIDE_INDEX_SIZE
 from wavegen.job import Job
 
@@ -49,15 +50,18 @@ class Access:
         return f"{self.tensor}[{','.join(map(str, self.axes))}]"
 
 
+ACCESS = Attribute[Access]("access")
+
+
 def plain_dim(read: Node, axis: int, job: Job) -> str | None:
     """The dim whose own index is a traced read's coordinate along an axis, if that is so."""
-    index, own = read.inputs[axis].made_by("index"), job.traced.tensors[read.attrs["tensor"]].dims[axis]
-    return index.attrs["dim"] if index and job.traced.root(index.attrs["dim"]) == job.traced.root(own) else None
+    index, own = read.inputs[axis].made_by("index"), job.traced.tensors[read[TENSOR]].dims[axis]
+    return index[DIM] if index and job.traced.root(index[DIM]) == job.traced.root(own) else None
 
 
 def repeated_axes(read: Node, job: Job) -> list[int]:
     """Those with stride 0, along which one element is read for the whole tile."""
-    return [axis for axis in job.tensors[read.attrs["tensor"]].broadcast if plain_dim(read, axis, job)]
+    return [axis for axis in job.tensors[read[TENSOR]].broadcast if plain_dim(read, axis, job)]
 
 
 def clipped_dims(read: Node, job: Job) -> set[str | None]:
@@ -97,8 +101,8 @@ def _is_aligned(sums: Sums, axis: Axis, coordinate: Value, vector: int) -> bool:
 def _axis(positions: Positions, dim: str, coordinate: Value) -> tuple[Axis, Value]:
     job, builder = positions.job, positions.builder
     index = coordinate.made_by("index")
-    if index and job.traced.root(index.attrs["dim"]) == job.traced.root(dim):
-        walked = index.attrs["dim"]
+    if index and job.traced.root(index[DIM]) == job.traced.root(dim):
+        walked = index[DIM]
         axis = Axis(dim, walked if coordinate.dims else None, plain=True, checked=job.is_ragged(walked))
         return axis, positions.origin(walked)
     expression = positions.sums.linear(coordinate, coordinate.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from wavegen.ir import Graph, Node, Type, Value, f8e4m3
 from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import KIND
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Rewriter
 
@@ -30,7 +31,7 @@ class _Fuser(Rewriter):
     on_max = on_min = on_add
 
     def _takes(self, source: Node, user: Node, init: Value) -> bool:
-        if source.attrs.get("kind", "add") != user.op or source.result.type != user.result.type:
+        if source.get(KIND, "add") != user.op or source.result.type != user.result.type:
             return False
         if self.users[source.result] != [user] or self.blocks.get(source) is not self.blocks.get(user):
             return False

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from wavegen.ir import Node, Value
 from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import DIM, TENSOR
 
 from .positions import Positions, Term
 
 
 def _partial_dims(value: Value, of_inputs: list[set[str]]) -> set[str]:
     """Those of the partial sums behind a value."""
-    return set().union(*of_inputs, [node.attrs["dim"]] if (node := value.made_by("partial")) else [])
+    return set().union(*of_inputs, [node[DIM]] if (node := value.made_by("partial")) else [])
 
 
 def addend(
@@ -37,6 +38,6 @@ def addend(
             conditions.append(builder.apply("lt", positions.origin(dim), positions.size(dim)))
         else:  # all tiles along the dim hold the same value
             conditions.append(builder.apply("eq", positions.origin(dim), 0))
-    dtype = traced.tensors[write.attrs["tensor"]].dtype
+    dtype = traced.tensors[write[TENSOR]].dtype
     assert dtype is not None
     return builder.cast(total, dtype), conditions

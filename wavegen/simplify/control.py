@@ -8,6 +8,7 @@ from functools import reduce
 
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
+from wavegen.ir.attributes import DIM, TENSOR
 from wavegen.job import Job
 
 from .access import clipped_dims
@@ -44,7 +45,7 @@ class _Loop:
     """Each term of the loop's `where` bounds its range, lists its tiles, or is left to be tested in every step."""
 
     def __init__(self, control: Control, node: Node) -> None:
-        self.control, self.builder, self.node, self.dim = control, control.builder, node, node.attrs["dim"]
+        self.control, self.builder, self.node, self.dim = control, control.builder, node, node[DIM]
         nodes, job, self.varying = node.blocks[0].nodes, control.job, defined_in(node)
         split = next((place for place, inner in enumerate(nodes) if inner.op == "where"), -1)
         self.condition, self.rest = nodes[: max(split, 0)], nodes[split + 1 :]
@@ -58,13 +59,13 @@ class _Loop:
                 self.constants.append(term)
             elif job.allows("ranges") and (found := find_limits(control, term, self.dim, self.varying)):
                 self.limits += [(term, limit) for limit in found]
-                control.attrs["ranges"] = True
+                control.decisions.ranges = True
             elif (
                 not self.tiles
                 and job.allows("skip")
                 and (tiles := find_tile_list(control, term, self.dim, self.varying))
             ):
-                self.tiles, control.attrs["skip"] = tiles, True
+                self.tiles, control.decisions.skip = tiles, True
             else:
                 self.others.append(term)
         self.sufficient = {term: self._sufficient_limits(term) for term in self.others}
@@ -96,7 +97,7 @@ class _Loop:
         if self.tiles:
             first, last = self.tiles.rank(first), self.tiles.rank(last)
         if self._is_worth_scanning():
-            control.attrs["skip"] = True
+            control.decisions.skip = True
             return visit_live_steps(control, self.dim, first, last, initial, self._enter, self._step)
         return builder.loop(first, last, 1, initial, self._step, dim=self.dim)
 
@@ -107,9 +108,7 @@ class _Loop:
         if any(inner.blocks or inner.op in ("write", "print") for inner in self.condition):
             return False
         reads = [read for value in sources if value in self.varying and (read := value.made_by("read"))]
-        still = all(
-            job.storage(inner.attrs["tensor"]) not in job.written for inner in self.condition if inner.op == "read"
-        )
+        still = all(job.storage(inner[TENSOR]) not in job.written for inner in self.condition if inner.op == "read")
         return bool(reads) and still and job.allows("skip")
 
     def _enter(self, number: Value) -> list[Term]:

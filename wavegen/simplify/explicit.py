@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, i32
 from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import ADD, DIM, KIND, NAMES, TENSOR
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
-from .access import Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
+from .access import ACCESS, Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
 from .atomics import addend
 from .control import Control
 from .packed import with_packed_width
@@ -45,10 +46,10 @@ class _Explicit(Control):
         return [builder.broadcast(builder.emit(node.op, inputs, builder.joined_type(inputs).of(tile.dtype)), tile)]
 
     def on_size(self, node: Node) -> Value:
-        return self.size(node.attrs["dim"])
+        return self.size(node[DIM])
 
     def on_index(self, node: Node) -> Value:
-        dim = node.attrs["dim"]
+        dim = node[DIM]
         if not node.result.dims:
             return self.origin(dim)
         return self.builder.add(self.builder.cast(self._iota(dim), self.index_type.dtype), self.origin(dim))
@@ -69,7 +70,7 @@ class _Explicit(Control):
             return set(value.dims) & clipped_dims(read, self.job)
         if not (value.node and of_inputs):
             return set()
-        names = dict(value.node.attrs.get("names", ()))
+        names = dict(value.node.get(NAMES, ()))
         return {names.get(dim, dim) for dim in set.intersection(*of_inputs)}
 
     def _zeroing_terms(self, value: Value, dim: str, terms: list[Term]) -> list[Term]:
@@ -77,7 +78,7 @@ class _Explicit(Control):
         return terms if is_zero else self._with_tail(dim, terms)
 
     def on_reduce(self, node: Node) -> Value:
-        kind, dim, value = node.attrs["kind"], node.attrs["dim"], node.inputs[0]
+        kind, dim, value = node[KIND], node[DIM], node.inputs[0]
         terms = self._terms_along(dim)
         terms = self._zeroing_terms(value, dim, terms) if kind == "add" else self._with_tail(dim, terms)
         return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]))
@@ -85,7 +86,7 @@ class _Explicit(Control):
     def _read_where_valid(self, value: Value, terms: list[Term]) -> Value | None:
         """A gather gives 0 where its position is out of range. So masked, it is still a read, and can be staged."""
         read, dims = value.made_by("read"), {dim for term in terms for dim in term.dims}
-        if not terms or read is None or (access := read.attrs["access"]).tensor in self.job.written:
+        if not terms or read is None or (access := read[ACCESS]).tensor in self.job.written:
             return None
         builder, axes, bases, run = self.builder, list(access.axes), list(read.inputs), access.run
         valid = builder.all([term.valid for term in terms])
@@ -110,17 +111,17 @@ class _Explicit(Control):
     def _as_others_take_it(self, factor: Value) -> Value:
         """Invalid rows may hold anything here. So where another MMA needs zeros in them, one stage serves both."""
         read, traced = self[factor].made_by("read"), self.job.traced
-        run = read and read.attrs["access"].run
+        run = read and read[ACCESS].run
         if not run or run.dim not in self.steps or run.dim in traced.twins.values():
             return self[factor]
-        if not any(user.op == "mma" and user.attrs["dim"] == run.dim for user in self.users[factor]):
+        if not any(user.op == "mma" and user[DIM] == run.dim for user in self.users[factor]):
             return self[factor]
         terms = self._zeroed(factor, run.dim)
         is_stretch = terms and scalar_bounds(self.builder.all([term.valid for term in terms]))
         return (is_stretch and self._read_where_valid(self[factor], terms)) or self[factor]
 
     def on_mma(self, node: Node) -> Value:
-        dim, operands = node.attrs["dim"], []
+        dim, operands = node[DIM], []
         for factor in node.inputs[:2]:
             if factor.made_by("decompress"):  # zero past the end, and left alone by conditions
                 operands.append(self[factor])
@@ -144,7 +145,7 @@ class _Explicit(Control):
     # Memory.
 
     def on_read(self, node: Node) -> Value:
-        access, bases = find_access(self, node.attrs["tensor"], node.inputs)
+        access, bases = find_access(self, node[TENSOR], node.inputs)
         access = with_packed_width(access, self.job)
         axes, repeated = list(access.axes), repeated_axes(node, self.job)
         for number in repeated:
@@ -160,14 +161,12 @@ class _Explicit(Control):
     def on_write(self, node: Node) -> None:
         value, *coordinates = node.inputs
         dims = sorted({dim for coordinate in coordinates for dim in coordinate.dims})
-        access, _ = find_access(self, node.attrs["tensor"], coordinates)
+        access, _ = find_access(self, node[TENSOR], coordinates)
         tails = unclipped_tails(self, dims, [access])
         terms = [term for term in self.terms if set(term.dims) <= set(dims)]
-        tile, conditions = (
-            addend(self, node, self.terms, self.partial_dims) if node.attrs.get("add") else (self[value], [])
-        )
+        tile, conditions = addend(self, node, self.terms, self.partial_dims) if node.get(ADD) else (self[value], [])
         valid = self.builder.all([*(term.valid for term in (*terms, *tails)), *conditions])
-        access, bases = find_access(self, node.attrs["tensor"], coordinates, valid.dims)
+        access, bases = find_access(self, node[TENSOR], coordinates, valid.dims)
         attrs = {name: attr for name, attr in node.attrs.items() if name != "tensor"}
         self.builder.node("write", [self.masked(tile, [], 0, dims), valid, *bases], access=access, **attrs)
 
@@ -177,5 +176,5 @@ class _Explicit(Control):
     def on_print(self, node: Node) -> None:
         value, valid, *positions = self.all(node.inputs)
         valid = self.builder.all([valid, *(term.valid for dim in value.dims for term in self.tail(dim))])
-        dims = tuple(index.attrs["dim"] for position in node.inputs[2:] if (index := position.made_by("index")))
+        dims = tuple(index[DIM] for position in node.inputs[2:] if (index := position.made_by("index")))
         self.builder.node("print", [value, valid, *positions], dims=dims)

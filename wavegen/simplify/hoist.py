@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from wavegen.ir import Block, Graph, Node, Value
 from wavegen.ir.analysis import defined_in
+from wavegen.ir.attributes import DIM, TENSOR
 from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -23,7 +24,7 @@ def _hoist_within(block: Block, job: Job) -> None:
         if node.op == "iterate":
             body, varying, staying = node.blocks[0], defined_in(node), []
             for inner in body.nodes:
-                if _is_invariant(inner, node.attrs["dim"], varying, job):
+                if _is_invariant(inner, node[DIM], varying, job):
                     nodes.append(inner)
                     varying.remove(inner.result)
                 else:
@@ -35,7 +36,7 @@ def _hoist_within(block: Block, job: Job) -> None:
 
 def _is_invariant(node: Node, dim: str, varying: set[Value], job: Job) -> bool:
     # Reductions stay, since the loop's condition may mask them. A read is always in range or guarded.
-    if node.op not in PURE and (node.op != "read" or job.storage(node.attrs["tensor"]) in job.written):
+    if node.op not in PURE and (node.op != "read" or job.storage(node[TENSOR]) in job.written):
         return False
-    named = [node.attrs["dim"]] if node.op == "index" else node.result.dims
+    named = [node[DIM]] if node.op == "index" else node.result.dims
     return dim not in map(job.traced.leader, named) and varying.isdisjoint(node.inputs)

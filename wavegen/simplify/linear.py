@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from wavegen.ir import DType, Value
 from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import DIM, EXACT
 
 Linear = dict[Value | None, int]  # each leaf's coefficient; None stands for 1
 
@@ -21,7 +22,7 @@ def combine(a: Linear, b: Linear, factor: int) -> Linear:
 def may_wrap_within(value: Value, dtype: DType) -> bool:
     """Whether the op that makes a value may wrap where the same op in `dtype` would not."""
     node = value.made_by("add", "sub", "mul", "cast")
-    if node is None or node.attrs.get("exact") or value.dtype.bytes >= dtype.bytes:
+    if node is None or node.get(EXACT) or value.dtype.bytes >= dtype.bytes:
         return False
     return node.inputs[0].dtype.bytes >= value.dtype.bytes
 
@@ -73,7 +74,7 @@ def without_index(expression: Linear, dim: str) -> tuple[int, Linear]:
     """The coefficient of `index(dim)`, and the rest."""
     slope, rest = 0, {}
     for leaf, coefficient in expression.items():
-        if leaf is not None and (index := leaf.made_by("index")) and index.attrs["dim"] == dim:
+        if leaf is not None and (index := leaf.made_by("index")) and index[DIM] == dim:
             slope += coefficient
         else:
             rest[leaf] = coefficient

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from wavegen.ir import Node, Value, i32, i64
 from wavegen.ir.analysis import carried_values
+from wavegen.ir.attributes import DIM
 from wavegen.ir.intervals import proved_narrow, usually_narrow
 from wavegen.ir.opcodes import COMPARISONS
 from wavegen.ir.rewrite import Rewriter
@@ -59,7 +60,7 @@ class _Narrower(Rewriter):
         return self.builder.emit(node.op, [], node.result.type.of(self.index_dtype), **node.attrs)
 
     def on_size(self, node: Node) -> Value:
-        size = self.sizes.get(self.traced.root(node.attrs["dim"]))
+        size = self.sizes.get(self.traced.root(node[DIM]))
         return self.on_index(node) if size is None else self.builder.constant(size, self.index_dtype)
 
     def on_cast(self, node: Node) -> Value:

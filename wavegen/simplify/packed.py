@@ -11,7 +11,7 @@ from wavegen.ir import Node
 from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.job import Job
 
-from .access import Access
+from .access import ACCESS, Access
 
 
 def is_packed(access: Access, job: Job) -> bool:
@@ -29,10 +29,10 @@ def with_packed_width(access: Access, job: Job) -> Access:
 
 def packed_dim(read: Node, job: Job) -> str | None:
     """The tile's dim that walks the packed axis, if the tile is a box of whole bytes, which a copy can move."""
-    access = read.attrs["access"]
+    access = read[ACCESS]
     number = job.signature(access.tensor).packed_axis
     if number is None or not access.axes[number].plain or any(base.dims for base in read.inputs):
         return None
     dim = access.axes[number].walk
-    is_box = dim is not None and [axis.walk for axis in access.axes].count(dim) == 1
-    return dim if is_box and read.result.tile.shape[dim] % BITS_PER_BYTE == 0 else None
+    is_box = [axis.walk for axis in access.axes].count(dim) == 1
+    return dim if dim and is_box and read.result.tile.shape[dim] % BITS_PER_BYTE == 0 else None

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from wavegen.ir import Tile, Value, boolean, i32, i64
 from wavegen.ir.analysis import backward_slice
+from wavegen.ir.attributes import DIM
 
 from .linear import Linear, combine, without_index
 from .positions import Positions
@@ -136,8 +137,8 @@ def _leaf_bounds(positions: Positions, leaf: Value) -> list[Value]:
     builder, node = positions.builder, leaf.node
     if node is not None and leaf.dims:
         if node.op == "index":
-            first = builder.cast(positions.origin(node.attrs["dim"]), i64)
-            return [first, builder.add(first, positions.job.extents[node.attrs["dim"]] - 1)]
+            first = builder.cast(positions.origin(node[DIM]), i64)
+            return [first, builder.add(first, positions.job.extents[node[DIM]] - 1)]
         if ends := _monotone_bounds(positions, leaf):
             return [builder.clamp(end, *i32.limits) for end in ends] if leaf.dtype == i32 else ends
     ends = [positions[leaf]] * 2

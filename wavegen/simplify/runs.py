@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from wavegen.ir import DType, Node, Value
 from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import TENSOR
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 
@@ -48,7 +49,7 @@ def _pattern(coordinate: Value, dim: str, job: Job, sums: Sums, known: dict[Valu
         node = value.made_by(*POINTWISE, "read")
         if dim not in value.dims:
             return extent, 0
-        if node is None or (node.op == "read" and job.storage(node.attrs["tensor"]) in job.written):
+        if node is None or (node.op == "read" and job.storage(node[TENSOR]) in job.written):
             return _IRREGULAR
         if node.op == "index":
             return extent, 1

@@ -13,9 +13,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Tile, Value, i32
+from wavegen.ir.attributes import TENSOR
 from wavegen.ir.builder import TileBuilder
 
-from .access import Access, Axis, plain_dim, unclipped_tails
+from .access import ACCESS, Access, Axis, plain_dim, unclipped_tails
 from .positions import Positions, Term
 
 _STEPS_A_SCAN = 30
@@ -48,9 +49,9 @@ class TileList:
 def find_tile_list(positions: Positions, term: Value, dim: str, varying: set[Value]) -> TileList | None:
     """If the term reads a BlockMask tile by tile along its last axes, at one place along the others."""
     job, builder, read = positions.job, positions.builder, term.made_by("read")
-    if read is None or not job.tensors[read.attrs["tensor"]].summarised:
+    if read is None or not job.tensors[read[TENSOR]].summarised:
         return None
-    mask, leading = job.traced.tensors[read.attrs["tensor"]], read.inputs[:-2]
+    mask, leading = job.traced.tensors[read[TENSOR]], read.inputs[:-2]
     last = [plain_dim(read, axis, job) for axis in range(len(leading), len(read.inputs))]
     others = [name for name in last if name != dim]
     if None in last or len(others) != len(last) - 1 or dim in (job.traced.leader(name) for name in others if name):
@@ -88,7 +89,7 @@ def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Call
         terms = enter(number)
         dims = dict.fromkeys(name for term in terms for name in term.valid.dims)
         reads = [read for term in terms if (read := term.valid.made_by("read"))]  # which give False past an end
-        tails = unclipped_tails(positions, dims, [read.attrs["access"] for read in reads])
+        tails = unclipped_tails(positions, dims, [read[ACCESS] for read in reads])
         valid = builder.all([term.valid for term in (*terms, *tails)])
         return builder.select(valid, builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32)), 0)
 

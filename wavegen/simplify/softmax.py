@@ -13,6 +13,7 @@ from functools import reduce
 
 from wavegen.ir import Graph, Node, Value, f32
 from wavegen.ir.analysis import backward_slice, carried_values, derive, initial_values
+from wavegen.ir.attributes import DIM, FILL, KIND
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
@@ -34,7 +35,7 @@ class _Shifted:
 
 
 def _is_maximum(node: Node) -> bool:
-    return node.op == "max" or (node.op == "reduce" and node.attrs["kind"] == "max")
+    return node.op == "max" or (node.op == "reduce" and node[KIND] == "max")
 
 
 class _Matcher:
@@ -60,7 +61,7 @@ class _Matcher:
             if (subtraction := difference.made_by("sub")) and not any(factor.dims for factor in rate):
                 x, peak = subtraction.inputs
                 masks = (user for user in self.users[x] if user.op == "mask" and user.inputs[0] is x)
-                forms = [x, *(mask.result for mask in masks if mask.attrs["fill"] == -math.inf)]
+                forms = [x, *(mask.result for mask in masks if mask[FILL] == -math.inf)]
                 found = [form for form in forms if form.type == difference.type and self.is_maximum_of(peak, form)]
                 if found and len(peak.dims) < len(x.dims):
                     first = (value for value in backward_slice([peak], _is_maximum) if value in found)
@@ -141,7 +142,7 @@ class _Exponentials(Rewriter):
     on_exp2 = on_exp
 
     def on_mask(self, node: Node) -> Value | list[Value]:
-        return self._zeroed(node.inputs[0], node) if node.attrs["fill"] == 0 else self.default(node)
+        return self._zeroed(node.inputs[0], node) if node[FILL] == 0 else self.default(node)
 
     def _zeroed(self, value: Value, mask: Node) -> Value:
         builder, image = self.builder, self[value]
@@ -156,7 +157,7 @@ class _Exponentials(Rewriter):
             slowest = self._interval(shifted.rate)[0] if shifted.rate else 1
             lowest = abs(self._interval(shifted.peak)[0])
             # A NaN peak fills its row's invalid positions too, which only a sum along that row may see.
-            along_row = all(user.attrs.get("dim") not in shifted.peak.dims for user in self.users[mask.result])
+            along_row = all(user.get(DIM) not in shifted.peak.dims for user in self.users[mask.result])
             if slowest > 0 and lowest < math.inf and along_row:
                 return image
         return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)

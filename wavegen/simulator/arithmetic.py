@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from wavegen.ir import Node
+from wavegen.ir.attributes import DISTANCE, INDEX, KIND, VALUE
 
 from .errors import Fault
 from .registers import STORAGE, Register, convert, number, spread
@@ -127,11 +128,11 @@ def function_of(node: Node, lanes: int) -> Function | None:
     dtype, length = node.result.dtype, node.result.length
     match node.op:
         case "constant":
-            constant = number(node.attrs["value"], dtype)
+            constant = number(node[VALUE], dtype)
             constant = spread(constant, length, lanes) if length > 1 else constant
             return lambda: constant
         case "extract":
-            return operator.itemgetter(node.attrs["index"])
+            return operator.itemgetter(node[INDEX])
         case "build":
             return partial(_build, lanes)
         case "splat":
@@ -139,10 +140,10 @@ def function_of(node: Node, lanes: int) -> Function | None:
         case "cast":
             return partial(convert, source=node.inputs[0].dtype, result=dtype)
         case "reduce":
-            reducer = _REDUCERS[node.attrs["kind"]]
+            reducer = _REDUCERS[node[KIND]]
             return lambda vector: reducer.reduce(vector, 0, STORAGE[dtype]) if vector.ndim == 2 else vector
         case "shuffle":
-            partners = np.arange(lanes) ^ node.attrs["distance"]
+            partners = np.arange(lanes) ^ node[DISTANCE]
             if partners.max() >= lanes:
                 raise Fault(f"reaches past the {lanes} lanes of a wave")
             return lambda scalar: scalar[partners] if scalar.ndim else scalar

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from wavegen.ir import Node, TensorMap
+from wavegen.targets import instructions as isa
+from wavegen.targets.instructions import RECORD
 
 from .errors import Fault
 from .memory_ops import WHOLE_WAVE, lane_offsets
@@ -18,7 +20,7 @@ _CHUNK = 16  # bytes
 
 
 def copy_async(wave: Wave, node: Node, destination: Register, source: Register, predicate: Register) -> None:
-    workgroup, slot = wave.workgroup, node.attrs["record"].tensor
+    workgroup, slot = wave.workgroup, isa.CopyAsync.of(node).tensor
     tensor, active = workgroup.launch.tensors[slot], spread(predicate, len(wave.lanes))
     destinations, sources = lane_offsets(wave, destination), lane_offsets(wave, source)[active]
     check_aligned(destinations, _CHUNK)
@@ -35,7 +37,7 @@ def copy_commit(wave: Wave, node: Node) -> None:
 
 
 def copy_wait(wave: Wave, node: Node) -> None:
-    for copy, destinations in wave.copies.retire(node.attrs["record"].pending):
+    for copy, destinations in wave.copies.retire(isa.CopyWait.of(node).pending):
         wave.workgroup.shared.land(destinations, _CHUNK, wave.lanes, wave.access(copy.node))
     wave.clock[wave.copies.agent] = wave.copies.retired
 
@@ -63,7 +65,9 @@ class _Box:
     """The two ends of one TMA copy."""
 
     def __init__(self, wave: Wave, node: Node, shared_offset: Register, coordinates: tuple[Register, ...]) -> None:
-        map = wave.workgroup.launch.interface.maps[node.attrs["record"].map]
+        record = node[RECORD]
+        assert isinstance(record, isa.TmaLoad | isa.TmaStore)
+        map = wave.workgroup.launch.interface.maps[record.map]
         self.tensor = tensor = wave.workgroup.launch.tensors[map.tensor]
         self.history = wave.workgroup.histories[map.tensor]
         _check_map(map, tensor)
@@ -87,7 +91,7 @@ class _Box:
 
 
 def tma_load(wave: Wave, node: Node, destination: Register, mbarrier: Register, *coordinates: Register) -> None:
-    box, mask, home = _Box(wave, node, destination, coordinates), node.attrs["record"].multicast, wave.workgroup
+    box, mask, home = _Box(wave, node, destination, coordinates), isa.TmaLoad.of(node).multicast, wave.workgroup
     receivers = [home.cluster.visit(rank, wave, node) for rank in range(mask.bit_length()) if mask >> rank & 1]
     elements, clock = np.zeros(box.inside.shape, STORAGE[box.tensor.slot.dtype]), wave.elected_clock()
     for workgroup in receivers or [home]:
@@ -113,10 +117,10 @@ def tma_store(wave: Wave, node: Node, source: Register, *coordinates: Register) 
 
 
 def tma_store_wait(wave: Wave, node: Node) -> None:
-    wave.stores.retire(node.attrs["record"].pending)
+    wave.stores.retire(isa.TmaStoreWait.of(node).pending)
 
 
 def prefetch_map(wave: Wave, node: Node) -> None:
     launch = wave.workgroup.launch
-    map = launch.interface.maps[node.attrs["record"].map]
+    map = launch.interface.maps[isa.PrefetchMap.of(node).map]
     _check_map(map, launch.tensors[map.tensor])

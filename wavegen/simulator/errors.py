@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from wavegen.ir import Error, Node
+from wavegen.targets.instructions import RECORD
 
 
 class SimulationError(Error):
@@ -14,7 +15,7 @@ class Fault(Exception):
 
 
 def name_of(node: Node) -> str:
-    return type(node.attrs["record"]).__name__ if node.op == "instruction" else node.op
+    return type(node[RECORD]).__name__ if node.op == "instruction" else node.op
 
 
 def mention(node: Node) -> str:

@@ -10,6 +10,8 @@ from functools import cache
 import numpy as np
 
 from wavegen.ir import DType, Node, f32
+from wavegen.targets import instructions as isa
+from wavegen.targets.instructions import RECORD
 
 from .errors import Fault
 from .memory_ops import lane_offsets
@@ -101,7 +103,7 @@ def check_types(node: Node, expected: list[str]) -> None:
 
 
 def mma_sync(wave: Wave, node: Node, a: Register, b: Register, *rest: Register) -> Register:
-    dtype, sparse = node.attrs["record"].dtype, node.attrs["record"].sparse
+    dtype, sparse = isa.MmaSync.of(node).dtype, isa.MmaSync.of(node).sparse
     run = 4 // dtype.bytes
     depth, sums = run * (4 if sparse else 2), sum_type(dtype, 4)
     check_types(node, [f"{4 * run}x{dtype}", f"{depth}x{dtype}", *["i32"] * sparse, sums, sums])
@@ -110,7 +112,7 @@ def mma_sync(wave: Wave, node: Node, a: Register, b: Register, *rest: Register) 
 
 
 def mfma(wave: Wave, node: Node, a: Register, b: Register, accumulator: Register) -> Register:
-    size, dtype = node.attrs["record"].size, node.attrs["record"].dtype
+    size, dtype = isa.Mfma.of(node).size, isa.Mfma.of(node).dtype
     registers, operand = size * size // 64, _mfma_columns(size, 4)
     check_types(node, [f"4x{dtype}"] * 2 + [f"{registers}xf32"] * 2)
     product = _product(gather_matrix(a, dtype, operand).T, gather_matrix(b, dtype, operand))
@@ -128,7 +130,8 @@ def _matrix_elements(count: int, transpose: bool) -> FragmentMap:
 
 
 def _element_offsets(wave: Wave, node: Node, row_offset: Register) -> np.ndarray:
-    record, rows = node.attrs["record"], lane_offsets(wave, row_offset)
+    record, rows = node[RECORD], lane_offsets(wave, row_offset)
+    assert isinstance(record, isa.LoadMatrix | isa.StoreMatrix)
     check_aligned(rows[: 8 * record.count], 16)
     lanes, columns = _matrix_elements(record.count, record.transpose)
     return rows[lanes] + 2 * columns

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from wavegen.ir import Node, Value
+from wavegen.ir.attributes import ALIGN, SHIFT, SLOT
 
 from .errors import Fault
 from .registers import STORAGE, Register, spread
@@ -32,18 +33,18 @@ def _addressed(
     wave: Wave, node: Node, value: Value, offset: Register, predicate: Register
 ) -> tuple[TensorMemory, np.ndarray, np.ndarray]:
     """The tensor, the offsets that are touched, and which elements of which lanes they are."""
-    tensor = wave.workgroup.launch.tensors[node.attrs["tensor"]]
+    tensor = wave.workgroup.launch.tensors[node[SLOT]]
     if value.dtype != tensor.slot.dtype:
         raise Fault(f"takes {tensor.slot.name} for {value.dtype}, but it holds {tensor.slot.dtype}")
-    starts, active = lane_offsets(wave, offset, node.attrs["shift"]), _by_lane(wave, predicate, value.length)
-    tensor.check_aligned(starts[active.any(1)], node.attrs["align"])
+    starts, active = lane_offsets(wave, offset, node[SHIFT]), _by_lane(wave, predicate, value.length)
+    tensor.check_aligned(starts[active.any(1)], node[ALIGN])
     return tensor, (starts[:, None] + np.arange(value.length))[active], active
 
 
 def load(wave: Wave, node: Node, offset: Register, predicate: Register = np.True_) -> Register:
     tensor, offsets, active = _addressed(wave, node, node.result, offset, predicate)
     elements = np.zeros(active.shape, STORAGE[node.result.dtype])
-    history = wave.workgroup.histories[node.attrs["tensor"]]
+    history = wave.workgroup.histories[node[SLOT]]
     elements[active] = tensor.read(offsets, WHOLE_WAVE, wave.access(node), history)
     return _as_register(elements)
 
@@ -51,26 +52,26 @@ def load(wave: Wave, node: Node, offset: Register, predicate: Register = np.True
 def store(wave: Wave, node: Node, value: Register, offset: Register, predicate: Register = np.True_) -> None:
     tensor, offsets, active = _addressed(wave, node, node.inputs[0], offset, predicate)
     elements = _by_lane(wave, value, node.inputs[0].length)[active]
-    tensor.write(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node.attrs["tensor"]])
+    tensor.write(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node[SLOT]])
 
 
 def atomic_add(wave: Wave, node: Node, value: Register, offset: Register, predicate: Register = np.True_) -> None:
     tensor, offsets, active = _addressed(wave, node, node.inputs[0], offset, predicate)
     elements = _by_lane(wave, value, node.inputs[0].length)[active]
-    tensor.add(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node.attrs["tensor"]])
+    tensor.add(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node[SLOT]])
 
 
 def load_shared(wave: Wave, node: Node, offset: Register) -> Register:
-    dtype, offsets = node.result.dtype, lane_offsets(wave, offset, node.attrs["shift"])
-    check_aligned(offsets, max(node.attrs["align"], dtype.bytes))
+    dtype, offsets = node.result.dtype, lane_offsets(wave, offset, node[SHIFT])
+    check_aligned(offsets, max(node[ALIGN], dtype.bytes))
     data = wave.workgroup.shared.read(offsets, node.result.length * dtype.bytes, wave.lanes, wave.access(node))
     return _as_register(data.view(STORAGE[dtype]))
 
 
 def store_shared(wave: Wave, node: Node, value: Register, offset: Register, predicate: Register = np.True_) -> None:
     lanes = wave.lanes[spread(predicate, len(wave.lanes))]
-    offsets = lane_offsets(wave, offset, node.attrs["shift"])[lanes]
-    check_aligned(offsets, max(node.attrs["align"], value.itemsize))
+    offsets = lane_offsets(wave, offset, node[SHIFT])[lanes]
+    check_aligned(offsets, max(node[ALIGN], value.itemsize))
     wave.workgroup.shared.write(offsets, _by_lane(wave, value, node.inputs[0].length)[lanes], lanes, wave.access(node))
 
 

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from wavegen.ir import Node
+from wavegen.ir.attributes import DIMS
 
 from .registers import Register, widen
 
@@ -35,8 +36,7 @@ class Printer:
     def _format(self, node: Node, values: np.ndarray, positions: list[np.ndarray]) -> str:
         axes = [np.unique(along) for along in positions]
         ranges = [
-            f"{dim}={axis[0]}" + (f":{axis[-1] + 1}" if len(axis) > 1 else "")
-            for dim, axis in zip(node.attrs["dims"], axes)
+            f"{dim}={axis[0]}" + (f":{axis[-1] + 1}" if len(axis) > 1 else "") for dim, axis in zip(node[DIMS], axes)
         ]
         # Which of the values stands at each position of the tile, or -1.
         sources = np.full([1, *map(len, axes)], -1)

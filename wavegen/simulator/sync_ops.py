@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from wavegen.ir import Node
+from wavegen.targets import instructions as isa
 
 from .barriers import Barrier, Mbarrier
 from .errors import Fault
@@ -41,7 +42,7 @@ def barrier(wave: Wave, node: Node) -> Iterator[Wait]:
 
 
 def named_barrier(wave: Wave, node: Node, id: Register) -> Iterator[Wait]:
-    record, number = node.attrs["record"], uniform(id, "id")
+    record, number = isa.NamedBarrier.of(node), uniform(id, "id")
     if not 1 <= number <= 15 or record.threads % len(wave.lanes):
         raise Fault(f"has id {number} and {record.threads} threads; it needs an id from 1 to 15, and whole waves")
     yield from _meet(wave, node, _numbered(wave, number), record.threads // len(wave.lanes), record.wait)
@@ -53,7 +54,7 @@ def cluster_sync(wave: Wave, node: Node) -> Iterator[Wait]:
 
 
 def mbarrier_init(wave: Wave, node: Node, mbarrier: Register) -> None:
-    workgroup, offset, arrivals = wave.workgroup, uniform(mbarrier, "mbarrier"), node.attrs["record"].arrivals
+    workgroup, offset, arrivals = wave.workgroup, uniform(mbarrier, "mbarrier"), isa.MbarrierInit.of(node).arrivals
     if not 1 <= arrivals < 1 << 20:
         raise Fault(f"expects {arrivals} arrivals; an mbarrier counts from 1 to 2^20 - 1")
     created = wave.signal(node)
@@ -71,14 +72,14 @@ def mbarrier_init_fence(wave: Wave, node: Node) -> None:
 
 def mbarrier_expect(wave: Wave, node: Node, mbarrier: Register) -> None:
     barrier = wave.workgroup.mbarrier(uniform(mbarrier, "mbarrier"), wave.clock)
-    barrier.expected_bytes += node.attrs["record"].bytes
+    barrier.expected_bytes += isa.MbarrierExpect.of(node).bytes
     barrier.arrive(wave.elected_clock())
 
 
 def mbarrier_arrive(wave: Wave, node: Node, mbarrier: Register, predicate: Register) -> None:
     if not uniform(predicate, "predicate"):
         return
-    home, ranks = wave.workgroup, node.attrs["record"].cluster
+    home, ranks = wave.workgroup, isa.MbarrierArrive.of(node).cluster
     for workgroup in [home.cluster.visit(rank, wave, node) for rank in range(ranks)] if ranks > 1 else [home]:
         workgroup.mbarrier(uniform(mbarrier, "mbarrier"), wave.clock).arrive(wave.elected_clock())
 
@@ -92,7 +93,7 @@ def mbarrier_wait(wave: Wave, node: Node, mbarrier: Register, parity: Register) 
 
 def set_registers(wave: Wave, node: Node) -> Iterator[Wait]:
     """A workgroup starts with as many registers as its threads can have, and can only pass those around."""
-    workgroup, record = wave.workgroup, node.attrs["record"]
+    workgroup, record = wave.workgroup, isa.SetRegisters.of(node)
     wave.join_warpgroup(node)
     if record.count % 8 or not 24 <= record.count <= MAX_THREAD_REGISTERS:
         raise Fault(f"asks for {record.count} registers; the count is a multiple of 8 from 24 to 256")

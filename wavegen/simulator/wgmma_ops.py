@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from wavegen.ir import DType, Node, Value, i64
+from wavegen.targets import instructions as isa
 
 from .errors import Fault, mention
 from .matrix_ops import as_factor, check_types, gather_left, multiply, sixteen_rows, sum_type
@@ -70,7 +71,7 @@ def register_operands(node: Node) -> list[Value]:
 
 
 def wgmma(wave: Wave, node: Node, a: Register, b: Register, *rest: Register | Pending) -> Pending:
-    record, in_registers = node.attrs["record"], node.inputs[0].length > 1
+    record, in_registers = isa.Wgmma.of(node), node.inputs[0].length > 1
     dtype, metadata, accumulator = record.dtype, rest[0] if record.sparse else None, rest[record.sparse :]
     step = 8 if dtype.is_float or record.n < 32 else 16
     cannot_transpose = (in_registers and record.transpose_a) or (
@@ -129,7 +130,7 @@ def wgmma_commit(wave: Wave, node: Node) -> None:
 
 def wgmma_wait(wave: Wave, node: Node, *registers: Register | Pending) -> Register:
     wave.join_warpgroup(node)
-    wave.wgmmas.retire(node.attrs["record"].pending)
+    wave.wgmmas.retire(isa.WgmmaWait.of(node).pending)
     wave.clock[wave.wgmmas.agent] = wave.wgmmas.retired
     wave.sync()
     return pin(wave, node, *registers)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wavegen.ir import DType, bf16, f8e4m3, f16, f32, i8
+from wavegen.ir.attributes import Attribute
 from wavegen.ir.divided import COLUMNS_PER_VALUE
 from wavegen.layout.layout import Digit, Layout
 
@@ -45,6 +46,9 @@ class Atom:
     @property
     def k(self) -> int:
         return self.left.extent("k") * (COLUMNS_PER_VALUE if self.metadata else 1)
+
+
+ATOM = Attribute[Atom]("atom")
 
 
 _ROWS = (Digit(2), Digit(8, "lane", 4))

@@ -8,13 +8,25 @@ single lane of each wave that reaches it, always the same lane, and its inputs a
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Self
 
-from wavegen.ir import DType
+from wavegen.ir import DType, Node
+from wavegen.ir.attributes import Attribute
 
 
 @dataclass(frozen=True)
 class Instruction:
     pass
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        """The record of a node that is known to be this instruction."""
+        record = node[RECORD]
+        assert isinstance(record, cls)
+        return record
+
+
+RECORD = Attribute[Instruction]("record")
 
 
 # Matrix instructions. Vectors hold their elements in the order of the vendor's manual.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from wavegen.ir import Error
+from wavegen.ir.attributes import ADD, TENSOR
 from wavegen.ir.source import Traced
 from wavegen.runtime.arguments import Arguments
 from wavegen.runtime.compiled import Variant
@@ -29,7 +30,7 @@ class Trial:
         self._written = {name: arguments.tensors[name] for name in sorted(traced.written)}
         self._saved = [tensor.detach().clone() for tensor in self._written.values()]
         nodes = list(traced.graph.walk())
-        inputs = {node.attrs["tensor"] for node in nodes if node.op == "read" or node.attrs.get("add")}
+        inputs = {node[TENSOR] for node in nodes if node.op == "read" or node.get(ADD)}
         addresses = {arguments.tensors[name].data_ptr() for name in inputs}
         self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
         dtypes = {value.dtype for node in nodes for value in node.results if value.dtype.is_float}

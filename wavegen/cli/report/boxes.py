@@ -11,8 +11,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from wavegen.expansion.mma import VIEWS
 from wavegen.ir import Block, Graph, Location, Node, Value
 from wavegen.ir.analysis import carried_values, initial_values
+from wavegen.ir.attributes import ADD, DIM, KIND, NAME, OVER, TENSOR
+from wavegen.layout.buffer import BUFFER
+from wavegen.simplify.access import ACCESS
+from wavegen.targets.atoms import ATOM
 
 LONGEST_LABEL = 26
 
@@ -137,7 +142,7 @@ class _Condenser:
         if box is made:
             frame.items.append(box)
         if node.op in _FILL_BUFFERS:
-            buffer = node.attrs["buffer"]
+            buffer = node[BUFFER]
             earlier = [] if buffer in self.consumed else self.writers.get(buffer, [])
             self.writers[buffer] = list(dict.fromkeys([*earlier, box]))
             self.consumed.discard(buffer)
@@ -194,31 +199,30 @@ def _maker(value: Value) -> Node | None:
 
 def _buffers_read(node: Node) -> list[object]:
     if node.op == "load":
-        return [node.attrs["buffer"]]
-    return list(dict.fromkeys(view.buffer for view in node.attrs.get("views", ()) if view))
+        return [node[BUFFER]]
+    return list(dict.fromkeys(view.buffer for view in node.get(VIEWS, ()) if view))
 
 
 def _title(node: Node) -> str:
-    attrs = node.attrs
-    op = "atomic_add" if attrs.get("add") else attrs.get("atom", node.op)
+    op = "atomic_add" if node.get(ADD) else node.get(ATOM, node.op)
     if node.op == "reduce":
-        op = "sum" if attrs["kind"] == "add" else attrs["kind"]
+        op = "sum" if node[KIND] == "add" else node[KIND]
     if node.op in ("mma", "reduce"):
-        return f"{op} over {attrs['dim']}" if "dim" in attrs else f"reduce {op}" if node.op == "reduce" else str(op)
-    tensor = attrs["access"].tensor if "access" in attrs else attrs.get("tensor")
-    return f"{op} {tensor or attrs.get('buffer') or attrs.get('dim') or attrs.get('name') or ''}".strip()
+        return f"{op} over {node[DIM]}" if DIM in node else f"reduce {op}" if node.op == "reduce" else str(op)
+    tensor = node[ACCESS].tensor if ACCESS in node else node.get(TENSOR)
+    return f"{op} {tensor or node.get(BUFFER) or node.get(DIM) or node.get(NAME) or ''}".strip()
 
 
 def _type(node: Node) -> str:
     if node.op in ("fill", "copy"):
-        return f"to {node.attrs['buffer']}"
+        return f"to {node[BUFFER]}"
     values = node.results or node.inputs
     return str(values[0].type) if values else ""
 
 
 def _frame_titles(node: Node) -> list[str]:
     if node.op in ("for", "iterate"):
-        over = node.attrs.get("dim") or node.attrs.get("over")
+        over = node.get(DIM) or node.get(OVER)
         bounds: list[Any] = [value.constant for value in node.inputs[:3]] if node.op == "for" else [None]
         steps = "" if None in bounds else f" ×{len(range(*bounds))}"
         return [(f"{node.op} {over}" if over else node.op) + steps]

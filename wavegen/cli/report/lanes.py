@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from wavegen.ir import Graph, Location
-from wavegen.layout.layout import Layout, PlacedTile
+from wavegen.layout.buffer import BUFFERS
+from wavegen.layout.layout import LAYOUT, Layout, PlacedTile
+from wavegen.layout.mma_plan import PLAN
+from wavegen.simplify.access import ACCESS
 
 
 def layouts_used(scheduled: Graph) -> dict[Layout, dict[str, Location | None]]:
@@ -22,9 +25,9 @@ def layouts_used(scheduled: Graph) -> dict[Layout, dict[str, Location | None]]:
 
 def _of_products(graph: Graph) -> Iterator[tuple[Layout, str, Location | None]]:
     for node in graph.walk():
-        if plan := node.attrs.get("plan"):
+        if plan := node.get(PLAN):
             yield plan.result, f"{plan.atom} result", node.location
-            for side, layout, buffer in zip(("left", "right"), (plan.left, plan.right), node.attrs["buffers"]):
+            for side, layout, buffer in zip(("left", "right"), (plan.left, plan.right), node[BUFFERS]):
                 if layout and not (buffer and plan.atom.reads_shared):  # else it never comes to registers
                     yield layout, f"{plan.atom} {side} operand", node.location
         elif node.op == "fma" and len(node.result.dims) > 1 and isinstance(node.result.type, PlacedTile):
@@ -34,9 +37,9 @@ def _of_products(graph: Graph) -> Iterator[tuple[Layout, str, Location | None]]:
 def _of_values(graph: Graph) -> Iterator[tuple[Layout, str, Location | None]]:
     for node in graph.walk():
         if node.op == "copy":
-            yield node.attrs["layout"], f"copy {node.attrs['access'].tensor}", node.location
+            yield node[LAYOUT], f"copy {node[ACCESS].tensor}", node.location
         elif not node.blocks and node.op not in ("constant", "pin") and not node.op.startswith("mma"):
-            use = f"read {node.attrs['access'].tensor}" if node.op == "read" else node.op
+            use = f"read {node[ACCESS].tensor}" if node.op == "read" else node.op
             yield from ((v.type.layout, use, node.location) for v in node.results if isinstance(v.type, PlacedTile))
 
 

@@ -57,7 +57,7 @@ def render(call: Call) -> str:
         pictures=list(map(picture, layouts)),
         interface=stages.program.interface,
         schedule={option: value for option, value in asdict(stages.schedule).items() if option != "bound"},
-        places=stages.scheduled.attrs["shared"],
+        places=stages.scheduled.decisions.shared,
         registers=count_registers(stage_text(variant, "asm"), variant.target),
         style=Markup(_asset("page.css")),
         script=Markup(script),

@@ -9,6 +9,7 @@ from wavegen.ir.analysis import backward_slice
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 from wavegen.layout.coalesced import rank_by_contiguity
+from wavegen.simplify.access import ACCESS
 
 _FREE = ("constant", "iota", "broadcast", "before", "and", "xor")
 _CHEAP = ("add", "sub", "mul", "mask", "cast")
@@ -26,7 +27,7 @@ class Fusion:
                 self._consider(node)
 
         contiguous = rank_by_contiguity(graph)
-        stored_along = {node.attrs["access"].along for node in graph.walk() if node.op == "write"}
+        stored_along = {node[ACCESS].along for node in graph.walk() if node.op == "write"}
 
         # Along a grid dim nothing is reduced, and an operand that lacks the loop dim is packed only once.
         def merit(dim: str) -> tuple[bool, ...]:
@@ -46,7 +47,7 @@ class Fusion:
             for user in users
         ):
             return
-        if node.op == "read" and node.attrs["access"].tensor in self.job.written:
+        if node.op == "read" and node[ACCESS].tensor in self.job.written:
             return
         behind = [self.inlined.get(source, (0, 0)) for source in node.inputs]
         own = 0 if node.op in _FREE else 1 if node.op in _CHEAP else _MOST_REPEATED + 1
@@ -74,7 +75,7 @@ class Fusion:
 
     def contiguous_dims(self, value: Value) -> list[str | None]:
         """Those of the tensors that are read to compute a value."""
-        return [read.attrs["access"].along for source in self._nest_of(value) if (read := source.made_by("read"))]
+        return [read[ACCESS].along for source in self._nest_of(value) if (read := source.made_by("read"))]
 
     def updates_in_place(self, carried: Value, result: Value) -> bool:
         """Whether an MMA may overwrite a carried value, because only its own accumulator is made from that."""

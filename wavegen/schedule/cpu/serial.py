@@ -13,13 +13,15 @@ from dataclasses import dataclass, replace
 
 from wavegen.ir import Block, DType, Error, Graph, Node, Tile, Value
 from wavegen.ir.analysis import carried_values, initial_values
-from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, divided
+from wavegen.ir.attributes import DIM, KIND, NAMES
+from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Digit, Layout
 from wavegen.schedule.fma import contract
+from wavegen.simplify.access import ACCESS
 
 from .fusion import Fusion
 
@@ -110,7 +112,7 @@ class _Serialiser(Rewriter):
         self.builder.node("store", [value, self.builder.constant(0), *offsets], buffer=buffer)
 
     def _bases(self, node: Node, bases: Sequence[Value], window: _Window) -> Iterator[Value]:
-        for axis, base in zip(node.attrs["access"].axes, bases):
+        for axis, base in zip(node[ACCESS].axes, bases):
             yield (
                 self.builder.add(base, self.builder.cast(window.offsets[axis.walk], base.dtype)) if axis.walk else base
             )
@@ -124,7 +126,7 @@ class _Serialiser(Rewriter):
         assert node is not None
         attrs = node.attrs
         if node.op == "rename":
-            old = {new: old for old, new in node.attrs["names"]}
+            old = {new: old for old, new in node[NAMES]}
             window_before = window.renamed({dim: old.get(dim, dim) for dim in value.dims})
             inputs = [self._evaluate(node.inputs[0], window_before)]
         else:
@@ -132,13 +134,13 @@ class _Serialiser(Rewriter):
         if node.op == "read":
             inputs = list(self._bases(node, inputs, window))
             # Each row of a tile may lie in a page of its own, where the hardware's prefetcher has to start over.
-            if window.rows and any(axis.walk == window.rows for axis in node.attrs["access"].axes):
+            if window.rows and any(axis.walk == window.rows for axis in node[ACCESS].axes):
                 attrs = attrs | {"ahead": (window.rows, max(_ROWS_AHEAD, window.extents[window.rows]))}
         if node.op == "before":
-            inputs = [builder.sub(inputs[0], window.offsets[node.attrs["dim"]])]
+            inputs = [builder.sub(inputs[0], window.offsets[node[DIM]])]
         builder.location = node.location
         result = builder.emit(node.op, inputs, window.tile(value.dtype, value.dims), **attrs)
-        return builder.add(result, window.offsets[node.attrs["dim"]]) if node.op == "iota" else result
+        return builder.add(result, window.offsets[node[DIM]]) if node.op == "iota" else result
 
     def _materialise(self, value: Value, buffer: Buffer) -> Buffer:
         across = self.fusion.contiguous_dims(value)
@@ -181,12 +183,12 @@ class _Serialiser(Rewriter):
             self.builder.location = node.location
             self.builder.node("write", [value, valid, *self._bases(node, bases, window)], **node.attrs)
 
-        across = [node.attrs["access"].along, *self.fusion.contiguous_dims(node.inputs[0])]
+        across = [node[ACCESS].along, *self.fusion.contiguous_dims(node.inputs[0])]
         self._nest(self._ordered(tile, by_panels=False), self._window(tile, across), write)
         return []
 
     def on_reduce(self, node: Node) -> list[Value]:
-        builder, source, kind, dim = self.builder, node.inputs[0], node.attrs["kind"], node.attrs["dim"]
+        builder, source, kind, dim = self.builder, node.inputs[0], node[KIND], node[DIM]
 
         def compute(window: _Window) -> Value:
             def step(number: Value, total: Value) -> list[Value]:
@@ -202,7 +204,7 @@ class _Serialiser(Rewriter):
         return self._produce(node.result, self._ordered(node.result.tile, by_panels=True), window, compute)
 
     def on_mma(self, node: Node) -> list[Value]:
-        result, dim = node.result, node.attrs["dim"]
+        result, dim = node.result, node[DIM]
         buffers = [self.stored[factor] for factor in node.inputs[:2]]
         window, shape = _Window({}, {}, None), self._ordered(result.tile, by_panels=True)
         if result.dims:
@@ -230,7 +232,7 @@ class _Serialiser(Rewriter):
 
     def on_decompress(self, node: Node) -> None:
         """A vector of rows at a time, for each group of four columns."""
-        builder, (values, metadata), dim = self.builder, node.inputs, node.attrs["dim"]
+        builder, (values, metadata), dim = self.builder, node.inputs, node[DIM]
         (rows,) = set(node.result.dims) - {dim}
         self.stored[node.result] = buffer = Buffer.holding(f"scratch{next(self.numbers)}", node.result.tile, rows)
         length = math.gcd(node.result.tile.shape[rows], self.width)
@@ -242,7 +244,7 @@ class _Serialiser(Rewriter):
                 return replace(window, offsets=window.offsets | {name: position})
 
             def fetch(source: Value, divisor: int, shift: int = 0) -> Value:
-                here = column(divided(dim, divisor), builder.add(builder.apply("udiv", first, divisor), shift))
+                here = column(Divided(dim, divisor), builder.add(builder.apply("udiv", first, divisor), shift))
                 return self._load(self.stored[source], [rows], here)
 
             code = builder.apply("shr", fetch(metadata, COLUMNS_PER_WORD), builder.apply("urem", first, 32))

@@ -59,7 +59,7 @@ def fit(
         with suppress(ScheduleError):  # the user is told of the schedule that was asked for
             if excess(*(found := search(fallback))) <= 1:
                 return found
-    _refuse_memory(job, graph.attrs["shared_bytes"])
+    _refuse_memory(job, graph.decisions.shared_bytes)
 
 
 def _fit_tiles(
@@ -90,7 +90,7 @@ def _fit_tiles(
                 if not (smallest_fit := excess(job, graph := build(job)) <= 1):
                     return job, graph
             continue
-        if graph.attrs.get("rotated") and not job.schedule.turns and _spills(graph, job):
+        if graph.decisions.rotated and not job.schedule.turns and _spills(graph, job):
             job = replace(job, rotates=False)
             graph = build(job)
         if _spills(graph, job):
@@ -203,11 +203,11 @@ def _refuse_memory(job: Job, needed: int) -> NoReturn:
 
 def _check_demands(job: Job, graph: Graph) -> None:
     for option in () if job.target.serial else _SWITCHES:
-        if getattr(job.schedule, option) and not graph.attrs.get(option):
+        if getattr(job.schedule, option) and not getattr(graph.decisions, option):
             raise ScheduleError(
                 f"{option}=True cannot be met: on {job.target.name}, nothing in this kernel and its arguments suits it"
             )
-    if job.schedule.cluster == 2 and graph.attrs["cluster"] != 2:
+    if job.schedule.cluster == 2 and graph.decisions.cluster != 2:
         raise ScheduleError(
             "cluster=2 cannot be met: it needs a loop whose TMA loads are the same in two neighbouring tiles"
         )
@@ -221,6 +221,5 @@ def resolved_schedule(job: Job, graph: Graph) -> Schedule:
         loop=tuple((dim, job.extents[dim]) for dim in job.traced.loops),
         waves=job.waves,
         stages=job.stages,
-        **{option: graph.attrs.get(option, 1) for option in ("cluster", "splits", "band")},
-        **{option: graph.attrs.get(option, False) for option in _SWITCHES},
+        **{option: getattr(graph.decisions, option) for option in ("cluster", "splits", "band", *_SWITCHES)},
     )

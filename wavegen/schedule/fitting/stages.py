@@ -28,7 +28,7 @@ def with_first_stages(job: Job) -> Job:
 
 def excess(job: Job, graph: Graph) -> float:
     """The shared memory that is needed, as a multiple of what there is."""
-    return graph.attrs["shared_bytes"] / job.target.shared_bytes
+    return graph.decisions.shared_bytes / job.target.shared_bytes
 
 
 def is_far_from_fitting(job: Job, graph: Graph) -> bool:
@@ -39,7 +39,7 @@ def is_far_from_fitting(job: Job, graph: Graph) -> bool:
 def fit_stages(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
     """The job with as many stages as fit, or with the fewest."""
     graph = build(job)
-    if job.outer_stages > 1 and not graph.attrs["persistent"]:  # there is no next tile to load for
+    if job.outer_stages > 1 and not graph.decisions.persistent:  # there is no next tile to load for
         graph = build(job := replace(job, outer_stages=1))
     if excess(job, graph) <= 1:
         return job, graph
@@ -74,7 +74,7 @@ def without_loading_ahead(schedule: Schedule, graph: Graph) -> Iterator[Schedule
 
     What is loaded ahead keeps its memory for the whole kernel, while what is loaded at its use shares it.
     """
-    if graph.attrs.get("producer") and schedule.producer is None:
+    if graph.decisions.producer and schedule.producer is None:
         yield (schedule := replace(schedule, producer=False))
     # Tiles that the user chose are better refused than run this slowly.
     if schedule.stages is None and not schedule.bound and any(node.op in ("fill", "copy") for node in graph.walk()):

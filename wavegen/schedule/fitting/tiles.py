@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from wavegen.ir import Error, Node, ScheduleError
+from wavegen.ir.attributes import DIM, NAMES
 from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Schedule, TensorSignature, Traced
 from wavegen.job import Job
@@ -33,7 +34,7 @@ def matrix_dims(traced: Traced, target: Target) -> set[str]:
 def granules(traced: Traced, target: Target) -> dict[str, int]:
     """What the tile of each root dim must be a multiple of, where that is more than 1. All are powers of two."""
     demands = [(dim, MMA_GRANULE) for dim in matrix_dims(traced, target)]
-    demands += [(node.attrs["dim"], atoms_for(node, target)[0].k) for node in matrix_products(traced, target)]
+    demands += [(node[DIM], atoms_for(node, target)[0].k) for node in matrix_products(traced, target)]
     held = {dim for node in traced.graph.walk() for value in node.results for dim in value.dims}
     demands += [(dim, 1) for dim in held if divisor_of(dim) > 1]
     of_leaders = sorted((granule * divisor_of(dim), traced.leader(dim)) for dim, granule in demands)
@@ -47,7 +48,7 @@ def check_sparse_tiles(traced: Traced, schedule: Schedule, target: Target) -> No
             continue
         if not (atoms := atoms_for(node, target)):
             raise Error(f"wg.sparse_mma does not run on {target.name}; use wg.mma on a dense matrix", node.location)
-        dim, depth = traced.root(node.attrs["dim"]), atoms[0].k
+        dim, depth = traced.root(node[DIM]), atoms[0].k
         if (tile := dict((*schedule.grid, *schedule.loop)).get(dim, depth)) % depth:
             fitting = sorted({max(tile // depth, 1) * depth, _round_up(tile, depth)})
             raise ScheduleError(
@@ -80,9 +81,7 @@ def whole_sizes(traced: Traced, sizes: Mapping[str, int]) -> dict[str, int]:
     for dim, size in sizes.items():
         other, expected = found.setdefault(traced.root(dim), (dim, size))
         if size != expected:
-            rename = next(
-                node for node in traced.graph.walk() if node.op == "rename" and dim in sum(node.attrs["names"], ())
-            )
+            rename = next(node for node in traced.graph.walk() if node.op == "rename" and dim in sum(node[NAMES], ()))
             raise Error(f"wg.rename ties {dim} to {other}, but their sizes are {size} and {expected}", rename.location)
     return {root: size for root, (_, size) in found.items()}
 

@@ -10,6 +10,7 @@ from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.schedule.interior import is_worth_a_branch
+from wavegen.simplify.access import ACCESS
 
 
 def branch_around_choices(graph: Graph, job: Job) -> Graph:
@@ -34,7 +35,7 @@ class _Brancher(Rewriter):
                         self.deferred.update(*sides)
 
     def _may_wait(self, node: Node) -> bool:
-        unchanging = node.op == "read" and node.attrs["access"].tensor not in self.job.written
+        unchanging = node.op == "read" and node[ACCESS].tensor not in self.job.written
         return (unchanging or node.op in ELEMENTWISE) and bool(node.inputs and node.result.dims)
 
     def _work_for(self, side: Value, places: dict[Node, int]) -> list[Node]:
@@ -63,6 +64,6 @@ class _Brancher(Rewriter):
     def on_select(self, node: Node) -> list[Value]:
         if node not in self.sides:
             return self.default(node)
-        self.attrs["interior"] = True
+        self.decisions.interior = True
         arms = (partial(self._take, node, work, side) for work, side in zip(self.sides[node], node.inputs[1:]))
         return self.builder.branch(self[node.inputs[0]], *arms)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import carried_values, initial_values
+from wavegen.ir.attributes import DIM, KIND
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -27,10 +28,10 @@ class _LaneSums(Rewriter):
         while len(self.users[value]) == 1 and (node := self.users[value][0]) in own:
             chain.append(node)
             if node.op == "reduce" and node.inputs[1:] == [value]:
-                kind, source = node.attrs["kind"], layout_of(node.inputs[0].tile)
+                kind, source = node[KIND], layout_of(node.inputs[0].tile)
                 legal = (kind == "add" or len(chain) == 1) and initial.constant == identity(kind, value.dtype)
                 closes = node.result is result and self.users[node.result] == [loop]
-                spread = any(digit.owner != "register" for digit in source[node.attrs["dim"]])
+                spread = any(digit.owner != "register" for digit in source[node[DIM]])
                 return chain if legal and closes and spread else []
             if node.op != "mul" or node.result.type != value.type:
                 break
@@ -44,10 +45,10 @@ class _LaneSums(Rewriter):
         for place, (value, *state) in enumerate(states):
             if chain := self._chain(node, own, *state):
                 reductions[place] = last = chain[-1]
-                layout = partial_layout(layout_of(last.inputs[0].tile), last.attrs["dim"], ("lane", "wave"))
+                layout = partial_layout(layout_of(last.inputs[0].tile), last[DIM], ("lane", "wave"))
                 self.partial.update(dict.fromkeys(chain, layout))
                 initial[place] = builder.constant(value.constant, layout.tile(value.dtype))
-                self.attrs["lane_sums"] = True
+                self.decisions.lane_sums = True
         results = list(
             builder.loop(start, stop, step, initial, lambda *state: self.inline(node.blocks[0], state), **node.attrs)
         )

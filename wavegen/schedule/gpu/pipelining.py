@@ -17,7 +17,8 @@ from wavegen.ir.analysis import carried_values, defined_in
 from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-from wavegen.layout.buffer import Ring
+from wavegen.layout.buffer import BUFFERS, RING, Ring
+from wavegen.layout.mma_plan import PLAN
 
 from .pressure import WARPGROUP
 from .step import Step, dissect, is_movable
@@ -30,7 +31,7 @@ def pipeline_mmas(graph: Graph, job: Job) -> Graph:
 
 
 def _rings_of(mma: Node) -> set[Ring]:
-    return {wait.attrs["ring"] for value in mma.inputs if (wait := value.made_by("wait"))}
+    return {wait[RING] for value in mma.inputs if (wait := value.made_by("wait"))}
 
 
 class _Pipeliner(Rewriter):
@@ -66,7 +67,7 @@ class _Pipeliner(Rewriter):
         running: list[Node] = []  # MMAs, and the releases that have to wait for them
         work: list[Node] = []  # since the last MMA was started or waited for
         for node in block.nodes:
-            is_mma = node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous
+            is_mma = node.op == "mma_chain" and node[PLAN].atom.asynchronous
             # A load waits with its user, so that it does not hold registers meanwhile.
             used = set((self.users[node.result][0] if node.op == "load" else node).uses() if running else ())
             needed = [place for place, other in enumerate(running, 1) if not used.isdisjoint(other.results)]
@@ -80,8 +81,8 @@ class _Pipeliner(Rewriter):
                 # Only a ring keeps its stage safe for an MMA in flight.
                 if not self.job.allows("pipeline") or not all(stage.made_by("wait") for stage in stages):
                     self._finish(running, len(running), work)
-            elif node.op == "release" and any(node.attrs["ring"] in _rings_of(other) for other in running):
-                last = max(place for place, other in enumerate(running) if node.attrs["ring"] in _rings_of(other))
+            elif node.op == "release" and any(node[RING] in _rings_of(other) for other in running):
+                last = max(place for place, other in enumerate(running) if node[RING] in _rings_of(other))
                 running.insert(last + 1, node)
             else:
                 self.visit(node)
@@ -99,7 +100,7 @@ class _Pipeliner(Rewriter):
             return
         pending = sum(node.op == "mma_chain" for node in running)
         if pending or len(mmas) > 1:
-            self.attrs["pipeline"] = True
+            self.decisions.pipeline = True
         inside = {inner for node in work for inner in node.walk()}
         self._pin([value for node in work for value in node.results if not inside.issuperset(self.users[value])])
         work.clear()
@@ -114,7 +115,7 @@ class _Pipeliner(Rewriter):
     def on_for(self, loop: Node) -> list[Value]:
         step = dissect(loop, self.users, self.job) if self.job.allows("pipeline") else None
         if step and step.intermediates and self.job.rotates:
-            self.attrs.update(pipeline=True, rotated=True)
+            self.decisions.pipeline = self.decisions.rotated = True
             return self._rotate(loop, step)
         carried = dict(zip(loop.blocks[0].results, carried_values(loop)))
         if (
@@ -122,13 +123,11 @@ class _Pipeliner(Rewriter):
             and not step.intermediates
             and not step.late
             and all(
-                node.inputs[2:3] == [carried[node.result]]
-                and len(self.users[node.inputs[2]]) == 1
-                and node.attrs["buffers"][0]
+                node.inputs[2:3] == [carried[node.result]] and len(self.users[node.inputs[2]]) == 1 and node[BUFFERS][0]
                 for node in step.accumulations
             )
         ):
-            self.attrs["pipeline"] = True
+            self.decisions.pipeline = True
             return self._overlap_steps(loop, step)
         return self.default(loop)
 
@@ -155,7 +154,7 @@ class _Pipeliner(Rewriter):
         builder, body, inside = self.builder, loop.blocks[0], defined_in(loop)
         start, stop, stride, *initial = self.all(loop.inputs)
         turns = self.job.allows("turns") and self.job.waves > WARPGROUP
-        self.attrs["turns"] = turns
+        self.decisions.turns = turns
         # The rotated loop carries the accumulations' operands in place of their results.
         accumulators = [carried_values(loop)[body.results.index(node.result)] for node in step.accumulations]
         others = {old: new for old, new in zip(carried_values(loop), body.results) if old not in accumulators}
@@ -235,7 +234,7 @@ class _Pipeliner(Rewriter):
         held = {ring for node in step.accumulations for ring in _rings_of(node)}
         releases, (nodes, first) = [], self.following[loop]
         for node in map(nodes.__getitem__, range(first, len(nodes))):
-            if node.op == "release" and node.attrs["ring"] not in held:
+            if node.op == "release" and node[RING] not in held:
                 releases.append(node)
             elif node.op not in (*PURE, "reduce", "release"):
                 break

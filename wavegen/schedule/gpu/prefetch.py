@@ -12,15 +12,16 @@ from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.coalesced import coalesced_layout
+from wavegen.simplify.access import ACCESS
 
 
 def _is_asynchronous(read: Node, job: Job) -> bool:
-    return job.target.copy_async and read.attrs["access"].whole_vectors
+    return job.target.copy_async and read[ACCESS].whole_vectors
 
 
 def takes_copies(buffer: Buffer, read: Node, job: Job) -> bool:
     """Copies do not transpose, and all lanes of a wave make one."""
-    access = read.attrs["access"]
+    access = read[ACCESS]
     if not _is_asynchronous(read, job) or buffer.inner != access.along or buffer.panel % access.width:
         return False
     if buffer.packed == buffer.inner:  # its vectors are single bytes
@@ -33,7 +34,7 @@ def prefetchable_reads(loop: Node, job: Job) -> list[Node]:
     """Those in a loop's own block whose places are known some steps ahead."""
     late, reads = set(carried_values(loop)), []
     for node in loop.blocks[0].nodes if job.stages > 1 else ():
-        is_read = node.op == "read" and node.attrs["access"].tensor not in job.written
+        is_read = node.op == "read" and node[ACCESS].tensor not in job.written
         if not (is_read or node.op in PURE) or not late.isdisjoint(node.inputs):
             late.update(node.results)
         elif is_read and (_is_asynchronous(node, job) or job.schedule.stages):
@@ -84,7 +85,8 @@ class Prefetcher:
             if plain:
                 builder.node("store", [images[node.result], self._stage(index)], buffer=self.buffers[node])
             elif node in self.buffers:
-                access, shape = node.attrs["access"], self.buffers[node].shape
+                access, shape = node[ACCESS], self.buffers[node].shape
+                assert access.along
                 layout = coalesced_layout(shape, access.along, access.width, self.job.target.lanes, self.job.waves)
                 inputs = [self._stage(index), *(images[value] for value in node.inputs)]
                 builder.node("copy", inputs, access=access, buffer=self.buffers[node], layout=layout)

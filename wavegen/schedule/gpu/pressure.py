@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from wavegen.ir import Block, Graph, Node, Value
 from wavegen.ir.analysis import defined_in
+from wavegen.ir.attributes import ROWS
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 from wavegen.layout.layout import layout_of
@@ -32,7 +33,7 @@ def producer_waves(job: Job) -> int:
 
 def register_split(graph: Graph, job: Job) -> tuple[int, int]:
     """Registers for each thread of a producer warpgroup, and for each consumer."""
-    has_runs = any(node.op == "fill" and "rows" in node.attrs for node in graph.walk())
+    has_runs = any(node.op == "fill" and ROWS in node for node in graph.walk())
     spare = _LEAST_FOR_RUNS if has_runs else _LEAST_FOR_PRODUCER
     groups = job.waves // WARPGROUP
     pool = registers_at_launch(job, job.waves + WARPGROUP) * (groups + 1)
@@ -41,7 +42,7 @@ def register_split(graph: Graph, job: Job) -> tuple[int, int]:
 
 
 def register_budget(graph: Graph, job: Job) -> int:
-    if not graph.attrs.get("producer"):
+    if not graph.decisions.producer:
         return registers_at_launch(job, job.waves)
     if producer_waves(job) == WARPGROUP:
         return register_split(graph, job)[1]

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from wavegen.ir import Block, Graph, Node, Value
 from wavegen.ir.analysis import carried_values, defined_in, derive
+from wavegen.layout.mma_plan import PLAN
 
 
 def renew_operands(graph: Graph) -> Graph:
@@ -22,7 +23,7 @@ def _renew_within(block: Block, loop: _Loop | None) -> None:
     for node in block.nodes:
         for child in node.blocks:
             _renew_within(child, _Loop(node) if node.op == "for" else loop)
-        in_registers = node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous and node.inputs[0].dims
+        in_registers = node.op == "mma_chain" and node[PLAN].atom.asynchronous and node.inputs[0].dims
         if loop and in_registers and not loop.changes(node.inputs[0]):
             nodes.append(pin := Node("pin", node.inputs[:1], {"renews": True}, location=node.location))
             pin.results = [Value(node.inputs[0].type, pin)]

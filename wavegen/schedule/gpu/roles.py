@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from wavegen.ir import Block, Graph, Node, Value, i32
+from wavegen.ir.decisions import Decisions
 from wavegen.ir.rewrite import Rewriter, has_effect, remove_dead_code
-from wavegen.layout.buffer import Buffer
+from wavegen.layout.buffer import BUFFER, Buffer
 
 _PRODUCER_ONLY = ("acquire", "fill", "clear")
 
@@ -14,11 +15,13 @@ def split_roles(graph: Graph) -> Graph:
         return _Sharer(graph, set()).run(graph)
     producer = _Sharer(graph, None).run(graph).body
     remove_dead_code(producer, lambda node: node.op in (*_PRODUCER_ONLY, "cluster_barrier"))
-    awaited = {node.attrs["buffer"] for node in producer.walk() if node.op == "share"}
+    awaited = {node[BUFFER] for node in producer.walk() if node.op == "share"}
     consumers = _Sharer(graph, awaited).run(graph).body
     remove_dead_code(consumers, lambda node: node.op == "share" or (has_effect(node) and node.op not in _PRODUCER_ONLY))
     body = Block(nodes=[Node("roles", [], blocks=[producer, consumers])])
-    return Graph(graph.name, graph.level, body, graph.attrs | {"producer": True})
+    decisions = Decisions()
+    decisions.producer = True
+    return Graph(graph.name, graph.level, body, graph.decisions | decisions)
 
 
 class _Sharer(Rewriter):

@@ -11,7 +11,7 @@ from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
-from wavegen.simplify.access import Access, Run
+from wavegen.simplify.access import ACCESS, Access, Run
 from wavegen.simplify.positions import scalar_bounds
 
 _SMALLEST_BOX = 4096  # bytes; one lane issues all boxes, so smaller ones are left to the copies that all lanes make
@@ -62,7 +62,7 @@ class Boxes:
 
 
 def find_boxes(read: Node, buffer: Buffer, job: Job) -> Boxes | None:
-    access, bases = read.attrs["access"], list(read.inputs)
+    access, bases = read[ACCESS], list(read.inputs)
     if (run := access.run) is None or not any(base.dims for base in bases):
         return None
     if run.length < buffer.rows:

@@ -40,7 +40,7 @@ class _Splitter(Rewriter):
     def __init__(self, loop: Node, splits: int) -> None:
         super().__init__()
         self.loop, self.splits = loop, splits
-        self.attrs["splits"] = splits
+        self.decisions.splits = splits
 
     def emit_body(self, body: Block) -> None:
         builder, loop, place = self.builder, self.loop, body.nodes.index(self.loop)

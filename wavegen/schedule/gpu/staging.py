@@ -15,11 +15,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
+from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer, Ring
 from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
 from wavegen.schedule.fma import contract
+from wavegen.simplify.access import ACCESS
 from wavegen.simplify.packed import is_packed, packed_dim
 
 from .prefetch import Prefetcher, prefetchable_reads, takes_copies
@@ -102,7 +104,7 @@ class _Stager(Rewriter):
         for block in (graph.body, *(node.blocks[0] for node in graph.walk() if node.op == "for")):
             results = {node.result.tile for node in block.walk() if node in self.plans}
             for read in _own_nodes(block):
-                if read.op == "read" and read.result not in self.readers and read.attrs["access"].along:
+                if read.op == "read" and read.result not in self.readers and read[ACCESS].along:
                     tile = read.result.tile
                     small = max(tile.extents) <= TALLEST_BOX and (block is not graph.body or len(tile.dims) == 1)
                     if small and any(result.covers(tile) for result in results) and self._has_whole_rows(read):
@@ -110,8 +112,9 @@ class _Stager(Rewriter):
 
     def _has_whole_rows(self, read: Node) -> bool:
         """Whether a tile is still rows of whole vectors, if its tensor is packed."""
-        if not is_packed(access := read.attrs["access"], self.job):
+        if not is_packed(access := read[ACCESS], self.job):
             return True
+        assert access.along
         packed = packed_dim(read, self.job)
         return packed is not None and Buffer.of_bits("", read.result.tile, access.along, packed).box_rows() > 0
 
@@ -122,7 +125,7 @@ class _Stager(Rewriter):
         if not (self._feeds_atoms(value) and value.node):
             return False
         buffer = self._arrangement(value, self.readers[value])
-        return buffer.inner == value.node.attrs["access"].along and buffer.box_rows() > 0
+        return buffer.inner == value.node[ACCESS].along and buffer.box_rows() > 0
 
     def _find_boxes(self, value: Value) -> Boxes | None:
         assert value.node is not None
@@ -130,13 +133,13 @@ class _Stager(Rewriter):
 
     def _arrangement(self, value: Value, readers: list[Node]) -> Buffer:
         read, plans = value.made_by("read"), [self.plans[node] for node in readers if node in self.plans]
-        name, along = (read.attrs["access"].tensor, read.attrs["access"].along) if read else ("operand", None)
+        name, along = (read[ACCESS].tensor, read[ACCESS].along) if read else ("operand", None)
         if read and along and value in self.auxiliaries:
             if packed := packed_dim(read, self.job):
                 return Buffer.of_bits(name, value.tile, along, packed)
             return Buffer.swizzled(name, value.tile, along)
         if not plans:
-            depth = readers[0].attrs["dim"]
+            depth = readers[0][DIM]
             return Buffer.holding(name, value.tile, next((dim for dim in value.dims if dim != depth), depth))
         if value.dtype == i32:  # metadata, which has too few rows for a swizzle
             inner = along or plans[0].rows
@@ -226,7 +229,7 @@ class _Stager(Rewriter):
         """The read's node, and the coordinates and attributes of a fill: one for the tile, or one for each run."""
         assert read.node is not None
         if (boxes := self.boxes.get(read)) is None:
-            yield read.node, self.all(read.node.inputs), {"buffer": buffer, "access": read.node.attrs["access"]}
+            yield read.node, self.all(read.node.inputs), {"buffer": buffer, "access": read.node[ACCESS]}
             return
         for row in range(0, buffer.rows, length := boxes.run.length):
             part = {"row": row, "rows": length} if length < buffer.rows else {}
@@ -262,7 +265,9 @@ class _Stager(Rewriter):
             return False
         if (buffer := self._arrangement(read.result, [])).packed and not takes_copies(buffer, read, self.job):
             return False  # no store packs bits
-        row_bytes = read.result.tile.shape[read.attrs["access"].along] * read.result.dtype.bytes
+        along = read[ACCESS].along
+        assert along
+        row_bytes = read.result.tile.shape[along] * read.result.dtype.bytes
         return len(read.result.dims) == 2 and row_bytes % 32 == 0  # the narrowest swizzle
 
     def on_for(self, node: Node) -> list[Value]:
@@ -300,7 +305,7 @@ class _Stager(Rewriter):
             inputs = [*stages[:2], *accumulator, *stages[2:]]
             return builder.emit("mma_chain", inputs, node.result.type, plan=plan, buffers=buffers)
 
-        dim, zero = node.attrs["dim"], builder.constant(0)
+        dim, zero = node[DIM], builder.constant(0)
 
         def load(buffer: Buffer, position: Value, shift: int) -> Value:
             tile = Tile.shaped(buffer.dtype, {name: self.job.extents[name] for name in buffer.dims if name != dim})

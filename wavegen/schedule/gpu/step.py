@@ -13,6 +13,9 @@ from wavegen.ir import Node, Value
 from wavegen.ir.analysis import carried_values
 from wavegen.ir.opcodes import PURE
 from wavegen.job import Job
+from wavegen.layout.buffer import RING
+from wavegen.layout.mma_plan import PLAN
+from wavegen.simplify.access import ACCESS
 
 _MOVABLE = {*PURE, "reduce", "read", "load", "pin", "if", "wait", "release"}
 
@@ -34,7 +37,7 @@ def is_movable(node: Node, job: Job) -> bool:
     """Whether a node may run beside MMAs in flight, and in another order than the program's."""
     return all(
         inner.op in _MOVABLE
-        and (inner.op != "read" or inner.attrs["access"].tensor not in job.written)
+        and (inner.op != "read" or inner[ACCESS].tensor not in job.written)
         and (inner.op != "load" or inner.inputs[0].made_by("wait"))
         for inner in node.walk()
     )
@@ -58,7 +61,7 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
     """None unless the intermediates depend on nothing that the loop carries, nor on each other."""
     nodes, carried, results = loop.blocks[0].nodes, carried_values(loop), loop.blocks[0].results
     # Dicts, for sets that keep the program's order.
-    chains = dict.fromkeys(node for node in nodes if node.op == "mma_chain" and node.attrs["plan"].atom.asynchronous)
+    chains = dict.fromkeys(node for node in nodes if node.op == "mma_chain" and node[PLAN].atom.asynchronous)
     accumulations = dict.fromkeys(node for node in chains if users[node.result] == [loop])
     intermediates = dict.fromkeys(node for node in chains if node not in accumulations)
     if not accumulations or job.stages < 2 or not all(node in chains or is_movable(node, job) for node in nodes):
@@ -76,8 +79,8 @@ def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None
     if shared_waits and job.stages < 3:  # two stages are then in use at once, and none would be loading
         return None
 
-    rings = {node.attrs["ring"] for node in waits}
-    work = [node for node in nodes if node not in chains and node.attrs.get("ring") not in rings]
+    rings = {node[RING] for node in waits}
+    work = [node for node in nodes if node not in chains and node.get(RING) not in rings]
     late = _downstream(work, [carried[results.index(node.result)] for node in accumulations])
     for node in reversed(work):
         if node.op in ("cast", "convert", "pin") and node.result.dims:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from wavegen.ir import Block, Graph, Value, i32
 from wavegen.ir.analysis import tainted
 from wavegen.job import Job
-from wavegen.simplify.access import Access
+from wavegen.layout.buffer import memory_of
+from wavegen.simplify.access import ACCESS, Access
 
 from .runs import Boxes
 
@@ -39,9 +40,9 @@ def find_tma_reads(graph: Graph, candidates: Iterable[Value], boxes: Mapping[Val
 
     def needs_consumers(value: Value) -> bool:
         read = value.made_by("read")
-        return bool(value.dims) or (read is not None and read.attrs["access"].tensor in job.written)
+        return bool(value.dims) or (read is not None and read[ACCESS].tensor in job.written)
 
-    unknown, wanted, found = tainted(graph.body, needs_consumers, ["share"]), set(candidates), set()
+    unknown, wanted, found = tainted(graph.body, needs_consumers, ["share"], memory_of), set(candidates), set()
 
     def search(block: Block) -> None:
         for node in block.nodes:
@@ -50,7 +51,7 @@ def find_tma_reads(graph: Graph, candidates: Iterable[Value], boxes: Mapping[Val
                     search(child)
             elif node.op == "read" and node.result in wanted:
                 runs = boxes.get(node.result)
-                access, inputs = (runs.access, runs.scalars) if runs else (node.attrs["access"], node.inputs)
+                access, inputs = (runs.access, runs.scalars) if runs else (node[ACCESS], node.inputs)
                 if unknown.isdisjoint(inputs) and access.tensor not in job.written and mapped_axes(access, job):
                     found.add(node.result)
 

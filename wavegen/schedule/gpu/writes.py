@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import Counter
 
 from wavegen.ir import Graph, Node, Tile, Value
+from wavegen.ir.attributes import ADD
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
 from wavegen.layout.layout import Digit, layout_of
+from wavegen.simplify.access import ACCESS
 
 from .tma import mapped_axes
 
@@ -28,17 +30,17 @@ class _WriteStager(Rewriter):
         super().__init__()
         self.job = job
         # TMA keeps no order with other accesses, so the write must be its tensor's only one.
-        self.accesses = Counter(node.attrs["access"].tensor for node in graph.walk() if "access" in node.attrs)
+        self.accesses = Counter(node[ACCESS].tensor for node in graph.walk() if ACCESS in node)
         self.repeated = {inner for node in graph.walk() if node.op == "for" for inner in node.walk()}
 
     def _buffer(self, node: Node) -> Buffer | None:
         value, valid, *bases = node.inputs
-        access, layout, job = node.attrs["access"], layout_of(value.tile), self.job
-        if node in self.repeated or self.accesses[access.tensor] > 1 or not valid.constant or node.attrs.get("add"):
+        access, layout, job = node[ACCESS], layout_of(value.tile), self.job
+        if node in self.repeated or self.accesses[access.tensor] > 1 or not valid.constant or node.get(ADD):
             return None
         if value.dtype.bytes not in (2, 4) or len(value.dims) != 2:
             return None
-        if not (access.whole_vectors and mapped_axes(access, job)):
+        if not (access.along and access.whole_vectors and mapped_axes(access, job)):
             return None
         if any(base.dims for base in bases) or not all(axis.plain for axis in access.axes):
             return None
@@ -61,6 +63,6 @@ class _WriteStager(Rewriter):
         buffer = self._buffer(node)
         if buffer is None:
             return self.default(node)
-        self.attrs["staged_writes"] = True
+        self.decisions.staged_writes = True
         value, _, *bases = self.all(node.inputs)
         return self.builder.node("staged_write", [value, *bases], buffer=buffer, **node.attrs).results

@@ -1,0 +1,94 @@
+"""The attributes of ops. A node is given one as a keyword, `dim=...`, and a pass reads it by its key, `node[DIM]`.
+
+The key of a record from a later folder stands beside that record, as `ACCESS` does in `simplify/access.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from types import UnionType
+from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
+
+Held = TypeVar("Held")
+Level = Literal["traced", "tile", "fragment", "machine"]
+
+DECLARED: dict[tuple[str, Level], Attribute[Any]] = {}
+
+
+class Attribute(Generic[Held]):
+    """A name and a type, which mypy holds readers to and the verifier holds nodes to."""
+
+    def __init__(self, name: str, *levels: Level) -> None:
+        """`levels` are needed only where one name has two types."""
+        self.name = name
+        for level in levels or get_args(Level):
+            assert (name, level) not in DECLARED, f"the attribute {name} is declared twice"
+            DECLARED[name, level] = self
+
+    @property
+    def type(self) -> Any:
+        return get_args(vars(self)["__orig_class__"])[0]
+
+    @cached_property
+    def accepts(self) -> Callable[[object], bool]:
+        return _test_for(self.type)
+
+
+def _test_for(type: Any) -> Callable[[object], bool]:
+    """Of a class, a union of classes, a `Literal` or a tuple of any of these."""
+    origin, parts = get_origin(type), get_args(type)
+    if origin is Literal:
+        return parts.__contains__
+    if origin is not tuple:
+        assert origin in (None, UnionType), f"an attribute cannot be a {type}"
+        classes = (float, int) if type is float else type
+        return lambda value: isinstance(value, classes)
+    tests = [_test_for(part) for part in parts if part is not ...]
+    if ... in parts:
+        return lambda value: isinstance(value, tuple) and all(map(tests[0], value))
+    return lambda value: (
+        isinstance(value, tuple) and len(value) == len(tests) and all(test(x) for test, x in zip(tests, value))
+    )
+
+
+VALUE = Attribute[float]("value")
+FILL = Attribute[float]("fill")
+KIND = Attribute[str]("kind")  # the op that a reduction folds with: add, min, max, and, or
+EXACT = Attribute[bool]("exact")  # the result is known to fit its integer dtype, so nothing wraps
+TF32 = Attribute[bool]("tf32")  # f32 operands may be rounded to tf32
+NAME = Attribute[str]("name")  # of a scalar parameter
+OF = Attribute[str]("of")  # the function that made a partial sum, for errors
+
+# Dims and loops.
+DIM = Attribute[str]("dim")
+DIMS = Attribute[tuple[str, ...]]("dims")
+NAMES = Attribute[tuple[tuple[str, str], ...]]("names")  # pairs of an old dim and a new one
+OVER = Attribute[Literal["tiles"]]("over")  # each step is another tile of the grid
+SCANS = Attribute[str]("scans")  # the loop looks for the steps along this dim that are not skipped
+RUNS = Attribute[str]("runs")  # each step is a batch of the steps along this dim
+
+# Memory.
+TENSOR = Attribute[str]("tensor", "traced")  # a parameter's name
+SLOT = Attribute[int]("tensor", "machine")  # a place among the interface's tensors
+ADD = Attribute[bool]("add")  # the write is an atomic add
+AHEAD = Attribute[tuple[str, int]]("ahead")  # a dim, and how far along it to prefetch
+SHIFTS = Attribute[tuple[int, ...]]("shifts")  # a constant to add along each axis
+SHIFT = Attribute[int]("shift")  # a constant to add to the offset
+ALIGN = Attribute[int]("align")  # the address is a multiple of this many bytes
+RANK = Attribute[int]("rank")  # the workgroup of the cluster whose memory is read
+SHARED_BY = Attribute[int]("shared_by")  # how many workgroups receive the load
+ROW = Attribute[int]("row")  # the first of the buffer's rows that are loaded
+ROWS = Attribute[int]("rows")  # and how many
+NUMBER = Attribute[int]("number")  # of the panel
+
+# Asynchrony.
+PENDING = Attribute[int]("pending")  # how many of the latest groups may still run
+IN_FLIGHT = Attribute[bool]("in_flight")  # the accumulator comes from an MMA that may still run
+RENEWS = Attribute[bool]("renews")
+
+# Registers and lanes.
+INDEX = Attribute[int]("index")
+DISTANCE = Attribute[int]("distance")
+SOURCES = Attribute[int]("sources")  # how many of the inputs are sources
+LANES = Attribute[tuple[int, ...]]("lanes")  # the distances of the shuffles that finish a reduction
