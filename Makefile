@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 
 test: SELECTION := -m "not sweep"
 test test-all: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(SELECTION)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --complete $(SELECTION)
 	$(BIN)/lit -sv lit_tests
 
 lint: $(INSTALLED)

@@ -15,8 +15,6 @@ import wavegen as wg
 from examples.context_parallel import merged
 from wavegen.functional import attention, attention_varlen, prepare_dynamic_mask, topk_attention
 
-pytestmark = pytest.mark.thinned
-
 QUERIES, KEYS = 70, 200
 
 
