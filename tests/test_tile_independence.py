@@ -71,6 +71,19 @@ def test_a_cast_that_does_not_distribute_over_parts_is_refused(source, change, d
         add_part(torch.ones(100, dtype=source), torch.zeros((), dtype=destination), change=change)
 
 
+def test_parts_of_a_product_that_may_wrap_are_not_widened():
+    @wg.kernel(grid={K: 16})
+    def add_squares(x: wg.Memory[K], out: wg.Memory[()]):
+        wg.atomic_add(wg.mma(wg.read(x), wg.read(x), dim=K), out)
+
+    x = torch.full([100], 30_000, dtype=torch.int32)
+    with refused("along K .* cut to i32 and then widened to i64"):
+        add_squares(x, torch.zeros((), dtype=torch.int64))
+    for source, destination in (x, torch.int32), (x.long(), torch.int64), (x.to(torch.int8), torch.int64):
+        add_squares(source, out := torch.zeros((), dtype=destination))
+        assert_equal(out, source.long().square().sum().to(destination))
+
+
 def test_parts_may_wrap_as_their_destination_does():
     x, out = torch.full([100], 2**30 + 1, dtype=torch.int32), torch.zeros((), dtype=torch.int32)
     add_part(x, out, change=lambda part: -part.to(wg.i32) * 3)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wavegen.ir import DType, Error, Node, Value, f8e4m3
+from wavegen.ir import DType, Error, Node, Value, f8e4m3, i32
 from wavegen.ir.attributes import ADD, DIM, OF, TENSOR
 from wavegen.ir.source import Traced
 
@@ -33,9 +33,17 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
             parts.update(dict.fromkeys(node.results, source or node))
         if source:
             _follow_casts(traced, node, source, narrowed)
+        elif node.op == "partial" and node.result in parts and _may_wrap(node.inputs[0]):
+            narrowed[node.result] = i32
     for node in traced.graph.walk():
         for value in (value for block in node.blocks for value in block.results if value in parts):
             raise _misuse(parts[value], node)
+
+
+def _may_wrap(part: Value) -> bool:
+    """Products of i32 are summed in i32. So are those of int8, but one tile of them is too short to fill it."""
+    product = part.made_by("mma")
+    return product is not None and product.inputs[0].dtype == i32
 
 
 def _follow_casts(traced: Traced, node: Node, source: Node, narrowed: dict[Value, DType]) -> None:
