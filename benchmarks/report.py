@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from wavegen.runtime.devices import multiprocessors
+from wavegen.runtime.launching.devices import multiprocessors
 
 from .case import Result
 

@@ -11,7 +11,7 @@ from random_programs.verifying import PASSES
 
 from wavegen import pipeline
 from wavegen.ir.opcodes import LEVELS
-from wavegen.runtime.plans import Plan
+from wavegen.runtime.calling.plans import Plan
 from wavegen.targets import TARGETS
 
 OPS = {op for level in LEVELS.values() for op in level}

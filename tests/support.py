@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import wavegen as wg
-from wavegen.runtime.mask_bits import without_repeats
+from wavegen.runtime.block_mask.bits import without_repeats
 
 SIMULATED = ("sm_90a", "sm_80", "gfx942")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)

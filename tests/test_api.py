@@ -12,8 +12,8 @@ import pytest
 import wavegen as wg
 from wavegen.cli.main import _parser
 from wavegen.ir.source import Schedule
+from wavegen.language.compiled import Compiled
 from wavegen.language.kernel import Kernel
-from wavegen.runtime.compiled import Compiled
 
 ROOT = Path(__file__).parents[1]
 LISTED = dict(re.findall(r"^### `?(.+?)`?\n\n```text\n((?s:.*?))\n```$", (ROOT / "docs/api.md").read_text(), re.M))

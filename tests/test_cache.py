@@ -12,8 +12,8 @@ from machine_graphs import Machine
 from wavegen.codegen import Binary, build
 from wavegen.ir import Error, Interface, ScalarSlot, TensorMap, TensorSlot, bf16, i32, i64
 from wavegen.ir.source import Schedule
-from wavegen.runtime import cache
-from wavegen.runtime.cache import cached
+from wavegen.runtime.calling import cache
+from wavegen.runtime.calling.cache import cached
 from wavegen.targets import TARGETS
 from wavegen.tuning import store
 
@@ -170,12 +170,14 @@ def test_a_new_process_runs_a_hit_without_the_compiler():
     cached(["key"], lambda: (m.program().interface, build(m.program(), TARGETS["cpu"], "iree")))
     script = """if True:
         import sys, torch
-        from wavegen.runtime import cache, devices, launch
+        from wavegen.runtime.calling import cache
+        from wavegen.runtime.launching import devices
+        from wavegen.runtime.launching import loading
         interface, binary = cache.cached(["key"], None)
         out = torch.zeros(3, dtype=torch.int32)
-        launcher = launch.load(binary, interface, devices.target_for(out.device), "iree", out.device)
+        launcher = loading.load(binary, interface, devices.target_for(out.device), "iree", out.device)
         launcher.prepare([out], [], 3)([out])
         print(out.tolist(), [name for name in sys.modules if name.startswith(("iree.compiler", "ml_dtypes"))])"""
-    root = Path(cache.__file__).parents[2]
+    root = Path(cache.__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("[0, 1, 2] []\n", "")

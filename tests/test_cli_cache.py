@@ -13,7 +13,7 @@ from wavegen.cli import installation
 from wavegen.codegen import Binary
 from wavegen.ir import Error, Interface
 from wavegen.ir.source import Schedule
-from wavegen.runtime.cache import cached, write_whole
+from wavegen.runtime.calling.cache import cached, write_whole
 from wavegen.targets import TARGETS
 from wavegen.tuning import store
 

@@ -7,7 +7,7 @@ import wavegen as wg
 from wavegen import pipeline
 from wavegen.codegen import toolchain
 from wavegen.ir import CompilerError
-from wavegen.runtime import compiled
+from wavegen.runtime.calling import variant
 
 (M,) = wg.dims("M")
 FILES = ["1-graph.txt", "2-scheduled.txt", "3-expanded.txt", "4-machine.txt", "5-module.mlir", "6-asm.txt"]
@@ -51,7 +51,7 @@ def test_a_call_writes_every_stage_even_on_a_cache_hit(root, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delenv("WAVEGEN_DUMP")
         assert doubles(doubling()) and not root.exists()
-    monkeypatch.setattr(compiled.Variant, "_build", fail)
+    monkeypatch.setattr(variant.Variant, "_build", fail)
     assert doubles(kernel := doubling())
     files, stages = dumped(root), kernel.compile(torch.ones(3))
     assert list(files) == FILES and "store" in files.pop("4-machine.txt")

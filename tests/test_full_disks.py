@@ -72,7 +72,7 @@ def test_a_report_on_a_full_disk_says_so(double, monkeypatch):
 
 def test_saving_into_a_working_folder_that_has_vanished_is_refused(double, tmp_path, monkeypatch):
     compiled = double.compile(torch.ones(9))
-    monkeypatch.setattr("wavegen.runtime.saving.compile_standalone", lambda *_: b"")
+    monkeypatch.setattr("wavegen.runtime.saving.specialising.compile_standalone", lambda *_: b"")
     (tmp_path / "gone").mkdir()
     monkeypatch.chdir(tmp_path / "gone")
     (tmp_path / "gone").rmdir()

@@ -11,8 +11,8 @@ import wavegen as wg
 from examples.gemm import gemm
 from wavegen.codegen import Binary
 from wavegen.ir import Interface, TensorSlot, i32
-from wavegen.runtime.devices import target_for
-from wavegen.runtime.launch import load
+from wavegen.runtime.launching.devices import target_for
+from wavegen.runtime.launching.launcher import load
 
 pytestmark = pytest.mark.gpu
 

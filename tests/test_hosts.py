@@ -8,7 +8,7 @@ import torch
 
 import wavegen as wg
 from wavegen.codegen import build
-from wavegen.runtime import saving
+from wavegen.runtime.saving import specialising
 
 (N,) = wg.dims("N")
 
@@ -27,7 +27,9 @@ def test_a_kernel_keeps_subnormals_and_calls_no_stub(machine, reset, call, monke
     listings = []
     monkeypatch.setattr(platform, "machine", lambda: machine)
     monkeypatch.setattr(
-        saving, "compile_standalone", lambda program, target, _: listings.append(build(program, target, "saved")) or b""
+        specialising,
+        "compile_standalone",
+        lambda program, target, _: listings.append(build(program, target, "saved")) or b"",
     )
     functions.compile(torch.ones(64), torch.ones(64)).save(tmp_path / "kernel.vmfb")
     (binary,) = listings

@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import wavegen
@@ -12,7 +14,8 @@ PACKAGE = Path(wavegen.__file__).parent
 # Each imports only from those before it. A module belongs to the longest name that it starts with.
 LAYERS = """
     forking ir layout.layout targets ops job simplify layout schedule expansion lowering pipeline codegen simulator
-    runtime language tuning masks __init__ kernels functional nn transformers turbine lit cli __main__
+    runtime runtime.torch_link runtime.launching runtime.block_mask runtime.calling runtime.saving
+    language tuning masks __init__ kernels functional nn transformers turbine lit cli __main__
 """.split()
 
 
@@ -23,7 +26,7 @@ def layer_of(module):
 
 
 def imports_of(path):
-    """The package's own modules, at the top of the file or inside a function."""
+    """The package's own modules, at the top of the file, inside a function or under `TYPE_CHECKING`."""
     folder = path.relative_to(PACKAGE.parent).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -37,9 +40,18 @@ def imports_of(path):
                     yield ".".join(parts) or "__init__"
 
 
+@cache
+def imports_by_module():
+    names = {path: ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in PACKAGE.rglob("*.py")}
+    return {name.removesuffix(".__init__"): set(imports_of(path)) for path, name in names.items()}
+
+
+def test_no_imports_form_a_circle():
+    TopologicalSorter(imports_by_module()).prepare()  # its CycleError lists the modules
+
+
 def test_imports_flow_one_way():
-    modules = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-    edges = {(module, imported) for module, path in modules.items() for imported in imports_of(path)}
+    edges = {(module, imported) for module, imports in imports_by_module().items() for imported in imports}
     assert sorted(edge for edge in edges if layer_of(edge[0]) < layer_of(edge[1])) == []
 
 

@@ -18,8 +18,8 @@ from machine_graphs import CPU, Machine
 
 from wavegen.codegen import Binary, build
 from wavegen.ir import Error, Interface, ScalarSlot, TensorMap, TensorSlot, bf16, f32, i32, i64
-from wavegen.runtime import devices, iree_module
-from wavegen.runtime.launch import load
+from wavegen.runtime.launching import devices, iree_module
+from wavegen.runtime.launching.launcher import load
 from wavegen.targets import TARGETS
 
 needs_gpu = pytest.mark.gpu
@@ -221,7 +221,7 @@ def driver(monkeypatch):
     }
     for name, call in calls.items():
         monkeypatch.setattr(real, name, call)
-    monkeypatch.setattr("wavegen.runtime.driver_launcher.current_raw_stream", lambda index: 500 + index)
+    monkeypatch.setattr("wavegen.runtime.launching.driver_launcher.current_raw_stream", lambda index: 500 + index)
     record.thread = thread
     record.launcher = load(Binary(".visible .entry main(", b""), INTERFACE, TARGETS["sm_90a"], "driver", CARD)
     return record
@@ -271,7 +271,7 @@ def test_a_driver_that_is_just_new_enough_loads(driver):
 def test_each_launch_takes_the_stream_of_its_moment(driver, monkeypatch):
     streams, tensors = [0, 0, 7000, 7000, 8000, 0], [torch.empty(1, 1, 8, dtype=torch.bfloat16)] * 2
     upcoming = iter(streams)
-    monkeypatch.setattr("wavegen.runtime.driver_launcher.current_raw_stream", lambda index: next(upcoming))
+    monkeypatch.setattr("wavegen.runtime.launching.driver_launcher.current_raw_stream", lambda index: next(upcoming))
     prepared = driver.launcher.prepare(tensors, [1.0], 1)
     for _ in streams:
         prepared(tensors)

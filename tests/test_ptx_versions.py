@@ -11,7 +11,7 @@ from support import meta
 import wavegen as wg
 from examples.gemm import gemm
 from wavegen.codegen import build
-from wavegen.runtime import cuda_context
+from wavegen.runtime.launching import cuda_context
 from wavegen.targets import TARGETS
 
 M, N, K = wg.dims("M N K")

@@ -6,7 +6,7 @@ from attention_support import on
 from support import assert_equal, blank, guarded, whole_numbers
 
 import wavegen as wg
-from wavegen.runtime.devices import target_for
+from wavegen.runtime.launching.devices import target_for
 from wavegen.simulator.context import active_simulation
 
 M, N, K, Page, Slot, Entry = wg.dims("M N K Page Slot Entry")

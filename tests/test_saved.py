@@ -334,7 +334,7 @@ def test_the_manifest_of_version_1(update_file):
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     compiled, path = update.compile(*update_arguments()), tmp_path / "kernel.vmfb"
-    monkeypatch.setattr("wavegen.runtime.saving.compile_standalone", lambda *args: b"new")
+    monkeypatch.setattr("wavegen.runtime.saving.specialising.compile_standalone", lambda *args: b"new")
     with refused("cannot write .*absent/kernel.vmfb: No such file"):
         compiled.save(tmp_path / "absent" / "kernel.vmfb")
     with refused("cannot write .*is not a plain file"):

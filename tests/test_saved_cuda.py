@@ -13,7 +13,7 @@ import wavegen as wg
 from examples.attention import attention
 from examples.gemm import gemm
 from wavegen import simulator
-from wavegen.runtime import saving
+from wavegen.runtime.saving import specialising
 from wavegen.targets import TARGETS
 
 HALF = torch.float16
@@ -28,7 +28,7 @@ def gemm_examples(m=256, n=256, k=256):
 def program_of(tmp_path, monkeypatch):
     """The program that `save` would compile."""
     programs = []
-    monkeypatch.setattr(saving, "compile_standalone", lambda program, *rest: programs.append(program) or b"")
+    monkeypatch.setattr(specialising, "compile_standalone", lambda program, *rest: programs.append(program) or b"")
 
     def lowered(compiled):
         compiled.save(tmp_path / "kernel.vmfb")

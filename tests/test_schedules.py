@@ -29,7 +29,7 @@ import examples.attention
 import examples.gemm
 import wavegen as wg
 from wavegen import functional
-from wavegen.runtime.devices import target_for
+from wavegen.runtime.launching.devices import target_for
 from wavegen.targets import TARGETS
 
 small_gemm = gemm.configure(grid={M: 128, N: 64}, loop={K: 32}, stages=3)

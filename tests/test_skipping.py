@@ -7,7 +7,7 @@ import torch
 from support import SIMULATED, assert_equal, blank, frozen, guarded, meta, whole_numbers
 
 import wavegen as wg
-from wavegen.runtime import compiled
+from wavegen.runtime.calling import variant
 
 B, M, N, D = wg.dims("B M N D")
 
@@ -98,7 +98,7 @@ def test_one_block_mask_through_changes_and_from_the_disk(hardware, monkeypatch)
             mask.logical_not_()
             kernel(x, given, out, causal=False)
             assert_equal(out, ((x + 1) * mask).sum(1))
-        monkeypatch.setattr(compiled, "build", None)  # so the second kernel can only come from the disk
+        monkeypatch.setattr(variant, "build", None)  # so the second kernel can only come from the disk
 
 
 def test_a_meta_block_mask_compiles():

@@ -7,7 +7,7 @@ from two_of_four import F8, SPARSE_DTYPES, random_sparse, sums_of
 
 import wavegen as wg
 from wavegen.kernels import sparse_gemm
-from wavegen.runtime.devices import target_for
+from wavegen.runtime.launching.devices import target_for
 
 B, M, N, K, L = wg.dims("B M N K L")
 BF16 = torch.bfloat16

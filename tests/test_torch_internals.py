@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import wavegen
-from wavegen.runtime import torch_internals
+from wavegen.runtime.torch_link import internals
 
-INTERNALS = Path(torch_internals.__file__)
+INTERNALS = Path(internals.__file__)
 TREES = {path: ast.parse(path.read_text()) for path in Path(wavegen.__file__).parent.rglob("*.py") if path != INTERNALS}
 NOT_TORCHS = {"_at_fork_reinit", "_can_set_attn_implementation", "_getframe", "_fields", "_replace", "_asdict", "_make"}
 

@@ -14,7 +14,7 @@ from support import assert_equal, meta, needs_driver, refused
 import wavegen as wg
 from examples.gemm import K, M, N, gemm
 from wavegen.language.kernel import Kernel
-from wavegen.runtime.arguments import check_arguments
+from wavegen.runtime.calling.arguments import check_arguments
 from wavegen.targets import TARGETS
 from wavegen.tuning import candidates, trial, tuned
 

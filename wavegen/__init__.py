@@ -30,7 +30,7 @@ from .ops.mma import mma, sparse_mma
 from .ops.reduce import cumsum, max, min, sum
 from .ops.shape import full, index, rename, size
 from .runtime.block_mask import BlockMask
-from .runtime.saved_kernel import load
+from .runtime.saving.saved_kernel import load
 from .simulator import simulate
 from .tuning import autotune
 

@@ -13,11 +13,11 @@ from torch.export.graph_signature import TensorArgument
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
-from .codegen.splicing import splice
 from .ir import Error
-from .runtime.devices import target_for
-from .runtime.placeholders import NAMESPACE, copy_unaligned_slices, recorded_calls
-from .runtime.torch_internals import assumptions_of, schema_arguments, tree_leaves, tree_map_only
+from .runtime.launching.devices import target_for
+from .runtime.saving.placeholders import NAMESPACE, copy_unaligned_slices, recorded_calls
+from .runtime.saving.splicing import splice
+from .runtime.torch_link.internals import assumptions_of, schema_arguments, tree_leaves, tree_map_only
 from .targets import find_target
 
 if find_spec("iree.turbine") is None:

@@ -15,9 +15,9 @@ from wavegen.ir import DTYPES, DType, Error, bf16, boolean, f32
 from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter
 from wavegen.language.kernel import Kernel
-from wavegen.runtime.arguments import Arguments, check_arguments
-from wavegen.runtime.compiled import Variant
-from wavegen.runtime.devices import target_for
+from wavegen.runtime.calling.arguments import Arguments, check_arguments
+from wavegen.runtime.calling.variant import Variant
+from wavegen.runtime.launching.devices import target_for
 from wavegen.targets import TARGETS, find_target
 
 from .loading import find_kernel, users_code

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from wavegen.ir import Error
-from wavegen.runtime.cache import FILE_KINDS, cache_folder, own_files, size_limit
-from wavegen.runtime.devices import multiprocessors, target_for
+from wavegen.runtime.calling.cache import FILE_KINDS, cache_folder, own_files, size_limit
+from wavegen.runtime.launching.devices import multiprocessors, target_for
 from wavegen.targets import TARGETS, Target
 
 from .show import printable

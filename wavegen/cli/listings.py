@@ -10,7 +10,7 @@ from itertools import zip_longest
 from wavegen.codegen import build, emit_mlir
 from wavegen.ir import Block, Graph, Location, Program, print_graph
 from wavegen.ir.printer import located_lines
-from wavegen.runtime.compiled import Variant
+from wavegen.runtime.calling.variant import Variant
 
 STAGES = ("graph", "scheduled", "expanded", "mlir", "asm")
 

@@ -13,7 +13,7 @@ from pygments.formatters import TerminalFormatter
 from pygments.token import Comment, Keyword, Name, Number, String, Token
 
 from wavegen.ir import Location
-from wavegen.runtime.compiled import Variant
+from wavegen.runtime.calling.variant import Variant
 
 from .lexer import StageLexer
 from .listings import Listing, listing, stage_text

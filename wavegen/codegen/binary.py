@@ -6,13 +6,25 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from wavegen.ir import Interface
+from wavegen.ir import DType, Interface, bf16, boolean, f8e4m3, f16, f32, i8, i32, i64
 
 LauncherName = Literal["driver", "iree", "saved"]
 
 MAP_BYTES = 128
 WORD_BYTES = 8
 BUFFER_ALIGNMENT = 64  # of the buffers that IREE allocates or imports
+
+# Each dtype in a tensor type of MLIR, and in a buffer view of the IREE runtime.
+ELEMENT_TYPES: dict[DType, tuple[str, str]] = {
+    boolean: ("i1", "BOOL_8"),
+    i8: ("i8", "INT_8"),
+    i32: ("i32", "INT_32"),
+    i64: ("i64", "INT_64"),
+    f8e4m3: ("f8E4M3FN", "FLOAT_8_E4M3_FN"),
+    f16: ("f16", "FLOAT_16"),
+    bf16: ("bf16", "BFLOAT_16"),
+    f32: ("f32", "FLOAT_32"),
+}
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy
 import torch
 
 from wavegen.ir import Error
-from wavegen.runtime.devices import multiprocessors, target_for
-from wavegen.runtime.tape import new_tensor
+from wavegen.runtime.calling.tape import new_tensor
+from wavegen.runtime.launching.devices import multiprocessors, target_for
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 

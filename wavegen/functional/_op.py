@@ -11,13 +11,13 @@ import torch
 from torch import are_deterministic_algorithms_enabled, is_grad_enabled
 
 from wavegen.ir import Error
+from wavegen.language.torch_op.base import Gradient, Op
 from wavegen.runtime.block_mask import BlockMask, described
-from wavegen.runtime.eager import PLAIN_TENSORS, is_watched
+from wavegen.runtime.calling.signature import ALIGNMENT, BEYOND_OFFSETS
+from wavegen.runtime.calling.tape import Replay, Tape, recording
 from wavegen.runtime.memo import Memo
-from wavegen.runtime.signature import ALIGNMENT, BEYOND_OFFSETS
-from wavegen.runtime.tape import Replay, Tape, recording
-from wavegen.runtime.torch_internals import are_transforms_active, is_dual_level_open, schema_arguments
-from wavegen.runtime.torch_op import Gradient, Op
+from wavegen.runtime.torch_link.eager import PLAIN_TENSORS, is_watched
+from wavegen.runtime.torch_link.internals import are_transforms_active, is_dual_level_open, schema_arguments
 from wavegen.simulator import active_simulation
 
 from ._autocast import Autocast, autocast_device

@@ -13,8 +13,8 @@ import wavegen as wg
 from wavegen.kernels import row_gradients, rows
 from wavegen.kernels.row_gradients import P, R
 from wavegen.kernels.rows import B, M, N
-from wavegen.runtime.tape import derived, new_tensor
-from wavegen.runtime.torch_op import Gradient
+from wavegen.language.torch_op.base import Gradient
+from wavegen.runtime.calling.tape import derived, new_tensor
 
 from ._common import FLOATS, check_number, check_tensors, is_count, machine_for, new_gradients, power_of_two_above
 from ._op import LibraryOp

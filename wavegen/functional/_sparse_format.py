@@ -8,8 +8,8 @@ import torch
 
 from wavegen.ir import Error
 from wavegen.ir.divided import COLUMNS_PER_WORD
-from wavegen.runtime.exporting import check_not_exporting
-from wavegen.runtime.torch_op import Op
+from wavegen.language.torch_op.base import Op
+from wavegen.runtime.saving.exporting import check_not_exporting
 
 from ._common import BYTES, FLOATS, check_tensors, rounded_up
 

@@ -10,48 +10,43 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from wavegen.ir.printer import print_graph
-from wavegen.ir.source import Schedule, Traced
+from wavegen.ir.source import Schedule
 from wavegen.ops.context import ACTIVE, refuse
-from wavegen.runtime.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
-from wavegen.runtime.compiled import Compiled, Variant
-from wavegen.runtime.devices import launcher_for, target_for
-from wavegen.runtime.eager import is_watched
-from wavegen.runtime.exporting import EXPORTER
+from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
+from wavegen.runtime.calling.overlap import find_aliases, views_of
+from wavegen.runtime.calling.plans import Fingerprinter, Plan, Plans
+from wavegen.runtime.calling.signature import signature_of
+from wavegen.runtime.calling.variant import Variant
+from wavegen.runtime.launching.devices import launcher_for, target_for
 from wavegen.runtime.memo import Memo
-from wavegen.runtime.overlap import find_aliases, views_of
-from wavegen.runtime.plans import Fingerprinter, Plan, Plans
-from wavegen.runtime.signature import signature_of
-from wavegen.runtime.torch_internals import HANDED_TO_DYNAMO, hand_to_dynamo, run_by_dynamo, traced_local
+from wavegen.runtime.saving.exporting import EXPORTER
+from wavegen.runtime.torch_link.eager import is_watched
+from wavegen.runtime.torch_link.internals import HANDED_TO_DYNAMO, hand_to_dynamo, run_by_dynamo, traced_local
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target, find_target
 
-from .launch_op import launch_as_op
+from .compiled import Compiled
+from .definition import Definition
 from .options import Tiles, chosen_options, configured, with_tiles
 from .parameters import Parameters
 from .snapshots import Snapshot, constant_key
 from .torch_op import Backward, KernelOp, Returns
-from .tracing import trace_kernel
+from .torch_op.bare_kernel import launch_as_op
 
 _REMEMBERED_VARIANTS = 256
 _REMEMBERED_SHAPES = 1024
 
 
-class Kernel:
+class Kernel(Definition):
     """Call it with torch tensors, on the CPU or a CUDA device. It compiles on first use."""
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters, schedule: Schedule) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._parameters, self._schedule = function, parameters, schedule
+        super().__init__(function, parameters, schedule)
         self._fingerprinter = Fingerprinter(parameters.positional)
         self._configured: Memo[Kernel] = Memo(_REMEMBERED_VARIANTS)
-        self._traces: Memo[Traced] = Memo(_REMEMBERED_VARIANTS)
-        self._distinct_traces: Memo[Traced] = Memo(_REMEMBERED_VARIANTS)
         self._variants: Memo[Variant] = Memo(_REMEMBERED_VARIANTS)
         self._plans: Memo[tuple[Snapshot, Plans]] = Memo(_REMEMBERED_SHAPES)
-
-    def __repr__(self) -> str:
-        return f"<kernel {self._function.__name__}>"
 
     def __deepcopy__(self, memo: dict[int, object]) -> Kernel:
         """As with a function, there is nothing in it to change."""
@@ -150,19 +145,6 @@ class Kernel:
         plans = known[1] if known and known[0] is snapshot else Plans(arguments, traced.written)
         self._plans.put(key, (snapshot, plans))
         return plans.by_placement.get_or_make(plans.placement(addresses), lambda: plan), scalar_bits
-
-    def _trace(self, arguments: Arguments, constants: dict[str, Any]) -> Traced:
-        parameters = arguments.parameters
-        snapshot = self._parameters.snapshots.current(constants)
-
-        def trace() -> Traced:
-            with self._parameters.snapshots.tracing(snapshot):
-                traced = trace_kernel(self._function, parameters, constants, self._schedule)
-            # A change that leaves the graph as it was, or undoes another, compiles nothing.
-            facts = [fact for fact in vars(traced).values() if fact is not traced.graph]
-            return self._distinct_traces.get_or_make((print_graph(traced.graph), repr(facts)), lambda: traced)
-
-        return self._traces.get_or_make((parameters, snapshot), trace)
 
     def _variant_to_launch(
         self, args: tuple[Any, ...], arguments: Arguments, constants: dict[str, Any], target: Target

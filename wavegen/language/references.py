@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from wavegen.runtime.torch_internals import MODULE_TABLES
+from wavegen.runtime.torch_link.internals import MODULE_TABLES
 
 MISSING = object()
 

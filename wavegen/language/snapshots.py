@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from wavegen.runtime.eager import has_elements
 from wavegen.runtime.memo import Memo
+from wavegen.runtime.torch_link.eager import has_elements
 
 from .references import References
 

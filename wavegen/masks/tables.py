@@ -11,9 +11,9 @@ import torch
 from wavegen.ir import Summary
 from wavegen.language.kernel import kernel
 from wavegen.runtime.block_mask import BlockMask, described, unwrapped
-from wavegen.runtime.mask_bits import without_repeats
-from wavegen.runtime.signature import meaningful_strides
-from wavegen.runtime.tape import recording
+from wavegen.runtime.block_mask.bits import without_repeats
+from wavegen.runtime.calling.signature import meaningful_strides
+from wavegen.runtime.calling.tape import recording
 from wavegen.simulator.context import unsimulated
 
 from .kernels import A, B, C, L, R, T, X, Y, flag_granules, list_live_tiles

@@ -1,1 +1,1 @@
-"""Calling compiled kernels: argument checks, the cache, devices and launchers."""
+"""All that happens between a call and the device. docs/architecture.md has the order of its folders."""

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from wavegen import Error
 from wavegen.functional import BlockMask, attention
-from wavegen.runtime.eager import has_elements
-from wavegen.runtime.torch_internals import tree_map_only, without_subclass_overrides
+from wavegen.runtime.torch_link.eager import has_elements
+from wavegen.runtime.torch_link.internals import tree_map_only, without_subclass_overrides
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface, masking_utils

@@ -10,9 +10,9 @@ from typing import Any
 from wavegen.ir.source import Schedule
 from wavegen.language.options import configured
 from wavegen.ops.context import refuse
-from wavegen.runtime.arguments import Arguments
-from wavegen.runtime.compiled import Variant
-from wavegen.runtime.devices import multiprocessors
+from wavegen.runtime.calling.arguments import Arguments
+from wavegen.runtime.calling.variant import Variant
+from wavegen.runtime.launching.devices import multiprocessors
 
 _LEAST_TILE = 2  # a tile of 1 changes what a kernel means
 _SWITCHES_TO_TRY = ("pipeline", "turns", "persistent", "staged_writes")  # each helps some kernels, and slows others

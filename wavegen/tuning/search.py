@@ -14,8 +14,8 @@ import torch
 
 from wavegen.ir import Error
 from wavegen.ir.source import Schedule
-from wavegen.runtime.compiled import Variant
-from wavegen.runtime.devices import multiprocessors
+from wavegen.runtime.calling.variant import Variant
+from wavegen.runtime.launching.devices import multiprocessors
 
 from .candidates import describe
 from .trial import Launch, Trial

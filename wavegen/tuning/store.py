@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wavegen.ir.source import Schedule
-from wavegen.runtime.cache import cache_folder, entry_key, read_whole, write_whole
+from wavegen.runtime.calling.cache import cache_folder, entry_key, read_whole, write_whole
 
 _FORMAT = 1
 

@@ -13,10 +13,10 @@ import torch
 from wavegen.ir import Error
 from wavegen.ir.attributes import ADD, TENSOR
 from wavegen.ir.source import Traced
-from wavegen.runtime.arguments import Arguments
-from wavegen.runtime.compiled import Variant
-from wavegen.runtime.plans import Plan
-from wavegen.runtime.torch_internals import sleep_on_device
+from wavegen.runtime.calling.arguments import Arguments
+from wavegen.runtime.calling.plans import Plan
+from wavegen.runtime.calling.variant import Variant
+from wavegen.runtime.torch_link.internals import sleep_on_device
 
 Launch = Callable[[], None]
 

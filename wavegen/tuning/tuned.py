@@ -12,11 +12,11 @@ from wavegen.ir.source import Schedule
 from wavegen.language.kernel import Kernel
 from wavegen.language.options import chosen_options
 from wavegen.ops.context import refuse
-from wavegen.runtime.arguments import Arguments
-from wavegen.runtime.compiled import Variant
-from wavegen.runtime.devices import multiprocessors
+from wavegen.runtime.calling.arguments import Arguments
+from wavegen.runtime.calling.signature import meaningful_strides
+from wavegen.runtime.calling.variant import Variant
+from wavegen.runtime.launching.devices import multiprocessors
 from wavegen.runtime.memo import Memo
-from wavegen.runtime.signature import meaningful_strides
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 

@@ -8,7 +8,7 @@ import wavegen as wg
 from wavegen.functional._autocast import Autocast
 from wavegen.functional._common import check_indices
 from wavegen.functional._op import LibraryOp
-from wavegen.runtime.eager import needs_gradient
+from wavegen.runtime.torch_link.eager import needs_gradient
 
 from .arguments import Options, check_operands, checked_options
 from .decode_passes import decode_forward

@@ -11,7 +11,7 @@ import wavegen as wg
 from wavegen.functional._common import machine_for, power_of_two_above
 from wavegen.kernels.attention import B, G, M, N
 from wavegen.kernels.attention_decode import Part, decode, merge_parts
-from wavegen.runtime.tape import new_tensor
+from wavegen.runtime.calling.tape import new_tensor
 
 from .arguments import Options
 from .passes import Results, by_group

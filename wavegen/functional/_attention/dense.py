@@ -11,8 +11,8 @@ import wavegen as wg
 from wavegen.functional._autocast import Autocast
 from wavegen.functional._common import new_gradients
 from wavegen.functional._op import LibraryOp
-from wavegen.runtime.eager import needs_gradient
-from wavegen.runtime.torch_op import Gradient
+from wavegen.language.torch_op.base import Gradient
+from wavegen.runtime.torch_link.eager import needs_gradient
 
 from . import passes
 from .arguments import OPTIONS_SCHEMA, Options, check_mask_and_bias, check_operands, checked_options

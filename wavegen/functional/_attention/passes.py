@@ -11,7 +11,7 @@ import torch
 import wavegen as wg
 from wavegen.functional._common import machine_for, rounded_up
 from wavegen.kernels.attention import Scoring
-from wavegen.runtime.tape import derived, new_tensor
+from wavegen.runtime.calling.tape import derived, new_tensor
 
 from . import tiles
 from .arguments import Options, score_shape

@@ -11,7 +11,7 @@ import torch
 import wavegen as wg
 from wavegen.kernels.attention import B, G, M, N, R, attention
 from wavegen.kernels.attention_backward import Inner, Outer, find_peaks, key_gradients, query_gradients, row_deltas
-from wavegen.runtime.exporting import EXPORTER
+from wavegen.runtime.saving.exporting import EXPORTER
 from wavegen.targets import Target
 
 _Kernel = Callable[..., None]

@@ -16,9 +16,9 @@ from wavegen.functional._op import LibraryOp
 from wavegen.kernels import attention_varlen as kernels
 from wavegen.kernels.attention import G, M, N, R
 from wavegen.kernels.attention_varlen import Offset, Piece
-from wavegen.runtime.eager import needs_gradient
-from wavegen.runtime.tape import new_tensor
-from wavegen.runtime.torch_op import Gradient
+from wavegen.language.torch_op.base import Gradient
+from wavegen.runtime.calling.tape import new_tensor
+from wavegen.runtime.torch_link.eager import needs_gradient
 
 from . import tiles
 from .arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options

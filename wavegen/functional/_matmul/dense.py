@@ -15,8 +15,8 @@ from wavegen.functional._common import BYTES, FLOATS, check_same_dtype, check_te
 from wavegen.functional._op import LibraryOp
 from wavegen.kernels.gemm import A, B, K, M, N, Precision, batched_gemm, gemm
 from wavegen.language.kernel import Kernel
-from wavegen.runtime.tape import new_tensor
-from wavegen.runtime.torch_op import Gradient
+from wavegen.language.torch_op.base import Gradient
+from wavegen.runtime.calling.tape import new_tensor
 from wavegen.targets import Target
 
 Tensor = torch.Tensor

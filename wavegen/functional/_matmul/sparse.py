@@ -13,8 +13,8 @@ from wavegen.functional._op import LibraryOp
 from wavegen.functional._sparse_format import SPARSE_DTYPES, SparseMatrix
 from wavegen.ir import Error
 from wavegen.kernels.sparse import K, M, N, sparse_gemm
-from wavegen.runtime.eager import needs_gradient
-from wavegen.runtime.tape import new_tensor
+from wavegen.runtime.calling.tape import new_tensor
+from wavegen.runtime.torch_link.eager import needs_gradient
 from wavegen.targets import Target
 
 from .dense import along_depth, check_out_dtype, result_dtype

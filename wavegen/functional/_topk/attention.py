@@ -20,9 +20,9 @@ from wavegen.kernels import topk_attention as kernels
 from wavegen.kernels.attention import B, G, M, N, R
 from wavegen.kernels.topk_attention import BLOCK, Block
 from wavegen.kernels.topk_selection import Chunk
-from wavegen.runtime.eager import needs_gradient
-from wavegen.runtime.tape import derived, new_tensor
-from wavegen.runtime.torch_op import Gradient
+from wavegen.language.torch_op.base import Gradient
+from wavegen.runtime.calling.tape import derived, new_tensor
+from wavegen.runtime.torch_link.eager import needs_gradient
 
 from .dynamic_mask import by_importance, is_never_kept
 from .selection import Selection, select

@@ -6,8 +6,8 @@ import torch
 
 import wavegen as wg
 from wavegen.functional._common import FLOATS, check_tensors, is_count
-from wavegen.runtime.exporting import check_not_exporting
-from wavegen.runtime.torch_op import Op
+from wavegen.language.torch_op.base import Op
+from wavegen.runtime.saving.exporting import check_not_exporting
 
 _COUNTED_AT_ONCE = 1 << 24  # elements, of four bytes each
 

@@ -12,8 +12,8 @@ from wavegen.kernels import topk_selection as kernels
 from wavegen.kernels.attention import B, G
 from wavegen.kernels.topk_attention import BLOCK
 from wavegen.kernels.topk_selection import Best, Chunk, Earlier, Halving, KeyChunk, Slot, Within
-from wavegen.runtime.tape import new_tensor
-from wavegen.runtime.torch_op import Op
+from wavegen.language.torch_op.base import Op
+from wavegen.runtime.calling.tape import new_tensor
 
 from .dynamic_mask import by_importance, is_never_kept
 

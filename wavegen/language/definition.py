@@ -1,0 +1,43 @@
+"""A kernel as far as its traces. That is all its torch ops need to know of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from wavegen.ir.printer import print_graph
+from wavegen.ir.source import Schedule, Traced
+from wavegen.runtime.calling.arguments import Arguments
+from wavegen.runtime.memo import Memo
+
+from .parameters import Parameters
+from .tracing import trace_kernel
+
+_REMEMBERED_TRACES = 256
+
+
+class Definition(ABC):
+    def __init__(self, function: Callable[..., Any], parameters: Parameters, schedule: Schedule) -> None:
+        self._function, self._parameters, self._schedule = function, parameters, schedule
+        self._traces: Memo[Traced] = Memo(_REMEMBERED_TRACES)
+        self._distinct_traces: Memo[Traced] = Memo(_REMEMBERED_TRACES)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._function.__name__}>"
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **keywords: Any) -> None: ...
+
+    def _trace(self, arguments: Arguments, constants: dict[str, Any]) -> Traced:
+        parameters = arguments.parameters
+        snapshot = self._parameters.snapshots.current(constants)
+
+        def trace() -> Traced:
+            with self._parameters.snapshots.tracing(snapshot):
+                traced = trace_kernel(self._function, parameters, constants, self._schedule)
+            # A change that leaves the graph as it was, or undoes another, compiles nothing.
+            facts = [fact for fact in vars(traced).values() if fact is not traced.graph]
+            return self._distinct_traces.get_or_make((print_graph(traced.graph), repr(facts)), lambda: traced)
+
+        return self._traces.get_or_make((parameters, snapshot), trace)

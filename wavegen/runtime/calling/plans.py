@@ -1,0 +1,179 @@
+"""What is remembered of a checked call, so that the next one like it only launches."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from wavegen import simulator
+from wavegen.ir import Interface, ScalarSlot, Summary, boolean, f32, i32
+from wavegen.ir.source import Parameter
+from wavegen.ops.context import listed, refuse
+from wavegen.runtime.block_mask import BlockMask
+from wavegen.runtime.launching.devices import multiprocessors
+from wavegen.runtime.launching.launcher import Prepared
+from wavegen.runtime.launching.packing import MAX_WORKGROUPS
+from wavegen.runtime.memo import Memo
+
+from .arguments import Arguments
+from .overlap import pairs_at_risk, views_of
+from .signature import ALIGNMENT, BEYOND_OFFSETS, meaningful_strides
+from .tape import RECORDING, Tape
+from .variant import Variant
+
+_REMEMBERED_PLACEMENTS = 64
+_REMEMBERED_SCALARS = 16
+
+
+class Fingerprinter:
+    """Reads from unchecked arguments all that their checks and their launch depend on. It may raise on bad ones."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._tensors = [place for place, each in enumerate(parameters) if each.kind == "memory"]
+        self._sizes = [place for place, each in enumerate(parameters) if each.kind == "size"]
+        self._scalars = [place for place, each in enumerate(parameters) if each.kind == "scalar"]
+        self._integers = [place for place in self._scalars if parameters[place].dtype == i32]
+        codes = {f32: "d", i32: "q", boolean: "?", None: ""}
+        self._pack = struct.Struct("".join(codes[parameters[place].dtype] for place in self._scalars)).pack
+
+    def read(self, args: Sequence[Any], key: list[Any]) -> tuple[list[int], bytes]:
+        """Extend `key`, and give what it leaves out: the addresses of the tensors present, and the scalars' bits."""
+        addresses = []
+        for place in self._tensors:
+            x = args[place]
+            if x is None:
+                key.append(None)
+                continue
+            if type(x) is BlockMask:
+                key += BlockMask, x.shape, x._bits is None
+                x = x._stored
+            address = x.data_ptr()
+            addresses.append(address)
+            held = address > BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
+            alignment = address % ALIGNMENT if held else None
+            key += type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_neg(), alignment
+        for place in self._sizes:
+            key += type(args[place]), args[place]
+        if not self._scalars:
+            return addresses, b""
+        scalars = [args[place] for place in self._scalars]
+        key += map(type, scalars)
+        for place in self._integers:
+            key.append(-(2**31) <= args[place] < 2**31)
+        return addresses, self._pack(*scalars)
+
+
+class Plans:
+    """The plans for one fingerprint. They differ in where tensors whose address ranges meet lie from one another."""
+
+    def __init__(self, arguments: Arguments, written: frozenset[str]) -> None:
+        views, order = views_of(arguments.tensors), list(arguments.tensors)
+        self._pairs = [
+            (order.index(a), order.index(b), -views[b].span, views[a].span) for a, b in pairs_at_risk(views, written)
+        ]
+        self.by_placement: Memo[Plan] = Memo(_REMEMBERED_PLACEMENTS)
+
+    def placement(self, addresses: list[int]) -> tuple[int, ...]:
+        near: tuple[int, ...] = ()
+        for first, second, low, high in self._pairs:
+            if low < addresses[second] - addresses[first] < high:
+                near += first, second, addresses[second] - addresses[first]
+        return near
+
+
+class Plan:
+    """Launches a variant on tensors of one geometry. It holds no tensor alive."""
+
+    def __init__(self, variant: Variant, arguments: Arguments, simulation: simulator.Simulation | None) -> None:
+        places = {parameter.name: place for place, parameter in enumerate(arguments.parameters)}
+        self._variant, self._device, self._simulated = variant, arguments.device, simulation is not None
+        self._written = [places[name] for name in variant.traced.written]
+        self._prepared: Memo[Prepared] = Memo(_REMEMBERED_SCALARS)
+        self._workgroups = 0
+        if not all(arguments.sizes[dim] for dim in variant.traced.grid):
+            return
+        interface = variant.stages().program.interface if simulation else variant.built()[0]
+        _check_grid(interface, arguments)
+        parallel = simulation.multiprocessors if simulation else multiprocessors(self._device)
+        self._workgroups = interface.workgroups(arguments.sizes, parallel)
+        sources = [slot.summary.mask if slot.summary else slot.name for slot in interface.tensors]
+        self._interface, self._tensors = interface, [places[name] for name in sources]
+        self._masks = [
+            (number, slot.summary)
+            for number, (name, slot) in enumerate(zip(sources, interface.tensors))
+            if name in arguments.block_masks
+        ]
+        self._scalars: list[float] = [_geometry(slot, arguments) for slot in interface.scalars]
+        self._values = [
+            (number, places[slot.name], float if slot.dtype.is_float else int)
+            for number, slot in enumerate(interface.scalars)
+            if slot.kind == "value"
+        ]
+
+    def launch(self, args: Sequence[Any], scalar_bits: bytes) -> None:
+        if not self._workgroups:
+            return
+        tensors = [args[place] for place in self._tensors]
+        if self._masks:
+            masks = {tensors[number]: BlockMask._of(tensors[number]) for number, _ in self._masks}
+            for number, summary in self._masks:
+                tensors[number] = masks[tensors[number]]._slot(summary)
+        prepared = self._prepared.get(scalar_bits) or self._prepare(args, tensors, scalar_bits)
+        prepared(tensors)
+        if tape := RECORDING.get():
+            self._record(tape, args, prepared, tensors)
+        # So that autograd notices if it had saved one of them.
+        increment_version([args[place] for place in self._written])
+
+    def _record(self, tape: Tape, args: Sequence[Any], prepared: Prepared, tensors: list[torch.Tensor]) -> None:
+        places = {
+            number: tape.add(partial(_mask_slot, mask.shape, summary), tape.place_at(mask), tensors[number])
+            for number, summary in self._masks
+            for mask in [args[self._tensors[number]]._like]
+        }
+        tape.add_launch(prepared, [places.get(number) or tape.place_at(x) for number, x in enumerate(tensors)])
+
+    def _prepare(self, args: Sequence[Any], tensors: list[torch.Tensor], scalar_bits: bytes) -> Prepared:
+        scalars = self._scalars.copy()
+        for number, place, kind in self._values:
+            scalars[number] = kind(args[place])
+        tables = {slot.name: tensor for slot, tensor in zip(self._interface.tensors, tensors) if slot.summary}
+        for number, scalar in enumerate(self._interface.scalars if tables else ()):
+            if scalar.kind == "stride" and scalar.name in tables:  # it follows from the mask's shape and strides
+                scalars[number] = meaningful_strides(tables[scalar.name])[scalar.axis]
+        if self._simulated:
+            return lambda tensors: self._simulate(tensors, scalars)
+        launcher = self._variant.launcher(self._device)
+        return self._prepared.get_or_make(scalar_bits, lambda: launcher.prepare(tensors, scalars, self._workgroups))
+
+    def _simulate(self, tensors: Sequence[torch.Tensor], scalars: list[float]) -> None:
+        simulation, program = simulator.active_simulation(), self._variant.stages().program
+        assert simulation is not None
+        simulation.counts.update(simulator.run(program, simulation.target, tensors, scalars, self._workgroups))
+
+
+def _mask_slot(shape: torch.Size, summary: Summary | None, mask: BlockMask | torch.Tensor) -> torch.Tensor:
+    """A replay may be given a mask as a BlockMask, or as its tensor."""
+    if summary:
+        return BlockMask._of(mask)._expanded(shape)._slot(summary)
+    return mask._slot(None) if isinstance(mask, BlockMask) else mask
+
+
+def _geometry(slot: ScalarSlot, arguments: Arguments) -> int:
+    if slot.kind == "stride" and slot.name in arguments.tensors:
+        return meaningful_strides(arguments.tensors[slot.name])[slot.axis]
+    return arguments.sizes[slot.name] if slot.kind == "size" else 0
+
+
+def _check_grid(interface: Interface, arguments: Arguments) -> None:
+    """A persistent kernel launches few workgroups, but counts its pieces of work as the others count theirs."""
+    workgroups = replace(interface, persistent=False).workgroups(arguments.sizes, 1)
+    if workgroups > MAX_WORKGROUPS:
+        dims = listed([f"{dim}={arguments.sizes[dim]}" for dim, _ in interface.grid])
+        raise refuse(f"the grid {dims} needs {workgroups} workgroups, over the limit of 2**31 - 1; use larger tiles")

@@ -1,0 +1,1 @@
+"""Saving and export: kernels in modules that IREE runs with no Python."""
