@@ -17,7 +17,7 @@ LENGTH = 21
 
 
 def unreplayed(function, args):
-    with mock.patch.object(_op, "_geometry", lambda args: None):
+    with mock.patch.object(_op, "_tape_key", lambda args: None):
         return outcome(function, args)
 
 
@@ -43,6 +43,13 @@ def test_arguments_that_were_one_tensor_at_first(hardware):
     F.matmul(a, a)
     assert_same((F.matmul(a, b),), unreplayed(F.matmul, (a, b)))
     assert_same((F.matmul(b, b),), unreplayed(F.matmul, (b, b)))
+
+
+def test_a_call_that_autograd_must_see_is_not_replayed():
+    x = torch.randn(5, LENGTH, requires_grad=True)
+    with torch.no_grad():
+        F.softmax(x)
+    assert F.softmax(x).requires_grad and F.softmax(x).requires_grad
 
 
 def test_an_argument_that_torch_must_copy_first(hardware):

@@ -375,9 +375,11 @@ def test_a_frozen_mask_is_exported_as_its_tensor(tmp_path):
     assert_close(run(q)[0], (q @ q.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ q)
 
 
-def test_attention_that_would_share_its_loads_exports_for_hopper():
-    q = torch.empty(1, 1, 8192, 128, dtype=torch.float16)
-    text = str(export(Forward(attention), (q, q, q), target="sm_90a").mlir_module)
+@pytest.mark.parametrize("keys_are_global", [False, True])
+def test_attention_that_would_share_its_loads_exports_for_hopper(keys_are_global):
+    q, k = (torch.zeros(1, 1, 8192, 128, dtype=torch.float16) for _ in range(2))
+    model = Forward(lambda q, given: attention(q, *[k if keys_are_global else given] * 2))
+    text = str(export(model, (q, k.clone()), target="sm_90a").mlir_module)
     assert (text.count("hal.executable.export"), text.count("torch.operator")) == (1, 0)
 
 

@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import are_deterministic_algorithms_enabled, is_grad_enabled
+from torch import are_deterministic_algorithms_enabled
 
 from wavegen.ir import Error
 from wavegen.language.torch_op.base import Gradient, Op
 from wavegen.runtime.block_mask import BlockMask, described
-from wavegen.runtime.calling.signature import ALIGNMENT, BEYOND_OFFSETS
+from wavegen.runtime.calling.fingerprint import fingerprint
 from wavegen.runtime.calling.tape import Replay, Tape, recording
 from wavegen.runtime.memo import Memo
-from wavegen.runtime.torch_link.eager import PLAIN_TENSORS, is_watched
+from wavegen.runtime.torch_link.eager import has_elements, is_watched
 from wavegen.runtime.torch_link.internals import are_transforms_active, is_dual_level_open, schema_arguments
 from wavegen.simulator import active_simulation
 
@@ -25,7 +25,6 @@ from ._autocast import Autocast, autocast_device
 Tensor = torch.Tensor
 
 _REMEMBERED_GEOMETRIES = 1024
-_OPTIONS = frozenset({type(None), bool, int, float, str, torch.dtype})
 
 
 class LibraryOp(Op):
@@ -53,7 +52,7 @@ class LibraryOp(Op):
         if is_watched():  # the dispatcher casts, so a graph follows the autocast that it runs under
             return super().__call__(*args)
         cast = self._cast(args)
-        if not (are_transforms_active() or is_dual_level_open()) and (replay := self._replays.get(_geometry(cast))):
+        if not (are_transforms_active() or is_dual_level_open()) and (replay := self._replays.get(_tape_key(cast))):
             return replay(cast)
         return super().__call__(*cast)
 
@@ -72,23 +71,23 @@ class LibraryOp(Op):
             return super()._backward(context, *d_results)
 
     def _launch(self, args: Sequence[Any]) -> Any:
-        key = _geometry(args)
+        key = _tape_key(args)
         if key is None:
             return self._run(*args)
-        replay = self._replays.get(key)
-        return replay(args) if replay else self._record(key, args)
-
-    def _record(self, key: Hashable, args: Sequence[Any]) -> Any:
+        if replay := self._replays.get(key):
+            return replay(args)
         with recording(tape := Tape(args)):
             results = self._run(*args)
-        self._replays.put(key, tape.replay(results, partial(self._record, key)) or super()._launch)
+        self._replays.put(key, tape.replay(results) or super()._launch)
         return results
 
     def _export(self, args: Sequence[Any]) -> Any:
         for x in map(described, args):
             if isinstance(x, Tensor) and not all(isinstance(size, int) for size in x.shape):
                 raise Error(f"{self._name} picks its kernels by shape, so it exports to IREE only with static lengths")
-        return super()._export(self._cast(args))
+        # torch leaves a global's tensor real until an op takes it, but the module will not run on that address.
+        traced = [x.detach() if isinstance(x, Tensor) and has_elements(x) else x for x in args]
+        return super()._export(self._cast(traced))
 
     def _received(self, x: Any) -> Any:
         is_mask = isinstance(x, BlockMask) or (isinstance(x, Tensor) and x.dtype == torch.bool)
@@ -102,27 +101,15 @@ class LibraryOp(Op):
         return mask._bits
 
 
-def _geometry(args: Sequence[Any]) -> Hashable:
-    """All that a call's checks and launches depend on. None if it is not to be replayed."""
+def _tape_key(args: Sequence[Any]) -> Hashable:
+    """None if the call is not to be replayed."""
     if active_simulation():
         return None
     key: list[Hashable] = [are_deterministic_algorithms_enabled()]
     try:
-        for x in args:
-            kind = type(x)
-            if kind in _OPTIONS:
-                key.append(x)
-                continue
-            if kind is BlockMask:
-                if x._bits is not None:
-                    key.append(x.shape)
-                x = x._stored
-                kind = type(x)
-            if kind not in PLAIN_TENSORS or (x.requires_grad and is_grad_enabled()):
-                return None
-            address = x.data_ptr()
-            held = address > BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
-            key += x.dtype, x.shape, x.stride(), x.device, x.is_neg(), address % ALIGNMENT if held else None
-    except RuntimeError:  # a tensor with no address or no strides, which the checks will refuse
+        addresses = fingerprint(args, key, True)
+    except (AttributeError, RuntimeError, TypeError):  # for the dispatcher, autograd or the checks to deal with
         return None
+    if len(set(addresses)) < len(addresses):  # a tape cannot tell apart arguments that start at one address
+        key.append(tuple(map(addresses.index, addresses)))
     return tuple(key)

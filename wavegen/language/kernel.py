@@ -13,8 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from wavegen.ir.source import Schedule
 from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
+from wavegen.runtime.calling.fingerprint import KernelFingerprinter
 from wavegen.runtime.calling.overlap import find_aliases, views_of
-from wavegen.runtime.calling.plans import Fingerprinter, Plan, Plans
+from wavegen.runtime.calling.plans import Plan, Plans
 from wavegen.runtime.calling.signature import signature_of
 from wavegen.runtime.calling.variant import Variant
 from wavegen.runtime.launching.devices import launcher_for, target_for
@@ -43,7 +44,7 @@ class Kernel(Definition):
     def __init__(self, function: Callable[..., Any], parameters: Parameters, schedule: Schedule) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, parameters, schedule)
-        self._fingerprinter = Fingerprinter(parameters.positional)
+        self._fingerprinter = KernelFingerprinter(parameters.positional)
         self._configured: Memo[Kernel] = Memo(_REMEMBERED_VARIANTS)
         self._variants: Memo[Variant] = Memo(_REMEMBERED_VARIANTS)
         self._plans: Memo[tuple[Snapshot, Plans]] = Memo(_REMEMBERED_SHAPES)
@@ -123,7 +124,7 @@ class Kernel(Definition):
 
     def _fingerprint(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, list[int], bytes]:
         simulation = active_simulation()
-        key: list[Hashable] = [simulation and (simulation.target, simulation.multiprocessors), torch.is_grad_enabled()]
+        key: list[Hashable] = [simulation and (simulation.target, simulation.multiprocessors)]
         addresses, scalar_bits = self._fingerprinter.read(args, key)
         for name in keywords:
             key += name, constant_key(keywords[name])

@@ -11,7 +11,7 @@ import torch
 import wavegen as wg
 from wavegen.kernels.attention import B, G, M, N, R, attention
 from wavegen.kernels.attention_backward import Inner, Outer, find_peaks, key_gradients, query_gradients, row_deltas
-from wavegen.runtime.saving.exporting import EXPORTER
+from wavegen.runtime.torch_link.eager import has_elements
 from wavegen.targets import Target
 
 _Kernel = Callable[..., None]
@@ -30,7 +30,7 @@ class Problem(NamedTuple):
 
 
 def suits_tma(x: torch.Tensor) -> bool:
-    if EXPORTER.get():  # which leaves no host to encode tensor maps
+    if not has_elements(x):  # a tensor map needs an address, which a traced tensor lacks
         return False
     *strides, last = x.stride()
     return last == 1 and x.numel() > 0 and x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in strides)

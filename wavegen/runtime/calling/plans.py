@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,8 +11,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from wavegen import simulator
-from wavegen.ir import Interface, ScalarSlot, Summary, boolean, f32, i32
-from wavegen.ir.source import Parameter
+from wavegen.ir import Interface, ScalarSlot, Summary
 from wavegen.ops.context import listed, refuse
 from wavegen.runtime.block_mask import BlockMask
 from wavegen.runtime.launching.devices import multiprocessors
@@ -23,50 +21,12 @@ from wavegen.runtime.memo import Memo
 
 from .arguments import Arguments
 from .overlap import pairs_at_risk, views_of
-from .signature import ALIGNMENT, BEYOND_OFFSETS, meaningful_strides
+from .signature import meaningful_strides
 from .tape import RECORDING, Tape
 from .variant import Variant
 
 _REMEMBERED_PLACEMENTS = 64
 _REMEMBERED_SCALARS = 16
-
-
-class Fingerprinter:
-    """Reads from unchecked arguments all that their checks and their launch depend on. It may raise on bad ones."""
-
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self._tensors = [place for place, each in enumerate(parameters) if each.kind == "memory"]
-        self._sizes = [place for place, each in enumerate(parameters) if each.kind == "size"]
-        self._scalars = [place for place, each in enumerate(parameters) if each.kind == "scalar"]
-        self._integers = [place for place in self._scalars if parameters[place].dtype == i32]
-        codes = {f32: "d", i32: "q", boolean: "?", None: ""}
-        self._pack = struct.Struct("".join(codes[parameters[place].dtype] for place in self._scalars)).pack
-
-    def read(self, args: Sequence[Any], key: list[Any]) -> tuple[list[int], bytes]:
-        """Extend `key`, and give what it leaves out: the addresses of the tensors present, and the scalars' bits."""
-        addresses = []
-        for place in self._tensors:
-            x = args[place]
-            if x is None:
-                key.append(None)
-                continue
-            if type(x) is BlockMask:
-                key += BlockMask, x.shape, x._bits is None
-                x = x._stored
-            address = x.data_ptr()
-            addresses.append(address)
-            held = address > BEYOND_OFFSETS or address != x.storage_offset() * x.itemsize
-            alignment = address % ALIGNMENT if held else None
-            key += type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_neg(), alignment
-        for place in self._sizes:
-            key += type(args[place]), args[place]
-        if not self._scalars:
-            return addresses, b""
-        scalars = [args[place] for place in self._scalars]
-        key += map(type, scalars)
-        for place in self._integers:
-            key.append(-(2**31) <= args[place] < 2**31)
-        return addresses, self._pack(*scalars)
 
 
 class Plans:

@@ -5,22 +5,22 @@ A short kernel takes less time than the checks, views and choices that lead to i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from operator import methodcaller
-from types import CodeType
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
 
 from wavegen.runtime.block_mask import described
-from wavegen.runtime.saving.exporting import EXPORTER
 from wavegen.runtime.torch_link.internals import empty_strided_cuda
+
+from .fingerprint import picker
 
 Tensor = torch.Tensor
 Replay = Callable[[Sequence[Any]], Any]
+_Function = Callable[[Any], Any]
 
 
 class Tape:
@@ -32,68 +32,53 @@ class Tape:
 
     def __init__(self, args: Sequence[Any]) -> None:
         self._values = [*args, None]
-        self._argument_count = len(args)
-        self._steps: dict[int, tuple[Callable[[Any], Any], str]] = {}  # by the place of what each gave
+        self._steps: list[tuple[_Function, _Function]] = []  # each with what picks its operand from the values
         self._by_address: dict[int, int] = {}
-        self._twins: list[tuple[int, int]] = []  # arguments that start at one address, and so cannot be told apart
         self._spoilt = False
         for place, x in enumerate(map(described, args)):
             if isinstance(x, Tensor) and x.numel():
                 if (first := self._by_address.setdefault(x.data_ptr(), place)) != place:
-                    self._twins.append((first, place))
+                    # Either stands for the other, unless one is a mask, which a launch takes with its summaries.
                     self._spoilt |= torch.bool in (x.dtype, described(args[first]).dtype)
 
     def add(self, function: Callable[[Any], Tensor], source: int, result: Tensor) -> int:
         """`result` is `function` of the value at the place `source`. Gives its own place."""
         place = len(self._values)
         self._by_address.setdefault(result.data_ptr(), place)
-        self._append(function, f"v{source}", result)
+        self._append(function, itemgetter(source), result)
         return place
 
     def add_launch(self, launch: Callable[[Sequence[Tensor]], None], places: Sequence[int]) -> None:
-        self._append(launch, _listed(places), None)
+        self._append(launch, picker(places), None)
 
-    def place_at(self, tensor: Tensor) -> Any:
+    def place_at(self, tensor: Tensor) -> int:
         """Of the value that starts at this tensor's address."""
-        place = self._by_address.get(tensor.data_ptr() or -1)
+        return self._known(self._by_address.get(tensor.data_ptr() or -1))
+
+    def place_of(self, value: object) -> int:
+        return self._known(next((place for place, known in enumerate(self._values) if known is value), None))
+
+    def replay(self, results: Any) -> Replay | None:
+        """What gives these results anew for other arguments, which share addresses just as the recorded ones did."""
+        several = isinstance(results, tuple)
+        pick_results = picker([*map(self.place_of, results)]) if several else itemgetter(self.place_of(results))
+        steps = self._steps
+
+        def replay(args: Sequence[Any]) -> Any:
+            values = [*args, None]
+            for step, pick in steps:
+                values.append(step(pick(values)))
+            return tuple(pick_results(values)) if several else pick_results(values)
+
+        return None if self._spoilt else replay
+
+    def _known(self, place: int | None) -> int:
         self._spoilt |= place is None
-        return place
+        return place or 0
 
-    def place_of(self, value: object) -> Any:
-        place = next((place for place, known in enumerate(self._values) if known is value), None)
-        self._spoilt |= place is None
-        return place
-
-    def replay(self, results: Any, otherwise: Replay) -> Replay | None:
-        """What gives these results anew, for other arguments. It calls `otherwise` for those that it does not suit.
-
-        It is straight-line Python, since a loop over the steps would take as long as an allocation.
-        """
-        picked = _listed(map(self.place_of, results)) if isinstance(results, tuple) else f"v{self.place_of(results)}"
-        if self._spoilt:
-            return None
-        lines = [
-            f"{_listed(range(self._argument_count + 1))} = *args, None",
-            *(f"if v{a}.data_ptr() != v{b}.data_ptr(): return otherwise(args)" for a, b in self._twins),
-            *(f"v{place} = step{place}({operand})" for place, (_, operand) in self._steps.items()),
-            f"return {picked}",
-        ]
-        names = {"otherwise": otherwise} | {f"step{place}": step for place, (step, _) in self._steps.items()}
-        exec(_compiled("\n    ".join(["def replay(args):", *lines])), names)
-        return names.pop("replay")
-
-    def _append(self, function: Callable[[Any], Any], operand: str, result: object) -> None:
-        self._steps[len(self._values)] = function, operand
+    def _append(self, step: _Function, pick: _Function, result: object) -> None:
+        self._steps.append((step, pick))
         self._values.append(result)
-
-
-@cache  # calls of any length share their text
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<tape>", "exec")
-
-
-def _listed(places: Iterable[int]) -> str:
-    return f"({''.join(f'v{place}, ' for place in places)})"
 
 
 RECORDING: ContextVar[Tape | None] = ContextVar("tape", default=None)
@@ -118,7 +103,7 @@ def new_tensor(
 ) -> Tensor:
     """On `like`'s device. Only kernels may write to it, since a tape would miss what torch does."""
     dtype = dtype or like.dtype
-    if strides and not EXPORTER.get():  # IREE's tensors are dense
+    if strides:
         make = methodcaller("new_empty_strided", shape, strides, dtype=dtype)
     else:
         sizes: Any = shape or [()]  # torch parses separate sizes sooner than a tuple
