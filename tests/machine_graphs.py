@@ -7,7 +7,7 @@ import torch
 from wavegen.codegen import build
 from wavegen.ir import DTYPES, Graph, Interface, Program, ScalarSlot, TensorSlot, Value, Vector, i32
 from wavegen.ir.builder import Builder
-from wavegen.runtime.launching.launcher import load
+from wavegen.runtime.launching.loading import load
 from wavegen.targets import TARGETS
 
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ from examples.gemm import gemm
 from wavegen.codegen import Binary
 from wavegen.ir import Interface, TensorSlot, i32
 from wavegen.runtime.launching.devices import target_for
-from wavegen.runtime.launching.launcher import load
+from wavegen.runtime.launching.loading import load
 
 pytestmark = pytest.mark.gpu
 

@@ -19,7 +19,7 @@ from machine_graphs import CPU, Machine
 from wavegen.codegen import Binary, build
 from wavegen.ir import Error, Interface, ScalarSlot, TensorMap, TensorSlot, bf16, f32, i32, i64
 from wavegen.runtime.launching import devices, iree_module
-from wavegen.runtime.launching.launcher import load
+from wavegen.runtime.launching.loading import load
 from wavegen.targets import TARGETS
 
 needs_gpu = pytest.mark.gpu
