@@ -80,11 +80,11 @@ RANK = Attribute[int]("rank")  # the workgroup of the cluster whose memory is re
 SHARED_BY = Attribute[int]("shared_by")  # how many workgroups receive the load
 ROW = Attribute[int]("row")  # the first of the buffer's rows that are loaded
 ROWS = Attribute[int]("rows")  # and how many
-NUMBER = Attribute[int]("number")  # of the panel
+NUMBER = Attribute[int]("number")  # of the block, among those that a wave writes
 
 # Asynchrony.
 PENDING = Attribute[int]("pending")  # how many of the latest groups may still run
-IN_FLIGHT = Attribute[bool]("in_flight")  # the accumulator comes from an MMA that may still run
+IN_FLIGHT = Attribute[bool]("in_flight")  # the MMAs of the loop's last step may still run
 RENEWS = Attribute[bool]("renews")
 
 # Registers and lanes.
