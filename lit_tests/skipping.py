@@ -23,10 +23,11 @@ def compiled(form):
 
 plain, listed = compiled(lambda mask: mask), compiled(wg.BlockMask)
 
-# The read gives False past each end, so the scan needs no mask of its own.
+# The read gives False past each end, so the scan needs no mask of its own. It runs a step ahead.
 show("a scan sets a bit for each step", step(plain.scheduled, "scans=N"))
 # CHECK-LABEL: [a scan sets a bit for each step]
-# CHECK: %[[TILE:[0-9]+]] = read {{.*}} access=mask[M?,N?]
+# CHECK: scans=N {{.*}}, %[[TILE:[0-9]+]]: bool[
+# CHECK: read {{.*}} access=mask[M?,N?]
 # CHECK-NEXT: sub
 # CHECK-NEXT: %[[BIT:[0-9]+]] = shl
 # CHECK-NEXT: %[[BITS:[0-9]+]] = select %[[TILE]], %[[BIT]],

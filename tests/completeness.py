@@ -22,8 +22,8 @@ ONLY_ON = {
     "cpu sm_90a sm_80": "decompress",
     "sm_90a sm_80 gfx942": """
         assign_layouts barrier branch_around_choices convert insert_barriers instruction keep_sums_per_lane lane
-        mma_chain pin print rare_sub route_through_shared shuffle stage_operands thread_id uniform vote wave
-        workgroup_count
+        mma_chain pin print rare_sub read_ahead read_repeats_once repeat route_through_shared shuffle stage_operands
+        thread_id uniform vote wave workgroup_count
     """,
     "sm_90a sm_80": "copy copy_commit copy_wait",
     "sm_90a": """

@@ -21,6 +21,7 @@ from .schedule.fma import widen_fma_operands
 from .schedule.gpu.choices import branch_around_choices
 from .schedule.gpu.lane_sums import keep_sums_per_lane
 from .schedule.gpu.pipelining import pipeline_mmas
+from .schedule.gpu.read_ahead import read_ahead
 from .schedule.gpu.renewal import renew_operands
 from .schedule.gpu.roles import split_roles
 from .schedule.gpu.split import split_loop
@@ -34,6 +35,7 @@ from .simplify.erf import simplify_erf
 from .simplify.explicit import make_explicit
 from .simplify.hoist import hoist_invariants
 from .simplify.narrowing import narrow_integers
+from .simplify.repeats import read_repeats_once
 from .simplify.softmax import simplify_exponentials
 from .targets import Target
 
@@ -69,6 +71,7 @@ def lower(
 
 def _schedule_tiles(job: Job) -> Graph:
     graph = hoist_invariants(job.traced.graph, job)
+    graph = read_repeats_once(graph, job)
     graph = make_explicit(graph, job)
     graph = fuse_accumulators(graph)
     graph = simplify_exponentials(graph, job)
@@ -91,5 +94,6 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = split_roles(graph)
     graph = renew_operands(graph)
     graph = pipeline_mmas(graph, job)
+    graph = read_ahead(graph, job)
     graph = allocate_shared(graph)
     return graph if job.target.serial else insert_barriers(graph)

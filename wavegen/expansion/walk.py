@@ -99,6 +99,17 @@ class _Expander(Walker[Fragments]):
         elements = {tuple(place[axis] for axis in axes): element for place, element in source.elements.items()}
         return Fragments(node.result.dims, elements)
 
+    def on_repeat(self, node: Node) -> Fragments:
+        ((coarse, dim),), source = node[NAMES], self[node.inputs[0]]
+        layout, held = layout_of(node.result.tile), layout_of(node.inputs[0].tile)
+        axes = [layout.dims.index(dim if name == coarse else name) for name in source.dims]
+        factors = [layout.box[axis] // side for axis, side in zip(axes, held.box)]
+        elements = {
+            place: source.elements[tuple(place[axis] // factor for axis, factor in zip(axes, factors))]
+            for place in itertools.product(*map(range, layout.box))
+        }
+        return Fragments(layout.dims, elements)
+
     # Positions.
 
     def _offsets(self, layout: Layout, piece: Sequence[Coordinate], dim: str) -> Value:

@@ -33,6 +33,15 @@ def divisor_of(dim: str) -> int:
     return dim.divisor if isinstance(dim, Divided) else 1
 
 
+class Extents(dict[str, int]):
+    """Of each dim's tile. That of a divided dim follows from its undivided one's."""
+
+    def __missing__(self, dim: str) -> int:
+        if not isinstance(dim, Divided):
+            raise KeyError(dim)
+        return max(self[dim.undivided] // dim.divisor, 1)
+
+
 def divided_size(dim: str, full: int) -> int:
     """The size of `dim`, where its undivided dim has `full`."""
     return (full + divisor_of(dim) - 1) // divisor_of(dim)

@@ -82,10 +82,12 @@ class _Homes:
                 self.of_sink[node] = self._coalesced(node.inputs[0], node)
 
     def _wished(self, value: Value) -> Layout | None:
-        """The layout in which a value first meets one that has a home."""
+        """The layout in which a value first meets one that has a home, or an MMA."""
         reached, pending = set(), list(self.watchers[value])
         while pending:
             node, _ = self.rules[heapq.heappop(pending)]
+            if node.op == "mma_chain" and (node.inputs[0] is value or node.inputs[0].node in reached):
+                return node[PLAN].left.restrict(value.dims)
             if _follows_inputs(node) and node not in reached:
                 if node.result in self.of_value:
                     return self.of_value[node.result].restrict(value.dims)
@@ -191,6 +193,10 @@ class _Placer(Walker[dict[Layout, Value]]):
             return [SCALAR] * 3 + [self._home(result) for result in node.results]
         if node.op == "rename":
             return [layout.rename({new: old for old, new in node[NAMES]})]
+        if node.op == "repeat":
+            ((coarse, dim),) = node[NAMES]
+            factor = layout.extent(dim) // node.inputs[0].tile.shape[coarse]
+            return [layout.coarsened(dim, factor).rename({dim: coarse})]
         if node.op == "mma_chain":
             return [node[PLAN].left if node.inputs[0].dims else SCALAR, SCALAR, layout, SCALAR]
         return [layout.restrict(value.dims) for value in node.inputs]

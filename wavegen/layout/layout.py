@@ -80,6 +80,20 @@ class Layout:
         digits = {names.get(dim, dim): self[dim] for dim in self.dims}
         return Layout.of(digits, ((names.get(dim, dim), size) for dim, size in self.fragment))
 
+    def coarsened(self, dim: str, factor: int) -> Layout:
+        """The layout of a value whose elements, each repeated along a dim, make this one without moving."""
+        digits, parts, registers = list(self[dim]), list(self.fragment), 1
+        while factor > 1:
+            low = digits.pop()
+            dropped = math.gcd(low.size, factor)
+            assert dropped > 1
+            digits += [Digit(low.size // dropped, low.owner, low.stride * dropped)] * (low.size > dropped)
+            factor, registers = factor // dropped, registers * (dropped if low.owner == "register" else 1)
+        for place, (name, size) in reversed(list(enumerate(parts))):
+            dropped = math.gcd(size, registers) if name == dim else 1
+            parts[place], registers = (name, size // dropped), registers // dropped
+        return Layout.of(dict(zip(self.dims, self.digits)) | {dim: digits}, parts)
+
     def extent(self, dim: str) -> int:
         return math.prod(digit.size for digit in self[dim])
 

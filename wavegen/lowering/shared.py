@@ -35,6 +35,9 @@ def address(
     if buffer.swizzle:
         shift += row_shift // 8 * 8 * buffer.row_bytes
         row = machine.add(row, row_shift % 8)
+        # A swizzle moves whole pieces, so elements of one piece share their value too.
+        if (in_piece := column_shift % (16 // size)) and not _possible_bits(place[-1]) & in_piece:
+            shift, column_shift = shift + in_piece * size, column_shift - in_piece
     else:
         shift += row_shift * buffer.row_bytes
         if one_panel or _stays_in_panel(place[-1], column_shift, buffer.panel):
@@ -49,6 +52,19 @@ def address(
     if not one_panel:
         offset = machine.mad(machine.apply("udiv", column, buffer.panel), panel_bytes, offset)
     return machine.mad(stage, buffer.stage_bytes, offset), shift
+
+
+def _possible_bits(position: Value) -> int:
+    """Those that may be set in a sum of digits."""
+    node = position.made_by("add", "mul", "urem")
+    if node is None:
+        return -1 if position.constant is None else position.constant
+    a, b = map(_possible_bits, node.inputs)
+    if node.op == "add":
+        return -1 if a & b else a | b
+    if (node.inputs[1].constant or 0).bit_count() != 1:
+        return -1
+    return a * b if node.op == "mul" else b - 1
 
 
 def _stays_in_panel(position: Value, shift: int, panel: int) -> bool:

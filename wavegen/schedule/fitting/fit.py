@@ -9,10 +9,10 @@ from functools import partial
 from typing import NoReturn
 
 from wavegen.ir import Graph, ScheduleError
-from wavegen.ir.divided import divisor_of, undivided
+from wavegen.ir.divided import Extents, divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
-from wavegen.schedule.gpu.pressure import register_budget, register_pressure
+from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
 from wavegen.targets import Target
 
 from .stages import excess, fit_stages, is_far_from_fitting, with_fewer_stages, with_first_stages, without_loading_ahead
@@ -20,7 +20,6 @@ from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, la
 
 _LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
 _MOST_UNROLLED_OPS = 1 << 19  # a thread's, counted by the element: 512 ops on `_MOST_REGISTERS` each
-_REGISTERS_FOR_SCALARS = 16  # addresses, counters and predicates, which `register_pressure` leaves out
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
 _SWITCHES = (
     "producer",
@@ -110,7 +109,7 @@ def _spills(graph: Graph, job: Job) -> int:
     """How many registers of a thread do not fit."""
     if job.target.serial:
         return 0
-    return max(register_pressure(graph) + _REGISTERS_FOR_SCALARS - register_budget(graph, job), 0)
+    return max(register_pressure(graph) + REGISTERS_FOR_SCALARS - register_budget(graph, job), 0)
 
 
 def _largest_of_least_spilling(tried: list[tuple[Job, Graph]]) -> tuple[Job, Graph]:
@@ -128,9 +127,9 @@ def _first_job(
     roots: dict[str, int],
 ) -> Job:
     tensors = dict(signature.tensors)
-    extents = roots | {twin: roots[root] for twin, root in traced.twins.items() if root in roots}
-    for dim in (dim for tensor in traced.tensors.values() for dim in tensor.dims if undivided(dim) in extents):
-        extents[dim] = max(extents[undivided(dim)] // divisor_of(dim), 1)
+    extents = Extents({dim: extent for dim, extent in roots.items() if divisor_of(dim) == 1})
+    extents |= {twin: roots[root] for twin, root in traced.twins.items() if root in roots}
+    extents |= {dim: extents[dim] for each in traced.tensors.values() for dim in each.dims if undivided(dim) in extents}
     waves = schedule.waves or choose_waves(traced, tensors, extents, target)
     job = Job(traced, target, schedule, tensors, sizes, signature.index_dtype, extents, waves)
     return with_first_stages(job)

@@ -30,16 +30,20 @@ def takes_copies(buffer: Buffer, read: Node, job: Job) -> bool:
     return layout.owners("lane") == job.target.lanes
 
 
-def prefetchable_reads(loop: Node, job: Job) -> list[Node]:
+def predictable_reads(loop: Node, job: Job) -> list[Node]:
     """Those in a loop's own block whose places are known some steps ahead."""
     late, reads = set(carried_values(loop)), []
     for node in loop.blocks[0].nodes if job.stages > 1 else ():
         is_read = node.op == "read" and node[ACCESS].tensor not in job.written
         if not (is_read or node.op in PURE) or not late.isdisjoint(node.inputs):
             late.update(node.results)
-        elif is_read and (_is_asynchronous(node, job) or job.schedule.stages):
+        elif is_read:
             reads.append(node)
     return reads
+
+
+def prefetchable_reads(loop: Node, job: Job) -> list[Node]:
+    return [read for read in predictable_reads(loop, job) if _is_asynchronous(read, job) or job.schedule.stages]
 
 
 class Prefetcher:

@@ -12,6 +12,7 @@ from wavegen.job import Job
 from wavegen.layout.layout import layout_of
 
 WARPGROUP = 4  # waves
+REGISTERS_FOR_SCALARS = 16  # addresses, counters and predicates, which `register_pressure` leaves out
 _MOST_PER_THREAD = 256
 _REGISTER_STEP = 8  # a thread's registers are handed out in multiples of this
 # Whole warpgroups. One has all that a thread can use anyway, and five would have under 100 registers.
@@ -58,7 +59,7 @@ def register_pressure(graph: Graph) -> int:
 
 
 def _registers(value: Value) -> int:
-    if not value.dims or value.made_by("constant", "iota", "broadcast"):
+    if not value.dims or value.made_by("constant", "iota", "broadcast", "repeat"):
         return 0
     if value.dtype.kind == "bool":  # one is used as soon as it is made, unless it comes out of a branch
         return layout_of(value.tile).registers if value.made_by("if") else 0

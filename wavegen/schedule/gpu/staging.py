@@ -2,7 +2,8 @@
 
 An operand that is read straight from a tensor goes to shared memory by the best means that can take it: TMA into a
 ring, asynchronous copies a few steps ahead, or a plain read and store. A computed left operand stays in registers.
-An *auxiliary* read, one that meets an MMA's result in its loop as a bias or a mask does, may use the first two means.
+Any other read in a loop with MMAs is *auxiliary*: a bias, a mask, or what an operand is computed from. It may use the
+first two means, and is then loaded from its stage in each layout that is wanted.
 """
 
 from __future__ import annotations
@@ -58,6 +59,10 @@ def _own_nodes(block: Block) -> Iterator[Node]:
             yield from _own_nodes(child)
 
 
+def _loops(graph: Graph) -> Iterator[Node]:
+    return (node for node in graph.walk() if node.op == "for")
+
+
 @dataclass
 class _RingGroup:
     """Reads that share a ring, and the places in their block of the first and the last node that uses one."""
@@ -80,8 +85,14 @@ class _Stager(Rewriter):
         operands = [value for value in self.readers if self._fits_boxes(value)]
         self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}
         self.by_tma = find_tma_reads(graph, [*operands, *self.auxiliaries], self.boxes, job)
-        if self.by_tma <= self.auxiliaries:  # they are not worth a producer by themselves
+        repeated = {node.result for loop in _loops(graph) for node in loop.walk() if node.op == "read"}
+        # Vectors are not worth a producer by themselves, and tiles may as well join the copies of operands.
+        has_tiles = any(len(value.dims) > 1 for value in self.by_tma) and repeated.isdisjoint(self.readers)
+        if self.by_tma <= self.auxiliaries and not has_tiles:
             self.by_tma = set()
+        users = graph.users()
+        shared = {value for value in repeated & self.readers.keys() if len(users[value]) > len(self.readers[value])}
+        self.loaded = self.auxiliaries | shared  # from their stages, for users other than MMAs
         self.buffers: dict[Value, Buffer] = {}
         self.numbers = itertools.count()
         self.stages: dict[Value, Value] = {}
@@ -101,20 +112,24 @@ class _Stager(Rewriter):
 
     def _find_auxiliaries(self, graph: Graph) -> Iterator[Value]:
         """Outside loops only vectors are staged: a whole tile there would take the stages' room, for one use."""
-        for block in (graph.body, *(node.blocks[0] for node in graph.walk() if node.op == "for")):
+        for block in (graph.body, *(loop.blocks[0] for loop in _loops(graph))):
             results = {node.result.tile for node in block.walk() if node in self.plans}
             for read in _own_nodes(block):
                 if read.op == "read" and read.result not in self.readers and read[ACCESS].along:
                     tile = read.result.tile
-                    small = max(tile.extents) <= TALLEST_BOX and (block is not graph.body or len(tile.dims) == 1)
-                    if small and any(result.covers(tile) for result in results) and self._has_whole_rows(read):
+                    if block is graph.body:
+                        wanted = len(tile.dims) == 1 and any(result.covers(tile) for result in results)
+                    else:
+                        wanted = len(tile.dims) <= 2 and bool(results)
+                    if wanted and max(tile.extents) <= TALLEST_BOX and self._has_whole_rows(read):
                         yield read.result
 
     def _has_whole_rows(self, read: Node) -> bool:
-        """Whether a tile is still rows of whole vectors, if its tensor is packed."""
-        if not is_packed(access := read[ACCESS], self.job):
-            return True
+        """Whether a tile is rows of whole vectors."""
+        access = read[ACCESS]
         assert access.along
+        if not is_packed(access, self.job):
+            return Buffer.swizzled("", read.result.tile, access.along).box_rows() > 0
         packed = packed_dim(read, self.job)
         return packed is not None and Buffer.of_bits("", read.result.tile, access.along, packed).box_rows() > 0
 
@@ -207,7 +222,8 @@ class _Stager(Rewriter):
         groups: list[_RingGroup] = []
         by_phases: dict[tuple[int, int], list[_RingGroup]] = defaultdict(list)
         for read in reads:
-            users = [places[node] for node in self.readers.get(read.result, [read])]
+            users = [places[node] for node in self.readers.get(read.result, ())]
+            users += [places[read]] * (read.result in self.loaded)
             first, last = min(users), max(users)
             # All of a ring's tiles are asked for at its first use, so their coordinates must be known by then.
             known = max((places.get(value.node, -1) for value in read.inputs if value.node), default=-1)
@@ -221,7 +237,7 @@ class _Stager(Rewriter):
         return groups
 
     def on_read(self, node: Node) -> Value | list[Value]:
-        if node.result not in self.auxiliaries or node.result not in self.stages:
+        if node.result not in self.loaded or node.result not in self.stages:
             return self.default(node)
         return self.builder.emit("load", [self.stages[node.result]], node.result.type, buffer=self.buffers[node.result])
 
@@ -265,16 +281,12 @@ class _Stager(Rewriter):
             return False
         if (buffer := self._arrangement(read.result, [])).packed and not takes_copies(buffer, read, self.job):
             return False  # no store packs bits
-        along = read[ACCESS].along
-        assert along
-        row_bytes = read.result.tile.shape[along] * read.result.dtype.bytes
-        return len(read.result.dims) == 2 and row_bytes % 32 == 0  # the narrowest swizzle
+        return len(read.result.dims) == 2
 
     def on_for(self, node: Node) -> list[Value]:
         early = [read for read in prefetchable_reads(node, self.job) if read.result not in self.by_tma]
         reads = [read for read in early if read.result in self.readers and self._feeds_atoms(read.result)]
-        if reads:
-            reads += filter(self._joins_copies, early)
+        reads += filter(self._joins_copies, early)
         self.prefetched.update(read.result for read in reads)
         prefetcher = Prefetcher(
             self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job

@@ -21,8 +21,10 @@ def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
     unit = signature.unit_axis
     if not (job.target.tma and signature.aligned and job.index_dtype == i32) or unit is None:
         return None
-    # A box must start at a multiple of 16 bytes, which only a tile's own origin is known to be.
-    if access.along is None or not access.axes[unit].plain:
+    # A box must start at a multiple of 16 bytes, as a tile's own origin does.
+    dtype = job.traced.tensors[access.tensor].dtype
+    is_aligned = dtype and access.whole_vectors and access.width * dtype.bytes == job.target.vector_bytes
+    if access.along is None or not (access.axes[unit].plain or is_aligned):
         return None
     if any(access.axes[axis].walk or access.axes[axis].checked for axis in signature.broadcast):
         return None
