@@ -115,7 +115,8 @@ def test_skipped_tiles_cost_no_mma_and_no_load(target):
         return torch.tensor([[sum(run.counts[op] for op in ops) for run in (forward, backward)] for ops in kinds])
 
     none, half, whole = (costs(128, 256, live) for live in (0, 128, 256))
-    assert not none[0].any() and half[0].all() and torch.equal(2 * half[0], whole[0])
+    # The backward pass starts with one product for each row, of the output and its gradient.
+    assert none[0, 0] == 0 and (half[0] > none[0]).all() and torch.equal(2 * (half - none)[0], (whole - none)[0])
     assert (none[1] < half[1]).all() and (half[1] < whole[1]).all()
     # A workgroup loads what it owns in any case. That grows with each length, but only tiles grow with their product.
     assert torch.equal(costs(256, 256) - none, costs(256, 128) - costs(128, 128))

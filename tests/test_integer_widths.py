@@ -104,6 +104,11 @@ CONDITIONS = {
     ),
     "wrapping": (lambda m, n, a, b: n <= m * 3 + a, [(2**63 - 8, 0), (-(2**63), 0), (2**63 - 100, 0), (20, 0)]),
     "blocks": (lambda m, n, a, b: n >= (m + a) // 4 * 4 - b, [(2**62, 2**62 - 30), (2**63 - 3, -5), (3, 0)]),
+    "wrapping index": (
+        lambda m, n, a, b: n + a > b + m,
+        [(2**63 - 20, 2**63 - 15), (T, T + 30), (2**63 - 20, -(2**63))],
+    ),
+    "falling index": (lambda m, n, a, b: (a - 3 * n - m < b) | (n < 2), [(50 - 2**63, 20 - 2**63), (T, T - 70)]),
     "narrow": (
         lambda m, n, a, b: n.to(torch.int32) + a.to(torch.int32) > m.to(torch.int32) + b.to(torch.int32),
         [(2**31 - 40, 0), (0, 2**31 - 3)],

@@ -54,12 +54,16 @@ class _Loop:
         self.limits: list[tuple[Value, Limit]] = []
         self.tiles: TileList | None = None
         self.others: list[Value] = []
+        self.sufficient: dict[Value, list[Limit]] = {}  # for each of those, limits within which it needs no mask
         for term in nodes[split].inputs if split >= 0 else ():
             if is_loop_constant(term, self.varying):
                 self.constants.append(term)
             elif job.allows("ranges") and (found := find_limits(control, term, self.dim, self.varying)):
                 self.limits += [(term, limit) for limit in found]
                 control.decisions.ranges = True
+                if not all(limit.exact for limit in found):
+                    self.others.append(term)
+                    self.sufficient[term] = found
             elif (
                 not self.tiles
                 and job.allows("skip")
@@ -68,7 +72,7 @@ class _Loop:
                 self.tiles, control.decisions.skip = tiles, True
             else:
                 self.others.append(term)
-        self.sufficient = {term: self._sufficient_limits(term) for term in self.others}
+                self.sufficient[term] = self._sufficient_limits(term)
 
     def _sufficient_limits(self, term: Value) -> list[Limit]:
         """In `a | b`, where a is affine terms joined by `&`, a step that lies within their limits needs no mask."""
@@ -120,7 +124,8 @@ class _Loop:
         for inner in self.condition:
             control.visit(inner)
         # A scalar term that became a limit holds in every step of the range.
-        terms = [self._limit_term(limit, term.dims) for term, limit in self.limits if term.dims]
+        exact = [(term, limit) for term, limit in self.limits if term.dims and term not in self.sufficient]
+        terms = [self._limit_term(limit, term.dims) for term, limit in exact]
         if self.tiles and partial and self.tiles.read.result.dims:
             terms.append(self._listed_term(self.tiles.read, partial))
         return terms + [self._other_term(term) for term in self.others if term.dims]

@@ -32,15 +32,21 @@ class Limit:
     threshold: Value
     least: Value
     greatest: Value
+    exact: bool  # if not, the index's side may wrap: the bounds still hold, but the term itself must be the mask
 
 
 class _Inequality(NamedTuple):
-    """`slope * index + left + strict <= right`"""
+    """`rising * index + left + strict <= falling * index + right`"""
 
-    slope: int
+    rising: int
     left: Linear
     strict: bool
+    falling: int
     right: Linear
+
+    @property
+    def slope(self) -> int:
+        return self.rising - self.falling
 
 
 def _inequalities(positions: Positions, term: Value, dim: str) -> list[_Inequality]:
@@ -53,15 +59,18 @@ def _inequalities(positions: Positions, term: Value, dim: str) -> list[_Inequali
     sides = [without_index(positions.sums.linear(side, i64), dim) for side in node.inputs]
     orders = [sides, sides[::-1]] if node.op == "eq" else [sides[::-1] if negated else sides]
     strict = (node.op == "lt") != negated
-    return [_Inequality(rising - falling, left, strict, right) for (rising, left), (falling, right) in orders]
+    return [_Inequality(*left, strict, *right) for left, right in orders]
 
 
 def find_limits(positions: Positions, term: Value, dim: str, varying: set[Value]) -> list[Limit] | None:
     """The limits that together equal a term, if there are such. `varying` holds what the loop defines."""
     forms = _inequalities(positions, term, dim)
-    if forms and all(0 < abs(form.slope) <= _STEEPEST and varying.isdisjoint(form.left | form.right) for form in forms):
-        return [_limit(positions, form, dim) for form in forms]
-    return None
+    for form in forms:
+        if not form.slope or abs(form.rising) + abs(form.falling) > _STEEPEST:
+            return None
+        if not varying.isdisjoint(form.left | form.right):
+            return None
+    return [_limit(positions, form, dim) for form in forms] or None
 
 
 def _limit(positions: Positions, form: _Inequality, dim: str) -> Limit:
@@ -75,7 +84,19 @@ def _limit(positions: Positions, form: _Inequality, dim: str) -> Limit:
         return builder.cast(builder.clamp(position, 0, builder.cast(size, i64)), size.dtype)
 
     exact, low, high = map(threshold, _offsets(positions, form))
-    return Limit(slope > 0, exact, *((high, low) if slope > 0 else (low, high)))
+    least, greatest = (high, low) if slope > 0 else (low, high)
+    sides = ((form.rising, form.left), (form.falling, form.right))
+    checks = [_stays_in_range(positions, step, rest, size) for step, rest in sides if step and not _is_small(rest)]
+    safe = builder.all(checks)
+    return Limit(slope > 0, exact, builder.select(safe, least, 0), builder.select(safe, greatest, size), not checks)
+
+
+def _stays_in_range(positions: Positions, slope: int, rest: Linear, size: Value) -> Value:
+    """Whether `slope * index + rest` wraps at no index."""
+    builder, (low, high) = positions.builder, _bounds(positions, rest)
+    first = high if slope > 0 else low
+    last = builder.mad(builder.cast(size, i64), slope, first)
+    return builder.apply("le", *((first, last) if slope > 0 else (last, first)))
 
 
 def _offsets(positions: Positions, form: _Inequality) -> list[Value]:
