@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -83,6 +83,11 @@ def normal(*shape: int, device: str = "cuda") -> torch.Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
 
 
+@cache
+def compiled(function: Function) -> Function:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
 def check(actual: Any, reference: Function, inputs: Sequence[torch.Tensor]) -> None:
     """Every element, and their norm, may be off by twice what plain torch is in the same dtype, and a rounding step."""
     wider = torch.float64 if _each(actual)[0].dtype == torch.float32 else torch.float32
@@ -98,7 +103,7 @@ def _each(results: Any) -> tuple[torch.Tensor, ...]:
 def _compare(actual: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor) -> None:
     if actual.shape != exact.shape:
         raise ValueError(f"wrong result: its shape is {tuple(actual.shape)}, not {tuple(exact.shape)}")
-    error, plain_error = (actual - exact).abs(), (plain - exact).abs()
+    error, plain_error = ((x.to(exact.dtype) - exact).abs() for x in (actual, plain))
     step = torch.finfo(actual.dtype).eps * exact.abs()
     wrong = ~(error <= 2 * plain_error.max() + step + 1e-4)
     if wrong.any():

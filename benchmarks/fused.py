@@ -5,22 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 
 from examples import gemm_bias_gelu, sigmoid_attention, swiglu
 
 from .attention import against_sdpa, head_by_head
-from .case import Contest, Function, normal
+from .case import Contest, Function, compiled, normal
 
 _SIZES = [(4096, 4096, 4096), (4096, 14336, 4096)]
 _DIM, _LENGTH = 128, 8192
-
-
-@cache
-def _compiled(function: Function) -> Function:
-    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _against_compiled(name: str, kernel: Callable[..., None], reference: Function, m: int, n: int, k: int) -> Contest:
@@ -35,7 +30,7 @@ def _against_compiled(name: str, kernel: Callable[..., None], reference: Functio
         return out
 
     def peer(*tensors: torch.Tensor) -> torch.Tensor:
-        return _compiled(reference)(*tensors)
+        return compiled(reference)(*tensors)
 
     return Contest(f"{name} {m}x{n}x{k}", inputs, ours, peer, reference, flops=(4 if gated else 2) * m * n * k)
 

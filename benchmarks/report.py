@@ -71,12 +71,11 @@ def _figures(result: Result) -> str:
         return f"FAILED {result.error.splitlines()[0]}"
     if ours is None:
         return f"{result.extra_bytes} extra bytes"
-    if peer is None:
-        return _duration(ours)
-    text = f"{_duration(ours)} {_duration(peer)} {result.ratio:6.3f}"
+    text = f"{_duration(ours)} {_duration(peer)} {result.ratio:6.3f}" if peer else f"{_duration(ours):28}"
     for amount, unit in ((result.flops, "TFLOP/s"), (result.bytes_moved, "TB/s")):
         if amount:
-            text += f"  {amount / ours / 1e12:.3g} / {amount / peer / 1e12:.3g} {unit}"
+            rates = (f"{amount / seconds / 1e12:.3g}" for seconds in (ours, peer) if seconds)
+            text += f"  {' / '.join(rates)} {unit}"
     for name, seconds in result.others.items():
         text += f"; {name} {_duration(seconds).strip()} ({seconds / ours:.2f})"
     return text if result.extra_bytes is None else f"{text}, {result.extra_bytes} extra bytes"
