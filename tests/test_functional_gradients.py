@@ -51,7 +51,7 @@ def test_softmax(machine, shape, dim):
     check_gradients(machine, softmax, torch.softmax, normal(*shape, dtype=torch.float16), dim=dim)
 
 
-@pytest.mark.parametrize("shape", [(3, 7, 256), (50, 77)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 7, 256), (50, 77), (1, 16385)], ids=str)
 def test_rms_norm(machine, shape):
     check_gradients(machine, rms_norm, plain_rms_norm, normal(*shape, dtype=torch.bfloat16), normal(shape[-1]))
 

@@ -8,7 +8,7 @@ from wavegen.functional import rms_norm, softmax
 pytestmark = pytest.mark.thinned
 
 BF16 = torch.bfloat16
-WHOLE, LOOPED = 384, 4097  # a GPU holds a row of the first length whole
+WHOLE, LOOPED = 394, 16385  # a GPU holds a row of the first length whole, with padding
 
 
 def plain_softmax(x, dim=-1):
@@ -31,10 +31,10 @@ def check_softmax(device, x, dim=-1):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("length", [WHOLE, LOOPED])
 def test_softmax(machine, dtype, length):
-    check_softmax(machine.device, normal(2, 5, length, dtype=dtype).sub_(30))
+    check_softmax(machine.device, normal(3, length, dtype=dtype).sub_(30))
 
 
-@pytest.mark.parametrize("length", [1, 33, 1000, 16384])
+@pytest.mark.parametrize("length", [1, 33, 197, 1000, 16384])
 def test_softmax_of_any_length(machine, length):
     check_softmax(machine.device, normal(3, length, dtype=BF16))
 
@@ -74,7 +74,7 @@ def test_softmax_of_nothing_and_of_a_scalar(machine):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("length", [WHOLE, LOOPED])
 def test_rms_norm(machine, dtype, length):
-    x, weight = normal(2, 5, length, dtype=dtype), normal(length, dtype=dtype)
+    x, weight = normal(1, 4, length, dtype=dtype), normal(length, dtype=dtype)
     x[0, 0] = 0
     x[0, 1] *= 1000  # its squares overflow f16
     x[0, 2, -1] = torch.nan

@@ -84,7 +84,8 @@ def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragment
     (value, valid, *bases), access, layout = inputs, node[ACCESS], layout_of(node.inputs[0].tile)
     for piece in _runs(layout, access.along, access.width):
         coordinates, shifts = _address(builder, access, bases, layout, piece[0])
-        allowed = valid.take(builder, layout.dims, piece if access.along in valid.dims else piece[:1])
+        varies = access.along in valid.dims and not access.whole_vectors
+        allowed = valid.take(builder, layout.dims, piece if varies else piece[:1])
         allowed = builder.apply("and", allowed, builder.gather([(original, 0)] * allowed.length))
         vector = value.take(builder, layout.dims, piece)
         builder.node("write", [vector, allowed, *coordinates], **node.attrs, shifts=shifts)

@@ -16,7 +16,16 @@ from wavegen.kernels.rows import B, M, N
 from wavegen.language.torch_op.base import Gradient
 from wavegen.runtime.calling.tape import derived, new_tensor
 
-from ._common import FLOATS, check_number, check_tensors, is_count, machine_for, new_gradients, power_of_two_above
+from ._common import (
+    FLOATS,
+    check_number,
+    check_tensors,
+    is_count,
+    machine_for,
+    new_gradients,
+    power_of_two_above,
+    rounded_up,
+)
 from ._op import LibraryOp
 
 Tensor = torch.Tensor
@@ -24,6 +33,7 @@ _Body = Callable[..., None]
 _MOST_DIMS = 64  # of a torch tensor
 _LONGEST_WHOLE_ROW = 16384
 _TILE_ELEMENTS = 4096
+_LANES = 32
 _PART_ROWS, _PART_COLUMNS = 16, 256  # the tile that sums a weight's gradient
 _PARTS_A_PROCESSOR = 8
 
@@ -159,9 +169,12 @@ def _kernel_for(out: Tensor, whole: _Body, looped: _Body) -> _Body:
     length = out.shape[2]
     if out.stride(2) != 1:
         return _kernel(looped, 64, 64)
-    # A whole row's length is compiled in. Models' widths are few and round, while other lengths tend to keep changing.
-    if length % 128 == 0 and 0 < length <= _LONGEST_WHOLE_ROW and not machine_for(out)[0].serial:
-        return _kernel(whole, max(1, _TILE_ELEMENTS // power_of_two_above(length)), None)
+    if 0 < length <= _LONGEST_WHOLE_ROW and not machine_for(out)[0].serial:
+        # Lengths tend to keep changing, so there are only four widths from one power of two to the next.
+        power = power_of_two_above(length)
+        width = rounded_up(length, max(power // 8, min(power, _LANES)))
+        kernel = _kernel(whole, max(1, _TILE_ELEMENTS // power), None)
+        return lambda *args: kernel(*args, width)
     step = 64 if length <= 64 else 512 if length <= 2048 else _TILE_ELEMENTS
     return _kernel(looped, _TILE_ELEMENTS // step, step)
 

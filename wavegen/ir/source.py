@@ -46,11 +46,16 @@ class TensorSignature:
     unit_axis: int | None  # an axis with stride 1
     broadcast: tuple[int, ...] = ()  # axes with stride 0
     aligned: bool = False  # not empty, has a unit axis, and its address and other strides are multiples of 16 bytes
-    even: bool = False  # aligned, and the unit axis is a multiple of 16 bytes long
+    vector_bytes: int = 0  # 16, 8 or 4, and over one element: it divides those, and the unit axis' length, if any does
     wide: bool = False  # an offset may reach 2**31 elements
     same_as: str | None = None  # an earlier parameter that is the very same view, where one of them is written
     summarised: bool = False  # it was passed as a BlockMask
     packed_axis: int | None = None  # along which eight bools share a byte; the other fields then describe the bytes
+
+    @property
+    def even(self) -> bool:
+        """Whether its rows are whole vectors of 16 bytes."""
+        return self.aligned and self.vector_bytes == 16
 
 
 @dataclass(frozen=True)

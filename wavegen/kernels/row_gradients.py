@@ -2,18 +2,18 @@
 
 import wavegen as wg
 
-from .rows import B, M, N
+from .rows import At, B, M, N, W, whole_row
 
 P, R = wg.dims("P R")  # parts of the rows, and the rows of a part
 
 
-def _floats(memory: wg.Memory) -> wg.Value:
-    return wg.read(memory).to(wg.f32)
+def _floats(memory: wg.Memory, at: At = None) -> wg.Value:
+    return wg.read(memory, at).to(wg.f32)
 
 
-def softmax(out: wg.Memory[B, M, N], d_out: wg.Memory[B, M, N], d_x: wg.Memory[B, M, N]) -> None:
-    weights, upstream = _floats(out), _floats(d_out)
-    wg.write(weights * (upstream - wg.sum(weights * upstream, dim=N)), d_x)
+def softmax(out: wg.Memory[B, M, N], d_out: wg.Memory[B, M, N], d_x: wg.Memory[B, M, N], width: wg.Size[W]) -> None:
+    weights, upstream = _floats(out, whole_row()), _floats(d_out, whole_row())
+    wg.write(weights * (upstream - wg.sum(weights * upstream, dim=W)), d_x, whole_row())
 
 
 def looped_softmax(out: wg.Memory[B, M, N], d_out: wg.Memory[B, M, N], d_x: wg.Memory[B, M, N]) -> None:
@@ -26,8 +26,8 @@ def looped_softmax(out: wg.Memory[B, M, N], d_out: wg.Memory[B, M, N], d_x: wg.M
         wg.write(_floats(out) * (_floats(d_out) - mean), d_x)
 
 
-def _weighted(d_out: wg.Memory, weight: wg.Memory | None) -> wg.Value:
-    return _floats(d_out) if weight is None else _floats(d_out) * wg.read(weight)
+def _weighted(d_out: wg.Memory, weight: wg.Memory | None, at: At = None) -> wg.Value:
+    return _floats(d_out, at) if weight is None else _floats(d_out, at) * wg.read(weight, at)
 
 
 def _factors(squares: wg.Value, overlap: wg.Value, scales: wg.Memory | None, eps: float) -> tuple[wg.Value, wg.Value]:
@@ -45,11 +45,12 @@ def rms_norm(
     d_x: wg.Memory[B, M, N],
     scales: wg.Memory[B, M],
     eps: float,
+    width: wg.Size[W],
 ) -> None:
-    row, upstream = _floats(x), _weighted(d_out, weight)
-    scale, share = _factors(wg.sum(row * row, dim=N), wg.sum(row * upstream, dim=N), scales, eps)
+    row, upstream = _floats(x, whole_row()), _weighted(d_out, weight, whole_row())
+    scale, share = _factors(wg.sum(row * row, dim=W), wg.sum(row * upstream, dim=W), scales, eps)
     if d_x is not None:
-        wg.write((upstream - row * share) * scale, d_x)
+        wg.write((upstream - row * share) * scale, d_x, whole_row())
 
 
 def looped_rms_norm(

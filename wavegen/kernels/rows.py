@@ -1,16 +1,28 @@
-"""Normalisations along one dim. Each has a form that holds a row whole, and one that walks it twice."""
+"""Normalisations along one dim. Each has a form that holds a row whole, and one that walks it twice.
+
+A whole row is held along W, which is at least as long. Only that length is compiled in, so one binary serves many.
+"""
+
+import math
+
+import sympy
 
 import wavegen as wg
 
-B, M, N = wg.dims("B M N")
+B, M, N, W = wg.dims("B M N W")
+At = dict[sympy.Symbol, wg.Value] | None
 
 _LEAST_FINITE = -3.4028234663852886e38  # not -inf, so that a row may start with a tile of -inf
 
 
-def softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
-    row = wg.read(x).to(wg.f32)
-    weights = wg.exp(row - wg.max(row, dim=N))
-    wg.write(weights * (1 / wg.sum(weights, dim=N)), out)
+def whole_row() -> At:
+    return {N: wg.index(W)}
+
+
+def softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N], width: wg.Size[W]) -> None:
+    row = wg.where(wg.index(W) < wg.size(N), wg.read(x, whole_row()).to(wg.f32), -math.inf)
+    weights = wg.exp(row - wg.max(row, dim=W))
+    wg.write(weights * (1 / wg.sum(weights, dim=W)), out, whole_row())
 
 
 def looped_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
@@ -27,14 +39,18 @@ def looped_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
         wg.write(wg.exp(wg.read(x).to(wg.f32) - peak) * (1 / total), out)
 
 
-def _write_scaled(row: wg.Value, squares: wg.Value, weight: wg.Memory | None, out: wg.Memory, eps: float) -> None:
+def _write_scaled(
+    row: wg.Value, squares: wg.Value, weight: wg.Memory | None, out: wg.Memory, eps: float, at: At = None
+) -> None:
     scaled = row * wg.rsqrt(squares / wg.size(N) + eps)
-    wg.write(scaled if weight is None else scaled * wg.read(weight), out)
+    wg.write(scaled if weight is None else scaled * wg.read(weight, at), out, at)
 
 
-def rms_norm(x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float) -> None:
-    row = wg.read(x).to(wg.f32)
-    _write_scaled(row, wg.sum(row * row, dim=N), weight, out, eps)
+def rms_norm(
+    x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float, width: wg.Size[W]
+) -> None:
+    row = wg.read(x, whole_row()).to(wg.f32)
+    _write_scaled(row, wg.sum(row * row, dim=W), weight, out, eps, whole_row())
 
 
 def looped_rms_norm(x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float) -> None:

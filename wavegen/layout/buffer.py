@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from wavegen.ir import DType, Node, Tile
@@ -30,6 +31,7 @@ class Buffer:
     swizzle: int = 0
     stages: int = 1
     packed: str | None = None  # a dim along which eight bools share a byte; its extent counts the bytes
+    rows_alike: int = 1  # neighbouring rows that count as one in the swizzle; only plain loads and stores take more
 
     @staticmethod
     def holding(name: str, tile: Tile, inner: str, panel: int = 0, swizzle: int = 0, stages: int = 1) -> Buffer:
@@ -82,6 +84,15 @@ class Buffer:
     @property
     def alignment(self) -> int:
         return 8 * self.swizzle or BOX_ALIGNMENT
+
+    def offset(self, place: Sequence[int]) -> int:
+        """Of an element within a stage, in bytes."""
+        row = 0
+        for extent, position in zip(self.extents[:-1], place):
+            row = row * extent + position
+        panel, column = divmod(place[-1], self.panel)
+        turn = row // self.rows_alike * self.swizzle // 128 % max(self.swizzle // 16, 1)
+        return (panel * self.rows + row) * self.row_bytes + (column * self.dtype.bytes ^ 16 * turn)
 
     def box_rows(self, shared_by: int = 1) -> int:
         """The height of the boxes by which TMA moves a stage, for workgroups that take turns at them; 0 if it cannot.

@@ -23,8 +23,10 @@ def rank_by_contiguity(graph: Graph) -> list[str]:
     return [dim for dim, _ in votes.most_common()]
 
 
-def coalesced_layout(shape: Mapping[str, int], along: str, run: int, lanes: int, waves: int) -> Layout:
-    """Each thread takes up to `run` neighbours along one dim, and the next lane the next ones.
+def coalesced_layout(
+    shape: Mapping[str, int], along: str, run: int, lanes: int, waves: int, abreast: int = 0
+) -> Layout:
+    """Each thread takes up to `run` neighbours along one dim, and the next lane the next ones, up to `abreast` lanes.
 
     Waves take the other dims first, so that a reduction along the contiguous dim stays within a wave if it can.
     """
@@ -37,9 +39,9 @@ def coalesced_layout(shape: Mapping[str, int], along: str, run: int, lanes: int,
         left[dim] //= digit.size
 
     give(along, Digit(math.gcd(shape[along], run)))
-    for owner, count, order in (("lane", lanes, [along, *others]), ("wave", waves, [*others, along])):
-        used = 1
-        for dim in order:
+    give(along, first := Digit(math.gcd(left[along], lanes, abreast), "lane", 1))
+    for owner, count, used in (("lane", lanes, first.size), ("wave", waves, 1)):
+        for dim in (*others, along):
             size = math.gcd(left[dim], count // used)
             give(dim, Digit(size, "lane" if owner == "lane" else "wave", used))
             used *= size

@@ -38,6 +38,14 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Stride:
+    """Neighbours in the tile lie `step` apart in memory, and `phase` past where an aligned vector would have them."""
+
+    step: int
+    phase: int
+
+
+@dataclass(frozen=True)
 class Access:
     tensor: str
     axes: tuple[Axis, ...]
@@ -45,6 +53,12 @@ class Access:
     width: int  # how many of those may move together
     whole_vectors: bool  # such a vector is aligned, and all in range or all out
     run: Run | None = None  # of a gather
+    stride: Stride | None = None  # only until the access has a layout
+
+    @property
+    def vector(self) -> int:
+        """The elements of memory that move together."""
+        return self.width * (self.stride.step & -self.stride.step if self.stride else 1)
 
     def __str__(self) -> str:
         return f"{self.tensor}[{','.join(map(str, self.axes))}]"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -14,6 +15,7 @@ from wavegen.targets import Target
 from .arguments import Arguments
 
 ALIGNMENT = 16
+_LEAST_VECTOR = 4  # bytes; pairs of bytes are not worth a binary of their own
 BEYOND_OFFSETS = 2**44  # a view of freed storage has its offset for an address, which is never this large
 WIDE_SPAN = 2**31 - 2**24  # with room for the part of a tile that lies past the end
 
@@ -25,16 +27,17 @@ def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str
     for name, tensor in arguments.tensors.items():
         strides = meaningful_strides(tensor)
         unit_axis = _unit_axis(tensor, [dim in traced.whole for dim in traced.tensors[name].dims])
-        aligned = even = False
-        if unit_axis is not None and target.backend != "cpu":
-            aligned = _is_aligned(tensor, strides[:unit_axis] + strides[unit_axis + 1 :])
-            even = aligned and tensor.shape[unit_axis] * tensor.itemsize % ALIGNMENT == 0
+        aligned, vector = False, 0
+        if unit_axis is not None and target.backend != "cpu" and tensor.numel():
+            alignment = _alignment(tensor, strides[:unit_axis] + strides[unit_axis + 1 :])
+            aligned, vector = alignment == ALIGNMENT, math.gcd(alignment, tensor.shape[unit_axis] * tensor.itemsize)
+            vector = vector if vector >= max(_LEAST_VECTOR, 2 * tensor.itemsize) else 0
         axes = list(enumerate(zip(tensor.shape, tensor.stride())))
         broadcast = tuple(axis for axis, (size, stride) in axes if size > 1 and stride == 0)
         wide = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) >= WIDE_SPAN
         summarised = name in arguments.block_masks and tensor.dim() > 0
         packed = arguments.block_masks.get(name)
-        signature = TensorSignature(unit_axis, broadcast, aligned, even, wide, aliases.get(name), summarised, packed)
+        signature = TensorSignature(unit_axis, broadcast, aligned, vector, wide, aliases.get(name), summarised, packed)
         tensors.append((name, signature))
     sizes = arguments.sizes
     compiled_in = tuple((dim, sizes[dim]) for dim in traced.whole)
@@ -57,7 +60,6 @@ def _unit_axis(tensor: torch.Tensor, compiled_in: list[bool]) -> int | None:
     return max(candidates)[-1] if candidates else None
 
 
-def _is_aligned(tensor: torch.Tensor, other_strides: list[int]) -> bool:
+def _alignment(tensor: torch.Tensor, other_strides: list[int]) -> int:
     address = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
-    steps = [stride * tensor.itemsize for stride in other_strides]
-    return tensor.numel() > 0 and all(count % ALIGNMENT == 0 for count in (address, *steps))
+    return math.gcd(ALIGNMENT, address, *(stride * tensor.itemsize for stride in other_strides))

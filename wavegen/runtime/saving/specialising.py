@@ -66,7 +66,9 @@ def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signa
         even = False
         if unit is not None and target.backend != "cpu" and elements and sizes[dims[unit]] % vector == 0:
             even, multiples[dims[unit]] = True, max(vector, multiples.get(dims[unit], 1))
-        tensors[name] = TensorSignature(unit, (), even, even, elements > WIDE_SPAN, example.same_as.get(name))
+        tensors[name] = TensorSignature(
+            unit, (), even, ALIGNMENT * even, elements > WIDE_SPAN, example.same_as.get(name)
+        )
     signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()), index_dtype_for(sizes))
     return signature, Contract(
         traced.graph.name,
