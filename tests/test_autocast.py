@@ -63,4 +63,4 @@ def test_a_product_outside_autocast_keeps_its_dtype_in_the_backward_pass(hardwar
     torch._dynamo.reset()
     with torch.autocast(hardware.device, torch.bfloat16):
         (torch.compile(exact, backend="aot_eager", fullgraph=True) if compiled else exact)(a, b).sum().backward()
-    assert_equal(a.grad, 1025 * 48)
+    assert_equal(a.grad.cpu(), 1025 * 48)
