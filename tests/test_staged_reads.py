@@ -126,3 +126,43 @@ def test_a_written_tensor_is_not_read_ahead(machine):
     expected = (x := whole_numbers(6, 9)).cumsum(1)
     machine.run(running_sums, x)
     assert_equal(x, expected)
+
+
+@wg.kernel(loop={G: 1})
+def cubes(x: wg.Memory[G, M, N], out: wg.Memory[M, N], *, dtype, flipped):
+    def times(a, b):
+        return wg.mma(wg.rename(a, {N: J}), wg.rename(b, {M: J}), dim=J, precision="tf32" if dtype == torch.float32 else None)
+
+    @wg.iterate(G, init=0.0)
+    def total(so_far):
+        a = wg.read(x)
+        square = times(a, a)
+        other = (wg.rename(square, {M: N, N: M}) if flipped else square + 1).to(dtype)
+        return so_far + times(other, square.to(dtype)) + times((square + 2).to(dtype), other)
+
+    wg.write(total, out)
+
+
+@pytest.mark.parametrize("dtype, flipped, size", [(F16, True, 64), (F16, False, 56), (torch.float32, False, 64)])
+def test_operands_under_other_names(machine, dtype, flipped, size):
+    x, out = whole_numbers(3, size, size, dtype=dtype, low=-2, high=3), blank(size, size)
+    machine.run(cubes.configure(waves=8), x, out, dtype=dtype, flipped=flipped)
+    square = x.double() @ x.double()
+    other = square.mT if flipped else square + 1
+    assert_equal(out, (other @ square + (square + 2) @ other).sum(0))
+
+
+@wg.kernel(grid={M: 32}, loop={K: 32})
+def in_live_blocks(x: wg.Memory[M, K], live: wg.Memory[P, Q], out: wg.Memory[M], *, side):
+    @wg.iterate(K, init=0.0, where=lambda: wg.read(live, at={P: wg.index(M) // side, Q: wg.index(K) // side}))
+    def total(so_far):
+        return wg.sum(wg.read(x), so_far, dim=K)
+
+    wg.write(total, out)
+
+
+@pytest.mark.parametrize("side", [8, 64])
+def test_a_condition_that_repeats(machine, side):
+    x, live, out = whole_numbers(70, 200), torch.rand(-(-70 // side), -(-200 // side)) < 0.5, blank(70)
+    machine.run(in_live_blocks, x, live, out, side=side)
+    assert_equal(out, (x * live[torch.arange(70)[:, None] // side, torch.arange(200) // side]).sum(1))

@@ -50,7 +50,7 @@ class _Operand:
     def __init__(
         self, builder: FragmentBuilder, plan: MmaPlan, source: Fragments, buffer: Buffer | None, role: str
     ) -> None:
-        self.builder, self.plan, self.source, self.buffer = builder, plan, source, buffer
+        self.builder, self.plan, self.source, self.buffer, self.role = builder, plan, source, buffer, role
         self.layout: Layout | None = getattr(plan, role)
         self.dim, axis = (plan.columns, "n") if role == "right" else (plan.rows, "m")
         self.depth = next(dim for dim in self.layout.dims if dim != self.dim) if self.layout else plan.depth
@@ -68,9 +68,8 @@ class _Operand:
             row = builder.position(result, self.dim, ["wave"])
             if self.dim == plan.rows:  # the waves that issue one instruction name the same rows
                 row = builder.mul(builder.apply("udiv", row, plan.atom.m), plan.atom.m)
-            view = View(
-                self.buffer, self.buffer.inner == self.dim, result.offsets(self.dim)[register], link * self.link_depth
-            )
+            transposed = plan.name_of(self.buffer.inner, self.role) == self.dim
+            view = View(self.buffer, transposed, result.offsets(self.dim)[register], link * self.link_depth)
             return [self.source.take(builder), row], view
         assert self.layout is not None
         number = register // result.span(self.dim)

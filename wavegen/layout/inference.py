@@ -42,6 +42,15 @@ def _loop_state(values: Sequence[Value], loop: Node, place: int) -> Value:
     return values[place - len(loop.results)]
 
 
+def _left_operands(nodes: Sequence[Node]) -> dict[Value, Layout]:
+    """The values that MMAs take from registers, under their own names or others."""
+    layouts = {node.inputs[0]: node[PLAN].left for node in nodes if node.op == "mma_chain" and node.inputs[0].dims}
+    for node in reversed(nodes):
+        if node.op == "rename" and node.result in layouts:
+            layouts[node.inputs[0]] = layouts[node.result].rename({new: old for old, new in node[NAMES]})
+    return layouts
+
+
 class _Homes:
     """Homes spread in sweeps through the program, and the first to reach a value wins.
 
@@ -65,9 +74,10 @@ class _Homes:
                 self.watchers[value].append(number)
 
         self._spread([number for number, (node, _) in enumerate(self.rules) if node.op == "mma_chain"])
+        operands = _left_operands(nodes)  # these are in registers anyway, so a reduction takes them as they lie
         for number, (node, _) in enumerate(self.rules):
             if node.op == "reduce" and node not in self.of_sink:
-                self.of_sink[node] = self._coalesced(node.inputs[0])
+                self.of_sink[node] = operands.get(node.inputs[0]) or self._coalesced(node.inputs[0])
                 self._spread([number])
         for node in (node for node in reversed(nodes) if node.blocks):
             for place, result in enumerate(node.results):

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from wavegen.ir import DType, Node, f8e4m3, f16, f32
-from wavegen.ir.attributes import DIM, TF32, Attribute
+from wavegen.ir import DType, Node, Value, f8e4m3, f16, f32
+from wavegen.ir.attributes import DIM, NAMES, TF32, Attribute
 from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided
 from wavegen.ir.source import TensorSignature, Traced
 from wavegen.targets import Atom, Target
@@ -16,6 +16,8 @@ from .layout import Digit, Layout
 
 MMA_GRANULE = 16  # every atom takes rows and columns that are multiples of this
 _REGISTERS_BESIDE_A_RESULT = 32  # a thread's, left for the operands, descriptors and counters
+
+Names = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class MmaPlan:
     left: Layout
     right: Layout | None
     metadata: Layout | None
+    aliases: tuple[Names, ...] = ((), ())  # for the left and the right operand: its buffer's dims, and their names here
+
+    def name_of(self, dim: str, role: str) -> str:
+        """What this MMA calls a dim of an operand's buffer."""
+        return dict(self.aliases[role == "right"]).get(dim, dim)
 
     def __str__(self) -> str:
         return f"{self.atom}.m{self.atom.m}n{self.width}k{self.atom.k}({self.rows},{self.columns},{self.depth})"
@@ -65,6 +72,14 @@ def is_matrix_product(node: Node, target: Target) -> bool:
     return bool(atoms_for(node, target)) and len(a.dims) == len(b.dims) == len(node.result.dims) == 2
 
 
+def unrenamed(operand: Value, atom: Atom) -> tuple[Value, Names]:
+    """The read that an operand only renames, if the instruction can take that read's stage whichever way it lies."""
+    rename = operand.made_by("rename")
+    if rename and rename.inputs[0].made_by("read") and atom.reads_shared and operand.dtype.bytes == 2:
+        return rename.inputs[0], rename[NAMES]
+    return operand, ()
+
+
 def orient(
     node: Node, traced: Traced, tensors: Mapping[str, TensorSignature], extents: Mapping[str, int], target: Target
 ) -> Orientation:
@@ -78,7 +93,8 @@ def orient(
         operand = next(operand for operand in node.inputs[:2] if dim in operand.dims)
         fits_best_atom = extents[dim] % atoms[0].m == 0
         is_sparse = bool(operand.made_by("decompress"))
-        return is_sparse, dim in traced.grid, fits_best_atom, not operand.made_by("read"), dim not in stored_along
+        is_computed = not unrenamed(operand, atoms[0])[0].made_by("read")
+        return is_sparse, dim in traced.grid, fits_best_atom, is_computed, dim not in stored_along
 
     rows = max(node.result.dims, key=merit)
     return Orientation(rows, next(dim for dim in node.result.dims if dim != rows), node[DIM], atoms)

@@ -20,7 +20,7 @@ from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer, Ring
-from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma
+from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma, unrenamed
 from wavegen.schedule.fma import contract
 from wavegen.simplify.access import ACCESS
 from wavegen.simplify.packed import is_packed, packed_dim
@@ -34,7 +34,7 @@ def stage_operands(graph: Graph, job: Job) -> Graph:
     return _Stager(graph, job).run(graph)
 
 
-def _operands(node: Node, plan: MmaPlan) -> list[Value]:
+def _factors(node: Node, plan: MmaPlan) -> list[Value]:
     """The left one, the right one, and the metadata if there is any."""
     a, b = node.inputs[:2]
     if sparse := a.made_by("decompress"):
@@ -42,8 +42,19 @@ def _operands(node: Node, plan: MmaPlan) -> list[Value]:
     return [a, b] if plan.rows in a.dims else [b, a]
 
 
+def _operands(node: Node, plan: MmaPlan) -> list[Value]:
+    factors = _factors(node, plan)
+    return factors if plan.metadata else [unrenamed(factor, plan.atom)[0] for factor in factors]
+
+
 def _depth(value: Value, plan: MmaPlan) -> str:
-    return next(dim for dim in value.dims if dim not in (plan.rows, plan.columns))
+    """Any dim will do for a read under other names, since it may lie either way."""
+    return min(value.dims, key=(plan.rows, plan.columns).__contains__)
+
+
+def _count_uses(value: Value, users: dict[Value, list[Node]]) -> int:
+    """Under its own names and others."""
+    return sum(len(users[user.result]) if user.op == "rename" else 1 for user in users[value])
 
 
 def _must_lie_along_depth(value: Value) -> bool:
@@ -91,7 +102,7 @@ class _Stager(Rewriter):
         if self.by_tma <= self.auxiliaries and not has_tiles:
             self.by_tma = set()
         users = graph.users()
-        shared = {value for value in repeated & self.readers.keys() if len(users[value]) > len(self.readers[value])}
+        shared = {each for each in repeated & self.readers.keys() if _count_uses(each, users) > len(self.readers[each])}
         self.loaded = self.auxiliaries | shared  # from their stages, for users other than MMAs
         self.buffers: dict[Value, Buffer] = {}
         self.numbers = itertools.count()
@@ -104,7 +115,10 @@ class _Stager(Rewriter):
         job, staged = self.job, node.inputs[:2]
         if is_matrix_product(node, job.target):
             orientation = orient(node, job.traced, job.tensors, job.extents, job.target)
-            self.plans[node] = plan = plan_mma(orientation, job.extents, job.waves, job.target, job.traced.grid)
+            plan = plan_mma(orientation, job.extents, job.waves, job.target, job.traced.grid)
+            if not plan.metadata:
+                plan = replace(plan, aliases=tuple(unrenamed(each, plan.atom)[1] for each in _factors(node, plan)))
+            self.plans[node] = plan
             left, *others = _operands(node, plan)
             staged = [left, *others] if left.made_by("read") else others
         for value in staged:
@@ -163,7 +177,8 @@ class _Stager(Rewriter):
             return Buffer.holding(name, value.tile, inner, panel)
         inner = _depth(value, plans[0]) if _must_lie_along_depth(value) or not along else along
         # An instruction that reads a transposed operand must start at the edge of a panel.
-        granule = math.gcd(*(plan.width for plan in plans if plan.columns == inner and plan.atom.reads_shared))
+        across = (plan for plan in plans if plan.columns == plan.name_of(inner, "right") and plan.atom.reads_shared)
+        granule = math.gcd(*(plan.width for plan in across))
         return Buffer.swizzled(name, value.tile, inner, granule)
 
     def _numbered(self, buffer: Buffer, stages: int = 1) -> Buffer:
