@@ -131,7 +131,9 @@ def test_a_written_tensor_is_not_read_ahead(machine):
 @wg.kernel(loop={G: 1})
 def cubes(x: wg.Memory[G, M, N], out: wg.Memory[M, N], *, dtype, flipped):
     def times(a, b):
-        return wg.mma(wg.rename(a, {N: J}), wg.rename(b, {M: J}), dim=J, precision="tf32" if dtype == torch.float32 else None)
+        return wg.mma(
+            wg.rename(a, {N: J}), wg.rename(b, {M: J}), dim=J, precision="tf32" if dtype == torch.float32 else None
+        )
 
     @wg.iterate(G, init=0.0)
     def total(so_far):
