@@ -22,13 +22,14 @@ ONLY_ON = {
     "cpu sm_90a sm_80": "decompress",
     "sm_90a sm_80 gfx942": """
         assign_layouts barrier branch_around_choices convert insert_barriers instruction keep_sums_per_lane lane
-        mma_chain pin print rare_sub read_ahead read_repeats_once repeat route_through_shared shuffle stage_operands
-        thread_id uniform vote wave workgroup_count
+        mma_chain pin print rare_sub read_ahead read_repeats_once repeat reuse_masked_values route_through_shared
+        shuffle stage_operands thread_id uniform vote wave workgroup_count
     """,
-    "sm_90a sm_80": "copy copy_commit copy_wait",
+    "sm_90a sm_80": "copy copy_commit copy_wait permute",
     "sm_90a": """
-        acquire clear cluster_barrier fill mma_commit mma_fence mma_start mma_wait pass_turn pipeline_mmas proxy_fence
-        release renew_operands roles share shared_base split_loop split_roles stage_writes staged_write take_turn wait
+        acquire clear cluster_barrier fill mma_commit mma_fence mma_start mma_wait pass_turn place_waits proxy_fence
+        release renew_operands roles rotate_loops share shared_base split_loop split_roles stage_writes staged_write
+        take_turn wait
     """,
 }
 

@@ -20,12 +20,13 @@ from .schedule.fitting.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
 from .schedule.gpu.choices import branch_around_choices
 from .schedule.gpu.lane_sums import keep_sums_per_lane
-from .schedule.gpu.pipelining import pipeline_mmas
+from .schedule.gpu.pipelining import rotate_loops
 from .schedule.gpu.read_ahead import read_ahead
 from .schedule.gpu.renewal import renew_operands
 from .schedule.gpu.roles import split_roles
 from .schedule.gpu.split import split_loop
 from .schedule.gpu.staging import stage_operands
+from .schedule.gpu.waits import place_waits
 from .schedule.gpu.writes import stage_writes
 from .schedule.interior import branch_around_masks
 from .schedule.order import order_tiles
@@ -34,6 +35,7 @@ from .simplify.division import lower_division
 from .simplify.erf import simplify_erf
 from .simplify.explicit import make_explicit
 from .simplify.hoist import hoist_invariants
+from .simplify.masked import reuse_masked_values
 from .simplify.narrowing import narrow_integers
 from .simplify.repeats import read_repeats_once
 from .simplify.softmax import simplify_exponentials
@@ -82,18 +84,20 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = walk_serially(graph, job)
         graph = branch_around_masks(graph, job)
     else:
+        graph = reuse_masked_values(graph)
         graph = branch_around_choices(graph, job)
         graph = branch_around_masks(graph, job)
         graph = split_loop(graph, job)
         graph = stage_operands(graph, job)
         graph = assign_layouts(graph, job)
         graph = keep_sums_per_lane(graph, job)
-        graph = route_through_shared(graph)
+        graph = route_through_shared(graph, job)
         graph = stage_writes(graph, job)
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
     graph = renew_operands(graph)
-    graph = pipeline_mmas(graph, job)
+    graph = rotate_loops(graph, job)
+    graph = place_waits(graph, job)
     graph = read_ahead(graph, job)
     graph = allocate_shared(graph)
     return graph if job.target.serial else insert_barriers(graph)

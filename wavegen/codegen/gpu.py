@@ -39,16 +39,19 @@ class GpuEmitter(Emitter):
     def emit_barrier(self, node: Node) -> None:
         self.writer.op("gpu.barrier")
 
-    def exchange(self, mode: str, word: Ssa, lane: int) -> Ssa:
-        operands = [word, self.writer.constant(lane, "i32"), self.writer.constant(self.target.lanes, "i32")]
+    def exchange(self, mode: str, word: Ssa, lane: Ssa) -> Ssa:
+        operands = [word, lane, self.writer.constant(self.target.lanes, "i32")]
         return self.writer.op("gpu.shuffle", operands, [word.type, "i1"], mode=f"#gpu.shuffle_mode<{mode}>").results[0]
 
     def emit_shuffle(self, node: Node, value: Ssa) -> Ssa:
-        writer, distance = self.writer, node[DISTANCE]
+        writer, distance = self.writer, self.writer.constant(node[DISTANCE], "i32")
         if node.result.dtype != i64:
             return self.exchange("xor", value, distance)
         words = writer.split(writer.reinterpret(value, "vector<2xi32>"))
         return writer.reinterpret(writer.join([self.exchange("xor", word, distance) for word in words]), "i64")
 
+    def emit_permute(self, node: Node, word: Ssa, lane: Ssa) -> Ssa:
+        return self.writer.reinterpret(self.exchange("idx", self.writer.reinterpret(word, "i32"), lane), word.type)
+
     def emit_uniform(self, node: Node, value: Ssa) -> Ssa:
-        return self.exchange("idx", value, 0)
+        return self.exchange("idx", value, self.writer.constant(0, "i32"))

@@ -15,6 +15,7 @@ from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
 from . import memory
 from .fragments import FragmentBuilder, Fragments
 from .mma import expand_mma
+from .permute import expand_permute
 from .reduce import expand_reduce
 
 
@@ -144,6 +145,9 @@ class _Expander(Walker[Fragments]):
 
     def on_reduce(self, node: Node) -> Fragments:
         return expand_reduce(self.builder, node, self.all(node.inputs))
+
+    def on_permute(self, node: Node) -> Fragments:
+        return expand_permute(self.builder, node, self[node.inputs[0]], self.job.target.lanes)
 
     def on_mma_chain(self, node: Node) -> Fragments:
         return expand_mma(self.builder, node, self.all(node.inputs))

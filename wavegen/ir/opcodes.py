@@ -113,6 +113,7 @@ MACHINE = {
     "store_shared": Op("value, offset, predicate?", "shift, align", "the reverse of `load_shared`"),
     "shared_base": Op("", "", "i32, the address at which the workgroup's memory starts, a multiple of 1024"),
     "shuffle": Op("scalar", "distance", "the value of lane (own ^ distance); f32, i32 or i64"),
+    "permute": Op("word, lane", "", "the four bytes of the lane that each lane names"),
     "uniform": Op("scalar", "", "lane 0's i32, which tells the assembler that all lanes agree"),
     "vote": Op("bool", "", "whether it holds in any lane of the wave; GPUs only"),
     "barrier": Op("", "", "waits for the whole workgroup, and orders its accesses to shared and global memory"),
@@ -175,7 +176,9 @@ _SCHEDULING = {
     "barrier": Op("", "", "among the waves that compute"),
     "proxy_fence": Op("", "", "makes this thread's stores visible to asynchronous MMAs"),
     "cluster_barrier": Op("", "", "waits for every workgroup of the cluster"),
-    "mma_wait": Op("*values", "pending", "the values, once all but the last groups of MMAs are done"),
+    "mma_wait": Op(
+        "*values", "pending, buffers?", "the values, once all but the last groups of MMAs are done with the buffers"
+    ),
     "pin": Op("*values", "renews?", "the same, computed no later than here; with `renews`, no earlier either"),
 }
 
@@ -201,6 +204,7 @@ TILE = {
     "store": Op("value, stage, *offsets", "buffer", "stores the value in a stage of the buffer"),
     "copy": Op("stage, *bases", "access, buffer, layout", "an asynchronous copy of one tile"),
     "convert": Op("a", "", "the same elements in the result's layout"),
+    "permute": Op("a", "", "the same, where they change lanes; see Permutation"),
     "reduce": Op(
         "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
     ),
@@ -220,6 +224,7 @@ FRAGMENT = {
     "size": Op("", "dim", "the length of the dim"),
     "lane": Op("", "", "i32"),
     "wave": Op("", "", "i32, among those that compute"),
+    "permute": Op("word, lane", "", "the four bytes of the lane that each lane names"),
     "vote": Op("*vectors", "", "whether any of their bools holds, in any lane of the wave"),
     "gather": Op("*vectors", "picks", "a vector of their elements"),
     "read": Op("*coordinates", "access, ahead?, shifts", "neighbours along the tensor's unit axis"),
@@ -277,6 +282,7 @@ REMOVABLE = {
     "mma",
     "mma_chain",
     "shuffle",
+    "permute",
     "uniform",
     "vote",
     "pin",

@@ -1,19 +1,24 @@
-"""What crosses waves or lanes goes through shared memory: conversions, and the last part of a reduction."""
+"""What crosses waves goes through shared memory: conversions, and the last part of a reduction.
+
+So does a conversion between lanes, unless it is a simple permutation.
+"""
 
 from __future__ import annotations
 
 import itertools
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Value, boolean
 from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
+from wavegen.job import Job
 
 from .buffer import Buffer
 from .layout import Digit, Layout, Owner, layout_of
+from .permutation import find_permutation
 
 
-def route_through_shared(graph: Graph) -> Graph:
-    return _Router().run(graph)
+def route_through_shared(graph: Graph, job: Job) -> Graph:
+    return _Router(job).run(graph)
 
 
 def partial_layout(source: Layout, dim: str, kept: tuple[Owner, ...]) -> Layout:
@@ -24,9 +29,9 @@ def partial_layout(source: Layout, dim: str, kept: tuple[Owner, ...]) -> Layout:
 
 
 class _Router(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__()
-        self.numbers = itertools.count()
+        self.job, self.numbers = job, itertools.count()
 
     def _moved(self, value: Value, layout: Layout) -> Value:
         source, stage = layout_of(value.tile), self.builder.constant(0)
@@ -37,7 +42,15 @@ class _Router(Rewriter):
 
     def on_convert(self, node: Node) -> Value | list[Value]:
         value, layout = self[node.inputs[0]], layout_of(node.result.tile)
-        return self.default(node) if layout.digits == layout_of(value.tile).digits else self._moved(value, layout)
+        if layout.digits == (source := layout_of(value.tile)).digits:
+            return self.default(node)
+        if (
+            value.dtype != boolean
+            and value.dtype.bytes <= 4
+            and find_permutation(source, layout, self.job.target.lanes)
+        ):
+            return self.builder.emit("permute", [value], node.result.type)
+        return self._moved(value, layout)
 
     def on_reduce(self, node: Node) -> Value | list[Value]:
         value, *init = self.all(node.inputs)

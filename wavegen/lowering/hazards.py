@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from wavegen.ir import Block, Graph, Node
+from wavegen.ir import Block, Graph, Node, Type
 from wavegen.ir.attributes import ADD, OVER
 from wavegen.layout.buffer import BUFFER, buffers_of
-from wavegen.simplify.access import ACCESS
+from wavegen.simplify.access import ACCESS, Access
 
 
 class _Touch(NamedTuple):
@@ -21,14 +21,14 @@ class _Touch(NamedTuple):
     place: range | str  # bytes of shared memory, or a tensor
     writes: bool
     adds: bool = False
-    repeatable: Node | None = None  # a write that, run again, stores each element from the same thread as before
+    repeatable: tuple[Access, Type] | None = None  # of a write; an equal one stores each element from the same thread
 
     def conflicts(self, other: _Touch) -> bool:
         if not (self.writes or other.writes) or (self.adds and other.adds):
             return False
         if isinstance(self.place, range) and isinstance(other.place, range):
             return self.place.start < other.place.stop and other.place.start < self.place.stop
-        return self.place == other.place and not (self.repeatable and self.repeatable is other.repeatable)
+        return self.place == other.place and not (self.repeatable and self.repeatable == other.repeatable)
 
 
 def insert_barriers(graph: Graph) -> Graph:
@@ -50,7 +50,7 @@ class _Hazards:
         if node.op in ("read", "write"):
             access, writes, adds = node[ACCESS], node.op == "write", bool(node.get(ADD))
             repeatable = writes and not adds and all(axis.plain for axis in access.axes)
-            return {_Touch(access.tensor, writes, adds, node if repeatable else None)}
+            return {_Touch(access.tensor, writes, adds, (access, node.inputs[0].type) if repeatable else None)}
         return {_Touch(self.stored[each], node.op == "store") for each in buffers_of(node) if each in self.stored}
 
     def _sweep(self, block: Block, pending: set[_Touch], left_by: Callable[[Node], set[_Touch]]) -> set[_Touch]:

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from wavegen.expansion.fragments import PICKS
 from wavegen.expansion.memory import SPOTS
 from wavegen.ir import Block, Graph, Interface, Node, Program, ScalarSlot, Value
-from wavegen.ir.attributes import DIM, NAME
+from wavegen.ir.attributes import DIM, NAME, PENDING
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.layout.buffer import BUFFER, RING
@@ -29,7 +29,6 @@ _FIRST_TURN_BARRIER = 3
 _INSTRUCTIONS = {
     "mma_fence": hardware.WgmmaFence,
     "mma_commit": hardware.WgmmaCommit,
-    "mma_wait": hardware.WgmmaWait,
     "pin": hardware.Pin,
     "copy_commit": hardware.CopyCommit,
     "copy_wait": hardware.CopyWait,
@@ -123,6 +122,10 @@ class _Lowerer(Walker[Value]):
         tma.lower_staged_write(self.builder, node, self.all(node.inputs))
 
     # Synchronisation.
+
+    def on_mma_wait(self, node: Node) -> list[Value]:
+        types = [result.type for result in node.results]
+        return self.builder.instruction(hardware.WgmmaWait(node[PENDING]), self.all(node.inputs), types)
 
     def on_acquire(self, node: Node) -> Value:
         return self.rings.acquire(node, *self.all(node.inputs))

@@ -147,7 +147,7 @@ class _Exponentials(Rewriter):
     def _zeroed(self, value: Value, mask: Node) -> Value:
         builder, image = self.builder, self[value]
         cast = value.made_by("cast")
-        if cast and cast.inputs[0].dtype.bytes > value.dtype.bytes == 2:  # packed halves are slow to select
+        if cast and value.dtype.is_narrow and cast.inputs[0].dtype.bytes > value.dtype.bytes:  # slow to select
             return builder.cast(self._zeroed(cast.inputs[0], mask), value.dtype)
         exponential = value.made_by("exp", "exp2")
         shifted = self.match(exponential.inputs[0]) if exponential else None

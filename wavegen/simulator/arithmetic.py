@@ -147,6 +147,8 @@ def function_of(node: Node, lanes: int) -> Function | None:
             if partners.max() >= lanes:
                 raise Fault(f"reaches past the {lanes} lanes of a wave")
             return lambda scalar: scalar[partners] if scalar.ndim else scalar
+        case "permute":
+            return lambda word, lane: word[..., spread(lane, lanes)] if word.ndim else word
         case "vote":
             return np.any
         case "uniform":

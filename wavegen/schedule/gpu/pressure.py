@@ -53,7 +53,8 @@ def register_budget(graph: Graph, job: Job) -> int:
 def register_pressure(graph: Graph) -> int:
     """The most registers that tiles hold at once. Addresses and other scalars come on top.
 
-    A run of elementwise ops is worked off a few elements at a time, so only what enters and leaves it counts.
+    A run of elementwise ops is worked off a few elements at a time, so only what enters and leaves it counts. A
+    reduction uses up such a run's results as they come.
     """
     return _pressure(graph.body, [], 0)
 
@@ -97,5 +98,5 @@ def _pressure(block: Block, outer: list[set[Value]], held: int) -> int:
             captured -= inside
             peak = max(peak, _pressure(child, [*outer, live, captured], held + sum(map(_registers, captured))))
         held += revive(set(node.uses()) - inside if node.blocks else node.inputs)
-        peak = max(peak, held) if counts else peak
+        peak = max(peak, held) if counts and node.op != "reduce" else peak
     return peak

@@ -1,109 +1,321 @@
-"""Takes a loop's body apart for pipelining.
+"""Finds, from its dependences, the order in which a loop's step hides the most work under MMAs.
 
-An MMA whose result the loop only carries is an *accumulation*, as attention's `P @ V` is. One whose result the step
-goes on to use is an *intermediate*, as `Q @ K.T` is.
+A step's own MMAs and its other work wait for each other, so the work must run under MMAs of another step. The step is
+cut in two, and the part after the cut runs one step *behind*. In attention that part is `P @ V`:
+
+    start S[i] = Q @ K[i]        start acc = P[i - 1] @ V[i - 1]
+    P[i] = softmax(S[i])         while the second runs
+
+The cut comes before the last MMAs if work leads up to them, as a softmax or a dequantisation does. Otherwise it comes
+after them, and what is done with their results runs behind. Both parts are then ordered together: start every MMA that
+can start, do all work that needs none which is running, and only then wait for the oldest.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from wavegen.ir import Node, Value
 from wavegen.ir.analysis import carried_values
-from wavegen.ir.opcodes import PURE
+from wavegen.ir.opcodes import POINTWISE, PURE
 from wavegen.job import Job
 from wavegen.layout.buffer import RING
+from wavegen.layout.layout import layout_of
 from wavegen.layout.mma_plan import PLAN
-from wavegen.simplify.access import ACCESS
 
-_MOVABLE = {*PURE, "reduce", "read", "load", "pin", "if", "wait", "release"}
+from .dependences import continued_by, is_asynchronous, keeps_its_order, keeps_waves_apart, left_registers
+
+_MOST_MMAS = 8  # a step with more has enough of its own to overlap
+_FEW_REGISTERS = 4  # a read this small, such as a row's scale, is worth holding for a step to hide its latency
+_WORTH_HIDING = 32  # elements of results in a thread. Work on fewer is over before an MMA has got going
+_FREE = ("constant", "broadcast", "iota")
+_REPACKING = ("cast", "convert", "rename", "permute", "pin")
+
+
+class Task(NamedTuple):
+    node: Node
+    behind: bool  # it belongs to the step before
 
 
 @dataclass(frozen=True)
 class Step:
-    intermediates: list[Node]
-    accumulations: list[Node]
-    before: list[Node]  # scalars, and what the intermediates need
-    loads: list[Node]  # from other rings; they may run under the intermediates
-    early: list[Node]  # may run under the accumulations of the step before
-    late: list[Node]  # needs those accumulations' results, or their registers
-    intermediate_waits: list[Node]  # for rings that only intermediates read,
-    shared_waits: list[Node]  # that both read,
-    accumulation_waits: list[Node]  # and that only accumulations read
+    order: list[Task]
+    first_starts: range  # the places in the order of the MMAs that start together, with the waits for their stages
+    handed: list[Value]  # what a step leaves for the next, and for its own part behind
+    # Whether a step fills registers while their last contents are in use. Two steps then take turns with two sets.
+    doubled: bool
+    copied: list[Value]  # left operands that are made while their last contents are in use, and so are copied after
 
 
-def is_movable(node: Node, job: Job) -> bool:
-    """Whether a node may run beside MMAs in flight, and in another order than the program's."""
-    return all(
-        inner.op in _MOVABLE
-        and (inner.op != "read" or inner[ACCESS].tensor not in job.written)
-        and (inner.op != "load" or inner.inputs[0].made_by("wait"))
-        for inner in node.walk()
-    )
-
-
-def _downstream(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Node]:
-    reached, found = set(sources), set()
-    for node in nodes:
-        if not reached.isdisjoint(node.uses()):
-            reached.update(node.results)
-            found.add(node)
-    return found
-
-
-def _without(nodes: Iterable[Node], *groups: Iterable[Node]) -> list[Node]:
-    excluded = set().union(*groups)
-    return [node for node in nodes if node not in excluded]
-
-
-def dissect(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
-    """None unless the intermediates depend on nothing that the loop carries, nor on each other."""
-    nodes, carried, results = loop.blocks[0].nodes, carried_values(loop), loop.blocks[0].results
-    # Dicts, for sets that keep the program's order.
-    chains = dict.fromkeys(node for node in nodes if node.op == "mma_chain" and node[PLAN].atom.asynchronous)
-    accumulations = dict.fromkeys(node for node in chains if users[node.result] == [loop])
-    intermediates = dict.fromkeys(node for node in chains if node not in accumulations)
-    if not accumulations or job.stages < 2 or not all(node in chains or is_movable(node, job) for node in nodes):
+def plan_step(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
+    """None if running a part behind would hide no work."""
+    nodes = loop.blocks[0].nodes
+    mmas = list(filter(is_asynchronous, nodes))
+    if not 0 < len(mmas) <= _MOST_MMAS or not all(is_asynchronous(node) or keeps_waves_apart(node) for node in nodes):
         return None
-    tile_carries = [value for value in carried if value.dims]
-    if not _downstream(nodes, [*tile_carries, *(node.result for node in intermediates)]).isdisjoint(intermediates):
+    cut = _Cut(loop, users, job)
+    if not cut.behind or not cut.has_stages():
         return None
+    if cut.doubled and any(mma[PLAN].metadata for mma in mmas):  # ptxas would let one's metadata overwrite another's
+        return None
+    order = _Order(cut)
+    return Step(order.tasks, order.first_starts, cut.handed, cut.doubled, cut.copied()) if order.hides_work else None
 
-    waits = [node for node in nodes if node.op == "wait" and any(user in chains for user in users[node.result])]
-    if any(user not in chains for node in waits for user in users[node.result]):
-        return None
-    intermediate_waits = [node for node in waits if all(user in intermediates for user in users[node.result])]
-    accumulation_waits = [node for node in waits if all(user in accumulations for user in users[node.result])]
-    shared_waits = _without(waits, intermediate_waits, accumulation_waits)
-    if shared_waits and job.stages < 3:  # two stages are then in use at once, and none would be loading
-        return None
 
-    rings = {node[RING] for node in waits}
-    work = [node for node in nodes if node not in chains and node.get(RING) not in rings]
-    late = _downstream(work, [carried[results.index(node.result)] for node in accumulations])
-    for node in reversed(work):
-        if node.op in ("cast", "convert", "pin") and node.result.dims:
-            if all(user in accumulations or user in late for user in users[node.result]):
-                late.add(node)
-    dependent = _downstream(work, [*tile_carries, *(node.result for node in intermediates)])
-    needed = {value for node in intermediates for value in node.inputs}
-    for node in reversed(work):
-        is_scalar = node.op in (*PURE, "read") and not node.result.dims and node not in dependent
-        if is_scalar or needed.intersection(node.results):
-            needed.update([*node.results, *node.uses()])
-    before = [node for node in work if needed.intersection(node.results)]
-    rest = _without(work, before)
-    loads = [node for node in rest if node.op in ("wait", "load", "release")]
-    early, late_in_order = _without(rest, late, loads), [node for node in rest if node in late]
-    return Step(
-        list(intermediates),
-        list(accumulations),
-        before,
-        loads,
-        early,
-        late_in_order,
-        intermediate_waits,
-        shared_waits,
-        accumulation_waits,
-    )
+def _is_work(node: Node) -> bool:
+    """Whether a node keeps the waves busy for about as long as an MMA might run."""
+    has_matrix = any(len(value.dims) > 1 for value in (*node.inputs, *node.results))
+    return has_matrix and node.op not in _FREE and not is_asynchronous(node)
+
+
+class _Cut:
+    """The dependences within a step, and the nodes that run behind."""
+
+    def __init__(self, loop: Node, users: dict[Value, list[Node]], job: Job) -> None:
+        self.loop, self.users, self.job = loop, users, job
+        self.nodes = loop.blocks[0].nodes
+        self.mmas = list(filter(is_asynchronous, self.nodes))
+        self.makers = {value: node for node in self.nodes for value in node.results}
+        self.ordered = [node for node in self.nodes if keeps_its_order(node, job)]
+        self.sources = self._find_sources()
+        self.takers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for source in self.sources[node]:
+                self.takers[source].append(node)
+        self.behind = self._choose()
+        self.doubled = len({mma in self.behind for mma in self.mmas}) == 1
+        self.repeated = self._find_repeated()
+        self.handed = self._find_handed()
+
+    def _find_sources(self) -> dict[Node, list[Node]]:
+        """The nodes that each must follow. A release follows all that take its ring's stage."""
+        sources = {node: [self.makers[value] for value in node.uses() if value in self.makers] for node in self.nodes}
+        for earlier, later in zip(self.ordered, self.ordered[1:]):
+            sources[later].append(earlier)
+        waits = {node[RING]: node for node in self.nodes if node.op == "wait"}
+        releases = {waits[node[RING]]: node for node in self.nodes if node.op == "release"}
+        for node in self.nodes:
+            for wait in (node, *sources[node]):
+                if wait in releases and node.op != "release":
+                    sources[releases[wait]].append(node)
+        return sources
+
+    def _downstream(self, origins: Iterable[Node]) -> set[Node]:
+        """The nodes that must follow one of these."""
+        origins, reached = set(origins), set()
+        for node in self.nodes:
+            if any(source in origins or source in reached for source in self.sources[node]):
+                reached.add(node)
+        return reached
+
+    def _choose(self) -> set[Node]:
+        after_work = self._downstream(filter(_is_work, self.nodes))
+        following = {mma: self._downstream([mma]) for mma in self.mmas}
+        before_work = [mma for mma in self.mmas if any(map(_is_work, following[mma]))]
+        if after_work.isdisjoint(self.mmas) and not before_work:
+            return set()
+        last = [mma for mma in self.mmas if following[mma].isdisjoint(self.mmas)]
+        late = [mma for mma in last if mma in after_work or mma not in before_work]
+        if not late and sum(layout_of(mma.result.tile).registers for mma in last) < _WORTH_HIDING:
+            return set()
+        behind = {*late, *self._downstream(late)} or {node for node in self._downstream(last) if node.op != "release"}
+        given = set(self.loop.blocks[0].results)
+        for node in reversed(self.nodes):
+            takers = [taker for taker in self.takers[node] if taker.op != "release"]
+            if takers and behind.issuperset(takers) and given.isdisjoint(node.results) and self._follows(node, takers):
+                behind.add(node)
+        return behind | self._downstream(behind)
+
+    def _follows(self, node: Node, takers: list[Node]) -> bool:
+        """Whether a node that only serves the part behind goes with it, and so holds no registers between steps."""
+        if node.op == "wait":
+            return True
+        if any(map(is_asynchronous, takers)):  # their operands are the work that the cut is meant to hide
+            return False
+        if node.op == "load":  # unless that would hold up the release of an MMA's stage
+            return not any(map(is_asynchronous, self.users[node.inputs[0]]))
+        if node.op == "read":
+            return layout_of(node.result.tile).registers > _FEW_REGISTERS
+        return node.op in PURE or node.op == "if"
+
+    def _find_repeated(self) -> set[Node]:
+        """Nodes that follow from the index alone. The part behind computes them again."""
+        carried = set(carried_values(self.loop))
+        repeated: set[Node] = set()
+        for node in self.nodes:
+            if node.op in PURE and carried.isdisjoint(node.inputs) and repeated.issuperset(self.sources[node]):
+                repeated.add(node)
+        return repeated - self.behind
+
+    def _find_handed(self) -> list[Value]:
+        body = self.loop.blocks[0]
+        taken = [value for node in self.nodes if node in self.behind for value in node.uses()]
+        wanted = [*body.results, *(value for value in taken if self.makers.get(value) not in self.repeated)]
+        own = {*body.arguments, *(value for value, node in self.makers.items() if node not in self.behind)}
+        return [value for value in dict.fromkeys([*wanted, body.arguments[0]]) if value in own]
+
+    def has_stages(self) -> bool:
+        """Whether each ring has a stage to load into, beside those that the steps hold at once."""
+        for node in self.nodes:
+            if node.op == "release":
+                wait = next(source for source in self.sources[node] if source.op == "wait")
+                spans_steps = (wait in self.behind) != (node in self.behind)
+                outlasts_step = self.doubled and any(map(is_asynchronous, self.sources[node]))
+                if node[RING].stages < (3 if spans_steps or outlasts_step else 1 + (node in self.behind)):
+                    return False
+            elif node in self.behind and any(RING in inner and inner[RING].stages < 2 for inner in node.walk()):
+                return False
+        return self.job.stages > 1
+
+    def refilling(self) -> dict[Node, list[Node]]:
+        """Nodes that fill a left operand's registers, with the MMAs behind that must first be done with them."""
+        found: dict[Node, list[Node]] = {}
+        for node in () if self.doubled else reversed(self.nodes):
+            if node.op in _REPACKING and node.result.dims and node not in self.behind:
+                takers = self.takers[node]
+                if takers and all(taker in found or (taker in self.mmas and taker in self.behind) for taker in takers):
+                    found[node] = [mma for taker in takers for mma in found.get(taker, [taker])]
+        return found
+
+    def copied(self) -> list[Value]:
+        refilling, found = self.refilling(), []
+        for operand in (value for mma in self.mmas if mma in self.behind for value in left_registers(mma)):
+            node = self.makers.get(operand)
+            while node in refilling and node.op in ("convert", "rename"):  # these are no instructions
+                node = self.makers.get(node.inputs[0])
+            if not self.doubled and operand in self.handed and node not in refilling:
+                found.append(operand)
+        return found
+
+
+class _Order:
+    """A list schedule of one step's first part with the part behind of the step before."""
+
+    def __init__(self, cut: _Cut) -> None:
+        self.cut, self.handed = cut, set(cut.handed)
+        behind = [Task(node, True) for node in cut.nodes if node in cut.behind or node in cut.repeated]
+        self.all = [*behind, *(Task(node, False) for node in cut.nodes if node not in cut.behind)]
+        self.mmas = sorted((task for task in self.all if is_asynchronous(task.node)), key=lambda task: task.behind)
+        self.sources: dict[Task, list[Task]] = {}
+        self.after_start: dict[Task, set[Task]] = {}  # the MMAs that must have started before each task,
+        self.after_end: dict[Task, set[Task]] = {}  # and those that must be done
+        self._link()
+
+        self.tasks: list[Task] = []
+        self.placed: set[Task] = set()
+        self.running: list[Task] = []
+        self.done: set[Task] = set()
+        self.first_starts = range(0)
+        self.hides_work = False
+        self._place_all(self._scalars())
+        while True:
+            while self._start_mmas():
+                pass
+            self._do_work()
+            if not self.running:
+                break
+            self._await_oldest()
+        self._place_all(self.all)
+
+    def _link(self) -> None:
+        cut, refilling = self.cut, self.cut.refilling()
+        carried = dict(zip(carried_values(cut.loop), cut.loop.blocks[0].results))
+        last_behind = [Task(node, True) for node in cut.ordered if node in cut.behind][-1:]
+        known = set(self.all)
+        for task in self.all:
+            node = task.node
+            sources = [Task(source, task.behind) for source in cut.sources[node]]
+            if not task.behind:
+                makers = (cut.makers.get(carried[value]) for value in node.uses() if value in carried)
+                sources += [Task(maker, True) for maker in makers if maker in cut.behind]
+                sources += [Task(mma, True) for mma in refilling.get(node, ())]
+                sources += last_behind if keeps_its_order(node, cut.job) else []
+            self.sources[task] = sources = [source for source in sources if source in known]
+            mmas = [source for source in sources if is_asynchronous(source.node)]
+            awaited = [mma for mma in mmas if node.op != "release" and not self._continues(task, mma, carried)]
+            self.after_start[task] = set(mmas).union(*map(self.after_start.__getitem__, sources))
+            self.after_end[task] = set(awaited).union(*map(self.after_end.__getitem__, sources))
+
+    def _continues(self, task: Task, mma: Task, carried: dict[Value, Value]) -> bool:
+        if task.behind == mma.behind:
+            return continued_by(mma.node, self.cut.users) is task.node
+        return is_asynchronous(task.node) and [*map(carried.get, task.node.inputs[2:3])] == mma.node.results
+
+    def _scalars(self) -> list[Task]:
+        """Those that need nothing else."""
+        found: dict[Task, None] = {}
+        for task in self.all:
+            node = task.node
+            is_scalar = node.op in (*PURE, "read") and not any(value.dims for value in (*node.inputs, node.result))
+            if is_scalar and all(source in found for source in self.sources[task]):
+                found[task] = None
+        return list(found)
+
+    def _is_ready(self, task: Task) -> bool:
+        return task not in self.placed and self.after_start[task] <= self.placed and self.after_end[task] <= self.done
+
+    def _with_sources(self, tasks: Iterable[Task]) -> list[Task]:
+        """These and all that they need, but for what is placed already."""
+        wanted, pending = set(), list(tasks)
+        while pending:
+            if (task := pending.pop()) not in wanted and task not in self.placed:
+                wanted.add(task)
+                pending += self.sources[task]
+        return [task for task in self.all if task in wanted]
+
+    def _place_all(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task not in self.placed:
+                self.placed.add(task)
+                self.tasks.append(task)
+                self.hides_work |= _is_work(task.node) and any(mma.behind != task.behind for mma in self.running)
+
+    def _start_mmas(self) -> bool:
+        """Make the operands of all that are ready, and then start them back to back, with those that continue them."""
+        operands = (source for mma in filter(self._is_ready, self.mmas) for source in self.sources[mma])
+        self._place_all(self._with_sources(source for source in operands if source.node.op != "wait"))
+        first = len(self.tasks)
+
+        def needs_no_work(mma: Task) -> bool:
+            return self._is_ready(mma) and all(
+                task.node.op in ("wait", *_FREE) for task in self._with_sources([mma])[:-1]
+            )
+
+        while mma := next(filter(needs_no_work, self.mmas), None):
+            self._place_all(self._with_sources([mma]))
+            self.running.append(mma)
+        self.first_starts = self.first_starts or range(first, len(self.tasks))
+        return len(self.tasks) > first
+
+    def _is_urgent(self, task: Task) -> bool:
+        """Elementwise work that starts from no MMA's result waits for its user: done early, it would hold registers."""
+        node = task.node
+        if node.op == "release" or (task.behind and node in self.cut.repeated):
+            return False
+        can_wait = (node.op in POINTWISE or node.op in ("if", "rename", "convert")) and node.results
+        return not can_wait or task.behind or bool(self.after_end[task]) or not self.handed.isdisjoint(node.results)
+
+    def _do_work(self) -> None:
+        ready = list(filter(self._is_ready, self.all))
+        chosen = set(self._with_sources(filter(self._is_urgent, ready)))
+        for task in ready:
+            if task in chosen or (task.node.op == "release" and self.placed.issuperset(self.sources[task])):
+                self._place_all([task])
+
+    def _await_oldest(self) -> None:
+        """MMAs of one part that started together are waited for together, as those of the other part run on."""
+        behind = self.running[0].behind
+        count = next((count for count, mma in enumerate(self.running) if mma.behind != behind), len(self.running))
+        mmas, self.running = self.running[:count], self.running[count:]
+        self.done.update(mmas)
+        if not self.cut.doubled:
+            nodes = [mma.node for mma in mmas]
+            results = [node.result for node in nodes if not self._is_continued(Task(node, behind))]
+            registers = [value for node in nodes if node.result not in results for value in left_registers(node)]
+            self.tasks.append(Task(Node("mma_wait", [*results, *registers], {"pending": 0}), behind))
+
+    def _is_continued(self, mma: Task) -> bool:
+        return any(mma in self.sources[other] and mma not in self.after_end[other] for other in self.mmas)
