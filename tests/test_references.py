@@ -289,3 +289,15 @@ def test_an_op_zeroes_what_its_kernel_no_longer_writes(monkeypatch):
     assert_equal(op(x), x)
     settings.limit = 5
     assert_equal(op(x), torch.arange(40) < 5)
+
+
+def test_a_body_that_reaches_every_module_is_traced_on_each_call(monkeypatch):
+    @wg.kernel(grid={M: 32})
+    def far_reaching(x: wg.Memory[M], y: wg.Memory[M]):
+        wg.write(wg.read(x) * sys.modules[__name__].SCALE, y)
+
+    x, y = torch.ones(2, 5)
+    for scale in (2.0, 3.0, 2.0):
+        monkeypatch.setattr(sys.modules[__name__], "SCALE", scale)
+        far_reaching(x, y)
+        assert_equal(y, scale)

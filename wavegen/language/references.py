@@ -45,6 +45,7 @@ _METHODS = (types.FunctionType, staticmethod, classmethod)
 _CONSTRUCTORS = frozenset("__new__ __init__ __init_subclass__ __setstate__ __setattr__ __delattr__".split())
 _HEAP_TYPE = 1 << 9  # of `type.__flags__`
 _LONGEST_CALL = 12  # instructions
+_MOST_OBJECTS = 10_000  # checking more takes about as long as tracing again
 _REMEMBERED_CODE = 1024
 
 
@@ -76,9 +77,13 @@ class References:
         self._classes: set[type] = set()
         self._namespaces: list[_Namespace] = []
         self._bound: set[tuple[int, str]] = set()
+        self.complete = True
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
+                if len(self._reached) > _MOST_OBJECTS:
+                    self.complete = False
+                    return
             for namespace in self._namespaces:
                 self._follow_attributes(namespace)
         for entries, is_users, _, _ in self._namespaces:
@@ -89,6 +94,8 @@ class References:
 
     def include(self, owner: object, names: Iterable[str]) -> bool:
         """Whether the body may read one of these attributes or globals of `owner`; or its items, if none is named."""
+        if not self.complete:
+            return True
         owner = vars(owner) if isinstance(owner, types.ModuleType) else owner
         if id(owner) not in {*self._reached, *self._scopes, *map(id, self._classes)}:
             return False

@@ -24,15 +24,20 @@ _GEOMETRY = frozenset({"__get__", "__len__", "dim", "size", "numel", "stride", "
 
 
 class Snapshot:
-    """The values of all that a body can read. Traces are kept under the snapshot that they were made in."""
+    """The values of all that a body can read. Traces are kept under the snapshot that they were made in.
 
-    def __init__(self, roots: Sequence[object]) -> None:
-        self._roots = roots
+    One of too much to check has no roots, and never holds, so the body is traced on every call.
+    """
+
+    def __init__(self, roots: Sequence[object] | None) -> None:
+        self.roots = roots
         self._tensors: dict[tuple[int, bool], Callable[[], object]] = {}
         self.retake()
 
     def retake(self) -> None:
-        references = References(self._roots)
+        references = References(self.roots or ())
+        if not references.complete:
+            self.roots, references = None, References(())
         self._bindings = [(read, read()) for read in references.bindings]
         self._collections = [(read, tuple(read())) for read in references.collections]
         self._facts = [(read, read()) for read in (*references.facts, *self._tensors.values())]
@@ -51,7 +56,7 @@ class Snapshot:
         for read, old in self._facts:
             if read() != old:
                 return False
-        return True
+        return self.roots is not None
 
     def add_tensor(self, tensor: torch.Tensor, with_elements: bool) -> None:
         if (key := (id(tensor), with_elements)) not in self._tensors:
@@ -71,7 +76,8 @@ class Snapshots:
         key = tuple(map(constant_key, constants.values()))
         snapshot = self._by_constants.get(key)
         if snapshot is None or not snapshot.holds():
-            self._by_constants.put(key, snapshot := Snapshot([self._function, *constants.values()]))
+            roots = None if snapshot and snapshot.roots is None else [self._function, *constants.values()]
+            self._by_constants.put(key, snapshot := Snapshot(roots))
         return snapshot
 
     @contextmanager
