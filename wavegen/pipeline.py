@@ -19,6 +19,7 @@ from .schedule.cpu.serial import walk_serially
 from .schedule.fitting.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
 from .schedule.gpu.choices import branch_around_choices
+from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
 from .schedule.gpu.pipelining import rotate_loops
 from .schedule.gpu.read_ahead import read_ahead
@@ -92,6 +93,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = assign_layouts(graph, job)
         graph = keep_sums_per_lane(graph, job)
         graph = route_through_shared(graph, job)
+        graph = multiply_where_exchanged(graph)
         graph = stage_writes(graph, job)
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
