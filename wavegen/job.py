@@ -25,6 +25,7 @@ class Job:
     outer_stages: int = 1  # of what is loaded outside those, while the last piece of work is finished
     write_stages: int = 0  # of each wave's staged writes
     auxiliary_stages: int = 0  # of the biases and masks that are staged with an MMA's operands, if fewer
+    exchanges: bool = True  # whether an access may take shared memory to get a layout of its own
     rotates: bool = True  # whether loops may start their next MMAs early, which takes registers
 
     def allows(self, option: str) -> bool:

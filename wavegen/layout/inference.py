@@ -2,7 +2,8 @@
 
 MMAs fix the layouts of their results, and these flow forward: such a value has a *home*, and is converted for a
 user that wants another layout. A value without a home, such as a read, an index or what is computed from those, is
-simply made in each layout that is wanted. Where nothing fixes a layout, a coalesced one is taken.
+simply made in each layout that is wanted. Where nothing fixes a layout, a coalesced one is taken. An access that
+its layout would scatter, as in a transpose, gets one of its own.
 """
 
 from __future__ import annotations
@@ -20,13 +21,12 @@ from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.simplify.access import ACCESS
 
-from .coalesced import coalesced_layout, rank_by_contiguity
+from .coalesced import rank_by_contiguity
 from .layout import LAYOUT, SCALAR, Layout
 from .mma_plan import PLAN
+from .traffic import Traffic
 
 _SINKS = ("reduce", "write", "store", "print")  # these work in the layout of their first input
-_LONGEST_RUN = 8  # neighbours in one thread: 16 bytes, the widest access, of 16-bit elements
-_DEFAULT_RUN = 4  # the same of f32, for a dim along which no tensor is contiguous
 
 
 def assign_layouts(graph: Graph, job: Job) -> Graph:
@@ -62,10 +62,7 @@ class _Homes:
         self.of_value: dict[Value, Layout] = {}
         self.of_sink: dict[Node, Layout] = {}
         self.read_along: dict[Value, str | None] = {}
-        self.widths: dict[str, int] = {}
-        for access in (node[ACCESS] for node in nodes if ACCESS in node):
-            if access.along:
-                self.widths[access.along] = max(self.widths.get(access.along, 0), access.width)
+        self.traffic = Traffic(graph, job)
         self.rules = [(node, place) for node in nodes for place in (range(len(node.results)) if node.blocks else [0])]
         self.watchers: dict[Value, list[int]] = defaultdict(list)  # the numbers of the rules that look at each value
         for number, (node, place) in enumerate(self.rules):
@@ -90,6 +87,10 @@ class _Homes:
         for node in nodes:
             if node.op in _SINKS and node not in self.of_sink:
                 self.of_sink[node] = self._coalesced(node.inputs[0], node)
+        for node in nodes:
+            if node.op == "write" and (own := self.traffic.own_layout(node, [self.of_sink[node]])):
+                self.of_value.setdefault(node.inputs[0], self._coalesced(node.inputs[0], node, exchanged=True))
+                self.of_sink[node] = own
 
     def _wished(self, value: Value) -> Layout | None:
         """The layout in which a value first meets one that has a home, or an MMA."""
@@ -119,7 +120,7 @@ class _Homes:
 
         return derive(value, sources, rule, self.read_along)
 
-    def _coalesced(self, value: Value, sink: Node | None = None) -> Layout:
+    def _coalesced(self, value: Value, sink: Node | None = None, exchanged: bool = False) -> Layout:
         if not value.dims:
             return SCALAR
         preferred = [
@@ -129,8 +130,7 @@ class _Homes:
             max(value.dims, key=value.tile.shape.__getitem__),
         ]
         along = next(dim for dim in preferred if dim and dim in value.dims)
-        run = min(self.widths.get(along, _DEFAULT_RUN), _LONGEST_RUN)
-        return coalesced_layout(value.tile.shape, along, run, self.job.target.lanes, self.job.waves)
+        return self.traffic.coalesced(value.tile, along, exchanged)
 
     def _spread(self, numbers: list[int]) -> None:
         """Apply these rules, and all that they set off: a later one in the same sweep, an earlier one in the next."""
@@ -217,6 +217,8 @@ class _Placer(Walker[dict[Layout, Value]]):
         for node in reversed(block.nodes):
             for child in node.blocks:
                 self._collect_wishes(child, node.results)
+            if node.op == "read" and (own := self.homes.traffic.own_layout(node, self._layouts(node))):
+                self.homes.of_value[node.result] = own
             for layout in self._layouts(node):
                 for value, wish in zip(node.inputs, self._input_layouts(node, layout)):
                     self.wanted[value][wish] = None

@@ -103,6 +103,10 @@ class Layout:
         weights = [math.prod(lower.size for lower in digits[place + 1 :]) for place in range(len(digits))]
         return [(digit, weight) for digit, weight in zip(digits, weights) if digit.owner == owner]
 
+    def lane_position(self, dim: str, lane: int) -> int:
+        """Where a lane of the first wave has its first element."""
+        return sum(lane // digit.stride % digit.size * weight for digit, weight in self.weighted(dim, "lane"))
+
     def offsets(self, dim: str) -> list[int]:
         """The position of each register coordinate along a dim, relative to the thread's first."""
         return self._offsets[dim]

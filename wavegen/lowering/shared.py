@@ -33,8 +33,11 @@ def address(
     shift = machine.start_of(buffer) + panels * panel_bytes
     one_panel = buffer.panel == buffer.extents[-1]
     if buffer.swizzle:
-        shift += row_shift // 8 * 8 * buffer.row_bytes
-        row = machine.add(row, row_shift % 8)
+        moved = row_shift % (8 * buffer.rows_alike)  # the swizzle repeats after so many
+        if not _possible_bits(row) & (in_group := moved % buffer.rows_alike):
+            moved -= in_group
+        shift += (row_shift - moved) * buffer.row_bytes
+        row = machine.add(row, moved)
         # A swizzle moves whole pieces, so elements of one piece share their value too.
         if (in_piece := column_shift % (16 // size)) and not _possible_bits(place[-1]) & in_piece:
             shift, column_shift = shift + in_piece * size, column_shift - in_piece
@@ -46,7 +49,7 @@ def address(
     within = machine.mul(column if one_panel else machine.apply("urem", column, buffer.panel), size)
     if buffer.swizzle:
         # Bits 7 and up of the offset within a panel flip bits 4 and up.
-        turn = machine.digit(row, 128 // buffer.swizzle, buffer.swizzle // 16)
+        turn = machine.digit(row, 128 // buffer.swizzle * buffer.rows_alike, buffer.swizzle // 16)
         within = machine.apply("xor", within, machine.mul(turn, 16))
     offset = machine.mad(row, buffer.row_bytes, within)
     if not one_panel:
@@ -103,6 +106,7 @@ def _matrices(
         or len(buffer.dims) != 2
         or set(layout.dims) != set(buffer.dims)
         or buffer.row_bytes % 16
+        or buffer.rows_alike > 1
         or len(offsets) % packed
     ):
         return None

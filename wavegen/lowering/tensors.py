@@ -67,7 +67,7 @@ def _access(
 ) -> list[Value]:
     access, length = node[ACCESS], type.length
     address = locate(machine, node, coordinates, length)
-    align = type.dtype.bytes * (length if access.whole_vectors else 1)
+    serial = machine.job.target.serial
 
     if AHEAD in node:
         dim, distance = node[AHEAD]
@@ -75,11 +75,15 @@ def _access(
         later = machine.mad(reduce(machine.add, strides), distance, address.offset)
         machine.node("prefetch", [later], tensor=machine.tensor(access.tensor), shift=address.shift)
 
-    def move(predicate: Value) -> list[Value]:
-        inputs = [*value, address.offset, *([] if predicate.constant else [predicate])]
-        attrs = {"tensor": machine.tensor(access.tensor), "shift": address.shift, "align": align}
+    def move(predicate: Value, element: int | None = None) -> list[Value]:
+        """The whole vector, or one element of it."""
+        part = type if element is None else Vector(type.dtype)
+        stored = value if element is None else [machine.extract(vector, element) for vector in value]
+        inputs = [*stored, address.offset, *([] if predicate.constant else [predicate])]
+        align = type.dtype.bytes * (part.length if access.whole_vectors or not serial else 1)
+        attrs = {"tensor": machine.tensor(access.tensor), "shift": address.shift + (element or 0), "align": align}
         op = "atomic_add" if node.get(ADD) else "store" if value else "load"
-        return machine.node(op, inputs, [] if value else [type], **attrs).results
+        return machine.node(op, inputs, [] if value else [part], **attrs).results
 
     if address.row is None and valid.length == 1:
         return move(machine.apply("and", address.inside, valid))
@@ -91,12 +95,26 @@ def _access(
         ]
         if address.row:
             conditions.append(address.row(range(length)))
-        return move(machine.all(conditions))
+        if serial:
+            return move(machine.all(conditions))
+        predicates = machine.elements(machine.all(conditions))
+        loaded = [result for element, predicate in enumerate(predicates) for result in move(predicate, element)]
+        return [machine.build(loaded)] if loaded else []
 
+    if not serial:  # a wave goes element by element only where an edge cuts through one of its vectors
+        first, last = ([address.row([element])] if address.row else [] for element in (0, length - 1))
+        some, every = (_folded(machine, kind, valid) for kind in ("or", "and"))
+        whole = machine.all([address.inside, *first, *last, every])
+        cut = machine.all([address.inside, *first, some, machine.negate(whole)])
+        return machine.branch(machine.emit("vote", [cut], cut.type), move_some, lambda: move(whole))
     if address.row is None or valid.length > 1:
         return move_some()
     whole = machine.all([address.inside, valid, address.row([0]), address.row([length - 1])])
     return machine.branch(whole, lambda: move(machine.all([])), move_some)
+
+
+def _folded(machine: MachineBuilder, kind: str, conditions: Value) -> Value:
+    return reduce(partial(machine.apply, kind), machine.elements(conditions))
 
 
 def lower_read(machine: MachineBuilder, node: Node, coordinates: Sequence[Value]) -> list[Value]:

@@ -57,7 +57,7 @@ def fit_stages(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
 def with_fewer_stages(job: Job) -> list[Job]:
     """The job, and then versions of it that need less shared memory, the fastest first."""
     if not matrix_products(job.traced, job.target):
-        return [job]
+        return [job, replace(job, exchanges=False)]
     counts = [job.stages] if job.schedule.stages else list(range(job.stages, 1, -1))
     jobs = [
         replace(job, stages=count, outer_stages=outer) for count in counts for outer in range(job.outer_stages, 0, -1)
@@ -66,7 +66,7 @@ def with_fewer_stages(job: Job) -> list[Job]:
     jobs += [replace(jobs[-1], write_stages=count) for count in writes[1:]]
     if job.target.tma and not job.schedule.stages:  # one stage is enough for what goes to registers at once
         jobs += [replace(jobs[-1], auxiliary_stages=1, write_stages=count) for count in writes]
-    return jobs
+    return [*jobs, replace(jobs[-1], exchanges=False)]
 
 
 def without_loading_ahead(schedule: Schedule, graph: Graph) -> Iterator[Schedule]:
