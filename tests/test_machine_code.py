@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+import pipelined_kernels
 import pytest
 import torch
 from shipped import CALLS, shipped
@@ -51,6 +52,26 @@ def test_shipped_schedules_assemble_cleanly(complaints, target, family):
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 def test_so_does_each_for_every_signature(complaints, target, family):
     assert_clean(complaints, target, shipped(target, family, every_signature=True))
+
+
+def test_each_shape_of_rotated_loop_assembles_cleanly(complaints):
+    x, bytes_wide = meta(256, 64, dtype=torch.float16), meta(256, 64, dtype=torch.float8_e4m3fn)
+    calls = [
+        *(
+            (pipelined_kernels.stepwise, (meta(256, 256, dtype=x.dtype), x, meta(256), x), {"step": step})
+            for step, _ in pipelined_kernels.STEPS.values()
+        ),
+        (pipelined_kernels.chained_scores, [x] * 6, {}),
+        (pipelined_kernels.keeps_scores, [*[x] * 4, meta(256, 256)], {"adds": True}),
+        (pipelined_kernels.nearest, (x, x, meta(256, dtype=torch.int32)), {}),
+        (pipelined_kernels.two_products, [x] * 4, {"sums": True}),
+        (pipelined_kernels.two_products, (bytes_wide, bytes_wide, bytes_wide.view(64, 256).T, x), {}),
+    ]
+    programs = {
+        f"{number} {kernel.__name__}": kernel.compile(*args, target="sm_90a", **constants)
+        for number, (kernel, args, constants) in enumerate(calls)
+    }
+    assert_clean(complaints, "sm_90a", programs)
 
 
 def test_every_public_function_is_covered():

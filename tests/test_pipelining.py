@@ -4,88 +4,19 @@ import re
 
 import pytest
 import torch
+from pipelined_kernels import (
+    STEPS,
+    M,
+    chained_scores,
+    keeps_scores,
+    label_margin,
+    nearest,
+    squares,
+    stepwise,
+    two_products,
+)
 from support import assert_equal, blank, meta, whole_numbers
 
-import wavegen as wg
-
-M, N, D, R, E, K = wg.dims("M N D R E K")
-TILES = {"grid": {M: 128}, "loop": {N: 64}}
-
-
-@wg.kernel(**TILES)
-def chained_scores(
-    q: wg.Memory[M, D],
-    k: wg.Memory[N, D],
-    v: wg.Memory[N, E],
-    out: wg.Memory[M, E],
-    q2: wg.Memory[M, R],
-    k2: wg.Memory[N, R],
-):
-    first, second = wg.read(q), wg.read(q2)
-
-    @wg.iterate(N, init=0.0)
-    def total(acc):
-        s = wg.mma(first, wg.read(k), wg.mma(second, wg.read(k2)))
-        return wg.mma(wg.maximum(s, 0).to(v.dtype), wg.read(v), acc)
-
-    wg.write(total, out)
-
-
-@wg.kernel(**TILES)
-def keeps_scores(
-    q: wg.Memory[M, D],
-    k: wg.Memory[N, D],
-    v: wg.Memory[N, E],
-    out: wg.Memory[M, E],
-    scores: wg.Memory[M, N],
-    *,
-    adds: bool = False,
-):
-    queries = wg.read(q)
-
-    @wg.iterate(N, init=0.0)
-    def total(acc):
-        s = wg.mma(queries, wg.read(k))
-        (wg.atomic_add if adds else wg.write)(s, scores)
-        return wg.mma(s.to(v.dtype), wg.read(v), acc)
-
-    wg.write(total, out)
-
-
-@wg.kernel(**TILES)
-def nearest(q: wg.Memory[M, D], k: wg.Memory[N, D], out: wg.Memory[M]):
-    queries = wg.read(q)
-
-    @wg.iterate(N, init=(float("inf"), 0))
-    def best(least, place):
-        s = wg.mma(queries, wg.read(k))
-        new = wg.min(s, dim=N)
-        first = wg.min(wg.where(s == new, wg.index(N), 1 << 30), dim=N)
-        return wg.minimum(least, new), wg.where(new < least, first, place)
-
-    wg.write(best[1], out)
-
-
-@wg.kernel(grid={M: 128, E: 64}, loop={N: 64})
-def stepwise(a: wg.Memory[M, N], v: wg.Memory[N, E], scales: wg.Memory[M], out: wg.Memory[M, E], *, step):
-    @wg.iterate(N, init=0.0)
-    def total(acc):
-        return step(wg.read(a), wg.read(v), wg.read(scales), acc)
-
-    wg.write(total, out)
-
-
-# Each step, with what the loop makes of `a @ v` if the scales are all 2.
-STEPS = {
-    "scaled result": (lambda a, v, scale, acc: acc + wg.mma(a, v) * scale, 2),
-    "scaled operand": (lambda a, v, scale, acc: wg.mma((a * scale).to(v.dtype), v, acc), 2),
-    "both": (lambda a, v, scale, acc: acc + wg.mma((a * scale).to(v.dtype), v) * scale, 4),
-    "two operands": (
-        lambda a, v, scale, acc: wg.mma((a * scale).to(v.dtype), v, wg.mma((a * 3).to(v.dtype), v, acc)),
-        5,
-    ),
-    "a chain": (lambda a, v, scale, acc: wg.mma(a, v, wg.mma(a, v, acc)), 2),
-}
 LENGTHS = (0, 40, 128, 160, 256, 7 * 64)  # no step, each remainder of a loop that takes two, and two laps of the rings
 
 
@@ -151,20 +82,6 @@ def test_an_argmin_after_the_product(hopper, turns):
     assert "rotated: True" in scheduled(nearest, (256, 64), (256, 64), (256,))
 
 
-@wg.kernel(**TILES)
-def two_products(
-    q: wg.Memory[M, D], k: wg.Memory[N, D], v: wg.Memory[N, E], out: wg.Memory[M, E], *, sums: bool = False
-):
-    queries, precision = wg.read(q), {"precision": "tf32"} if q.dtype == wg.f32 else {}
-
-    @wg.iterate(N, init=(0, 0) if q.dtype == wg.i8 else (0.0, 0.0))
-    def state(acc, total):
-        p = wg.mma(queries, wg.read(k), **precision).to(v.dtype)
-        return wg.mma(p, wg.read(v), acc, **precision), wg.sum(p.to(total.dtype), total, dim=N)
-
-    wg.write(state[0] + state[1] if sums else state[0], out)
-
-
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.float32], ids=str)
 def test_a_result_becomes_a_left_operand_without_shared_memory(machine, dtype):
     q, k = (small(rows, 32, dtype=torch.float32) for rows in (128, 160))
@@ -186,18 +103,6 @@ def test_an_operand_that_is_needed_early_is_copied_after_the_wait(hopper):
     assert scheduled(two_products, *[(256, 64)] * 4, sums=True).count("renews") == 1
 
 
-@wg.kernel(grid={M: 128}, loop={N: 256})
-def label_margin(q: wg.Memory[M, D], k: wg.Memory[N, D], labels: wg.Memory[M], out: wg.Memory[M]):
-    queries, label = wg.read(q), wg.read(labels)
-
-    @wg.iterate(N, init=(-1e30, 0.0))
-    def state(peak, picked):
-        s = wg.mma(queries, wg.read(k))
-        return wg.max(s, peak, dim=N), wg.sum(wg.where(wg.index(N) == label, s, 0.0), picked, dim=N)
-
-    wg.write(state[0] - state[1], out)
-
-
 def test_a_result_under_two_masks_is_held_once(machine):
     q, k, labels = small(70, 32), small(300, 32), torch.randint(310, (70,), dtype=torch.int32)
     machine.run(label_margin, q, k, labels, out := blank(70))
@@ -205,3 +110,11 @@ def test_a_result_under_two_masks_is_held_once(machine):
     assert_equal(out, s.amax(1) - (s * (torch.arange(300) == labels[:, None])).sum(1))
     if machine.name == "sm_90a":
         assert label_margin.compile(q, k, labels, out, target="sm_90a").schedule.loop == (("N", 256),)
+
+
+def test_a_left_operand_that_changes_waves_is_read_from_shared_memory(hopper):
+    x, w, kernel = small(100, 32), small(64, 32), squares.configure(waves=8)
+    hopper.run(kernel, x, w, out := blank(100, 64), gram := blank(100, 64))
+    assert_equal(gram, x.double() @ w.double().T @ w.double() @ w.double().T)
+    text = kernel.compile(x, w, out, gram, target="sm_90a").scheduled
+    assert "buffers=(exchange0, " in text and "= load" not in text.partition("buffer=exchange0")[2]
