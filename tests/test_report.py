@@ -103,6 +103,13 @@ def test_without_ptxas_the_page_says_so(tmp_path, monkeypatch):
     assert str(GEMM.parent) not in page
 
 
+def test_the_page_lists_the_remarks_with_their_lines():
+    page = output("report -t sm_80 --dtype f32 --grid M=16,N=16 -o -", GEMM)
+    (remark,) = re.findall(r'<p data-at="\d+">Line (\d+), <b>no tensor cores</b>: (.*)</p>', page)
+    assert "wg.mma(" in GEMM.read_text().splitlines()[int(remark[0]) - 1]
+    assert remark[1] == "the product runs as FMAs: f32 operands need precision=&#34;tf32&#34;."
+
+
 def test_a_failure_overwrites_nothing(tmp_path):
     for name in ("old.html", "kernel.py"):
         (tmp_path / name).write_text("mine")

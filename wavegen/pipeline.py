@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from .expansion import expand
 from .ir import Graph, Program
@@ -15,6 +16,7 @@ from .layout.inference import assign_layouts
 from .lowering import lower_to_machine
 from .lowering.allocation import allocate_shared
 from .lowering.hazards import insert_barriers
+from .remarks import Remark, find_remarks
 from .schedule.cpu.serial import walk_serially
 from .schedule.fitting.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
@@ -49,6 +51,11 @@ class Stages:
     scheduled: Graph
     expanded: Graph
     program: Program
+    job: Job
+
+    @cached_property
+    def remarks(self) -> list[Remark]:
+        return find_remarks(self.job, self.scheduled, self.expanded)
 
 
 @collector_paused()
@@ -69,7 +76,7 @@ def lower(
     expanded = verify(keep("expanded", expand(scheduled, job)))
     program = lower_to_machine(expanded, job)
     verify(keep("machine", program.graph))
-    return Stages(resolved_schedule(job, scheduled), scheduled, expanded, program)
+    return Stages(resolved_schedule(job, scheduled), scheduled, expanded, program, job)
 
 
 def _schedule_tiles(job: Job) -> Graph:

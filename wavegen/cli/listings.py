@@ -13,6 +13,7 @@ from wavegen.ir.printer import located_lines
 from wavegen.runtime.calling.variant import Variant
 
 STAGES = ("graph", "scheduled", "expanded", "mlir", "asm")
+REMARKS = "remarks"  # `show` takes it as a stage, though it is no form of the kernel
 
 Listing = list[tuple[str, Location | None]]
 

@@ -14,7 +14,7 @@ from wavegen.ir import Error
 
 from .call import add_options, make_call
 from .installation import clear_cache, info, version
-from .listings import STAGES
+from .listings import REMARKS, STAGES
 from .show import printable, show
 
 _EXAMPLES = """examples:
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **style)
 
     shown, reported = command("show", "print one stage of a kernel"), command("report", "write a page about a kernel")
-    shown.add_argument("-s", "--stage", choices=STAGES, default="graph", help="(default: graph)")
+    shown.add_argument("-s", "--stage", choices=(*STAGES, REMARKS), default="graph", help="(default: graph)")
     shown.add_argument("--source", action="store_true", help="put each line of Python above what it became")
     shown.add_argument("--color", choices=("auto", "always", "never"), default="auto", help="(default: on a terminal)")
     shown.set_defaults(run=_show)

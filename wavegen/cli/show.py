@@ -16,7 +16,7 @@ from wavegen.ir import Location
 from wavegen.runtime.calling.variant import Variant
 
 from .lexer import StageLexer
-from .listings import Listing, listing, stage_text
+from .listings import REMARKS, Listing, listing, stage_text
 
 _COLOURS = {
     Token: "",
@@ -34,6 +34,8 @@ _SCHEME = {token: (colour, colour) for token, colour in _COLOURS.items()}  # for
 
 
 def show(variant: Variant, stage: str, with_source: bool, color: str) -> str:
+    if stage == REMARKS:
+        return "".join(f"{printable(line)}\n" for line in _remarks(variant, with_source))
     if with_source:
         comment = {"cpu": "#", "rocm": ";"}.get(variant.target.backend, "//") if stage == "asm" else "//"
         text = "".join(f"{line}\n" for line in _interleaved(listing(variant, stage), comment))
@@ -50,6 +52,13 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def _remarks(variant: Variant, with_source: bool) -> Iterator[str]:
+    for remark in variant.stages().remarks:
+        yield str(remark)
+        if with_source and remark.location:
+            yield f"    {_source(remark.location)}"
+
+
 def _interleaved(lines: Listing, comment: str) -> Iterator[str]:
     last = None
     for text, origin in lines:
@@ -59,6 +68,9 @@ def _interleaved(lines: Listing, comment: str) -> Iterator[str]:
         yield text
 
 
+def _source(origin: Location) -> str:
+    return linecache.getline(origin.file, origin.line).strip()
+
+
 def _quoted(origin: Location) -> str:
-    source = linecache.getline(origin.file, origin.line).strip()
-    return printable(f"{os.path.basename(origin.file)}:{origin.line}: {source}")
+    return printable(f"{os.path.basename(origin.file)}:{origin.line}: {_source(origin)}")

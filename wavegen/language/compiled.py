@@ -64,3 +64,8 @@ class Compiled:
     def asm(self) -> str:
         """PTX, or the target's assembly."""
         return self._variant.asm()
+
+    @property
+    def remarks(self) -> str:
+        """A line for each fast path that the kernel misses, with its line of Python and its cause."""
+        return "".join(f"{remark}\n" for remark in self._stages.remarks)

@@ -53,6 +53,7 @@ def render(call: Call) -> str:
         },
         drawings=[Drawing(condense(graph)) for graph in (variant.traced.graph, stages.expanded)],
         box_height=BOX_HEIGHT,
+        remarks=stages.remarks,
         layouts=layouts,
         pictures=list(map(picture, layouts)),
         interface=stages.program.interface,
