@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from wavegen.ir import Block, Graph, Node, Tile, Value
 from wavegen.ir.analysis import derive
-from wavegen.ir.attributes import NAMES
+from wavegen.ir.attributes import DIM, NAMES
 from wavegen.ir.builder import TileBuilder
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Walker
@@ -22,7 +22,7 @@ from wavegen.job import Job
 from wavegen.simplify.access import ACCESS
 
 from .coalesced import rank_by_contiguity
-from .layout import LAYOUT, SCALAR, Layout
+from .layout import LAYOUT, SCALAR, Digit, Layout
 from .mma_plan import PLAN
 from .traffic import Traffic
 
@@ -71,6 +71,7 @@ class _Homes:
                 self.watchers[value].append(number)
 
         self._spread([number for number, (node, _) in enumerate(self.rules) if node.op == "mma_chain"])
+        self._spread([number for number, (node, _) in enumerate(self.rules) if node.op == "fma_chain"])
         operands = _left_operands(nodes)  # these are in registers anyway, so a reduction takes them as they lie
         for number, (node, _) in enumerate(self.rules):
             if node.op == "reduce" and node not in self.of_sink:
@@ -163,6 +164,10 @@ class _Homes:
             return settled
         if node.op == "mma_chain":
             return self._settle(node.result, node[PLAN].result)
+        if node.op == "fma_chain":
+            return (
+                self._settle(node.result, node[LAYOUT]) if LAYOUT in node else self._inherit(node.result, node.inputs)
+            )
         if node.op == "rename" and node.inputs[0] in homes:
             return self._settle(node.result, homes[node.inputs[0]].rename(dict(node[NAMES])))
         if _follows_inputs(node):
@@ -209,6 +214,9 @@ class _Placer(Walker[dict[Layout, Value]]):
             return [layout.coarsened(dim, factor).rename({dim: coarse})]
         if node.op == "mma_chain":
             return [node[PLAN].left if node.inputs[0].dims else SCALAR, SCALAR, layout, SCALAR]
+        if node.op == "fma_chain":
+            depth = {node[DIM]: [Digit(node.inputs[0].tile.shape[node[DIM]])]}
+            layout = Layout.of({dim: layout[dim] for dim in layout.dims} | depth, layout.fragment)
         return [layout.restrict(value.dims) for value in node.inputs]
 
     def _collect_wishes(self, block: Block, results: Sequence[Value]) -> None:

@@ -56,7 +56,7 @@ def fit_stages(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
 
 def with_fewer_stages(job: Job) -> list[Job]:
     """The job, and then versions of it that need less shared memory, the fastest first."""
-    if not matrix_products(job.traced, job.target):
+    if not any(node.op == "mma" for node in job.traced.graph.walk()):
         return [job, replace(job, exchanges=False)]
     counts = [job.stages] if job.schedule.stages else list(range(job.stages, 1, -1))
     jobs = [
