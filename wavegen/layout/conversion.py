@@ -1,28 +1,24 @@
 """What crosses waves goes through shared memory: conversions, and the last part of a reduction.
 
-So does a conversion between lanes, unless it is a simple permutation. A matrix instruction that can read its left
-operand from there does so, and nothing is loaded back.
+So does a conversion between lanes, unless it is a simple permutation.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-from dataclasses import replace
 
 from wavegen.ir import Graph, Node, Value, boolean
 from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-from .buffer import BUFFER, BUFFERS, Buffer
+from .buffer import Buffer
 from .layout import Digit, Layout, Owner, layout_of
-from .mma_plan import PLAN
 from .permutation import find_permutation
 
 
 def route_through_shared(graph: Graph, job: Job) -> Graph:
-    return _Router(graph, job).run(graph)
+    return _Router(job).run(graph)
 
 
 def partial_layout(source: Layout, dim: str, kept: tuple[Owner, ...]) -> Layout:
@@ -33,45 +29,9 @@ def partial_layout(source: Layout, dim: str, kept: tuple[Owner, ...]) -> Layout:
 
 
 class _Router(Rewriter):
-    def __init__(self, graph: Graph, job: Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job, self.numbers, self.users = job, itertools.count(), graph.users()
-        self.blocks = {node: block for parent in graph.walk() for block in parent.blocks for node in block.nodes}
-        self.places = {node: place for place, node in enumerate(graph.walk())}
-        pairs = itertools.pairwise(self.places)
-        self.fenced = {node: self.places[following] for node, following in pairs if following.op == "proxy_fence"}
-        self.left_operands: dict[Value, Buffer] = {}
-
-    def _only_feeds_mmas(self, convert: Node) -> bool:
-        """Those of an inner loop do not count, since they would read it again in each step."""
-        return all(
-            user.op == "mma_chain"
-            and user[PLAN].atom.reads_shared
-            and not user[PLAN].metadata
-            and convert.result not in user.inputs[1:]
-            and user[PLAN].depth == self.users[convert.result][0][PLAN].depth
-            and self.blocks.get(user) is self.blocks.get(convert)
-            for user in self.users[convert.result]
-        )
-
-    def _left_in_shared(self, convert: Node) -> Buffer:
-        """It may be there anyway, as another MMA's right operand."""
-        (value,), first = convert.inputs, self.users[convert.result][0]
-        buffer = Buffer.swizzled(f"exchange{next(self.numbers)}", value.tile, first[PLAN].depth)
-        for store in self.users[value]:
-            alike = store.op == "store" and replace(buffer, name=store[BUFFER].name) == store[BUFFER]
-            if alike and self.fenced.get(store, math.inf) < self.places[first]:
-                if self.blocks.get(store) is self.blocks.get(convert):
-                    return store[BUFFER]
-        self.builder.node("store", [self[value], self.builder.constant(0)], buffer=buffer)
-        self.builder.node("proxy_fence")
-        return buffer
-
-    def on_mma_chain(self, node: Node) -> Value | list[Value]:
-        if not (buffer := self.left_operands.get(node.inputs[0])):
-            return self.default(node)
-        buffers = (buffer, *node[BUFFERS][1:])
-        return self.builder.emit(node.op, self.all(node.inputs), node.result.type, **node.attrs | {"buffers": buffers})
+        self.job, self.numbers = job, itertools.count()
 
     def _moved(self, value: Value, layout: Layout) -> Value:
         source, stage = layout_of(value.tile), self.builder.constant(0)
@@ -90,9 +50,6 @@ class _Router(Rewriter):
             and find_permutation(source, layout, self.job.target.lanes)
         ):
             return self.builder.emit("permute", [value], node.result.type)
-        if self._only_feeds_mmas(node):
-            self.left_operands[node.result] = self._left_in_shared(node)
-            return self.builder.constant(0)
         return self._moved(value, layout)
 
     def on_reduce(self, node: Node) -> Value | list[Value]:
