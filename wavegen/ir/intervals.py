@@ -37,7 +37,7 @@ def index_dtype_for(sizes: Mapping[str, int]) -> DType:
 
 def proved_narrow(traced: Traced, compiled_in: Mapping[str, int], index_dtype: DType) -> set[Value]:
     """The values that fit at every size which a binary with this type of index takes."""
-    largest = WIDE_INDEX_SIZE - 1 if index_dtype == i32 else _limits(i64)[1]
+    largest = WIDE_INDEX_SIZE - 1 if index_dtype == i32 else limits_of(i64)[1]
     return _narrow(traced, lambda dim: (compiled_in[dim],) * 2 if dim in compiled_in else (0, largest))
 
 
@@ -71,7 +71,7 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
         return dim in masked or not (traced.leader(dim) in traced.loops or size_of(traced.root(dim))[0])
 
     while True:
-        known = {value: _limits(i32) for pair in carried for value in pair}
+        known = {value: limits_of(i32) for pair in carried for value in pair}
         narrow = set(known)
         for node in nodes:
             if node.blocks:  # now, and not in the next round, or each loop of a chain would take a round
@@ -79,28 +79,28 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
                     if first not in narrow and (pair[0], pair[1]) in carried:
                         del carried[pair[0], pair[1]]
                         narrow.difference_update(pair)
-                        known.update(dict.fromkeys(pair, _limits(i64)))
+                        known.update(dict.fromkeys(pair, limits_of(i64)))
                 continue
-            operands = [known.get(value) or _limits(value.dtype) for value in node.inputs]
+            operands = [known.get(value) or limits_of(value.dtype) for value in node.inputs]
             if node.op == "reduce" and len(operands) == 1 and may_be_empty(node[DIM]):
                 continue  # over nothing, it gives a limit of its dtype
             size = size_of(traced.root(node[DIM])) if node.op in ("index", "size") else None
-            exact = _exact(node, operands, size)
-            if exact and _fits(exact, node.result.dtype):
+            exact = exact_interval(node, operands, size)
+            if exact and fits(exact, node.result.dtype):
                 known[node.result] = exact
-                narrow.update(node.results if _fits(exact, i32) else ())
+                narrow.update(node.results if fits(exact, i32) else ())
         if all(map(narrow.issuperset, carried.values())):
             return narrow
         carried = {pair: sources for pair, sources in carried.items() if narrow.issuperset(sources)}
 
 
-def _limits(dtype: DType) -> Interval:
+def limits_of(dtype: DType) -> Interval:
     low, high = i64.limits if dtype.is_float else dtype.limits
     return int(low), int(high)
 
 
-def _fits(interval: Interval, dtype: DType) -> bool:
-    low, high = _limits(dtype)
+def fits(interval: Interval, dtype: DType) -> bool:
+    low, high = limits_of(dtype)
     return low <= interval[0] and interval[1] <= high
 
 
@@ -109,7 +109,7 @@ def _corners(function: Callable[[int, int], int], a: Interval, b: Interval) -> I
     return min(values), max(values)
 
 
-def _exact(node: Node, operands: list[Interval], size: Interval | None) -> Interval | None:
+def exact_interval(node: Node, operands: list[Interval], size: Interval | None) -> Interval | None:
     """What the node gives if it does not wrap, where that is known."""
     op = node.op
     if size:

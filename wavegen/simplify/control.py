@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
@@ -12,9 +13,10 @@ from wavegen.ir.attributes import DIM, TENSOR
 from wavegen.job import Job
 
 from .access import clipped_dims
+from .bounds import StepBounds, Trend
 from .positions import Positions, Term, unbroadcast
 from .ranges import Limit, find_limits, is_loop_constant
-from .skipping import TileList, find_tile_list, visit_live_steps
+from .skipping import TileList, find_tile_list, scan_bounds, scan_tiles, trim_steps, visit_live_steps
 
 
 class Control(Positions):
@@ -54,7 +56,6 @@ class _Loop:
         self.limits: list[tuple[Value, Limit]] = []
         self.tiles: TileList | None = None
         self.others: list[Value] = []
-        self.sufficient: dict[Value, list[Limit]] = {}  # for each of those, limits within which it needs no mask
         for term in nodes[split].inputs if split >= 0 else ():
             if is_loop_constant(term, self.varying):
                 self.constants.append(term)
@@ -63,7 +64,6 @@ class _Loop:
                 control.decisions.ranges = True
                 if not all(limit.exact for limit in found):
                     self.others.append(term)
-                    self.sufficient[term] = found
             elif (
                 not self.tiles
                 and job.allows("skip")
@@ -72,22 +72,13 @@ class _Loop:
                 self.tiles, control.decisions.skip = tiles, True
             else:
                 self.others.append(term)
-                self.sufficient[term] = self._sufficient_limits(term)
-
-    def _sufficient_limits(self, term: Value) -> list[Limit]:
-        """In `a | b`, where a is affine terms joined by `&`, a step that lies within their limits needs no mask."""
-
-        def limits(part: Value) -> list[Limit] | None:
-            joined = backward_slice([part], lambda node: node.op in ("and", "broadcast"))
-            terms = (term for term in joined if not term.made_by("and", "broadcast"))
-            found = [find_limits(self.control, term, self.dim, self.varying) for term in terms]
-            return [limit for each in found for limit in each or ()] if all(found) else None
-
-        either = term.made_by("or") if term.dims and self.control.job.allows("interior") else None
-        return next(filter(None, map(limits, either.inputs)), []) if either else []
+        self.bounds = StepBounds(control, self.dim, self.varying, [term for term in self.others if term.dims])
+        limited, moving = dict(self.limits), [term for term, sample in self.bounds.samples.items() if sample.trend]
+        # The terms whose bounds may show a step to be empty.
+        self.bounded = [term for term in moving if not (term in limited or self.bounds.samples[term].high.constant)]
 
     def emit(self) -> list[Value]:
-        builder, control = self.builder, self.control
+        builder, control, job = self.builder, self.control, self.control.job
         start, stop = builder.constant(0, control.index_type), control.size(self.dim)
         for term in self.constants:
             stop = builder.select(control[term], stop, 0)
@@ -96,14 +87,25 @@ class _Loop:
                 stop = builder.apply("min", stop, limit.greatest)
             else:
                 start = builder.apply("max", start, limit.least)
-        extent, initial = control.job.extents[self.dim], control.all(self.node.inputs)
+        extent, initial = job.extents[self.dim], control.all(self.node.inputs)
         first, last = builder.apply("udiv", start, extent), builder.ceil_div(stop, extent)
+        trend = reduce(operator.or_, (self.bounds.samples[term].trend for term in self.bounded), Trend.STEADY)
+        if trend and job.allows("ranges"):
+            control.decisions.ranges = True
+            first, last = trim_steps(builder, self.dim, first, last, trend, self._may_hold)
         if self.tiles:
             first, last = self.tiles.rank(first), self.tiles.rank(last)
         if self._is_worth_scanning():
-            control.decisions.skip = True
-            return visit_live_steps(control, self.dim, first, last, initial, self._enter, self._step)
-        return builder.loop(first, last, 1, initial, self._step, dim=self.dim)
+            scan = partial(scan_tiles, control, self.dim, enter=self._enter)
+        elif trend == Trend.ERRATIC and job.allows("skip") and not self.tiles and (job.schedule.splits or 1) == 1:
+            scan = partial(scan_bounds, builder, self.dim, may_hold=self._may_hold)
+        else:
+            return builder.loop(first, last, 1, initial, self._step, dim=self.dim)
+        control.decisions.skip = True
+        return visit_live_steps(builder, self.dim, first, last, initial, scan, self._step)
+
+    def _may_hold(self, first: Value, last: Value) -> Value:
+        return self.builder.all([bounds.high for bounds in self.bounds.over(self.bounded, first, last)])
 
     def _is_worth_scanning(self) -> bool:
         """Whether a term loads tiles from tensors that keep still, so that it can be tested ahead of the steps."""
@@ -117,23 +119,26 @@ class _Loop:
 
     def _enter(self, number: Value) -> list[Term]:
         """Move to a step, and give the terms with dims that hold in it."""
-        control, partial = self.control, None
+        control, mixed = self.control, None
         if self.tiles:
-            number, partial = self.tiles.entry(number)
+            number, mixed = self.tiles.entry(number)
         control.steps[self.dim] = number
         for inner in self.condition:
             control.visit(inner)
         # A scalar term that became a limit holds in every step of the range.
-        exact = [(term, limit) for term, limit in self.limits if term.dims and term not in self.sufficient]
+        exact = [(term, limit) for term, limit in self.limits if term.dims and term not in self.others]
         terms = [self._limit_term(limit, term.dims) for term, limit in exact]
-        if self.tiles and partial and self.tiles.read.result.dims:
-            terms.append(self._listed_term(self.tiles.read, partial))
+        if self.tiles and mixed and self.tiles.read.result.dims:
+            terms.append(self._listed_term(self.tiles.read, mixed))
         return terms + [self._other_term(term) for term in self.others if term.dims]
 
     def _other_term(self, term: Value) -> Term:
         general = replace(self.control.general_term(term), covers_tail=self._covered_tail(term))
-        edges = [self._limit_term(limit, term.dims).edge for limit in self.sufficient[term]]
-        return replace(general, edge=reduce(lambda a, b: self.builder.apply("or", a, b), edges)) if edges else general
+        if not self.bounds.samples[term].trend or not self.control.job.allows("interior"):
+            return general
+        step = self.control.steps[self.dim]
+        (bounds,) = self.bounds.over([term], step, self.builder.add(step, 1))
+        return replace(general, edge=self.builder.negate(bounds.low))
 
     def _covered_tail(self, term: Value) -> str | None:
         read = term.made_by("read")
@@ -161,7 +166,7 @@ class _Loop:
             return Term(dims, below, control.reaches(limit.least, dim), covers_tail=dim)
         return Term(dims, builder.negate(below), builder.apply("lt", control.origin(dim), limit.greatest))
 
-    def _listed_term(self, read: Node, partial: Value) -> Term:
+    def _listed_term(self, read: Node, mixed: Value) -> Term:
         """A full tile loads no mask."""
         builder, control = self.builder, self.control
         outside = control[read.result]
@@ -170,6 +175,6 @@ class _Loop:
             control.visit(read)
             return [unbroadcast(control[read.result])]
 
-        (valid,) = builder.branch(partial, load, lambda: [builder.constant(True, unbroadcast(outside).type)])
+        (valid,) = builder.branch(mixed, load, lambda: [builder.constant(True, unbroadcast(outside).type)])
         control.bind(read.results, [outside])
-        return Term(read.result.dims, valid, partial, self._covered_tail(read.result), loads=True)
+        return Term(read.result.dims, valid, mixed, self._covered_tail(read.result), loads=True)

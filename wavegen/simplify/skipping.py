@@ -1,10 +1,12 @@
-"""Skips the steps in which a condition that reads a tensor holds nowhere.
+"""Skips the steps in which a condition that is not affine holds nowhere.
 
-Both ways end in a plain loop over the live steps alone, which is then staged and pipelined like any other.
+Every way ends in a plain loop over the live steps alone, which is then staged and pipelined like any other.
 
 - A `BlockMask` brings a list of its live tiles.
-- Any other condition is scanned, a run of steps ahead: each step's tile is loaded, and its OR across the workgroup
-  sets one bit. The bits are one scalar, so all waves and the producer agree.
+- Any other condition that reads a tensor is scanned, a run of steps ahead: each step's tile is loaded, and its OR
+  across the workgroup sets one bit. The bits are one scalar, so all waves and the producer agree.
+- One that is computed from positions has bounds (see bounds.py). A search among them trims the loop's ends, and where
+  there may be gaps in between, they are scanned.
 """
 
 from __future__ import annotations
@@ -17,9 +19,12 @@ from wavegen.ir.attributes import TENSOR
 from wavegen.ir.builder import TileBuilder
 
 from .access import ACCESS, Access, Axis, plain_dim, unclipped_tails
+from .bounds import Trend
 from .positions import Positions, Term
 
 _STEPS_A_SCAN = 30
+
+MayHold = Callable[[Value, Value], Value]  # whether a condition may hold from one step up to another
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,9 @@ def _count_bits(builder: TileBuilder, bits: Value) -> Value:
     return builder.apply("shr", builder.mul(bits, 0x01010101), 24)
 
 
-def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Callable[[Value], list[Term]]) -> Value:
+def scan_tiles(
+    positions: Positions, dim: str, first: Value, last: Value, enter: Callable[[Value], list[Term]]
+) -> Value:
     """A bit for each step from `first` on that has a valid position."""
     builder = positions.builder
 
@@ -110,19 +117,28 @@ def _scan(positions: Positions, dim: str, first: Value, last: Value, enter: Call
     return builder.emit("share", [found], found.type)
 
 
+def scan_bounds(builder: TileBuilder, dim: str, first: Value, last: Value, may_hold: MayHold) -> Value:
+    """The same bits, from scalars that every thread computes. One test serves a run in which no step is live."""
+
+    def step(number: Value, found: Value) -> list[Value]:
+        bit = builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32))
+        return [builder.apply("or", found, builder.select(may_hold(number, builder.add(number, 1)), bit, 0))]
+
+    stop = builder.select(may_hold(first, last), last, first)
+    return builder.loop(first, stop, 1, [builder.constant(0)], step, scans=dim)[0]
+
+
 def visit_live_steps(
-    positions: Positions,
+    builder: TileBuilder,
     dim: str,
     first: Value,
     last: Value,
     initial: Sequence[Value],
-    enter: Callable[[Value], list[Term]],
+    scan: Callable[[Value, Value], Value],
     step: Callable[..., list[Value]],
 ) -> list[Value]:
-    builder = positions.builder
-
     def run(start: Value, *carried: Value) -> list[Value]:
-        live = _scan(positions, dim, start, builder.apply("min", builder.add(start, _STEPS_A_SCAN), last), enter)
+        live = scan(start, builder.apply("min", builder.add(start, _STEPS_A_SCAN), last))
 
         def live_step(_: Value, left: Value, *carried: Value) -> list[Value]:
             lowest = builder.apply("and", left, builder.sub(0, left))
@@ -132,3 +148,30 @@ def visit_live_steps(
         return builder.loop(0, _count_bits(builder, live), 1, [live, *carried], live_step, dim=dim)[1:]
 
     return builder.loop(first, last, _STEPS_A_SCAN, initial, run, runs=dim)
+
+
+def trim_steps(
+    builder: TileBuilder, dim: str, first: Value, last: Value, trend: Trend, may_hold: MayHold
+) -> tuple[Value, Value]:
+    """Takes off a loop's ends the stretches in which its condition cannot hold, each half as long as the one before."""
+    last = builder.apply("max", first, last)
+    digits, rest = builder.constant(1, first.dtype), builder.sub(last, first)
+    for width in (32, 16, 8, 4, 2, 1)[first.dtype == i32 :]:
+        shift = builder.select(builder.apply("le", 1 << width, rest), builder.constant(width, first.dtype), 0)
+        digits, rest = builder.add(digits, shift), builder.apply("shr", rest, shift)
+
+    def trimmed(number: Value, start: Value, stop: Value) -> list[Value]:
+        length = builder.apply("shl", 1, builder.sub(builder.sub(digits, 1), number))
+        # The two ends are searched apart, so that one that does not move with the tile is seen not to.
+        later, sooner = (
+            builder.apply("min", builder.add(start, length), last),
+            builder.apply("max", builder.sub(stop, length), first),
+        )
+        return [
+            builder.select(may_hold(start, later), start, later),
+            builder.select(may_hold(sooner, stop), stop, sooner),
+        ]
+
+    start, stop = builder.loop(0, digits, 1, [first, last], trimmed, scans=dim)
+    start = start if Trend.RISES in trend else first
+    return start, builder.apply("max", start, stop) if Trend.FALLS in trend else last

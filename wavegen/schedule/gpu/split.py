@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from wavegen.ir import Block, Graph, Node, ScheduleError, Tile, Value, i32
 from wavegen.ir.analysis import carried_values
+from wavegen.ir.attributes import SCANS
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
@@ -13,7 +14,7 @@ def split_loop(graph: Graph, job: Job) -> Graph:
     splits = job.schedule.splits or 1
     if splits == 1:
         return graph
-    loop = next((node for node in graph.body.nodes if node.op == "for"), None)
+    loop = next((node for node in graph.body.nodes if node.op == "for" and SCANS not in node), None)
     if splits > job.target.max_cluster:
         raise ScheduleError(f"splits={splits} needs clusters of {splits} workgroups, which {job.target.name} lacks")
     if loop is None or not _only_accumulates(loop, graph):
