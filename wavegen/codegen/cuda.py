@@ -13,7 +13,7 @@ from wavegen.ir.attributes import ALIGN, SHIFT, SLOT
 from wavegen.targets.instructions import RECORD, Instruction, SetRegisters
 
 from .binary import MAP_BYTES, constant_count
-from .gpu import GpuEmitter
+from .cuda_narrow import NarrowEmitter
 from .host import executable_target
 from .ptx import Assembler, braces
 from .ptx_instructions import InstructionEmitter
@@ -36,7 +36,7 @@ def _records(nodes: Sequence[Node]) -> list[Instruction]:
     return [inner[RECORD] for node in nodes for inner in node.walk() if inner.op == "instruction"]
 
 
-class CudaEmitter(GpuEmitter):
+class CudaEmitter(NarrowEmitter):
     assembly_suffix = ".ptx"
     conversion = "iree-convert-to-nvvm"
     atomic_scope: ClassVar[dict[str, str]] = {"syncscope": '"device"'}

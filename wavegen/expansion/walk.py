@@ -13,6 +13,7 @@ from wavegen.job import Job
 from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
 
 from . import memory
+from .division import divide_by_reciprocal, shares_divisors
 from .fragments import FragmentBuilder, Fragments
 from .mma import expand_mma
 from .permute import expand_permute
@@ -70,15 +71,21 @@ class _Expander(Walker[Fragments]):
             node.results, builder.node(node.op, inputs, _vector_types(node.results), blocks, **node.attrs).results
         )
 
+    def on_div(self, node: Node) -> Fragments | list[Fragments]:
+        if shares_divisors(node, self.job):
+            return divide_by_reciprocal(self.builder, node, *self.all(node.inputs))
+        return self.default(node)
+
     def on_rare_sub(self, node: Node) -> list[Fragments]:
-        builder, (a, b, usual), layout = self.builder, node.inputs, layout_of(node.result.tile)
+        builder, (a, b, usual, *factor), layout = self.builder, node.inputs, layout_of(node.result.tile)
         minuends = self._flattened([a])
 
         def differences() -> list[Value]:
             rows = [builder.select(skips, 0, x) for skips, x in zip(self._flattened([usual]), self._flattened([b]))]
             pinned = builder.node("pin", rows, _vector_types([b])).results  # or LLVM would lift the work out
             (taken,) = _regrouped([b], pinned)
-            return [builder.sub(x, taken.take(builder, layout.dims, at)) for x, at in zip(minuends, layout.fragments)]
+            results = list(map(builder.sub, minuends, taken.vectors(builder, layout)))
+            return list(map(builder.mul, results, self[factor[0]].vectors(builder, layout))) if factor else results
 
         needed = builder.emit("vote", [builder.negate(x) for x in self._flattened([usual])], Vector(boolean))
         return _regrouped(node.results, builder.branch(needed, differences, lambda: minuends))

@@ -56,6 +56,7 @@ VALUE = Attribute[float]("value")
 FILL = Attribute[float]("fill")
 KIND = Attribute[str]("kind")  # the op that a reduction folds with: add, min, max, and, or
 EXACT = Attribute[bool]("exact")  # the result is known to fit its integer dtype, so nothing wraps
+UNDERFLOWS = Attribute[bool]("underflows")  # every user takes a result below 2^-40 to zero
 TF32 = Attribute[bool]("tf32")  # f32 operands may be rounded to tf32
 NAME = Attribute[str]("name")  # of a scalar parameter
 OF = Attribute[str]("of")  # the function that made a partial sum, for errors
@@ -89,6 +90,7 @@ RENEWS = Attribute[bool]("renews")
 
 # Registers and lanes.
 INDEX = Attribute[int]("index")
+BYTES = Attribute[tuple[int, ...]]("bytes")
 DISTANCE = Attribute[int]("distance")
 SOURCES = Attribute[int]("sources")  # how many of the inputs are sources
 LANES = Attribute[tuple[int, ...]]("lanes")  # the distances of the shuffles that finish a reduction

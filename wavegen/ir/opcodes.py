@@ -26,7 +26,9 @@ ARITHMETIC = {
     "sub": Op("a, b", "exact?", "integers wrap"),
     "mul": Op("a, b", "exact?", "a float product may fuse with a sum"),
     "fma": Op("a, b, c", "", "a * b + c, floats only"),
-    "div": Op("a, b", "", "IEEE division of floats; integers round toward zero, and the quotient must exist"),
+    "div": Op(
+        "a, b", "underflows?", "IEEE division of floats; integers round toward zero, and the quotient must exist"
+    ),
     "rem": Op("a, b", "", "the remainder of a division that rounds toward zero, exact for floats (C's fmod)"),
     "udiv": Op("a, b", "", "division of integers that are not negative"),
     "urem": Op("a, b", "", "its remainder"),
@@ -72,8 +74,8 @@ ELEMENTWISE = {
         "a",
         "exact?",
         "rounds to nearest even; to an integer it truncates, saturates and takes NaN to 0; between integers it"
-        " wraps; bools count as 0 and 1, and nothing is cast to bool. Narrow floats go to and from f32 only;"
-        " f8e4m3 saturates",
+        " wraps; bools count as 0 and 1, and nothing is cast to bool. Narrow floats go to and from f32 only, but on"
+        " the machine f8e4m3 may go to f16; f8e4m3 saturates",
     ),
 }
 
@@ -96,6 +98,9 @@ MACHINE = {
     "extract": Op("vector", "index", "one element"),
     "build": Op("*scalars", "", "a vector of them"),
     "splat": Op("scalar", "", "a vector of it"),
+    "reinterpret": Op("a", "", "the same bytes under the result's type, cut short or filled up with zeros"),
+    "pick_bytes": Op("a, b", "bytes", "an i32 of four of the eight bytes of two others, which count from a's lowest"),
+    "packed": Op("a, b", "kind", "add, sub or mul of 16-bit floats, rounded to nearest even; it never fuses"),
     "reduce": Op("vector", "kind", "add, min, max, and, or over its elements, in any order"),
     "load": Op(
         "offset, predicate?",
@@ -194,7 +199,10 @@ TILE = {
         "a, *pairs", "fill", "select(valid, a, fill) for each pair (valid, edge); `valid` fails only where `edge` holds"
     ),
     "rare_sub": Op(
-        "a, b, usual", "", "a where `usual` holds, else a - b. A wave in which it holds throughout skips the work"
+        "a, b, usual, factor?",
+        "",
+        "a where `usual` holds, else (a - b) * factor, a scalar that is 1 unless `usual` holds nowhere. A wave in"
+        " which it holds throughout skips the work",
     ),
     "read": Op("*bases", "access, ahead?", "a tile of a tensor; see Access"),
     "write": Op("value, valid, *bases", "access, add?", "stores the valid elements"),
@@ -268,6 +276,9 @@ PURE = {
     "extract",
     "build",
     "splat",
+    "reinterpret",
+    "pick_bytes",
+    "packed",
     "gather",
     "shared_base",
 }

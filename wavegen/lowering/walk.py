@@ -18,6 +18,7 @@ from wavegen.targets import instructions as hardware
 from . import shared, tensors, tma
 from .machine import MachineBuilder
 from .matrix import lower_mma
+from .narrow import NarrowArithmetic
 from .reduce import lower_reduce
 from .rings import Rings, cursors_in
 
@@ -60,7 +61,7 @@ class _Lowerer(Walker[Value]):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job, self.graph, self.builder = job, graph, MachineBuilder(job, graph)
-        self.rings = Rings(self.builder, graph)
+        self.rings, self.narrow = Rings(self.builder, graph), NarrowArithmetic(self.builder)
 
     def default(self, node: Node) -> Value | list[Value]:
         inputs, types = self.all(node.inputs), [result.type for result in node.results]
@@ -81,6 +82,10 @@ class _Lowerer(Walker[Value]):
 
     def on_wave(self, node: Node) -> Value:
         return self.builder.wave
+
+    def on_cast(self, node: Node) -> Value | list[Value]:
+        packs = self.job.target.packed_arithmetic
+        return (packs and self.narrow.cast(self[node.inputs[0]], node.result.dtype)) or self.default(node)
 
     def on_gather(self, node: Node) -> Value:
         sources = self.all(node.inputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Value, bf16, f16, f32
 from wavegen.ir.rewrite import Rewriter
 
 
@@ -17,8 +17,11 @@ class _Division(Rewriter):
 
     def on_div(self, node: Node) -> Value:
         # The last two bits of a quotient cannot be seen once it is rounded to 16 bits, short of a tie.
-        narrowed = all(user.op == "cast" and user.result.dtype.bytes == 2 for user in self.users[node.result])
-        return self.builder.apply("fast_div" if narrowed and node.result.dims else "div", *self.all(node.inputs))
+        casts = {user.result.dtype if user.op == "cast" else f32 for user in self.users[node.result]}
+        if casts <= {f16, bf16} and node.result.dims:
+            return self.builder.apply("fast_div", *self.all(node.inputs))
+        attrs = {} if casts & {f32, bf16} else {"underflows": True}
+        return self.builder.emit("div", self.all(node.inputs), node.result.type, **attrs)
 
     def on_floordiv(self, node: Node) -> Value:
         a, b = self.all(node.inputs)

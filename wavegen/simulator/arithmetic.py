@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from wavegen.ir import Node
-from wavegen.ir.attributes import DISTANCE, INDEX, KIND, VALUE
+from wavegen.ir import DType, Node, Value, f32
+from wavegen.ir.attributes import BYTES, DISTANCE, INDEX, KIND, VALUE
 
 from .errors import Fault
-from .registers import STORAGE, Register, convert, number, spread
+from .registers import STORAGE, Register, convert, number, spread, widen
 
 Function = Callable[..., Register]
 
@@ -55,6 +55,24 @@ def _build(lanes: int, *elements: Register) -> Register:
     for index, element in enumerate(elements):
         vector[index] = element
     return vector
+
+
+def _bytes_of(register: Register, like: Value, lanes: int) -> Register:
+    """A row for each lane."""
+    return np.ascontiguousarray(spread(np.asarray(register), like.length, lanes).T).view(np.uint8)
+
+
+def _reinterpret(node: Node, lanes: int, *operands: Register) -> Register:
+    """The operands' bytes, or those that the node picks, as its result."""
+    dtype, length = node.result.dtype, node.result.length
+    rows = [_bytes_of(operand, like, lanes) for operand, like in zip(operands, node.inputs)]
+    padded = np.hstack([*rows, np.zeros((lanes, length * dtype.bytes), np.uint8)])
+    elements = padded.take(node.get(BYTES, range(length * dtype.bytes)), 1).view(STORAGE[dtype]).T
+    return elements if length > 1 else elements[0]
+
+
+def _packed(kind: str, dtype: DType, a: Register, b: Register) -> Register:
+    return convert(_ON_ANY[kind](widen(a, dtype), widen(b, dtype)), f32, dtype)
 
 
 def _maximum(a: Any, b: Any) -> Any:
@@ -137,6 +155,10 @@ def function_of(node: Node, lanes: int) -> Function | None:
             return partial(_build, lanes)
         case "splat":
             return lambda scalar: spread(scalar, length, lanes)
+        case "reinterpret" | "pick_bytes":
+            return partial(_reinterpret, node, lanes)
+        case "packed":
+            return partial(_packed, node[KIND], dtype)
         case "cast":
             return partial(convert, source=node.inputs[0].dtype, result=dtype)
         case "reduce":

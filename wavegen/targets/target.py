@@ -32,6 +32,8 @@ class Target:
     max_cluster: int = 1  # workgroups that start together, and can reach each other's shared memory
     moves_registers: bool = False  # between warpgroups, by setmaxnreg
     vector_atomics: bool = False  # atomic adds of up to 16 bytes of floats, bf16 among them
+    packed_arithmetic: bool = False  # on pairs of 16-bit floats, and an instruction that picks bytes from two words
+    float8_casts: bool = False  # an instruction casts a pair of f8e4m3
 
     def __post_init__(self) -> None:
         if self.tma and not self.mbarriers:
@@ -50,7 +52,19 @@ TARGETS = {
     target.name: target
     for target in (
         Target("cpu", "cpu", 1, 1, 2048 * _KIB, 0, _HOST_VECTOR_BYTES),
-        Target("sm_80", "cuda", 32, 32, 163 * _KIB, 64 * _KIB, 16, MMA_SYNC, copy_async=True, load_matrix=True),
+        Target(
+            "sm_80",
+            "cuda",
+            32,
+            32,
+            163 * _KIB,
+            64 * _KIB,
+            16,
+            MMA_SYNC,
+            copy_async=True,
+            load_matrix=True,
+            packed_arithmetic=True,
+        ),
         Target(
             "sm_90a",
             "cuda",
@@ -68,6 +82,8 @@ TARGETS = {
             max_cluster=8,
             moves_registers=True,
             vector_atomics=True,
+            packed_arithmetic=True,
+            float8_casts=True,
         ),
         Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16)),
     )
