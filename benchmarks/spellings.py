@@ -93,7 +93,63 @@ def base_two(
     wg.write(acc / total, out)
 
 
-SPELLINGS = {"as in examples": attention, "textbook": textbook, "swapped": swapped, "base two": base_two}
+@_kernel
+def scaled_late(
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    causal: bool,
+) -> None:
+    """The peak is that of the bare products, and the author has spelled each exponent as an FMA."""
+    queries, c = wg.read(q), scale * math.log2(math.e)
+
+    @wg.iterate(N, init=(-1e30, 0.0, 0.0), where=(lambda: wg.index(N) <= wg.index(M)) if causal else None)
+    def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> _State:
+        s = wg.mma(queries, wg.read(k))
+        new_peak = wg.max(s, peak, dim=N)
+        p, alpha = wg.exp2(s * c - new_peak * c), wg.exp2(peak * c - new_peak * c)
+        return new_peak, wg.sum(p, total * alpha, dim=N), wg.mma(p.to(v.dtype), wg.read(v), acc * alpha)
+
+    _, total, acc = state
+    wg.write(acc / total, out)
+
+
+@_kernel
+def guarded(
+    q: wg.Memory[B, H, M, D],
+    k: wg.Memory[B, H, N, D],
+    v: wg.Memory[B, H, N, E],
+    out: wg.Memory[B, H, M, E],
+    scale: float,
+    *,
+    causal: bool,
+) -> None:
+    """The peak starts at -inf, and a row that has seen no key yet takes 0 off in its place."""
+    queries = wg.read(q)
+
+    @wg.iterate(N, init=(-math.inf, 0.0, 0.0), where=(lambda: wg.index(N) <= wg.index(M)) if causal else None)
+    def state(peak: wg.Value, total: wg.Value, acc: wg.Value) -> _State:
+        s = wg.mma(queries, wg.read(k)) * scale
+        new_peak = wg.max(s, peak, dim=N)
+        safe = wg.where(new_peak == -math.inf, 0.0, new_peak)
+        p, alpha = wg.exp(s - safe), wg.exp(peak - safe)
+        return new_peak, wg.sum(p, total * alpha, dim=N), wg.mma(p.to(v.dtype), wg.read(v), acc * alpha)
+
+    _, total, acc = state
+    wg.write(acc / total, out)
+
+
+SPELLINGS = {
+    "as in examples": attention,
+    "textbook": textbook,
+    "swapped": swapped,
+    "base two": base_two,
+    "scaled late": scaled_late,
+    "guarded": guarded,
+}
 
 
 def _contest(name: str, kernel: Callable[..., None], causal: bool) -> Contest:

@@ -7,66 +7,25 @@ invalid positions for the sake of the max, and under a finite peak its exponenti
 from __future__ import annotations
 
 import math
-import operator
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Sequence
 
 from wavegen.ir import Graph, Node, Value, f32
-from wavegen.ir.analysis import backward_slice, carried_values, derive, initial_values
-from wavegen.ir.attributes import DIM, FILL, KIND
+from wavegen.ir.analysis import carried_values, derive, initial_values
+from wavegen.ir.attributes import DIM, FILL
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
+
+from .peaks import Matcher, Shifted, factor_rates, is_maximum, replaces_minus_infinity
 
 _LOG2_E = math.log2(math.e)
 # Below this, rounding an exponent to f32 changes its power of two by under 2^-15, so in 16 bits a weight of 1 stays 1.
 _MILD_EXPONENT = 1024.0
+_LEAST_FINITE = -(2.0**128)
 
 
 def simplify_exponentials(graph: Graph, job: Job) -> Graph:
+    graph = factor_rates(graph)
     return _Exponentials(graph, job).run(graph)
-
-
-@dataclass(frozen=True)
-class _Shifted:
-    x: Value
-    peak: Value
-    rate: Value | None
-    maximised: Value  # what the peak is a maximum of: x, or x under a mask
-
-
-def _is_maximum(node: Node) -> bool:
-    return node.op == "max" or (node.op == "reduce" and node[KIND] == "max")
-
-
-class _Matcher:
-    def __init__(self, users: dict[Value, list[Node]]) -> None:
-        self.users = users
-        self.bits: dict[Value, int] = {}  # a number for each value that enters a maximum
-        self.covered: dict[Value, int] = {}  # the set of those that each is a maximum of, as bits
-
-    def is_maximum_of(self, peak: Value, value: Value) -> bool:
-        def sources(value: Value) -> list[Value]:
-            return value.node.inputs if value.node and _is_maximum(value.node) else []
-
-        def rule(value: Value, covered: list[int]) -> int:
-            return reduce(operator.or_, covered, 1 << self.bits.setdefault(value, len(self.bits)))
-
-        covered = derive(peak, sources, rule, self.covered)
-        return value in self.bits and bool(covered >> self.bits[value] & 1)
-
-    def __call__(self, exponent: Value) -> _Shifted | None:
-        product = exponent.made_by("mul")
-        choices = [product.inputs, product.inputs[::-1]] if product else [[exponent]]
-        for difference, *rate in choices:
-            if (subtraction := difference.made_by("sub")) and not any(factor.dims for factor in rate):
-                x, peak = subtraction.inputs
-                masks = (user for user in self.users[x] if user.op == "mask" and user.inputs[0] is x)
-                forms = [x, *(mask.result for mask in masks if mask[FILL] == -math.inf)]
-                found = [form for form in forms if form.type == difference.type and self.is_maximum_of(peak, form)]
-                if found and len(peak.dims) < len(x.dims):
-                    first = (value for value in backward_slice([peak], _is_maximum) if value in found)
-                    return _Shifted(x, peak, rate[0] if rate else None, next(first) if found[1:] else found[0])
-        return None
 
 
 def _is_unbiased(x: Value) -> bool:
@@ -79,11 +38,20 @@ def _is_unbiased(x: Value) -> bool:
     return x.made_by("tanh") is not None or ((mma := x.made_by("mma")) is not None and len(mma.inputs) == 2)
 
 
+def _is_slow_to_select(cast: Node) -> bool:
+    """Whether it packs numbers into registers. Arithmetic on narrow floats may be done on them as they are."""
+    (wide,), dtype = cast.inputs, cast.result.dtype
+    node = wide.made_by("add", "sub", "mul")
+    sources = [x.made_by("cast") for x in node.inputs if x.constant is None] if node else [None]
+    is_packed = dtype.bytes == 2 and all(source and source.inputs[0].dtype == dtype for source in sources)
+    return dtype.is_narrow and wide.dtype.bytes > dtype.bytes and not is_packed
+
+
 class _Exponentials(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job, self.users = job, graph.users()
-        self.match = _Matcher(self.users)
+        self.match = Matcher(self.users)
         self.intervals: dict[Value, tuple[float, float]] = {}
         exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
         self.shifted = {shifted.x for shifted in map(self.match, exponents) if shifted}
@@ -103,7 +71,7 @@ class _Exponentials(Rewriter):
         node = value.node
         if value in self.growing:
             return [self.growing[value]]
-        return node.inputs if node and (node.op in ("min", "broadcast") or _is_maximum(node)) else []
+        return node.inputs if node and (node.op in ("min", "broadcast") or is_maximum(node)) else []
 
     def _interval_from(self, value: Value, intervals: list[tuple[float, float]]) -> tuple[float, float]:
         node = value.node
@@ -111,22 +79,41 @@ class _Exponentials(Rewriter):
             return value.constant, value.constant
         if value in self.growing:
             return intervals[0][0], math.inf
+        if replaces_minus_infinity(value):
+            return _LEAST_FINITE, math.inf
         if node and intervals:
             lows, highs = zip(*intervals)
-            return (max(lows), max(highs)) if _is_maximum(node) else (min(lows), min(highs))
+            return (max(lows), max(highs)) if is_maximum(node) else (min(lows), min(highs))
         return -math.inf, math.inf
 
-    def _exp2(self, node: Node, shifted: _Shifted, x: Value) -> Value:
-        builder, peak = self.builder, self[shifted.peak]
-        factor = builder.constant(_LOG2_E if node.op == "exp" else 1, x.dtype)
-        rate = builder.mul(self[shifted.rate], factor) if shifted.rate else factor
-        if self.job.target.serial or not _is_unbiased(shifted.x) or rate.constant == 1:
+    def _rate(self, node: Node, shifted: Shifted) -> Value:
+        factor = self.builder.constant(_LOG2_E if node.op == "exp" else 1, node.result.dtype)
+        return self.builder.mul(self[shifted.rate], factor) if shifted.rate else factor
+
+    def _is_one_fma(self, node: Node, shifted: Shifted) -> bool:
+        return not self.job.target.serial and _is_unbiased(shifted.x) and self._rate(node, shifted).constant != 1
+
+    def _rate_is_positive(self, shifted: Shifted) -> bool:
+        return not shifted.rate or self._interval(shifted.rate)[0] > 0
+
+    def _exp2(self, node: Node, shifted: Shifted, x: Value, conditions: Sequence[Value] = ()) -> Value:
+        """Only an FMA takes a mask's conditions. It then gives 0 at invalid positions, whatever the peak and rate."""
+        builder, peak, rate = self.builder, self[shifted.peak], self._rate(node, shifted)
+        if not self._is_one_fma(node, shifted):
             return builder.apply("exp2", builder.mul(builder.sub(x, peak), rate))
         # One FMA, in which `peak * rate` is rounded. A row in which that would show takes its peak off first.
         offset = builder.mul(peak, builder.apply("neg", rate))
-        mild = builder.apply("lt", builder.apply("abs", offset), _MILD_EXPONENT)
-        x = builder.emit("rare_sub", [x, peak, mild], x.type)
+        mild, early = builder.apply("lt", builder.apply("abs", offset), _MILD_EXPONENT), []
+        if conditions and not self._rate_is_positive(shifted):  # any other rate is applied ahead of the mask
+            positive = builder.apply("lt", 0, rate)
+            mild, early = builder.all([mild, positive]), [builder.select(positive, 1, rate)]
+            rate = builder.select(positive, rate, 1)
+        x = builder.emit("rare_sub", [x, peak, mild, *early], x.type)
+        x = self._masked(x, conditions, -math.inf) if conditions else x
         return builder.apply("exp2", builder.apply("fma", x, rate, builder.select(mild, offset, 0)))
+
+    def _masked(self, value: Value, conditions: Sequence[Value], fill: float) -> Value:
+        return self.builder.emit("mask", [value, *conditions], value.type, fill=fill)
 
     def on_mul(self, node: Node) -> Value | list[Value]:
         """The maximum sees x rounded, so x must not fuse with the subtraction of its peak. An FMA fuses no further."""
@@ -147,17 +134,18 @@ class _Exponentials(Rewriter):
     def _zeroed(self, value: Value, mask: Node) -> Value:
         builder, image = self.builder, self[value]
         cast = value.made_by("cast")
-        if cast and value.dtype.is_narrow and cast.inputs[0].dtype.bytes > value.dtype.bytes:  # slow to select
+        if cast and _is_slow_to_select(cast):
             return builder.cast(self._zeroed(cast.inputs[0], mask), value.dtype)
-        exponential = value.made_by("exp", "exp2")
+        exponential, conditions = value.made_by("exp", "exp2"), self.all(mask.inputs[1:])
         shifted = self.match(exponential.inputs[0]) if exponential else None
         earlier = shifted.maximised.made_by("mask") if shifted else None
         if exponential and shifted and earlier and earlier.inputs[1:] == mask.inputs[1:]:
-            image = self._exp2(exponential, shifted, self[shifted.maximised])
-            slowest = self._interval(shifted.rate)[0] if shifted.rate else 1
-            lowest = abs(self._interval(shifted.peak)[0])
+            x, is_finite = self[shifted.maximised], abs(self._interval(shifted.peak)[0]) < math.inf
             # A NaN peak fills its row's invalid positions too, which only a sum along that row may see.
             along_row = all(user.get(DIM) not in shifted.peak.dims for user in self.users[mask.result])
-            if slowest > 0 and lowest < math.inf and along_row:
-                return image
-        return builder.emit("mask", [image, *self.all(mask.inputs[1:])], image.type, fill=0)
+            if self._rate_is_positive(shifted) and is_finite and along_row:
+                return self._exp2(exponential, shifted, x)
+            if self._is_one_fma(exponential, shifted):  # a branch after the exponentials would part them from the sum
+                return self._exp2(exponential, shifted, x, conditions)
+            image = self._exp2(exponential, shifted, x)
+        return self._masked(image, conditions, 0)
