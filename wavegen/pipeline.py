@@ -13,6 +13,7 @@ from .ir.verifier import verify
 from .job import Job
 from .layout.conversion import route_through_shared
 from .layout.inference import assign_layouts
+from .layout.interleaving import join_strided_accesses
 from .lowering import lower_to_machine
 from .lowering.allocation import allocate_shared
 from .lowering.hazards import insert_barriers
@@ -42,6 +43,7 @@ from .simplify.masked import reuse_masked_values
 from .simplify.narrowing import narrow_integers
 from .simplify.repeats import read_repeats_once
 from .simplify.softmax import simplify_exponentials
+from .simplify.widening import widen_accesses
 from .targets import Target
 
 
@@ -97,7 +99,9 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = branch_around_masks(graph, job)
         graph = split_loop(graph, job)
         graph = stage_operands(graph, job)
+        graph = widen_accesses(graph, job)
         graph = assign_layouts(graph, job)
+        graph = join_strided_accesses(graph, job)
         graph = keep_sums_per_lane(graph, job)
         graph = route_through_shared(graph, job)
         graph = multiply_where_exchanged(graph)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from wavegen.ir import Graph, Node, Type, Value, Vector, boolean
-from wavegen.ir.attributes import DIM, NAMES
+from wavegen.ir.attributes import DIM, INDEX, NAMES
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
@@ -99,6 +99,25 @@ class _Expander(Walker[Fragments]):
         return self._by_fragment(
             node, lambda layout, piece: self[node.inputs[0]].take(self.builder, layout.dims, piece)
         )
+
+    def on_interleave(self, node: Node) -> Fragments:
+        axis, count = node.result.dims.index(node[DIM]), len(node.inputs)
+        elements = {
+            (*place[:axis], place[axis] * count + index, *place[axis + 1 :]): element
+            for index, part in enumerate(self.all(node.inputs))
+            for place, element in part.elements.items()
+        }
+        return Fragments(node.result.dims, elements)
+
+    def on_deinterleave(self, node: Node) -> Fragments:
+        axis = node.result.dims.index(node[DIM])
+        count = node.inputs[0].tile.extents[axis] // node.result.tile.extents[axis]
+        elements = {
+            (*place[:axis], place[axis] // count, *place[axis + 1 :]): element
+            for place, element in self[node.inputs[0]].elements.items()
+            if place[axis] % count == node[INDEX]
+        }
+        return Fragments(node.result.dims, elements)
 
     def on_rename(self, node: Node) -> Fragments:
         source, names = self[node.inputs[0]], dict(node[NAMES])

@@ -212,6 +212,8 @@ TILE = {
     "store": Op("value, stage, *offsets", "buffer", "stores the value in a stage of the buffer"),
     "copy": Op("stage, *bases", "access, buffer, layout", "an asynchronous copy of one tile"),
     "convert": Op("a", "", "the same elements in the result's layout"),
+    "interleave": Op("*parts", "dim", "an element of each part in turn, along a dim that is as many times as long"),
+    "deinterleave": Op("a", "dim, index", "one of the parts that `interleave` would make it from"),
     "permute": Op("a", "", "the same, where they change lanes; see Permutation"),
     "reduce": Op(
         "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
@@ -268,6 +270,8 @@ PURE = {
     "rename",
     "repeat",
     "convert",
+    "interleave",
+    "deinterleave",
     "workgroup_id",
     "workgroup_count",
     "thread_id",

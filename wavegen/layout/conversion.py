@@ -6,13 +6,14 @@ So does a conversion between lanes, unless it is a simple permutation.
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from wavegen.ir import Graph, Node, Value, boolean
 from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-from .buffer import Buffer
+from .banks import exchange_buffer
 from .layout import Digit, Layout, Owner, layout_of
 from .permutation import find_permutation
 
@@ -35,8 +36,7 @@ class _Router(Rewriter):
 
     def _moved(self, value: Value, layout: Layout) -> Value:
         source, stage = layout_of(value.tile), self.builder.constant(0)
-        inner = max(value.dims, key=lambda dim: (source.run(dim) * layout.run(dim), source.extent(dim)))
-        buffer = Buffer.swizzled(f"exchange{next(self.numbers)}", value.tile, inner)
+        buffer = replace(exchange_buffer(value.tile, source, layout), name=f"exchange{next(self.numbers)}")
         self.builder.node("store", [value, stage], buffer=buffer)
         return self.builder.emit("load", [stage], layout.tile(value.dtype), buffer=buffer)
 

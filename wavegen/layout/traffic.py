@@ -76,8 +76,9 @@ class Traffic:
         if elements * tile.dtype.bytes > job.target.shared_bytes * _SHARE_OF_MEMORY:
             return None
         assert access.along is not None
-        # A read finds the rest of its sectors in the L1 cache, unless it goes across the rows.
-        layouts = [each for each in layouts if node.op == "write" or _goes_across(each, access.along)]
+        # Along the rows, a read finds the rest of its sectors in the L1 cache, and an aligned write can be staged.
+        is_narrow_write = node.op == "write" and access.width * tile.dtype.bytes < job.target.vector_bytes
+        layouts = [each for each in layouts if is_narrow_write or _goes_across(each, access.along)]
         own = self._spread(tile, access.along, access.width, exchanged=True)
         limit = _TOLERATED_WASTE * self._waste(access, own, tile.dtype.bytes)
         return own if any(self._waste(access, each, tile.dtype.bytes) > limit for each in layouts) else None
