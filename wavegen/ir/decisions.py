@@ -38,6 +38,7 @@ class Decisions:
     pipeline: bool = False
     rotated: bool = False  # a loop starts one step's first MMA during the step before
     turns: bool = False
+    leader: bool = False  # one warpgroup computes an MMA's left operand for all
     shared: Mapping[Any, Place] = MappingProxyType({})  # of each buffer and ring
     shared_bytes: int = 0
 

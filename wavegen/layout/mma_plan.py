@@ -15,6 +15,7 @@ from wavegen.targets import Atom, Target
 from .layout import Digit, Layout
 
 MMA_GRANULE = 16  # every atom takes rows and columns that are multiples of this
+_FULL_RATE_WIDTH = 64  # a narrower wgmma takes longer to fetch its left operand than to multiply
 _REGISTERS_BESIDE_A_RESULT = 32  # a thread's, left for the operands, descriptors and counters
 
 Names = tuple[tuple[str, str], ...]
@@ -136,9 +137,11 @@ def plan_mma(
         # One instruction's registers cannot be spilled, so they must fit beside the others, and a producer's.
         registers = target.registers // (target.lanes * (waves + atom.waves)) - _REGISTERS_BESIDE_A_RESULT
         widest = min(atom.widest, registers * target.lanes * atom.waves // atom.m)
-        width = max(
-            width for width in range(MMA_GRANULE, max(widest, MMA_GRANULE) + 1, MMA_GRANULE) if n // across % width == 0
-        )
+        widths = [
+            each for each in range(MMA_GRANULE, max(widest, MMA_GRANULE) + 1, MMA_GRANULE) if n // across % each == 0
+        ]
+        # A transposed operand's panels are no wider than what divides this, and TMA is slow at the narrowest.
+        width = max(widths, key=lambda each: (each % (2 * MMA_GRANULE) == 0 and each >= _FULL_RATE_WIDTH, each))
     assert k % atom.k == 0
     outer = {
         "m": [Digit(down, "wave", atom.waves), Digit(m // down // atom.m)],

@@ -85,7 +85,7 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
     for buffer, paths in uses.items():
         # Asynchronous work outlasts the node that starts it, and other workgroups read at times of their own.
         if buffer.stages > 1 or any(
-            path[-1].op in ("fill", "copy", "staged_write", "share") or RANK in path[-1] for path in paths
+            path[-1].op in ("fill", "copy", "staged_write", "share", "send") or RANK in path[-1] for path in paths
         ):
             lives[buffer] = always
             continue

@@ -31,7 +31,13 @@ def _keeps_zero(value: Value) -> list[Value]:
 class _Explicit(Control):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__(job)
-        self.users = graph.users()
+        self.contracted = {  # the tensors whose tiles are MMAs' operands as they stand, with the dims summed over
+            (job.storage(read[TENSOR]), node[DIM])
+            for node in graph.walk()
+            if node.op == "mma"
+            for factor in node.inputs[:2]
+            if (read := factor.made_by("read"))
+        }
         self.guarded_reads: dict[tuple[Value, Value, Block], Value] = {}
         self.find_run = RunFinder(job, self.sums)
         self.partial_dims: dict[Value, set[str]] = {}
@@ -112,9 +118,9 @@ class _Explicit(Control):
         """Invalid rows may hold anything here. So where another MMA needs zeros in them, one stage serves both."""
         read, traced = self[factor].made_by("read"), self.job.traced
         run = read and read[ACCESS].run
-        if not run or run.dim not in self.steps or run.dim in traced.twins.values():
+        if not (read and run) or run.dim not in self.steps or run.dim in traced.twins.values():
             return self[factor]
-        if not any(user.op == "mma" and user[DIM] == run.dim for user in self.users[factor]):
+        if (read[ACCESS].tensor, run.dim) not in self.contracted:
             return self[factor]
         terms = self._zeroed(factor, run.dim)
         is_stretch = terms and scalar_bounds(self.builder.all([term.valid for term in terms]))

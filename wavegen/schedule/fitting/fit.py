@@ -12,6 +12,7 @@ from wavegen.ir import Graph, ScheduleError
 from wavegen.ir.divided import Extents, divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
+from wavegen.schedule.gpu.leader import without_leader
 from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
 from wavegen.targets import Target
 
@@ -92,6 +93,9 @@ def _fit_tiles(
         if graph.decisions.rotated and not job.schedule.turns and _spills(graph, job):
             job = replace(job, rotates=False)
             graph = build(job)
+        if graph.decisions.leader and not job.schedule.turns and _spills(graph, job):
+            if excess(equals := without_leader(job), split := build(equals)) <= 1:
+                job, graph = equals, split
         if _spills(graph, job):
             if register_pressure(graph) <= _MOST_REGISTERS:
                 spilling.append((job, graph))

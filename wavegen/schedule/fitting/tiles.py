@@ -16,6 +16,7 @@ from wavegen.schedule.gpu.pressure import WARPGROUP
 from wavegen.targets import Target
 
 LARGE_WORKGROUP = 2 * WARPGROUP  # from here on, one with a producer takes a multiprocessor's registers for itself
+_PANEL = 64  # 16-bit elements in a row of the widest swizzle
 _ELEMENTS_PER_THREAD = 32  # without MMAs; two such values in f32 take a thread's share of a full workgroup's registers
 _FEWEST_PER_THREAD = 4  # one 16-byte access of f32; a tile is spread over a warpgroup while each thread has this many
 _ACCUMULATORS_PER_THREAD = 160  # of a thread's 255 registers, which leaves 95 for operands and addresses
@@ -66,12 +67,13 @@ def _padded(size: int, in_matrix: bool, target: Target) -> int:
     """A size with enough factors of two for vectors, lanes and swizzles.
 
     On a GPU it is a multiple of an eighth of the next power of two, so a large one grows by under a quarter.
+    An MMA's dim is never padded past the next whole panel.
     """
     power = 1 << (max(size, 1) - 1).bit_length()
     if target.serial:
         return min(power, _round_up(max(size, 1), 16))
     if in_matrix:
-        return _round_up(max(size, 1), MMA_GRANULE if size <= MMA_GRANULE else max(32, power // 8))
+        return _round_up(max(size, 1), MMA_GRANULE if size <= MMA_GRANULE else min(max(32, power // 8), _PANEL))
     return _round_up(max(size, 1), max(power // 8, min(power, 8)))
 
 

@@ -9,7 +9,7 @@ from wavegen.layout.mma_plan import PLAN
 from wavegen.simplify.access import ACCESS
 
 _WITHOUT_EFFECT = {*PURE, "reduce", "permute", "read", "load", "pin", "if", "wait", "release"}
-_ON_TENSORS = {*_WITHOUT_EFFECT, "write", "staged_write"}
+_ON_TENSORS = {*_WITHOUT_EFFECT, "write", "staged_write", "send"}
 _BESIDE_MMAS = {*_ON_TENSORS, "proxy_fence", "take_turn", "pass_turn"}
 
 
@@ -40,7 +40,7 @@ def may_overlap(node: Node, *, guarded: bool) -> bool:
 
 
 def keeps_waves_apart(node: Node) -> bool:
-    """Whether a node has no loop in it, and shares nothing between waves but what rings bring."""
+    """Whether a node has no loop in it, and shares nothing between waves but through rings and `send`."""
     return all(inner.op in _ON_TENSORS for inner in node.walk())
 
 

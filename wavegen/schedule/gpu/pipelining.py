@@ -55,8 +55,10 @@ class _Rotator(Rewriter):
         builder, (start, stop, stride, *initial) = self.builder, self.all(loop.inputs)
         wanted = self.job.schedule.turns
         turns = self.job.waves > WARPGROUP and (not step.doubled if wanted is None else wanted)
+        turns &= not any(task.node.op == "send" for task in step.order)  # a leader is alone in its loop
         self.decisions.pipeline = self.decisions.rotated = True
-        self.decisions.turns |= turns
+        if turns:
+            self.decisions.turns = True
         copier = _StepCopier(self, loop, step, turns)
 
         def release_early() -> None:

@@ -73,4 +73,4 @@ class _Loop:
             return value in self.indexed
         if value.node is None:  # the index alone does not count: it is known in a rotated loop's first step
             return value is not self.index
-        return any(changing) or value.made_by("mma_chain", "load", "for") is not None
+        return any(changing) or value.made_by("mma_chain", "load", "receive", "for") is not None

@@ -122,6 +122,8 @@ class _Cut:
         if not late and sum(layout_of(mma.result.tile).registers for mma in last) < _WORTH_HIDING:
             return set()
         behind = {*late, *self._downstream(late)} or {node for node in self._downstream(last) if node.op != "release"}
+        if late:  # the followers' MMAs then run beside those behind, and hide more of the next step's work
+            behind.update(node for node in self.nodes if node.op == "send")
         given = set(self.loop.blocks[0].results)
         for node in reversed(self.nodes):
             takers = [taker for taker in self.takers[node] if taker.op != "release"]
@@ -168,6 +170,8 @@ class _Cut:
                     return False
             elif node in self.behind and any(RING in inner and inner[RING].stages < 2 for inner in node.walk()):
                 return False
+        if any(node.op == "send" for node in self.nodes):  # followers hold a step's stages until they get its tiles
+            return all(node[RING].stages > 1 for node in self.nodes if node.op == "wait")
         return self.job.stages > 1
 
     def refilling(self) -> dict[Node, list[Node]]:
@@ -176,7 +180,8 @@ class _Cut:
         for node in () if self.doubled else reversed(self.nodes):
             if node.op in _REPACKING and node.result.dims and node not in self.behind:
                 takers = self.takers[node]
-                if takers and all(taker in found or (taker in self.mmas and taker in self.behind) for taker in takers):
+                readers = [taker for taker in takers if taker in self.behind and taker.op in ("mma_chain", "send")]
+                if takers and all(taker in found or taker in readers for taker in takers):
                     found[node] = [mma for taker in takers for mma in found.get(taker, [taker])]
         return found
 
