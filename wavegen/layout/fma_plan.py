@@ -50,7 +50,8 @@ def has_register_tile(node: Node, extents: Mapping[str, int]) -> bool:
 def plan_fmas(node: Node, job: Job) -> FmaPlan:
     depth, dims = node[DIM], node.result.dims
     operands = {dim: operand for operand in node.inputs[:2] for dim in operand.dims if dim != depth}
-    written = {job.traced.tensors[name].dims[job.tensors[name].unit_axis or 0] for name in job.traced.written}
+    axes = {name: job.tensors[name].unit_axis for name in job.traced.written}
+    written = {job.traced.tensors[name].dims[axis] for name, axis in axes.items() if axis is not None}
     # As with the matrix instructions, rows go along a grid dim, so that one result can feed the next product.
     rows, columns = sorted(dims, key=lambda dim: (dim not in job.traced.grid, dim in written))
     inner = {dim: _lies_along(operands[dim]) or (dim if dim == columns else depth) for dim in dims}
