@@ -16,6 +16,7 @@ from wavegen.schedule.gpu.leader import without_leader
 from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
 from wavegen.targets import Target
 
+from .refusals import refusal
 from .stages import excess, fit_stages, is_far_from_fitting, with_fewer_stages, with_first_stages, without_loading_ahead
 from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, unrolled_ops, whole_sizes
 
@@ -207,21 +208,17 @@ def _refuse_memory(job: Job, needed: int) -> NoReturn:
 def _check_demands(job: Job, graph: Graph) -> None:
     for option in () if job.target.serial else _SWITCHES:
         if getattr(job.schedule, option) and not getattr(graph.decisions, option):
-            raise ScheduleError(
-                f"{option}=True cannot be met: on {job.target.name}, nothing in this kernel and its arguments suits it"
-            )
+            raise refusal(option, job, graph)
     if job.schedule.cluster == 2 and graph.decisions.cluster != 2:
-        raise ScheduleError(
-            "cluster=2 cannot be met: it needs a loop whose TMA loads are the same in two neighbouring tiles"
-        )
+        raise refusal("cluster", job, graph)
 
 
 def resolved_schedule(job: Job, graph: Graph) -> Schedule:
     """The schedule with every choice filled in."""
     return replace(
         job.schedule,
-        grid=tuple((dim, job.extents[dim]) for dim in job.traced.grid),
-        loop=tuple((dim, job.extents[dim]) for dim in job.traced.loops),
+        grid=tuple((dim, job.tile(dim)) for dim in job.traced.grid),
+        loop=tuple((dim, job.tile(dim)) for dim in job.traced.loops),
         waves=job.waves,
         stages=job.stages,
         **{option: getattr(graph.decisions, option) for option in ("cluster", "splits", "band", *_SWITCHES)},
