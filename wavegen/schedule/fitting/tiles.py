@@ -11,6 +11,7 @@ from wavegen.ir.attributes import DIM, NAMES
 from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Schedule, TensorSignature, Traced
 from wavegen.job import Job
+from wavegen.layout.fma_plan import has_register_tile
 from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for, is_matrix_product, orient
 from wavegen.schedule.gpu.pressure import WARPGROUP
 from wavegen.targets import Target
@@ -20,6 +21,7 @@ _PANEL = 64  # 16-bit elements in a row of the widest swizzle
 _ELEMENTS_PER_THREAD = 32  # without MMAs; two such values in f32 take a thread's share of a full workgroup's registers
 _FEWEST_PER_THREAD = 4  # one 16-byte access of f32; a tile is spread over a warpgroup while each thread has this many
 _ACCUMULATORS_PER_THREAD = 160  # of a thread's 255 registers, which leaves 95 for operands and addresses
+_SUMS_IN_A_REGISTER_TILE = 64  # past 8 x 8, more waves gain more than a larger tile does
 _ACCUMULATORS_IN_FOUR_GROUPS = 64  # half of the 128 registers that a thread has in a workgroup of 16 waves
 
 
@@ -93,6 +95,7 @@ def first_extents(traced: Traced, sizes: Mapping[str, int], schedule: Schedule, 
     matrix, least = matrix_dims(traced, target), granules(traced, target)
     extents = {dim: _round_up(_padded(size, dim in matrix, target), least.get(dim, 1)) for dim, size in sizes.items()}
     for dim, tile in (*schedule.grid, *schedule.loop):
+        tile = 1 if dim in traced.units else tile
         granule, binds = least.get(dim, 1), tile == 1 or dim in schedule.bound
         extents[dim] = _round_up(tile if binds or dim in matrix else _padded(tile, False, target), granule)
         if binds and extents[dim] != tile and not target.serial:
@@ -125,6 +128,12 @@ def choose_waves(
     if target.serial:
         return 1
     products = matrix_products(traced, target)
+    tiled = [node for node in traced.graph.walk() if node.op == "mma" and has_register_tile(node, extents)]
+    if tiled and not products:  # a larger register tile needs fewer loads for each FMA
+        sums = sum(math.prod(extents[dim] for dim in node.result.dims) for node in tiled)
+        waves = WARPGROUP * (1 if sums <= WARPGROUP * target.lanes * _SUMS_IN_A_REGISTER_TILE else 2)
+        if sums <= waves * target.lanes * _ACCUMULATORS_PER_THREAD:
+            return waves
     if not products:
         elements, _ = largest_tile(traced, extents)
         wanted = max(
