@@ -58,3 +58,11 @@ def machine(request):
 def hardware(request):
     """Each machine that is not simulated."""
     return Machine(request.param)
+
+
+@pytest.fixture(params=["sm_90a", *_GPUS])
+def hopper(request):
+    """The simulated machine that has TMA and wgmma, and a GPU."""
+    machine = Machine(request.param)
+    with wg.simulate(machine.name) if machine.simulated else nullcontext():
+        yield machine

@@ -20,13 +20,6 @@ from support import assert_equal, blank, meta, whole_numbers
 LENGTHS = (0, 40, 128, 160, 256, 7 * 64)  # no step, each remainder of a loop that takes two, and two laps of the rings
 
 
-@pytest.fixture
-def hopper(machine):
-    if machine.name not in ("sm_90a", "gpu"):
-        pytest.skip("only Hopper has wgmma")
-    return machine
-
-
 def small(*shape, dtype=torch.float16):
     return whole_numbers(*shape, dtype=dtype, low=-1, high=2)
 

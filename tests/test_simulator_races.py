@@ -140,6 +140,79 @@ def test_cp_async_rules(without, message):
         copy_and_swap(without)
 
 
+def hand_over_copies(without=None):
+    """One wave copies a row, which the other sends on by TMA once the copies have arrived."""
+    x, out = torch.arange(128.0), torch.zeros(128)
+    m = Machine(x, out, waves=2, maps=[TensorMap(1, (0,), (128,), 0)])
+    m.only(m.wave, 0, lambda: m.do(op.MbarrierInit(31 if without == "a lane's count" else 32), 512))
+    m.barrier()
+    copy = ("copy", op.CopyAsync(0), m.mul(m.lane, 16), m.mul(m.lane, 4), m.all([]))
+    arrive = ("arrive", op.CopyArrive(), 512)
+    sending = [("wait", op.MbarrierWait(), 512, 0), ("fence", op.ProxyFence()), ("store", op.TmaStore(0), 0, 0)]
+    roles = [arrive, copy] if without == "order" else [copy, arrive], [*sending, ("end", op.TmaStoreWait(0))]
+    for wave, steps in enumerate(roles):
+        m.only(m.wave, wave, lambda steps=steps: [m.do(*step) for name, *step in steps if name != without])
+    if without == "order":
+        m.do(op.CopyCommit())
+        m.do(op.CopyWait(0))
+    m.run()
+    return out
+
+
+def test_copies_arrive_at_an_mbarrier():
+    assert hand_over_copies().tolist() == list(range(128))
+
+
+@pytest.mark.parametrize(
+    ("without", "message"),
+    [
+        ("arrive", "not committed"),
+        ("wait", "race|unwritten"),
+        ("fence", "no ProxyFence"),
+        ("order", "race|no ProxyFence"),
+        ("a lane's count", "more than is expected"),
+    ],
+)
+def test_copy_arrival_rules(without, message):
+    with fault(message):
+        hand_over_copies(without)
+
+
+def add_by_tma(then, dtype=torch.float32):
+    out = torch.ones(32, dtype=dtype)
+    m = Machine(out, maps=[TensorMap(0, (0,), (32,), 0)])
+    value = m.cast(m.lane, m.interface.tensors[0].dtype)
+    m.store_shared(value, m.mul(m.lane, out.itemsize))
+    m.do(op.ProxyFence())
+    m.do(op.WaveSync())
+    m.do(op.TmaStore(0, add=True), 0, 0)
+    m.do(op.TmaStoreWait(0))
+    actions = {
+        "add": lambda: m.do(op.TmaStore(0, add=True), 0, 0),
+        "atomic": lambda: m.node("atomic_add", [value, m.lane], tensor=0, shift=0, align=1),
+        "store": lambda: m.do(op.TmaStore(0), 0, 0),
+        "read": lambda: m.load(0, m.lane),
+    }
+    actions[then]()
+    m.do(op.TmaStoreWait(0))
+    m.run()
+    return out
+
+
+@pytest.mark.parametrize("then", ["add", "atomic"])
+def test_tma_adds_need_no_order_with_other_adds(then):
+    assert add_by_tma(then).tolist() == list(range(1, 65, 2))
+
+
+@pytest.mark.parametrize(
+    ("then", "dtype", "message"),
+    [("store", torch.float32, "race"), ("read", torch.float32, "race"), ("add", torch.int64, "TMA adds f16")],
+)
+def test_tma_add_rules(then, dtype, message):
+    with fault(message):
+        add_by_tma(then, dtype)
+
+
 def store_twice(without=None):
     out = torch.zeros(2, 32, dtype=torch.int32)
     m = Machine(out, maps=[TensorMap(0, (1, 0), (32, 1), 0)])

@@ -22,6 +22,7 @@ from .schedule.cpu.serial import walk_serially
 from .schedule.fitting.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
 from .schedule.gpu.choices import branch_around_choices
+from .schedule.gpu.early_reads import gather_before_loops
 from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
 from .schedule.gpu.pipelining import rotate_loops
@@ -31,7 +32,7 @@ from .schedule.gpu.roles import split_roles
 from .schedule.gpu.split import split_loop
 from .schedule.gpu.staging import stage_operands
 from .schedule.gpu.waits import place_waits
-from .schedule.gpu.writes import stage_writes
+from .schedule.gpu.writes import drop_regrouping, stage_writes
 from .schedule.interior import branch_around_masks
 from .schedule.order import order_tiles
 from .simplify.accumulators import fuse_accumulators
@@ -106,6 +107,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = route_through_shared(graph, job)
         graph = multiply_where_exchanged(graph)
         graph = stage_writes(graph, job)
+        graph = gather_before_loops(graph, job)
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
     graph = renew_operands(graph)
@@ -113,4 +115,6 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = place_waits(graph, job)
     graph = read_ahead(graph, job)
     graph = allocate_shared(graph)
+    if graph.decisions.shared_bytes > job.target.shared_bytes and drop_regrouping(graph, job):
+        graph = allocate_shared(graph)
     return graph if job.target.serial else insert_barriers(graph)

@@ -148,6 +148,8 @@ class InstructionEmitter:
                 source = writer.advance(self.tensors[tensor], position, self.elements[tensor])
                 size = writer.select(predicate, writer.constant(16, "i32"), writer.constant(0, "i32"))
                 assembler.run("cp.async.cg.shared.global [$0], [$1], 16, $2;", [self.shared(offset), source, size])
+            case isa.CopyArrive():
+                assembler.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", [self.shared(operands[0])])
             case isa.TmaLoad(map, multicast):
                 offset, barrier, *coordinates = operands
                 rank = len(coordinates)
@@ -158,10 +160,11 @@ class InstructionEmitter:
                     name, places = f"{name}.multicast::cluster", f"{places}, ${len(inputs)}"
                     inputs.append(writer.constant(multicast, "i16"))
                 assembler.once(f"@leader {name} {places};", inputs)
-            case isa.TmaStore(map):
+            case isa.TmaStore(map, add):
                 offset, *coordinates = operands
                 rank = len(coordinates)
-                store = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$1, {braces(2, rank)}], [$0];"
+                name = f"cp{'.reduce' * add}.async.bulk.tensor.{rank}d.global.shared::cta{'.add.tile' * add}"
+                store = f"{name}.bulk_group [$1, {braces(2, rank)}], [$0];"
                 inputs = [self.shared(offset), self.maps[map], *coordinates]
                 assembler.once(f"@leader {store} @leader cp.async.bulk.commit_group;", inputs)
             case isa.TmaStoreWait(pending):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
-from wavegen.ir.attributes import RANK, SHIFTS, Attribute
+from wavegen.ir.attributes import ADD, RANK, SHIFTS, Attribute
 from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.layout.buffer import BUFFER, Buffer
-from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
+from wavegen.layout.layout import LAYOUT, Coordinate, Digit, Layout, layout_of
 from wavegen.simplify.access import ACCESS, Access
 
 from .fragments import FragmentBuilder, Fragments
@@ -80,15 +81,71 @@ def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]
     return Fragments.of(layout.dims, pieces, vectors)
 
 
+def _write_piece(
+    builder: FragmentBuilder,
+    node: Node,
+    inputs: Sequence[Fragments],
+    layout: Layout,
+    piece: Sequence[Coordinate],
+    original: Value,
+) -> None:
+    (value, valid, *bases), access = inputs, node[ACCESS]
+    coordinates, shifts = _address(builder, access, bases, layout, piece[0])
+    varies = access.along in valid.dims and not access.whole_vectors
+    allowed = valid.take(builder, layout.dims, piece if varies else piece[:1])
+    allowed = builder.apply("and", allowed, builder.gather([(original, 0)] * allowed.length))
+    vector = value.take(builder, layout.dims, piece)
+    builder.node("write", [vector, allowed, *coordinates], access=access, **_adding(node), shifts=shifts)
+
+
+def _adding(write: Node) -> dict[str, bool]:
+    return {"add": True} if write.get(ADD) else {}
+
+
 def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
-    (value, valid, *bases), access, layout = inputs, node[ACCESS], layout_of(node.inputs[0].tile)
+    if BUFFER in node:
+        return _expand_regrouped_write(builder, node, inputs, original)
+    access, layout = node[ACCESS], layout_of(node.inputs[0].tile)
     for piece in _runs(layout, access.along, access.width):
-        coordinates, shifts = _address(builder, access, bases, layout, piece[0])
-        varies = access.along in valid.dims and not access.whole_vectors
-        allowed = valid.take(builder, layout.dims, piece if varies else piece[:1])
-        allowed = builder.apply("and", allowed, builder.gather([(original, 0)] * allowed.length))
-        vector = value.take(builder, layout.dims, piece)
-        builder.node("write", [vector, allowed, *coordinates], **node.attrs, shifts=shifts)
+        _write_piece(builder, node, inputs, layout, piece, original)
+
+
+def _blocks(layout: Layout, buffer: Buffer) -> list[list[Coordinate]]:
+    """An MMA's result in the parts that a stage of the buffer holds: a wave's 16 rows of one panel."""
+    rows, columns = sorted(buffer.dims, key=layout.run)
+    block = [(columns, buffer.shape[columns] // 8), (rows, 2), (columns, 2)]
+    return Layout.of(dict(zip(layout.dims, layout.digits)), block).fragments
+
+
+def _lane_place(builder: FragmentBuilder, buffer: Buffer, layout: Layout) -> list[Value]:
+    """Pinned, or the addresses are computed once for all tiles and hold registers all through the loops."""
+    place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
+    return builder.node("pin", place, [position.type for position in place]).results
+
+
+def _expand_regrouped_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
+    """The lanes of a row trade their pairs for whole vectors. Each block is written while the next is being loaded."""
+    (value, *others), buffer, width = inputs, node[BUFFER], node[ACCESS].width
+    (rows, columns), layout = buffer.dims, layout_of(node.inputs[0].tile)
+    *outer, pairs, lanes, _ = layout[columns]
+    across = (*outer, Digit(pairs.size * 2 // width), lanes, Digit(width))
+    wide = Layout.of({rows: layout[rows], columns: across}, [(rows, 2), (columns, width)])
+    blocks, stage = _blocks(layout, buffer), builder.id_of("wave")
+    to_store, to_load = (_lane_place(builder, buffer, each) for each in (layout, wide))
+    stored, loaded = _spots(buffer, layout, blocks[0]), _spots(buffer, wide, wide.fragments[0])
+
+    def regroup(block: list[Coordinate], piece: list[Coordinate]) -> Fragments:
+        vector = value.take(builder, layout.dims, block)
+        builder.node("wave_sync")
+        builder.node("store", [vector, stage, *to_store], buffer=buffer, spots=stored)
+        builder.node("wave_sync")
+        vector = builder.emit("load", [stage, *to_load], vector.type, buffer=buffer, spots=loaded)
+        return Fragments.of(wide.dims, [piece], [vector])
+
+    regrouped = itertools.chain(map(regroup, blocks, wide.fragments), [value])
+    for (ready, _), piece in zip(itertools.pairwise(regrouped), wide.fragments):
+        for row in (piece[:width], piece[width:]):
+            _write_piece(builder, node, [ready, *others], wide, row, original)
 
 
 def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
@@ -100,9 +157,8 @@ def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
             builder.node(
                 "copy",
                 [stage.take(builder), *_place(builder, buffer, layout), *coordinates],
-                access=access,
+                **{name: attr for name, attr in node.attrs.items() if name != LAYOUT.name},
                 shifts=shifts,
-                buffer=buffer,
                 spots=_spots(buffer, layout, piece),
             )
 
@@ -114,13 +170,7 @@ def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[F
     """One node for each block that the buffer holds: a wave's 16 rows of one panel."""
     (value, *bases), access, buffer = inputs, node[ACCESS], node[BUFFER]
     layout = layout_of(node.inputs[0].tile)
-    rows, columns = sorted(buffer.dims, key=layout.run)
-    width = buffer.extents[buffer.dims.index(columns)]
-    block = [(columns, width // 8), (rows, 2), (columns, 2)]
-    blocks = Layout.of(dict(zip(layout.dims, layout.digits)), block).fragments
-    # Pinned, or the addresses are computed once for all tiles and hold registers all through the loops.
-    place = [builder.position(layout, dim, ["lane"]) for dim in buffer.dims]
-    place = builder.node("pin", place, [position.type for position in place]).results
+    blocks, place = _blocks(layout, buffer), _lane_place(builder, buffer, layout)
     for number, piece in enumerate(blocks):
         corner = [
             builder.add(
@@ -138,6 +188,7 @@ def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[F
             buffer=buffer,
             spots=_spots(buffer, layout, blocks[0]),
             number=number,
+            **_adding(node),
         )
 
 

@@ -10,7 +10,9 @@ from wavegen.ir.attributes import DIM, INDEX, NAMES
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
+from wavegen.layout.buffer import RING
 from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
+from wavegen.schedule.gpu.pressure import producer_waves
 
 from . import memory
 from .division import divide_by_reciprocal, shares_divisors
@@ -192,7 +194,9 @@ class _Expander(Walker[Fragments]):
         )
 
     def on_copy(self, node: Node) -> None:
-        memory.expand_copy(self.builder, node, self.all(node.inputs), self._holds_original(node[LAYOUT]))
+        waves = producer_waves(self.job) if RING in node else self.job.waves
+        original = self.builder.holds_original(node[LAYOUT], self.job.target.lanes, waves)
+        memory.expand_copy(self.builder, node, self.all(node.inputs), original)
 
     def on_staged_write(self, node: Node) -> None:
         memory.expand_staged_write(self.builder, node, self.all(node.inputs))

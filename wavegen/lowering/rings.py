@@ -2,17 +2,22 @@
 
 A stage with rows to clear takes a detour. Its bytes count at the ring's `landing` barrier, for which the producer waits
 itself, to store the zeros and then arrive at `full`. The consumers see no difference.
+
+Gathered rows are copied by all of the producer's waves. Each of their lanes arrives at `full` once its copies have
+landed. Everything else is left to the first wave, which *leads*.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.attributes import ROWS, SHARED_BY
 from wavegen.layout.buffer import BUFFER, BUFFERS, RING, Ring
+from wavegen.schedule.gpu.pressure import producer_waves
 from wavegen.targets.instructions import (
+    CopyArrive,
     MbarrierArrive,
     MbarrierExpect,
     MbarrierInit,
@@ -46,9 +51,13 @@ class Rings:
         loaded = {node[BUFFER] for node in graph.walk() if node.op == "load"}
         for fill in (node for node in graph.walk() if node.op == "fill"):
             ring, buffer = fill[RING], fill[BUFFER]
-            self.read_by_lanes.update([ring] if buffer in loaded else [])
             self.bytes[ring] += buffer.tile_bytes // buffer.rows * fill.get(ROWS, buffer.rows)
             self.cluster[ring] = max(self.cluster.get(ring, 1), fill[SHARED_BY])
+        self.copied = {node[RING]: None for node in graph.walk() if node.op == "copy_arrive"}
+        for ring in self.copied:
+            self.cluster.setdefault(ring, 1)
+        self.read_by_lanes.update(node[RING] for node in graph.walk() if RING in node and node.get(BUFFER) in loaded)
+        self.workers = producer_waves(machine.job) if self.copied else 1  # of the producer's waves
         self.cursors = {cursor: machine.constant(0) for node in graph.body.nodes for cursor in cursors_in(node)}
 
     def _full(self, ring: Ring, stage: Value | int) -> Value:
@@ -60,10 +69,15 @@ class Rings:
     def _landing(self, ring: Ring) -> Value:
         return self._empty(ring, ring.stages)
 
+    def lead(self, work: Callable[[], None]) -> None:
+        machine = self.machine
+        machine.branch(machine.apply("eq", machine.wave, 0) if self.workers > 1 else machine.all([]), work)
+
     def initialise(self) -> None:
         for ring, cluster in self.cluster.items():
+            arrivals = bool(self.bytes[ring]) + (ring in self.copied) * self.workers * self.machine.job.target.lanes
             for stage in range(ring.stages):
-                self.machine.instruction(MbarrierInit(1), [self._full(ring, stage)])
+                self.machine.instruction(MbarrierInit(arrivals), [self._full(ring, stage)])
                 self.machine.instruction(MbarrierInit(self.machine.job.waves * cluster), [self._empty(ring, stage)])
             if ("clear", ring) in self.cursors:
                 self.machine.instruction(MbarrierInit(1), [self._landing(ring)])
@@ -83,12 +97,26 @@ class Rings:
 
     def acquire(self, node: Node, edge: Value | None = None) -> Value:
         ring, (stage, lap) = node[RING], self._advance(node)
-        # On the first lap this waits for the phase before the first, which counts as complete.
-        self.machine.instruction(MbarrierWait(), [self._empty(ring, stage), self.machine.apply("xor", lap, 1)])
+
+        def wait() -> None:
+            # On the first lap this waits for the phase before the first, which counts as complete.
+            self.machine.instruction(MbarrierWait(), [self._empty(ring, stage), self.machine.apply("xor", lap, 1)])
+
+        def expect() -> None:
+            self.machine.instruction(MbarrierExpect(self.bytes[ring]), [self.counting[ring]])
+
+        if ring in self.copied:
+            wait()
+        else:
+            self.lead(wait)
         full = self._full(ring, stage)
         self.counting[ring] = self.machine.select(edge, self._landing(ring), full) if edge else full
-        self.machine.instruction(MbarrierExpect(self.bytes[ring]), [self.counting[ring]])
+        if self.bytes[ring]:
+            self.lead(expect)
         return stage
+
+    def arrive_after_copies(self, node: Node, stage: Value) -> None:
+        self.machine.instruction(CopyArrive(), [self._full(node[RING], stage)])
 
     def clear(self, node: Node, inputs: Sequence[Value]) -> None:
         """Its cursor is the parity of the landing barrier."""
@@ -105,12 +133,14 @@ class Rings:
             machine.instruction(WaveSync())
             machine.instruction(MbarrierArrive(), [self._full(ring, stage), machine.all([])])
 
-        machine.branch(edge, detour)
+        machine.branch(edge, lambda: self.lead(detour))
         self.cursors["clear", ring] = machine.apply("xor", parity, machine.cast(edge, parity.dtype))
 
     def wait(self, node: Node) -> Value:
         stage, lap = self._advance(node)
         self.machine.instruction(MbarrierWait(), [self._full(node[RING], stage), lap])
+        if node[RING] in self.copied:  # unlike TMA, copies write as ordinary stores do
+            self.machine.instruction(ProxyFence())
         return stage
 
     def release(self, node: Node, predicate: Value) -> None:

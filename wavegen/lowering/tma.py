@@ -6,17 +6,15 @@ from collections.abc import Sequence
 
 from wavegen.expansion.memory import SPOTS
 from wavegen.ir import Node, TensorMap, Value, i32
-from wavegen.ir.attributes import NUMBER, ROW, ROWS, SHARED_BY
+from wavegen.ir.attributes import ADD, NUMBER, ROW, ROWS, SHARED_BY
 from wavegen.layout.buffer import BUFFER
-from wavegen.schedule.gpu.tma import mapped_axes
+from wavegen.schedule.gpu.tma import FAR, mapped_axes
 from wavegen.simplify.access import ACCESS
 from wavegen.targets.instructions import ProxyFence, TmaLoad, TmaStore, TmaStoreWait, WaveSync
 
 from .bits import byte_of
 from .machine import MachineBuilder
 from .shared import store
-
-_FAR = 1 << 30  # outside every tensor that has a map
 
 
 def _box_rows(node: Node) -> int:
@@ -39,7 +37,7 @@ def _coordinates(
     coordinates = []
     for number in axes:
         axis, base = node[ACCESS].axes[number], bases[number]
-        base = base if axis.plain else machine.cast(machine.clamp(base, -_FAR, _FAR), i32)
+        base = base if axis.plain else machine.cast(machine.clamp(base, -FAR, FAR), i32)
         if number == machine.job.signature(node[ACCESS].tensor).packed_axis:
             base, _ = byte_of(machine, base, 0)
         coordinates.append(machine.add(base, steps.get(axis.walk, 0) if axis.walk else 0))
@@ -80,4 +78,5 @@ def lower_staged_write(machine: MachineBuilder, node: Node, inputs: Sequence[Val
     machine.instruction(WaveSync())
     number, description = tensor_map(machine, node)
     source = machine.mad(stage, buffer.stage_bytes, machine.start_of(buffer))
-    machine.instruction(TmaStore(number), [source, *_coordinates(machine, node, description.axes, corner, {})])
+    record = TmaStore(number, add=bool(node.get(ADD)))
+    machine.instruction(record, [source, *_coordinates(machine, node, description.axes, corner, {})])

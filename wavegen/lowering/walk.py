@@ -33,6 +33,7 @@ _INSTRUCTIONS = {
     "pin": hardware.Pin,
     "copy_commit": hardware.CopyCommit,
     "copy_wait": hardware.CopyWait,
+    "wave_sync": hardware.WaveSync,
     "proxy_fence": hardware.ProxyFence,
     "cluster_barrier": hardware.ClusterSync,
 }
@@ -121,7 +122,9 @@ class _Lowerer(Walker[Value]):
         shared.lower_copy(self.builder, node, self.all(node.inputs))
 
     def on_fill(self, node: Node) -> None:
-        tma.lower_fill(self.builder, node, self.all(node.inputs), self.rings.counting[node[RING]])
+        self.rings.lead(
+            lambda: tma.lower_fill(self.builder, node, self.all(node.inputs), self.rings.counting[node[RING]])
+        )
 
     def on_staged_write(self, node: Node) -> None:
         tma.lower_staged_write(self.builder, node, self.all(node.inputs))
@@ -138,6 +141,9 @@ class _Lowerer(Walker[Value]):
     def on_clear(self, node: Node) -> None:
         self.rings.clear(node, self.all(node.inputs))
 
+    def on_copy_arrive(self, node: Node) -> None:
+        self.rings.arrive_after_copies(node, self[node.inputs[0]])
+
     def on_wait(self, node: Node) -> Value:
         return self.rings.wait(node)
 
@@ -152,7 +158,7 @@ class _Lowerer(Walker[Value]):
 
     def on_share(self, node: Node) -> Value:
         machine, place = self.builder, {"shift": self.builder.start_of(node[BUFFER]), "align": 4}
-        meeting = hardware.NamedBarrier((self.job.waves + 1) * self.job.target.lanes)
+        meeting = hardware.NamedBarrier((self.job.waves + self.rings.workers) * self.job.target.lanes)
         if node.inputs:
             machine.node("store_shared", [self[node.inputs[0]], machine.constant(0)], **place)
         machine.instruction(meeting, [_SHARING_BARRIER])
@@ -212,11 +218,11 @@ class _Lowerer(Walker[Value]):
         self.inline(block)
         if decisions.turns:  # the last turn passed on is still to be taken
             machine.branch(machine.apply("lt", machine.wave, WARPGROUP), lambda: self._turn(wait=True))
-        if decisions.staged_writes:
+        if any(node.op == "staged_write" for node in block.walk()):
             machine.instruction(hardware.TmaStoreWait(0))
 
     def on_roles(self, node: Node) -> None:
-        """The producer's waves come last, and only the first of them works."""
+        """The producer's waves come last. Unless there are rows to copy, only the first of them works."""
         machine, job, (producer, consumers) = self.builder, self.job, node.blocks
         is_worker, clustered = machine.apply("eq", machine.wave, job.waves), self.graph.decisions.cluster > 1
 
@@ -233,12 +239,19 @@ class _Lowerer(Walker[Value]):
                 if inner.op == "cluster_barrier":
                     self.visit(inner)
 
+        def produce() -> None:
+            machine.wave = machine.sub(machine.wave, job.waves)
+            self.inline(producer)
+            if self.rings.copied:  # no thread may exit with copies under way
+                machine.instruction(hardware.CopyCommit())
+                machine.instruction(hardware.CopyWait(0))
+
         def play(is_producer: bool) -> None:
             if producer_waves(job) == WARPGROUP:
                 few, many = register_split(self.graph, job)
                 machine.instruction(hardware.SetRegisters(few if is_producer else many, more=not is_producer))
             if is_producer:
-                machine.branch(is_worker, lambda: self.inline(producer), idle)
+                machine.branch(is_worker if self.rings.workers == 1 else machine.all([]), produce, idle)
             else:
                 # Afresh, or ptxas may spill it for being live where registers change hands.
                 machine.identify_wave(*machine.instruction(hardware.Pin(), [machine.thread], [machine.thread.type]))

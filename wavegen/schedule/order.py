@@ -49,7 +49,7 @@ class _Orderer(Rewriter):
 
     def _steers(self, dim: str) -> bool:
         """Whether the tile's place along a dim decides how often something is loaded."""
-        loading = [node for node in self.nodes if node.blocks and any(inner.op == "fill" for inner in node.walk())]
+        loading = [node for node in self.nodes if node.blocks and any(inner.op == "acquire" for inner in node.walk())]
         return any(self._varies(dim, node.inputs[:3]) for node in loading)
 
     def _choose_cluster(self) -> tuple[str | None, set[Node]]:
@@ -61,6 +61,9 @@ class _Orderer(Rewriter):
             return None, set()
         cleared = {node[RING] for node in self.nodes if node.op == "clear"}
         fills = [node for node in repeated if _is_matrix_fill(node) and node[RING] not in cleared]
+        if job.schedule.cluster is None:
+            # Where a table picks each block's operand, a block is as a rule one tile, and its neighbour would idle.
+            fills = [node for node in fills if not any(value.made_by("read") for value in node.inputs)]
         shared = {
             dim: [node for node in fills if not self._varies(dim, node.inputs)]
             for dim in self.tiled
@@ -78,7 +81,10 @@ class _Orderer(Rewriter):
         # Fixed shares would be unfair where a batch's own length decides the work.
         fair = not any(self._steers(dim) for dim in job.traced.grid if dim in job.traced.units)
         return (
-            fair and job.waves >= LARGE_WORKGROUP and self.splits == 1 and any(node.op == "fill" for node in self.nodes)
+            fair
+            and job.waves >= LARGE_WORKGROUP
+            and self.splits == 1
+            and any(node.op == "acquire" for node in self.nodes)
         )
 
     def _find_uneven_dim(self) -> tuple[str | None, bool]:

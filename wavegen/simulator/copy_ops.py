@@ -17,6 +17,7 @@ from .state import Wave
 from .tensors import TensorMemory
 
 _CHUNK = 16  # bytes
+_ADDED_BY_TMA = ("f16", "bf16", "f32", "i32")  # it adds 64-bit integers only if they are unsigned
 
 
 def copy_async(wave: Wave, node: Node, destination: Register, source: Register, predicate: Register) -> None:
@@ -34,10 +35,22 @@ def copy_async(wave: Wave, node: Node, destination: Register, source: Register, 
 
 def copy_commit(wave: Wave, node: Node) -> None:
     wave.copies.committed += 1
+    wave.copy_groups.append(wave.copies.committed)
+
+
+def copy_arrive(wave: Wave, node: Node, mbarrier: Register) -> None:
+    """Whoever sees the phase end knows of the copies, but of no ordinary access by their wave."""
+    barrier, copies = wave.workgroup.mbarrier(uniform(mbarrier, "mbarrier"), wave.clock), wave.copies
+    copies.committed += 1
+    copies.in_flight.clear()
+    barrier.last_copy = Event(node, copies.agent, copies.committed)
+    barrier.arrived += len(wave.lanes) - 1
+    barrier.arrive({**wave.clock, wave.agent: 0, copies.agent: copies.committed})
 
 
 def copy_wait(wave: Wave, node: Node) -> None:
-    for copy, destinations in wave.copies.retire(isa.CopyWait.of(node).pending):
+    over = wave.copy_groups[: max(len(wave.copy_groups) - isa.CopyWait.of(node).pending, 0)]
+    for copy, destinations in wave.copies.retire(wave.copies.committed - max(over, default=0)):
         wave.workgroup.shared.land(destinations, _CHUNK, wave.lanes, wave.access(copy.node))
     wave.clock[wave.copies.agent] = wave.copies.retired
 
@@ -111,9 +124,11 @@ def tma_store(wave: Wave, node: Node, source: Register, *coordinates: Register) 
     )
     wave.stores.committed += 1
     elements = data.view(STORAGE[box.tensor.slot.dtype])[box.inside]
-    box.tensor.write(
-        box.tensor_offsets, elements, None, Access(Event(node, wave.stored, 1), wave.agent, clock), box.history
-    )
+    adds, dtype = isa.TmaStore.of(node).add, box.tensor.slot.dtype
+    if adds and dtype.name not in _ADDED_BY_TMA:
+        raise Fault(f"adds to a tensor of {dtype}; TMA adds {', '.join(_ADDED_BY_TMA)}")
+    update = box.tensor.add if adds else box.tensor.write
+    update(box.tensor_offsets, elements, None, Access(Event(node, wave.stored, 1), wave.agent, clock), box.history)
 
 
 def tma_store_wait(wave: Wave, node: Node) -> None:

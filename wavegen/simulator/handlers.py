@@ -53,6 +53,7 @@ _TMA: dict[str, Handler] = {
     "PrefetchMap": copy_ops.prefetch_map,
 }
 _MBARRIERS: dict[str, Handler] = {
+    "CopyArrive": copy_ops.copy_arrive,
     "MbarrierInit": sync_ops.mbarrier_init,
     "MbarrierInitFence": sync_ops.mbarrier_init_fence,
     "MbarrierExpect": sync_ops.mbarrier_expect,

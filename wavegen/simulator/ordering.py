@@ -100,9 +100,9 @@ class History:
         self._check(self.writes, cells, lanes, access, "adds to")
         self.record(self.adds, cells, lanes, access)
 
-    def check_fenced(self, cells: np.ndarray, clock: Clock, writing: bool, remedy: str) -> None:
+    def check_fenced(self, cells: np.ndarray, clock: Clock, writing: bool, remedy: str, adding: bool = False) -> None:
         """wgmma and TMA go by another proxy than loads and stores, and barriers order only what goes by one."""
-        earlier = [(self.writes, "wrote"), (self.adds, "added to"), *[(self.reads, "read")] * writing]
+        earlier = [(self.writes, "wrote"), *[(self.adds, "added to")] * (not adding), *[(self.reads, "read")] * writing]
         for traces, verb in earlier:
             for agent, trace in traces.items():
                 if agent.fenced and trace.latest > (visible := clock.get(agent.fenced, 0)):

@@ -44,8 +44,8 @@ class Wait(NamedTuple):
 class Queue:
     """One wave's asynchronous work of one kind. Its agent's time counts committed groups."""
 
-    def __init__(self, name: str, remedy: str) -> None:
-        self.agent = Agent(name, remedy)
+    def __init__(self, name: str, remedy: str, fenced: Agent | None = None) -> None:
+        self.agent = Agent(name, remedy, fenced)
         self.committed = 0
         self.retired = 0
         self.in_flight: deque[tuple[Event, Any]] = deque()
@@ -82,7 +82,10 @@ class Wave:
         self.signals = Agent(name)  # counts what the wave does as one: its uses of mbarriers and of other workgroups
 
         self.wgmmas = Queue(name, "that wave's WgmmaWait, and then a barrier or an mbarrier")
-        self.copies = Queue(name, "that wave's CopyWait, and then a barrier")
+        self.copies = Queue(
+            name, "that wave's CopyWait, and then a barrier (or a wait for its CopyArrive)", Agent(name)
+        )
+        self.copy_groups: list[int] = []  # the time at which each was committed; a CopyArrive takes a time too
         self.stores = Queue(name, "that wave's TmaStoreWait, and then a WaveSync or a barrier")
         self.stored = Agent(name, "the end of the kernel")  # no wait covers the tensor's side of a TmaStore
 

@@ -54,7 +54,9 @@ class TensorMemory:
         self.data[offsets] = bits
 
     def add(self, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History) -> None:
-        history.add(self._written_cells(offsets), lanes, access)
+        history.add(cells := self._written_cells(offsets), lanes, access)
+        if lanes is None:
+            history.check_fenced(cells, {}, True, _NO_FENCE, adding=True)
         dtype = self.slot.dtype
         data = self.data.view(STORAGE[dtype])
         if dtype.bytes > 2 or not dtype.is_float:

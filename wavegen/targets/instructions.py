@@ -134,6 +134,11 @@ class CopyWait(Instruction):
 
 
 @dataclass(frozen=True)
+class CopyArrive(Instruction):
+    """mbarrier. cp.async.mbarrier.arrive.noinc: each lane arrives once all of its copies so far have landed."""
+
+
+@dataclass(frozen=True)
 class TmaLoad(Instruction):
     """shared offset, mbarrier, *i32 coordinates in the map's order. Once: cp.async.bulk.tensor into shared memory.
 
@@ -146,9 +151,13 @@ class TmaLoad(Instruction):
 
 @dataclass(frozen=True)
 class TmaStore(Instruction):
-    """shared offset, *coordinates. Once: cp.async.bulk.tensor out of shared memory, and its commit_group."""
+    """shared offset, *coordinates. Once: cp.async.bulk.tensor out of shared memory, and its commit_group.
+
+    With `add` it is cp.reduce.async.bulk.tensor, which adds each element atomically.
+    """
 
     map: int
+    add: bool = False
 
 
 @dataclass(frozen=True)

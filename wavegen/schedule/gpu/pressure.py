@@ -19,6 +19,7 @@ _REGISTER_STEP = 8  # a thread's registers are handed out in multiples of this
 _WAVES_SHORT_OF_REGISTERS = (2 * WARPGROUP, 3 * WARPGROUP, 4 * WARPGROUP)
 _LEAST_FOR_PRODUCER = 24  # the least that setmaxnreg takes
 _LEAST_FOR_RUNS = 32  # the producer then holds the places of a tile's runs all at once
+_LEAST_FOR_COPIES = 72  # a thread then holds the coordinates of its rows; with 56, a convolution spills
 
 
 def registers_at_launch(job: Job, waves: int) -> int:
@@ -36,6 +37,8 @@ def register_split(graph: Graph, job: Job) -> tuple[int, int]:
     """Registers for each thread of a producer warpgroup, and for each consumer."""
     has_runs = any(node.op == "fill" and ROWS in node for node in graph.walk())
     spare = _LEAST_FOR_RUNS if has_runs else _LEAST_FOR_PRODUCER
+    if any(node.op == "copy_arrive" for node in graph.walk()):
+        spare = _LEAST_FOR_COPIES
     groups = job.waves // WARPGROUP
     pool = registers_at_launch(job, job.waves + WARPGROUP) * (groups + 1)
     consumer = (pool - spare) // groups // _REGISTER_STEP * _REGISTER_STEP

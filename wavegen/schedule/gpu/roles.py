@@ -5,19 +5,21 @@ from __future__ import annotations
 from wavegen.ir import Block, Graph, Node, Value, i32
 from wavegen.ir.decisions import Decisions
 from wavegen.ir.rewrite import Rewriter, has_effect, remove_dead_code
-from wavegen.layout.buffer import BUFFER, Buffer
+from wavegen.layout.buffer import BUFFER, RING, Buffer
 
-_PRODUCER_ONLY = ("acquire", "fill", "clear")
+
+def _is_producers(node: Node) -> bool:
+    return RING in node and node.op not in ("wait", "release")
 
 
 def split_roles(graph: Graph) -> Graph:
-    if not any(node.op == "fill" for node in graph.walk()):
+    if not any(node.op == "acquire" for node in graph.walk()):
         return _Sharer(graph, set()).run(graph)
     producer = _Sharer(graph, None).run(graph).body
-    remove_dead_code(producer, lambda node: node.op in (*_PRODUCER_ONLY, "cluster_barrier"))
+    remove_dead_code(producer, lambda node: _is_producers(node) or node.op == "cluster_barrier")
     awaited = {node[BUFFER] for node in producer.walk() if node.op == "share"}
     consumers = _Sharer(graph, awaited).run(graph).body
-    remove_dead_code(consumers, lambda node: node.op == "share" or (has_effect(node) and node.op not in _PRODUCER_ONLY))
+    remove_dead_code(consumers, lambda node: node.op == "share" or (has_effect(node) and not _is_producers(node)))
     body = Block(nodes=[Node("roles", [], blocks=[producer, consumers])])
     decisions = Decisions()
     decisions.producer = True

@@ -25,13 +25,14 @@ from wavegen.schedule.fma import contract
 from wavegen.simplify.access import ACCESS
 from wavegen.simplify.packed import is_packed, packed_dim
 
+from .gathers import copy_gathers, find_gathers
 from .prefetch import Prefetcher, prefetchable_reads, takes_copies
 from .runs import Boxes, find_boxes
 from .tma import find_tma_reads
 
 
 def stage_operands(graph: Graph, job: Job) -> Graph:
-    return _Stager(graph, job).run(graph)
+    return copy_gathers(_Stager(graph, job).run(graph), job)
 
 
 def _factors(node: Node, plan: MmaPlan) -> list[Value]:
@@ -95,7 +96,8 @@ class _Stager(Rewriter):
         self.auxiliaries = set(self._find_auxiliaries(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
         self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}
-        self.by_tma = find_tma_reads(graph, [*operands, *self.auxiliaries], self.boxes, job)
+        candidates = [*operands, *self.auxiliaries]
+        self.by_tma = find_tma_reads(graph, candidates, self.boxes, self._find_gathers(graph, candidates), job)
         repeated = {node.result for loop in _loops(graph) for node in loop.walk() if node.op == "read"}
         # Vectors are not worth a producer by themselves, and tiles may as well join the copies of operands.
         has_tiles = any(len(value.dims) > 1 for value in self.by_tma) and repeated.isdisjoint(self.readers)
@@ -159,6 +161,14 @@ class _Stager(Rewriter):
     def _find_boxes(self, value: Value) -> Boxes | None:
         assert value.node is not None
         return find_boxes(value.node, self._arrangement(value, self.readers[value]), self.job)
+
+    def _find_gathers(self, graph: Graph, reads: list[Value]) -> set[Value]:
+        """Only wgmma leaves the waves nothing to do but wait. Beside other MMAs, they may as well copy."""
+        if not any(plan.atom.asynchronous for plan in self.plans.values()):
+            return set()
+        scattered = (read for read in reads if read not in self.boxes)
+        buffers = {read: self._arrangement(read, self.readers.get(read, [])) for read in scattered}
+        return set(find_gathers(graph, buffers, self.job))
 
     def _arrangement(self, value: Value, readers: list[Node]) -> Buffer:
         read, plans = value.made_by("read"), [self.plans[node] for node in readers if node in self.plans]

@@ -1,8 +1,8 @@
-"""Which accesses the tensor memory accelerator can make."""
+"""Which accesses the tensor memory accelerator can make, and which reads a producer can issue."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from wavegen.ir import Block, Graph, Value, i32
 from wavegen.ir.analysis import tainted
@@ -10,8 +10,10 @@ from wavegen.job import Job
 from wavegen.layout.buffer import memory_of
 from wavegen.simplify.access import ACCESS, Access
 
+from .gathers import sources_of
 from .runs import Boxes
 
+FAR = 1 << 30  # outside every tensor that has a map
 _MOST_AXES = 5  # of a tensor map
 
 
@@ -35,7 +37,9 @@ def mapped_axes(access: Access, job: Job) -> tuple[int, ...] | None:
     return (unit, *others) if len(others) < _MOST_AXES else None
 
 
-def find_tma_reads(graph: Graph, candidates: Iterable[Value], boxes: Mapping[Value, Boxes], job: Job) -> set[Value]:
+def find_tma_reads(
+    graph: Graph, candidates: Iterable[Value], boxes: Mapping[Value, Boxes], gathers: Collection[Value], job: Job
+) -> set[Value]:
     """The reads that a producer can issue, knowing only scalars that no consumer computes."""
     if not job.allows("producer") or job.waves >= job.target.max_waves:
         return set()
@@ -51,6 +55,10 @@ def find_tma_reads(graph: Graph, candidates: Iterable[Value], boxes: Mapping[Val
             if node.blocks and unknown.isdisjoint(node.inputs[:3]):
                 for child in node.blocks:
                     search(child)
+            elif node.op == "read" and node.result in gathers:
+                scalars = (value for value in sources_of(node.inputs) if not value.dims)
+                if unknown.isdisjoint(scalars) and node[ACCESS].tensor not in job.written:
+                    found.add(node.result)
             elif node.op == "read" and node.result in wanted:
                 runs = boxes.get(node.result)
                 access, inputs = (runs.access, runs.scalars) if runs else (node[ACCESS], node.inputs)

@@ -1,0 +1,133 @@
+"""Gathered rows, which a producer copies into the rings that TMA fills."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_equal, blank, guarded, whole_numbers
+
+import wavegen as wg
+
+B, C, D, E, K, M, N, P, R, T, X, Y = wg.dims("B C D E K M N P R T X Y")
+F16 = torch.float16
+
+
+def rows_of(x, rows):
+    """Zeros for a row that is out of range."""
+    inside = (0 <= rows) & (rows < len(x))
+    return x[rows * inside].double() * inside[..., None]
+
+
+def scheduled(kernel, *args, **flags):
+    return kernel.compile(*args, target="sm_90a", **flags).scheduled
+
+
+@wg.kernel(grid={P: 1, M: 128, N: 64}, loop={K: 64})
+def experts(
+    x: wg.Memory[T, K], weights: wg.Memory[E, N, K], slots: wg.Memory[P, M], chosen: wg.Memory[P],
+    gates: wg.Memory[R], out: wg.Memory[R, N],
+):  # fmt: skip
+    slot, expert = wg.read(slots), wg.read(chosen)
+
+    @wg.iterate(K, init=0.0)
+    def product(acc):
+        return wg.mma(wg.read(x, at={T: slot // 2}), wg.read(weights, at={E: expert}), acc)
+
+    wg.write(product * wg.read(gates, at={R: slot}), out, at={R: slot})
+
+
+SCHEDULES = {
+    "default": {},
+    "one_wave_copies": {"grid": {M: 64}},
+    "one_stage": {"stages": 1},
+    "cluster": {"grid": {M: 64}, "waves": 8, "cluster": 2, "stages": 3},
+    "splits": {"splits": 2},
+}
+
+
+@pytest.mark.parametrize("options", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_mixture_of_experts(hopper, options):
+    x, weights = (
+        whole_numbers(150, 328, dtype=F16, low=-2, high=3),
+        whole_numbers(2, 72, 328, dtype=F16, low=-2, high=3),
+    )
+    slots, chosen = (torch.randperm(3 * 104) - 6).view(3, 104).int(), torch.tensor([1, 0, 1]).int()
+    gates, out = whole_numbers(300, low=-1, high=2), blank(300, 72, dtype=F16)
+    kernel, args = experts.configure(**options), (x, weights, slots, chosen, gates, out)
+    assert scheduled(kernel, *args).count("copy_arrive") == 1
+    hopper.run(kernel, *args)
+    products, live = rows_of(x, slots // 2) @ weights[chosen].double().mT, (0 <= slots) & (slots < 300)
+    assert_equal(out[slots[live]], products[live] * gates[slots[live], None])
+
+
+@wg.kernel(grid={M: 128, N: 32}, loop={T: 1, C: 32})
+def convolution(x: wg.Memory[Y, X, C], weight: wg.Memory[N, T, C], out: wg.Memory[M, N]):
+    row, column = wg.index(M) // wg.size(X), wg.index(M) % wg.size(X)
+
+    @wg.iterate(T, init=0.0)
+    def total(outer):
+        at = {Y: row + wg.index(T) // 3 - 1, X: column + wg.index(T) % 3 - 1}
+
+        @wg.iterate(C, init=outer)
+        def product(acc):
+            return wg.mma(wg.read(x, at=at), wg.read(weight), acc)
+
+        return product
+
+    wg.write(total, out)
+
+
+def test_nested_loops_share_the_ring(hopper):
+    x, weight, out = whole_numbers(13, 11, 40, dtype=F16), whole_numbers(24, 9, 40, dtype=F16), blank(143, 24)
+    assert scheduled(convolution, x, weight, out).count("copy_arrive") == 1
+    hopper.run(convolution, x, weight, out)
+    expected = F.conv2d(x.double().permute(2, 0, 1), weight.double().view(24, 3, 3, 40).permute(0, 3, 1, 2), padding=1)
+    assert_equal(out, expected.flatten(1).T)
+
+
+@wg.kernel(grid={M: 128}, loop={N: 32})
+def picked_keys(
+    q: wg.Memory[M, D], k: wg.Memory[T, D], v: wg.Memory[T, E], rows: wg.Memory[N], live: wg.Memory[M, N],
+    out: wg.Memory[M, E], *, scaled,
+):  # fmt: skip
+    """No TMA in the loop's rings, steps that the consumers skip, and with `scaled` a gather that is no operand."""
+    queries = wg.read(q)
+
+    @wg.iterate(N, init=0.0, where=lambda: wg.read(live))
+    def total(acc):
+        at = {T: wg.read(rows)}
+        values = wg.read(v, at=at)
+        values = (values * 2).to(v.dtype) if scaled else values
+        return wg.mma(wg.mma(queries, wg.read(k, at=at)).to(v.dtype), values, acc)
+
+    wg.write(total, out)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_rows_that_each_step_looks_up(hopper, scaled):
+    q, k, v = (whole_numbers(rows, 32, dtype=F16, low=-2, high=3) for rows in (140, 50, 50))
+    rows, live, out = torch.randint(-3, 53, (232,)), torch.rand(140, 232) < 0.5, blank(140, 32)
+    live[:, 64:96] = False
+    args = q, k, v, guarded(rows), live, out
+    assert scheduled(picked_keys, *args, scaled=scaled).count(" copy %") == 2
+    assert "copy_wait" not in scheduled(picked_keys, *args, scaled=scaled)
+    hopper.run(picked_keys, *args, scaled=scaled)
+    assert_equal(out, (q.double() @ rows_of(k, rows).T * live) @ rows_of(v, rows) * (1 + scaled))
+
+
+@wg.kernel(grid={M: 128, N: 32}, loop={K: 32})
+def best_rows(x: wg.Memory[T, K], w: wg.Memory[N, K], votes: wg.Memory[M, E], out: wg.Memory[M, N]):
+    rows = wg.max(wg.read(votes), dim=E)
+
+    @wg.iterate(K, init=0.0)
+    def product(acc):
+        return wg.mma(wg.read(x, at={T: rows}), wg.read(w), acc)
+
+    wg.write(product, out)
+
+
+def test_rows_that_only_the_consumers_know(hopper):
+    x, w = whole_numbers(20, 72, dtype=F16), whole_numbers(32, 72, dtype=F16)
+    votes, out = torch.randint(20, (100, 2)).int(), blank(100, 32)
+    assert "copy_arrive" not in scheduled(best_rows, x, w, votes, out)
+    hopper.run(best_rows, x, w, votes, out)
+    assert_equal(out, x[votes.amax(1)].double() @ w.double().T)
