@@ -16,6 +16,7 @@ from wavegen.schedule.gpu.pressure import producer_waves
 
 from . import memory
 from .division import divide_by_reciprocal, shares_divisors
+from .fma import expand_fmas
 from .fragments import FragmentBuilder, Fragments
 from .mma import expand_mma
 from .permute import expand_permute
@@ -181,6 +182,9 @@ class _Expander(Walker[Fragments]):
         return expand_mma(self.builder, node, self.all(node.inputs))
 
     on_mma_start = on_mma_chain
+
+    def on_fma_chain(self, node: Node) -> Fragments:
+        return expand_fmas(self.builder, node, self.all(node.inputs))
 
     def _holds_original(self, layout: Layout) -> Value:
         return self.builder.holds_original(layout, self.job.target.lanes, self.job.waves)

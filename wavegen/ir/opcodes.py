@@ -228,6 +228,7 @@ TILE = {
         "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
     ),
     "mma_chain": Op("a, b, accumulator?, metadata?", "plan, buffers", "an operand with a buffer is given by its stage"),
+    "fma_chain": Op("a, b, accumulator", "dim, layout?", "an `mma` by FMAs; each thread holds all of the dim"),
     "mma_start": Op(
         "a, b, accumulator?, metadata?",
         "plan, buffers, in_flight?",
@@ -306,6 +307,7 @@ REMOVABLE = {
     "reduce",
     "mma",
     "mma_chain",
+    "fma_chain",
     "shuffle",
     "permute",
     "uniform",
