@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from wavegen.ir import Error
 from wavegen.ir.printer import print_graph
 from wavegen.ir.source import Schedule, Traced
 from wavegen.runtime.calling.arguments import Arguments
 from wavegen.runtime.memo import Memo
+from wavegen.targets import Target
 
+from .batches import batch_dims
 from .parameters import Parameters
 from .tracing import trace_kernel
 
@@ -29,15 +33,23 @@ class Definition(ABC):
     @abstractmethod
     def __call__(self, /, *args: Any, **keywords: Any) -> None: ...
 
-    def _trace(self, arguments: Arguments, constants: dict[str, Any]) -> Traced:
+    def _trace(self, arguments: Arguments, constants: dict[str, Any], batches: frozenset[str] = frozenset()) -> Traced:
         parameters = arguments.parameters
         snapshot = self._parameters.snapshots.current(constants)
 
         def trace() -> Traced:
             with self._parameters.snapshots.tracing(snapshot):
-                traced = trace_kernel(self._function, parameters, constants, self._schedule)
+                traced = trace_kernel(self._function, parameters, constants, self._schedule, batches)
             # A change that leaves the graph as it was, or undoes another, compiles nothing.
             facts = [fact for fact in vars(traced).values() if fact is not traced.graph]
             return self._distinct_traces.get_or_make((print_graph(traced.graph), repr(facts)), lambda: traced)
 
-        return self._traces.get_or_make((parameters, snapshot), trace)
+        return self._traces.get_or_make((parameters, snapshot, batches), trace)
+
+    def _trace_for(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Traced:
+        """The trace to compile. Results do not depend on tiles, so it may give its products' batch dims a tile of 1."""
+        traced = self._trace(arguments, constants)
+        if not target.serial and (batches := batch_dims(traced, self._schedule, arguments.sizes)):
+            with suppress(Error):  # such a dim cannot be renamed or divided
+                return self._trace(arguments, constants, batches)
+        return traced

@@ -154,7 +154,7 @@ class Kernel(Definition):
         return self._specialised(arguments, constants, target)
 
     def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
-        traced = self._trace(arguments, constants)
+        traced = self._trace_for(arguments, constants, target)
         signature = signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
         return self._variants.get_or_make(

@@ -23,10 +23,14 @@ def trace_kernel(
     parameters: Sequence[Parameter],
     constants: Mapping[str, object],
     schedule: Schedule,
+    batches: frozenset[str] = frozenset(),
 ) -> Traced:
-    """`parameters` are the positional ones, with this call's dtypes; a tensor without a dtype was passed as None."""
+    """`parameters` are the positional ones, with this call's dtypes; a tensor without a dtype was passed as None.
+
+    The dims in `batches` are traced with a tile of 1, whatever the schedule says.
+    """
     grid, loops = tuple(dict(schedule.grid)), tuple(dict(schedule.loop))
-    units = frozenset(dim for dim, tile in (*schedule.grid, *schedule.loop) if tile == 1)
+    units = batches | frozenset(dim for dim, tile in (*schedule.grid, *schedule.loop) if tile == 1)
     trace = Trace(grid, loops, units)
     trace.open_blocks.append(trace.builder.block)
     location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)

@@ -34,7 +34,7 @@ class _Orderer(Rewriter):
         self.uneven, self.descending = self._find_uneven_dim()
         # A workgroup that takes a long tile and then its short mirror image has the same work as any other.
         self.mirrored = self.uneven if self.persistent else None
-        spans = {dim: job.extents[dim] * (2 if dim in (self.clustered, self.mirrored) else 1) for dim in traced.grid}
+        spans = {dim: job.tile(dim) * (2 if dim in (self.clustered, self.mirrored) else 1) for dim in traced.grid}
         self.spans, self.cluster = spans, 2 if self.clustered else self.splits
         banded = len(self.tiled) > 1 and not job.target.serial
         self.band = (job.schedule.band or max(1, _BAND_ROWS // spans[self.tiled[-2]])) if banded else 1
@@ -111,10 +111,7 @@ class _Orderer(Rewriter):
             if self.clustered:
                 rank = builder.apply("urem", workgroup, 2)
                 self.numbers[self.clustered] = builder.mad(self.numbers[self.clustered], 2, rank)
-            if self.uneven:
-                self._longest_first(self.uneven, body)
-            else:
-                self.inline(body)
+            self._each_batch([dim for dim in counts if self.job.tile(dim) > self.job.extents[dim]], body)
 
         if not self.persistent:
             return work(first)
@@ -150,6 +147,23 @@ class _Orderer(Rewriter):
         while remaining:
             piece = take_last()
         return numbers
+
+    def _each_batch(self, dims: list[str], body: Block) -> None:
+        """Along these dims, the body takes one position and the workgroup a tile of them."""
+        if not dims:
+            if self.uneven:
+                return self._longest_first(self.uneven, body)
+            self.inline(body)
+            return
+        builder, (dim, *rest) = self.builder, dims
+        first = builder.mul(self.numbers[dim], self.spans[dim])
+        count = builder.apply("min", builder.sub(self._count(dim, 1), first), self.spans[dim])
+
+        def work(position: Value) -> None:
+            self.numbers[dim] = position
+            self._each_batch(rest, body)
+
+        builder.loop(first, builder.add(first, count), 1, [], work, over="tiles")
 
     def _longest_first(self, dim: str, body: Block) -> None:
         builder, low = self.builder, self.numbers[dim]

@@ -57,7 +57,7 @@ class _Recorder:
         args = [unwrapped(arg) for arg in args]
         values = {each.name: arg for each, arg in zip(parameters.positional, args)}
         arguments = check_arguments(parameters.positional, _examples(args))
-        traced = kernel._trace(arguments, parameters.constants(keywords))
+        traced = kernel._trace_for(arguments, parameters.constants(keywords), self._target)
         same_as = find_aliases(_views({name: values[name] for name in arguments.tensors}), traced)
         for name, root in same_as.items():
             if not _always_one_view(values[name], values[root]):
