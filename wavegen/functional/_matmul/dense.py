@@ -27,6 +27,7 @@ _STEP_BYTES = 128  # of a row of each operand
 _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
 _HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
+_FMA_TILES = {(128, 256): 1.0, (128, 128): 0.95, (64, 128): 0.85, (64, 64): 0.7}
 _STEPS_WORTH_A_SPLIT = 8
 _CPU_TILES = ((256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64))
 _PRODUCTS_FOR_A_PACKING = 16  # packing one element takes a core as long as so many products
@@ -170,7 +171,12 @@ def _kernel_for(
         return _kernel(batched, rows, columns, at_most(k, 128))  # a panel of `b` then takes at most 32 KiB
     has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype == torch.float8_e4m3fn
     if not has_atom or (dtype == torch.float32 and not precision):
-        return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)
+        if not target.tma or dtype.itemsize != 4:
+            return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)
+        rows, columns = min(
+            _FMA_TILES, key=lambda tile: -(-count(*tile) // parallel) * math.prod(tile) / _FMA_TILES[tile]
+        )
+        return _kernel(batched, at_most(m, rows), at_most(n, columns), at_most(k, 32), cluster=1)
     step = _STEP_BYTES // dtype.itemsize
     if not target.tma:
         return _kernel(batched, at_most(m, 128), at_most(n, 128), step if dtype.itemsize > 1 else 64)

@@ -20,8 +20,9 @@ from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer, Ring
+from wavegen.layout.fma_plan import FmaPlan, has_register_tile, plan_fmas
 from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma, unrenamed
-from wavegen.schedule.fma import contract
+from wavegen.schedule.fma import contract_on_gpu
 from wavegen.simplify.access import ACCESS
 from wavegen.simplify.packed import is_packed, packed_dim
 
@@ -89,6 +90,7 @@ class _Stager(Rewriter):
         super().__init__()
         self.job = job
         self.plans: dict[Node, MmaPlan] = {}
+        self.fma_plans: dict[Node, FmaPlan] = {}
         self.readers: dict[Value, list[Node]] = defaultdict(list)  # of each value that goes to shared memory
         for node in graph.walk():
             if node.op == "mma":
@@ -123,6 +125,8 @@ class _Stager(Rewriter):
             self.plans[node] = plan
             left, *others = _operands(node, plan)
             staged = [left, *others] if left.made_by("read") else others
+        elif has_register_tile(node, job.extents):
+            self.fma_plans[node] = plan_fmas(node, job)
         for value in staged:
             self.readers[value].append(node)
 
@@ -149,11 +153,12 @@ class _Stager(Rewriter):
         packed = packed_dim(read, self.job)
         return packed is not None and Buffer.of_bits("", read.result.tile, access.along, packed).box_rows() > 0
 
-    def _feeds_atoms(self, value: Value) -> bool:
-        return value.made_by("read") is not None and all(node in self.plans for node in self.readers[value])
+    def _is_read_for_plans(self, value: Value) -> bool:
+        planned = all(node in self.plans or node in self.fma_plans for node in self.readers[value])
+        return planned and value.made_by("read") is not None
 
     def _fits_boxes(self, value: Value) -> bool:
-        if not (self._feeds_atoms(value) and value.node):
+        if not (self._is_read_for_plans(value) and value.node):
             return False
         buffer = self._arrangement(value, self.readers[value])
         return buffer.inner == value.node[ACCESS].along and buffer.box_rows() > 0
@@ -177,6 +182,8 @@ class _Stager(Rewriter):
             if packed := packed_dim(read, self.job):
                 return Buffer.of_bits(name, value.tile, along, packed)
             return Buffer.swizzled(name, value.tile, along)
+        if not plans and (fmas := self.fma_plans.get(readers[0])):
+            return fmas.buffer(name, value.tile, fmas.inners[readers[0].inputs.index(value)])
         if not plans:
             depth = readers[0][DIM]
             return Buffer.holding(name, value.tile, next((dim for dim in value.dims if dim != depth), depth))
@@ -310,13 +317,14 @@ class _Stager(Rewriter):
 
     def on_for(self, node: Node) -> list[Value]:
         early = [read for read in prefetchable_reads(node, self.job) if read.result not in self.by_tma]
-        reads = [read for read in early if read.result in self.readers and self._feeds_atoms(read.result)]
+        reads = [read for read in early if read.result in self.readers and self._is_read_for_plans(read.result)]
         reads += filter(self._joins_copies, early)
         self.prefetched.update(read.result for read in reads)
         prefetcher = Prefetcher(
             self, node, {read: self._buffer(read.result, self.job.stages) for read in reads}, self.job
         )
-        fenced = any(self.plans[mma].atom.reads_shared for read in reads for mma in self.readers.get(read.result, ()))
+        mmas = (mma for read in reads for mma in self.readers.get(read.result, ()) if mma in self.plans)
+        fenced = any(self.plans[mma].atom.reads_shared for mma in mmas)
 
         def step(index: Value, *carried: Value) -> list[Value]:
             if reads:
@@ -342,13 +350,6 @@ class _Stager(Rewriter):
             inputs = [*stages[:2], *accumulator, *stages[2:]]
             return builder.emit("mma_chain", inputs, node.result.type, plan=plan, buffers=buffers)
 
-        dim, zero = node[DIM], builder.constant(0)
-
-        def load(buffer: Buffer, position: Value, shift: int) -> Value:
-            tile = Tile.shaped(buffer.dtype, {name: self.job.extents[name] for name in buffer.dims if name != dim})
-            offsets = [position if name == dim else zero for name in buffer.dims]
-            shifts = tuple(shift if name == dim else 0 for name in buffer.dims)
-            return builder.emit("load", [zero, *offsets], tile, buffer=buffer, shifts=shifts)
-
+        operands = [(self.stages[factor], self.buffers[factor]) for factor in node.inputs[:2]]
         total = accumulator[0] if accumulator else builder.constant(0, node.result.type)
-        return contract(builder, [self.buffers[factor] for factor in node.inputs[:2]], dim, total, load)
+        return contract_on_gpu(builder, operands, node[DIM], total, self.fma_plans.get(node))
