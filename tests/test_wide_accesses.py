@@ -1,6 +1,8 @@
 """Accesses are as wide as their addresses allow, and right at every edge."""
 
 import itertools
+import operator
+import random
 import re
 from collections import Counter
 
@@ -77,6 +79,35 @@ def test_coordinates_that_count_up(name):
             scatter(values, x, column=column)
         assert_equal(x, expected)
         assert widths(scatter, values, x, column=column)[1] == {written_bytes}
+
+
+def random_column(chance, depth):
+    """An expression that means the same to torch and to a kernel."""
+    if not depth:
+        return chance.choice([lambda n, size, where: n] * 4 + [lambda n, size, where: n * 0 + size])
+    a, b = random_column(chance, depth - 1), random_column(chance, chance.randrange(depth))
+    k, small = chance.choice([1, 2, 3, 4, 6, 7, 8, 12, 15, 16, 24, 31, 32, 48, 64]), chance.choice([1, 2, 3, 4])
+    compare = chance.choice([operator.lt, operator.le, operator.gt, operator.ge])
+    op = chance.choice([operator.add, operator.sub, operator.floordiv, operator.mod, operator.and_, operator.or_, operator.xor])
+    return chance.choice(
+        [
+            lambda *args: op(a(*args), k),
+            lambda *args: op(a(*args), k),
+            lambda *args: a(*args) * small,
+            lambda *args: a(*args) + b(*args) // 16 * k,
+            lambda *args: a(*args) - b(*args),
+            lambda *args: args[2](compare(b(*args), k), a(*args), a(*args) + 4 * k),
+        ]
+    )
+
+
+def test_random_coordinates():
+    x = torch.arange(1.0, 137).repeat(2, 1).bfloat16()
+    for seed in range(40):
+        column, out = random_column(random.Random(seed), 1 + seed % 3), blank(2, 72, dtype=BF16)
+        with wg.simulate("sm_90a"):
+            gather(x, out, column=column)
+        assert_equal(out, gathered(x, column(torch.arange(72), 72, torch.where)), f"seed {seed}")
 
 
 @wg.kernel(grid={M: 16, N: 64})
