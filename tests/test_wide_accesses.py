@@ -52,6 +52,7 @@ COLUMNS = {
     "rotated by where": (lambda n, size, where: where(n < 32, n + 64, n - 32), 16, 16),
     "parted within a vector": (lambda n, size, where: where(n <= 32, n, n + 64), 2, 2),
     "parted at half a vector": (lambda n, size, where: where(n > 35, n + 64, n), 8, 8),
+    "rotated in thirds": (lambda n, size, where: (n + 48) % 96, 16, 16),
     "flipped halves": (lambda n, size, where: n ^ 16, 16, 16),
     "flipped pairs": (lambda n, size, where: n ^ 2, 4, 4),
     "blocks": (lambda n, size, where: n // 16 * 32 + n % 16, 16, 16),
@@ -88,7 +89,9 @@ def random_column(chance, depth):
     a, b = random_column(chance, depth - 1), random_column(chance, chance.randrange(depth))
     k, small = chance.choice([1, 2, 3, 4, 6, 7, 8, 12, 15, 16, 24, 31, 32, 48, 64]), chance.choice([1, 2, 3, 4])
     compare = chance.choice([operator.lt, operator.le, operator.gt, operator.ge])
-    op = chance.choice([operator.add, operator.sub, operator.floordiv, operator.mod, operator.and_, operator.or_, operator.xor])
+    op = chance.choice(
+        [operator.add, operator.sub, operator.floordiv, operator.mod, operator.and_, operator.or_, operator.xor]
+    )
     return chance.choice(
         [
             lambda *args: op(a(*args), k),
@@ -168,6 +171,25 @@ def test_strided_accesses_are_joined(machine, step, count, length):
     assert_equal(x, expected)
 
 
+@wg.kernel(grid={M: 16, N: 128})
+def rotate_fields(x: wg.Memory[M, N, P], out: wg.Memory[M, N, P], *, fields):
+    parts = [wg.read(x, at={P: field}) for field in range(fields)]
+    for field, part in enumerate(parts):
+        wg.write(part, out, at={P: (field + 1) % fields})
+
+
+@pytest.mark.parametrize(("count", "length", "fields"), [(132, 2, 2), (136, 3, 3), (67, 2, 2), (72, 2, 3), (72, 4, 3)])
+def test_the_fields_of_short_records_are_joined(machine, count, length, fields):
+    x = whole_numbers(19, count * length, dtype=BF16, low=-99, high=99).unflatten(1, (count, length))
+    out = whole_numbers(19, count * length, dtype=BF16).unflatten(1, (count, length))
+    expected = out.clone()
+    expected[..., :fields] = torch.nn.functional.pad(x, (0, 1))[..., :fields].roll(1, 2)[..., :length]
+    machine.run(rotate_fields, x, out, fields=fields)
+    assert_equal(out, expected)
+    if machine.name == "sm_90a" and count > 128:
+        assert widths(rotate_fields, x, out, fields=fields) == ({16}, {16})
+
+
 def test_strided_accesses_keep_their_order(machine):
     @wg.kernel(grid={M: 16})
     def chain(x: wg.Memory[M, D], count: wg.Size[P]):
@@ -225,6 +247,29 @@ def test_a_product_with_rows_of_odd_length(machine, dtype):
     a, b, c = whole_numbers(70, 16, dtype=BF16), whole_numbers(197, 16, dtype=BF16), blank(70, 197, dtype=dtype)
     machine.run(product, a, b, c)
     assert_equal(c, a.float() @ b.float().T)
+
+
+@pytest.mark.parametrize("name", ["a size", "four back", "flipped halves", "blocks", "pairs", "in part"])
+def test_a_product_at_other_columns(machine, name):
+    columns = {"pairs": [lambda n, *_: 2 * n, lambda n, *_: 2 * n + 1], "in part": [lambda n, *_: n]}
+    columns = columns.get(name) or [COLUMNS[name][0]]
+    stop = 40 if name == "in part" else 96
+
+    @wg.kernel(grid={M: 64, N: 128})
+    def placed(a: wg.Memory[M, K], b: wg.Memory[N, K], c: wg.Memory[M, D]):
+        result = wg.mma(wg.read(a), wg.read(b))
+
+        @wg.when(wg.index(N) < stop)
+        def _():
+            for number, column in enumerate(columns):
+                wg.write(result + number, c, at={D: column(wg.index(N), wg.size(N), wg.where) + 8})
+
+    a, b, c = whole_numbers(70, 16, dtype=BF16), whole_numbers(96, 16, dtype=BF16), whole_numbers(70, 208, dtype=BF16)
+    expected = c.clone()
+    for number, column in enumerate(columns):
+        expected[:, column(torch.arange(stop), 96, torch.where) + 8] = (a @ b.T + number)[:, :stop]
+    machine.run(placed, a, b, c)
+    assert_equal(c, expected)
 
 
 @pytest.fixture

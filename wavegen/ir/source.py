@@ -41,6 +41,18 @@ class Traced:
         return self.root(undivided(dim))
 
 
+LONGEST_STEP = 4  # between the elements that a vector may serve, as of a pixel's channels
+
+
+@dataclass(frozen=True)
+class Records:
+    """A short unit axis that lies end to end along another, as the two parts of complex numbers do."""
+
+    axis: int  # the other
+    length: int  # of the unit axis
+    vector_bytes: int  # of the two axes as one
+
+
 @dataclass(frozen=True)
 class TensorSignature:
     unit_axis: int | None  # an axis with stride 1
@@ -51,6 +63,7 @@ class TensorSignature:
     same_as: str | None = None  # an earlier parameter that is the very same view, where one of them is written
     summarised: bool = False  # it was passed as a BlockMask
     packed_axis: int | None = None  # along which eight bools share a byte; the other fields then describe the bytes
+    records: Records | None = None  # only where the kernel takes the unit axis at constant positions
 
     @property
     def even(self) -> bool:

@@ -40,6 +40,12 @@ class _Division(Rewriter):
         builder, known = self.builder, b.constant
         if known is not None and known > 0 and known & (known - 1) == 0:
             return builder.apply("shr", a, known.bit_length() - 1), builder.apply("and", a, known - 1)
+        if known is not None and known > 0 and known % 2 == 0:  # a shift first, which shows that neighbours agree
+            power = known & -known
+            quotient, _ = self._of_integers(
+                builder.apply("shr", a, power.bit_length() - 1), builder.constant(known // power, b.type)
+            )
+            return quotient, builder.sub(a, builder.mul(quotient, known))
         # Dividing by 0, or the least integer by -1, traps on a CPU; and invalid positions hold anything.
         special = builder.apply("ult", builder.add(b, 1), 2)
         divisor = builder.select(special, 1, b)

@@ -33,6 +33,10 @@ class Progression:
         modulus = math.gcd(modulus, _MODULUS)
         return Progression(slope, modulus, start % modulus)
 
+    @staticmethod
+    def constant(number: int) -> Progression:
+        return Progression.of(0, _MODULUS, number)
+
     def plus(self, other: Progression, sign: int = 1) -> Progression:
         modulus = math.gcd(self.modulus, other.modulus)
         return Progression.of(self.slope + sign * other.slope, modulus, self.remainder + sign * other.remainder)
@@ -91,7 +95,7 @@ class Progressions:
         op, numbers = node.op, [value.constant for value in node.inputs]
         match op, inputs:
             case "constant", []:
-                return Progression.of(0, _MODULUS, int(node.result.constant))
+                return Progression.constant(int(node.result.constant))
             case "iota", [] if node[DIM] == self.dim:
                 return self.iota
             case "size", []:
