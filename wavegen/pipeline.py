@@ -25,7 +25,9 @@ from .schedule.gpu.choices import branch_around_choices
 from .schedule.gpu.early_reads import gather_before_loops
 from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
+from .schedule.gpu.leader import split_leader, without_leader
 from .schedule.gpu.pipelining import rotate_loops
+from .schedule.gpu.prefixes import share_prefixes
 from .schedule.gpu.read_ahead import read_ahead
 from .schedule.gpu.renewal import renew_operands
 from .schedule.gpu.roles import split_roles
@@ -99,6 +101,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = branch_around_choices(graph, job)
         graph = branch_around_masks(graph, job)
         graph = split_loop(graph, job)
+        graph = share_prefixes(graph, job)
         graph = stage_operands(graph, job)
         graph = widen_accesses(graph, job)
         graph = assign_layouts(graph, job)
@@ -110,6 +113,9 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = gather_before_loops(graph, job)
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
+    graph = split_leader(graph, job)
+    if graph.decisions.leader and not graph.decisions.turns:
+        return _schedule_tiles(without_leader(job))
     graph = renew_operands(graph)
     graph = rotate_loops(graph, job)
     graph = place_waits(graph, job)

@@ -18,6 +18,7 @@ from . import memory
 from .division import divide_by_reciprocal, shares_divisors
 from .fma import expand_fmas
 from .fragments import FragmentBuilder, Fragments
+from .handover import expand_receive, expand_send
 from .mma import expand_mma
 from .permute import expand_permute
 from .reduce import expand_reduce
@@ -210,6 +211,12 @@ class _Expander(Walker[Fragments]):
 
     def on_store(self, node: Node) -> None:
         memory.expand_store(self.builder, node, self.all(node.inputs))
+
+    def on_send(self, node: Node) -> None:
+        expand_send(self.builder, node, self.all(node.inputs))
+
+    def on_receive(self, node: Node) -> list[Fragments]:
+        return expand_receive(self.builder, node)
 
     def on_print(self, node: Node) -> None:
         layout = layout_of(node.inputs[0].tile)

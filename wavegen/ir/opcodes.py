@@ -132,7 +132,7 @@ _ON_TILES = {
     "argument": Op("", "name", "a run-time scalar"),
     "size": Op("", "dim", "the length of the dim"),
     "broadcast": Op("a", "", "to the result's dims"),
-    "rename": Op("a", "names", "the same elements under other dims"),
+    "rename": Op("a", "names", "the same elements under other dims; of a staged operand, maybe only the first"),
     "repeat": Op("a", "names", "each element along a divided dim, at all its positions along the finer dim"),
     "exp": Op("a", "", "e to the power of a"),
     "floordiv": Op("a, b", "", "Python's //; an integer divided by 0 gives 0"),
@@ -177,6 +177,7 @@ _SCHEDULING = {
     "share": Op(
         "scalar?", "buffer?", "the same, passed on from the consumers to the producer, whose node has no input"
     ),
+    "wave": Op("", "", "i32, among those that compute"),
     "take_turn": Op("", "", "waits until the warpgroup before this one has passed the turn on"),
     "pass_turn": Op("", "", "lets the next warpgroup take its turn"),
     "barrier": Op("", "", "among the waves that compute"),
@@ -220,6 +221,8 @@ TILE = {
         "access, buffer, layout, ring?",
         "an asynchronous copy of one tile; into a ring, by the producer",
     ),
+    "send": Op("*values", "buffers", "the first warpgroup stores them, in its turn"),
+    "receive": Op("", "buffers", "each other warpgroup loads them, in its turn"),
     "convert": Op("a", "", "the same elements in the result's layout"),
     "interleave": Op("*parts", "dim", "an element of each part in turn, along a dim that is as many times as long"),
     "deinterleave": Op("a", "dim, index", "one of the parts that `interleave` would make it from"),
@@ -243,7 +246,6 @@ FRAGMENT = {
     "argument": Op("", "name", "a run-time scalar"),
     "size": Op("", "dim", "the length of the dim"),
     "lane": Op("", "", "i32"),
-    "wave": Op("", "", "i32, among those that compute"),
     "permute": Op("word, lane", "", "the four bytes of the lane that each lane names"),
     "vote": Op("*vectors", "", "whether any of their bools holds, in any lane of the wave"),
     "gather": Op("*vectors", "picks", "a vector of their elements"),

@@ -27,6 +27,7 @@ from wavegen.simplify.access import ACCESS
 from wavegen.simplify.packed import is_packed, packed_dim
 
 from .gathers import copy_gathers, find_gathers
+from .leader import leading_products
 from .prefetch import Prefetcher, prefetchable_reads, takes_copies
 from .runs import Boxes, find_boxes
 from .tma import find_tma_reads
@@ -89,6 +90,7 @@ class _Stager(Rewriter):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__()
         self.job = job
+        self.leading = leading_products(graph, job)
         self.plans: dict[Node, MmaPlan] = {}
         self.fma_plans: dict[Node, FmaPlan] = {}
         self.readers: dict[Value, list[Node]] = defaultdict(list)  # of each value that goes to shared memory
@@ -119,7 +121,10 @@ class _Stager(Rewriter):
         job, staged = self.job, node.inputs[:2]
         if is_matrix_product(node, job.target):
             orientation = orient(node, job.traced, job.tensors, job.extents, job.target)
-            plan = plan_mma(orientation, job.extents, job.waves, job.target, job.traced.grid)
+            if node in self.leading:
+                self.decisions.leader = True
+            waves = orientation.atoms[0].waves if node in self.leading else job.waves
+            plan = plan_mma(orientation, job.extents, waves, job.target, job.traced.grid)
             if not plan.metadata:
                 plan = replace(plan, aliases=tuple(unrenamed(each, plan.atom)[1] for each in _factors(node, plan)))
             self.plans[node] = plan

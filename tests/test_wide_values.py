@@ -1,0 +1,137 @@
+"""Results too wide for one warpgroup: a leader computes the scores for all, and no tile is loaded or padded in vain."""
+
+import pytest
+import torch
+from support import assert_close, assert_equal, blank, meta, normal, whole_numbers
+
+import wavegen as wg
+
+B, D, E, M, N = wg.dims("B D E M N")
+F16 = torch.float16
+
+
+@pytest.fixture
+def hopper(machine):
+    if machine.name not in ("sm_90a", "gpu"):
+        pytest.skip("only Hopper has warpgroups")
+    return machine
+
+
+def small(*shape, dtype=F16):
+    return whole_numbers(*shape, dtype=dtype, low=-1, high=2)
+
+
+@wg.kernel(grid={B: 1, M: 64}, loop={N: 64})
+def latent_attention(q: wg.Memory[B, M, D], cache: wg.Memory[B, N, D], lengths: wg.Memory[B], out: wg.Memory[B, M, E]):
+    queries, length = wg.read(q), wg.read(lengths)
+
+    @wg.iterate(N, init=(-1e30, 0.0, 0.0), where=lambda: wg.index(N) < length)
+    def state(peak, total, acc):
+        s = wg.mma(queries, wg.read(cache)) * 0.125
+        new_peak = wg.max(s, peak, dim=N)
+        p, shrink = wg.exp(s - new_peak), wg.exp(peak - new_peak)
+        values = wg.read(cache, at={D: wg.index(E)})
+        return new_peak, wg.sum(p, total * shrink, dim=N), wg.mma(p.to(q.dtype), values, acc * shrink)
+
+    wg.write(state[2] / wg.maximum(state[1], 1e-30), out)
+
+
+def check_latent_attention(machine, depth, width, lengths):
+    q, cache = (normal(len(lengths), rows, depth, dtype=F16) for rows in (64, max(lengths)))
+    expected = []
+    for queries, keys, length in zip(q.double(), cache.double(), lengths):
+        values = torch.nn.functional.pad(keys[:length], (0, width - depth))
+        expected.append((queries @ keys[:length].T / 8).softmax(1) @ values)
+    for rows, length in zip(cache, lengths):
+        rows[length:] = torch.nan
+    machine.run(latent_attention, q, cache, torch.tensor(lengths).int(), out := blank(len(lengths), 64, width))
+    assert_close(out, torch.stack(expected), rtol=0, atol=3e-3)
+
+
+def test_latent_attention(hopper):
+    check_latent_attention(hopper, 576, 512, [0, 5, 200])
+
+
+@pytest.mark.parametrize("depth, width", [(128, 64), (104, 40), (104, 128)])
+def test_values_that_are_the_start_of_the_keys(machine, depth, width):
+    check_latent_attention(machine, depth, width, [70])
+
+
+@wg.kernel(grid={M: 64}, loop={N: 32})
+def clipped(
+    q: wg.Memory[M, D], k: wg.Memory[N, D], v: wg.Memory[N, E], bias: wg.Memory[N], out: wg.Memory[M, E],
+    peaks: wg.Memory[M], *, twice: bool = False,
+):  # fmt: skip
+    """Attention without a softmax, so that its results are exact. Its second sum has a left operand of its own."""
+    queries = wg.read(q)
+
+    @wg.iterate(N, init=(-99.0, 0.0, 0.0), where=lambda: wg.index(N) <= wg.index(M) + 40)
+    def state(peak, first, second):
+        s, values = wg.mma(queries, wg.read(k)) + wg.read(bias), wg.read(v)
+        first = wg.mma(wg.minimum(wg.maximum(s, -2.0), 2.0).to(v.dtype), values, first)
+        second = wg.mma(wg.where(s > 0, 1.0, 0.0).to(v.dtype), values, second) if twice else second
+        return wg.max(s, peak, dim=N), first, second
+
+    wg.write(state[1] + state[2] + state[0], out)
+    wg.write(state[0], peaks)
+
+
+def check_clipped(machine, kernel, q, k, v, twice=False):
+    bias, out, peaks = small(len(k), dtype=torch.float32), blank(len(q), v.shape[1]), blank(len(q))
+    machine.run(kernel, q, k, v, bias, out, peaks, twice=twice)
+    s, seen = q.double() @ k.double().T + bias, torch.arange(len(k)) <= torch.arange(len(q))[:, None] + 40
+    weights, peak = (s.clamp(-2, 2) + twice * (s > 0)) * seen, s.where(seen, -99).amax(1)
+    assert_equal(peaks, peak)
+    assert_equal(out, weights @ v.double() + peak[:, None])
+
+
+def has_leader(kernel, width, dtype=F16, depth=32, **constants):
+    q, values = meta(256, depth, dtype=dtype), meta(width, 256, dtype=dtype).T
+    compiled = kernel.compile(q, q, values, meta(256), meta(256, width), meta(256), target="sm_90a", **constants)
+    return "receive" in compiled.scheduled
+
+
+@pytest.mark.parametrize(
+    "width, options",
+    [
+        (320, {}),
+        (128, {"waves": 8, "stages": 1}),
+        (128, {"waves": 8, "pipeline": False, "persistent": False}),
+        (192, {"waves": 12, "lane_sums": False}),
+        (128, {"waves": 16, "cluster": 1, "stages": 2}),
+    ],
+    ids=str,
+)
+def test_followers_get_every_step_and_the_last_peak(hopper, width, options):
+    kernel = clipped.configure(**options)
+    assert has_leader(kernel, width)
+    for rows, keys in ((64, 20), (300, 150)):
+        check_clipped(hopper, kernel, small(rows, 32), small(keys, 32), small(keys, width))
+
+
+def test_two_left_operands(hopper):
+    kernel = clipped.configure(waves=8)
+    assert has_leader(kernel, 128, twice=True)
+    check_clipped(hopper, kernel, small(100, 32), small(150, 32), small(150, 128), twice=True)
+
+
+def test_left_operands_of_eight_bits(hopper):
+    kernel, fp8 = clipped.configure(waves=8), torch.float8_e4m3fn
+    assert has_leader(kernel, 128, fp8)
+    q, k, v = (small(*shape).to(fp8) for shape in ((100, 32), (144, 32), (128, 144)))
+    check_clipped(hopper, kernel, q, k, v.T)
+
+
+def test_without_a_producer_the_warpgroups_split_the_scores(hopper):
+    assert not has_leader(clipped, 320, depth=33)
+    check_clipped(hopper, clipped, small(64, 33), small(70, 33), small(70, 320))
+
+
+def test_turns_switch_the_leader_off(hopper):
+    kernel = clipped.configure(turns=False)
+    assert not has_leader(kernel, 320)
+    check_clipped(hopper, kernel, small(64, 32), small(70, 32), small(70, 320))
+
+
+def test_a_result_of_nine_panels(hopper):
+    check_clipped(hopper, clipped, small(64, 32), small(70, 32), small(70, 576))
