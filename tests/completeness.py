@@ -26,7 +26,7 @@ ONLY_ON = {
         mma_chain pin print rare_sub read_ahead read_repeats_once repeat reuse_masked_values route_through_shared
         shuffle stage_operands thread_id uniform vote wave widen_accesses workgroup_count
     """,
-    "sm_90a sm_80": "copy copy_commit copy_wait packed permute pick_bytes reinterpret",
+    "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed permute pick_bytes reinterpret",
     "sm_90a": """
         acquire clear cluster_barrier copy_arrive fill gather_before_loops mma_commit mma_fence mma_start mma_wait
         multiply_where_exchanged pass_turn place_waits proxy_fence receive release renew_operands roles rotate_loops

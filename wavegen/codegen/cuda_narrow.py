@@ -28,6 +28,11 @@ class NarrowEmitter(GpuEmitter):
         selector = sum(number << 4 * place for place, number in enumerate(node[BYTES]))
         return self.writer.intrinsic("llvm.nvvm.prmt", [a, b, self.writer.constant(selector, "i32")], ["i32"])[0]
 
+    def emit_and_xor(self, node: Node, a: Ssa, b: Ssa, c: Ssa) -> Ssa:
+        """Left to itself, ptxas takes an instruction for each constant."""
+        text, constraints = '"lop3.b32 $0, $1, $2, $3, 0x6a;"', '"=r,r,r,r"'
+        return self.writer.value("llvm.inline_asm", [a, b, c], "i32", asm_string=text, constraints=constraints)
+
     def emit_reinterpret(self, node: Node, value: Ssa) -> Ssa:
         writer = self.writer
         before, after = (f"i{8 * x.dtype.bytes * x.length}" for x in (node.inputs[0], node.result))

@@ -137,11 +137,19 @@ class NarrowArithmetic:
         """A word of carriers, with one of the bytes in each."""
         machine, (word, low), (other, high), (_, pattern) = self.machine, first, last, _CARRIERS[dtype]
         if word is not other:
-            pair = self._pick(word, other, low, low, 4 + high, 4 + high)
-            return machine.apply("xor", machine.apply("and", pair, mask * _EACH_HALF), (pattern | flip) * _EACH_HALF)
+            pair = self._spread(word, other) or self._pick(word, other, low, low, 4 + high, 4 + high)
+            numbers = (machine.constant(half * _EACH_HALF) for half in (mask, pattern | flip))
+            return machine.emit("and_xor", [pair, *numbers], pair.type)
         word = word if mask == 0xFF else machine.apply("and", word, mask * _EACH_BYTE)
         word = machine.apply("xor", word, flip * _EACH_BYTE)
         return self._pick(word, machine.constant(pattern), low, *((5, 6, 7) if dtype == f32 else (5, high, 5)))
+
+    def _spread(self, word: Value, other: Value) -> Value | None:
+        """If a word holds one byte and the other shifts it, one product puts the two in the halves of a word."""
+        widened, shift = word.made_by("reinterpret"), other.made_by("shr")
+        if not (widened and widened.inputs[0].type == Vector(i8) and shift and shift.inputs[0] is word):
+            return None
+        return self.machine.mul(word, 1 + (1 << 16 - shift.inputs[1].constant))
 
     def _pick(self, a: Value, b: Value, *numbers: int) -> Value:
         return self.machine.emit("pick_bytes", [a, b], Vector(i32), bytes=numbers)

@@ -157,6 +157,8 @@ def function_of(node: Node, lanes: int) -> Function | None:
             return lambda scalar: spread(scalar, length, lanes)
         case "reinterpret" | "pick_bytes":
             return partial(_reinterpret, node, lanes)
+        case "and_xor":
+            return lambda a, b, c: a & b ^ c
         case "packed":
             return partial(_packed, node[KIND], dtype)
         case "cast":
