@@ -51,7 +51,7 @@ class GpuEmitter(Emitter):
         return writer.reinterpret(writer.join([self.exchange("xor", word, distance) for word in words]), "i64")
 
     def emit_permute(self, node: Node, word: Ssa, lane: Ssa) -> Ssa:
-        return self.writer.reinterpret(self.exchange("idx", self.writer.reinterpret(word, "i32"), lane), word.type)
+        return self.exchange("idx", word, lane)
 
     def emit_uniform(self, node: Node, value: Ssa) -> Ssa:
         return self.exchange("idx", value, self.writer.constant(0, "i32"))

@@ -6,7 +6,7 @@ the first round it sends the element whose two bits are equal, and in the second
 
 from __future__ import annotations
 
-from wavegen.ir import Node, Value
+from wavegen.ir import DType, Node, Value, Vector, i32
 from wavegen.layout.layout import Coordinate, Layout, layout_of
 from wavegen.layout.permutation import Bit, find_permutation
 
@@ -43,16 +43,41 @@ def expand_permute(builder: FragmentBuilder, node: Node, source: Fragments, lane
     partners = first, builder.apply("xor", first, plan.before[plan.leaving])
 
     def swapped_if(bit: Value, a: Value, b: Value) -> tuple[Value, Value]:
-        condition = builder.gather([(builder.apply("ne", bit, 0), 0)] * per_word)
+        condition = builder.apply("ne", bit, 0)
         return builder.select(condition, b, a), builder.select(condition, a, b)
+
+    def as_word(places: list[Coordinate]) -> Value:
+        vector = source.take(builder, old.dims, places)
+        return vector if per_word == 1 else builder.emit("reinterpret", [vector], Vector(i32))
 
     given, taken = _pairs(old, plan.entering), _pairs(new, plan.leaving)
     positions, elements = list(given), dict[Coordinate, Element]()
     for start in range(0, len(positions), per_word):
-        word = (positions[start : start + per_word] * per_word)[:per_word]
-        sides = (source.take(builder, old.dims, [given[position][side] for position in word]) for side in (0, 1))
-        sent = swapped_if(held, *sides)
-        received = (builder.emit("permute", [each, partner], each.type) for each, partner in zip(sent, partners))
-        for side, vector in enumerate(swapped_if(wanted, *received)):
-            elements.update((taken[position][side], (vector, index)) for index, position in enumerate(word))
-    return Fragments(new.dims, elements)
+        group = (positions[start : start + per_word] * per_word)[:per_word]
+        sent = swapped_if(held, *(as_word([given[position][side] for position in group]) for side in (0, 1)))
+        received = (builder.emit("permute", [word, partner], word.type) for word, partner in zip(sent, partners))
+        for side, word in enumerate(swapped_if(wanted, *received)):
+            elements.update((taken[position][side], (word, index)) for index, position in enumerate(group))
+    if per_word == 1:
+        return Fragments(new.dims, elements)
+    vectors = (_packed(builder, [elements[place] for place in piece], node.result.dtype) for piece in new.fragments)
+    return Fragments.of(new.dims, new.fragments, vectors)
+
+
+def _packed(builder: FragmentBuilder, elements: list[Element], dtype: DType) -> Value:
+    """A vector of narrow numbers that lie in words. LLVM would take the words apart, to put them together again."""
+    parts = [(word, index * dtype.bytes + byte) for word, index in elements for byte in range(dtype.bytes)]
+    words = []
+    for start in range(0, len(parts), _WORD_BYTES):
+        wanted = (parts[start : start + _WORD_BYTES] * _WORD_BYTES)[:_WORD_BYTES]
+        while len(sources := list(dict.fromkeys(word for word, _ in wanted))) > 1 or wanted != _bytes_of(sources[0]):
+            pair = (sources * 2)[:2]
+            numbers = tuple(_WORD_BYTES * pair.index(word) + byte if word in pair else 0 for word, byte in wanted)
+            picked = builder.emit("pick_bytes", pair, Vector(i32), bytes=numbers)
+            wanted = [new if old[0] in pair else old for old, new in zip(wanted, _bytes_of(picked))]
+        words.append(wanted[0])
+    return builder.emit("reinterpret", [builder.gather(words)], Vector(dtype, len(elements)))
+
+
+def _bytes_of(word: Value) -> list[Element]:
+    return [(word, byte) for byte in range(_WORD_BYTES)]

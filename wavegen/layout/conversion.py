@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from wavegen.ir import Graph, Node, Value, boolean
+from wavegen.ir import Graph, Node, Value
 from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -44,11 +44,9 @@ class _Router(Rewriter):
         value, layout = self[node.inputs[0]], layout_of(node.result.tile)
         if layout.digits == (source := layout_of(value.tile)).digits:
             return self.default(node)
-        if (
-            value.dtype != boolean
-            and value.dtype.bytes <= 4
-            and find_permutation(source, layout, self.job.target.lanes)
-        ):
+        target = self.job.target
+        fills_words = value.dtype.bytes == 4 or (value.dtype.is_narrow and target.packed_arithmetic)
+        if fills_words and find_permutation(source, layout, target.lanes):
             return self.builder.emit("permute", [value], node.result.type)
         return self._moved(value, layout)
 
