@@ -108,8 +108,8 @@ def test_rows_that_each_step_looks_up(hopper, scaled):
     rows, live, out = torch.randint(-3, 53, (232,)), torch.rand(140, 232) < 0.5, blank(140, 32)
     live[:, 64:96] = False
     args = q, k, v, guarded(rows), live, out
-    assert scheduled(picked_keys, *args, scaled=scaled).count(" copy %") == 2
-    assert "copy_wait" not in scheduled(picked_keys, *args, scaled=scaled)
+    text = scheduled(picked_keys, *args, scaled=scaled)
+    assert (text.count(" copy %"), text.count("copy_wait"), text.count("buffer=rows")) == (2, 0, 0)
     hopper.run(picked_keys, *args, scaled=scaled)
     assert_equal(out, (q.double() @ rows_of(k, rows).T * live) @ rows_of(v, rows) * (1 + scaled))
 

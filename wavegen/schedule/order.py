@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from wavegen.ir import Block, Graph, Node, ScheduleError, Tile, Value, i32
-from wavegen.ir.analysis import tainted
+from wavegen.ir.analysis import backward_slice, tainted
 from wavegen.ir.attributes import DIM, ROWS
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import BUFFER, RING, memory_of
+from wavegen.simplify.access import ACCESS
 
 from .fitting.tiles import LARGE_WORKGROUP
 
@@ -63,7 +64,7 @@ class _Orderer(Rewriter):
         fills = [node for node in repeated if _is_matrix_fill(node) and node[RING] not in cleared]
         if job.schedule.cluster is None:
             # Where a table picks each block's operand, a block is as a rule one tile, and its neighbour would idle.
-            fills = [node for node in fills if not any(value.made_by("read") for value in node.inputs)]
+            fills = [node for node in fills if not _is_picked_by_table(node)]
         shared = {
             dim: [node for node in fills if not self._varies(dim, node.inputs)]
             for dim in self.tiled
@@ -189,6 +190,11 @@ class _Orderer(Rewriter):
 def _is_matrix_fill(node: Node) -> bool:
     is_whole = node.op == "fill" and ROWS not in node
     return is_whole and node[BUFFER].rows > 1 and node[BUFFER].box_rows(shared_by=2) > 0
+
+
+def _is_picked_by_table(fill: Node) -> bool:
+    picks = (base for axis, base in zip(fill[ACCESS].axes, fill.inputs[1:]) if not axis.walk)
+    return any(value.made_by("read") for value in backward_slice(picks, lambda node: not node.blocks))
 
 
 def _is_tile_of(dim: str) -> Callable[[Value], bool]:

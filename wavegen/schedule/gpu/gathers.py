@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.opcodes import POINTWISE
-from wavegen.ir.rewrite import Rewriter
+from wavegen.ir.rewrite import Rewriter, has_effect, remove_dead_code
 from wavegen.job import Job
-from wavegen.layout.buffer import BUFFER, RING, Buffer, Ring
+from wavegen.layout.buffer import BUFFER, RING, Buffer, Ring, buffers_of
 from wavegen.layout.coalesced import coalesced_layout
 from wavegen.simplify.access import ACCESS
 
@@ -48,7 +48,21 @@ def _can_be_repeated(value: Value, job: Job) -> bool:
 def copy_gathers(graph: Graph, job: Job) -> Graph:
     """Each `fill` whose coordinates are tiles becomes a `copy`."""
     gathers = [node for node in graph.walk() if node.op == "fill" and any(value.dims for value in node.inputs)]
-    return _Copier(graph, gathers, job).run(graph) if gathers else graph
+    return _without_unread_stages(_Copier(graph, gathers, job).run(graph)) if gathers else graph
+
+
+def _without_unread_stages(graph: Graph) -> Graph:
+    """Positions that served only the copies need not reach the consumers."""
+    read = {buffer for node in graph.walk() if RING not in node for buffer in buffers_of(node)}
+    rings = {node[RING] for node in graph.walk() if RING in node and node.get(BUFFER) in read}
+
+    def is_needed(node: Node) -> bool:
+        if RING not in node:
+            return has_effect(node)
+        return node[BUFFER] in read if BUFFER in node else node[RING] in rings
+
+    remove_dead_code(graph.body, is_needed)
+    return graph
 
 
 class _Copier(Rewriter):
