@@ -122,7 +122,8 @@ remarks("whole batch", product(batched))
 # CHECK-NEXT: `wg.write(wg.mma({{.*}}`: no tensor cores: the product runs as FMAs
 # CHECK-SAME: the result has 3 dims; make B a grid or loop dim with a tile of 1
 remarks("i32", product(batched.configure(grid={B: 1}), torch.int32))
-# CHECK: [i32] 1 remarks
+# CHECK: [i32] 2 remarks
+# CHECK-NEXT: narrow access: c is written 4 bytes at a time, {{.*}} a thread holds no neighbours along N
 # CHECK-NEXT: no tensor cores: the product runs as FMAs: sm_90a has no matrix instruction for i32
 remarks("two waves", product(batched.configure(grid={B: 1}, waves=2)))
 # CHECK: [two waves] 1 remarks
