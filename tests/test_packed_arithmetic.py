@@ -122,6 +122,20 @@ def test_fields_at_shifts_that_follow_the_index(machine, word, bits):
     assert_same_bits(y, (q.bfloat16() - 3) * scales[:, None])
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_both_nibbles_of_a_threads_only_byte(machine, dtype):
+    @wg.kernel(grid={N: 64})
+    def unpack(packed: wg.Memory[P], y: wg.Memory[M, N]):
+        n = wg.index(N)
+        byte = wg.read(packed, at={P: n // 2})
+        for row, shift in enumerate((n % 2 * 4, (n + 1) % 2 * 4, 4 - n % 2 * 3)):
+            wg.write((byte >> shift) & 15, y, at={M: row})
+
+    packed, n = torch.arange(256).to(torch.int8), torch.arange(512)
+    machine.run(unpack.configure(waves=1), guarded(packed), y := blank(3, 512, dtype=dtype))
+    assert_equal(y, (packed[n // 2] >> torch.stack([n % 2 * 4, (n + 1) % 2 * 4, 4 - n % 2 * 3])) & 15)
+
+
 def test_nibbles_are_scaled_in_pairs():
     def forms(q, scale, to):
         return [(to(nibble) - 8) * scale for nibble in (q & 15, (q >> 4) & 15)]
@@ -130,6 +144,19 @@ def test_nibbles_are_scaled_in_pairs():
     found = instructions(each.configure(waves=4), *args, forms=forms)
     assert not [name for name in found if name.startswith("cvt") and "f" in name]
     assert found.count("mul.rn.bf16x2") == found.count("prmt.b32") == 8
+
+
+def test_equal_distances_are_computed_once():
+    @wg.kernel(grid={M: 64}, loop={N: 128})
+    def biased(a: wg.Memory[M, P], b: wg.Memory[N, P], out: wg.Memory[M]):
+        @wg.iterate(N, init=0.0)
+        def peak(so_far):
+            return wg.max(wg.mma(wg.read(a), wg.read(b)) + (wg.index(N) - wg.index(M)), so_far, dim=N)
+
+        wg.write(peak, out)
+
+    x = meta(1024, 64, dtype=torch.bfloat16)
+    assert instructions(biased.configure(pipeline=False), x, x, meta(1024)).count("cvt.rn.f32.s32") == 34
 
 
 @pytest.mark.parametrize(("feature", "name"), [("float8_casts", "f32x2.to.f8x2"), ("packed_arithmetic", "llvm.fmul")])

@@ -62,6 +62,10 @@ def _number(bits: Bits) -> int | None:
     return sum(known) if len(known) == len(bits) else None
 
 
+def _from_number(number: int, width: int) -> list[Bit]:
+    return [number >> position & 1 for position in range(width)]
+
+
 def _low_zeros(bits: Bits) -> int:
     return len(list(takewhile(lambda bit: bit == 0, bits)))
 
@@ -81,11 +85,27 @@ def _or(a: Bits, b: Bits) -> list[Bit | None]:
 
 
 def _add(a: Bits, b: Bits) -> list[Bit]:
-    """Up to the first place that may carry."""
-    return [x or y for x, y in takewhile(lambda pair: 0 in pair, zip(a, b))]
+    """Up to the first place whose sum is not known."""
+    bits: list[Bit] = []
+    carry = 0
+    for x, y in zip(a, b):
+        if isinstance(x, int) and isinstance(y, int):
+            carry, bit = divmod(x + y + carry, 2)
+            bits.append(bit)
+        elif 0 in (x, y) and not carry:
+            bits.append(x or y)
+        else:
+            break
+    return bits
+
+
+def _sub(a: Bits, b: Bits) -> list[Bit]:
+    return _from_number(x - y, len(a)) if (x := _number(a)) is not None and (y := _number(b)) is not None else []
 
 
 def _mul(a: Bits, b: Bits) -> Bits:
+    if (x := _number(a)) is not None and (y := _number(b)) is not None:
+        return _from_number(x * y, len(a))
     for factor, other in ((a, b), (b, a)):
         if (count := _exponent(factor)) is not None:
             return [*[0] * count, *other]
@@ -114,6 +134,7 @@ _ELEMENTWISE: dict[str, _Rule] = {
     "and": _and,
     "or": _or,
     "add": _add,
+    "sub": _sub,
     "mul": _mul,
     "shl": _shl,
     "shr": _shr,
@@ -146,7 +167,7 @@ def _known(node: Node, operands: list[list[Bits]]) -> Sequence[Sequence[Bit | No
 def _elements(value: Value, operands: list[list[Bits]]) -> list[Bits]:
     width = _width(value)
     if value.constant is not None:
-        return [[int(value.constant) >> position & 1 for position in range(width)]] * value.length
+        return [_from_number(int(value.constant), width)] * value.length
     elements: list[Bits] = []
     for index, known in enumerate(_known(value.node, operands) if value.node and operands else [[]] * value.length):
         padded = zip(range(index * width, (index + 1) * width), [*known, *[None] * width])

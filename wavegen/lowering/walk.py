@@ -16,6 +16,7 @@ from wavegen.schedule.gpu.pressure import WARPGROUP, producer_waves, register_sp
 from wavegen.targets import instructions as hardware
 
 from . import shared, tensors, tma
+from .differences import subtract_positions
 from .machine import MachineBuilder
 from .matrix import lower_mma
 from .narrow import NarrowArithmetic
@@ -87,6 +88,9 @@ class _Lowerer(Walker[Value]):
     def on_cast(self, node: Node) -> Value | list[Value]:
         packs = self.job.target.packed_arithmetic
         return (packs and self.narrow.cast(self[node.inputs[0]], node.result.dtype)) or self.default(node)
+
+    def on_sub(self, node: Node) -> Value | list[Value]:
+        return subtract_positions(self.builder, *self.all(node.inputs)) or self.default(node)
 
     def on_gather(self, node: Node) -> Value:
         sources = self.all(node.inputs)

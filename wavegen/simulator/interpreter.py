@@ -68,7 +68,8 @@ class Interpreter:
             return _loop(node, self._routine(node.blocks[0]))
         if node.op == "if":
             return _branch(node, *map(self._routine, node.blocks))
-        if function := function_of(node, self.target.lanes):
+        exists = self.target.packed_arithmetic or node.op not in ("packed", "pick_bytes")
+        if exists and (function := function_of(node, self.target.lanes)):
             return _apply(function, node.inputs, node.result)
         return _handle(handler_of(node, self.target), node)
 
