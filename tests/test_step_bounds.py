@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import assert_equal, blank, guarded, whole_numbers
+from support import assert_equal, blank, guarded, meta, whole_numbers
 
 import wavegen as wg
 
-M, N, D = wg.dims("M N D")
+M, N, D, E = wg.dims("M N D E")
 TILE = 16
 
 
@@ -104,6 +104,22 @@ def masked_product(a: wg.Memory[M, D], b: wg.Memory[N, D], labels: wg.Memory[M],
     wg.write(total, out)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("offset", [0, -(2**31), 2**31 - 400, 2**40], ids=["0", "least", "greatest", "wide"])
+@pytest.mark.parametrize("affine", [False, True], ids=["bounded", "affine"])
+@pytest.mark.thinned
+def test_a_bound_that_is_read_for_each_row_keeps_the_loads_by_tma(affine, offset, dtype):
+    def visible(m, n, label, _):
+        return (n if affine else n // 8 * 8) + offset >= label
+
+    a, b = (whole_numbers(count, 32, dtype=torch.float16) for count in (300, 333))
+    labels = guarded((torch.arange(300) // 50 * 50 + offset).to(dtype))
+    with wg.simulate("sm_90a") as simulation:
+        masked_product(a, b, labels, out := blank(300, 32), visible=visible)
+    assert_equal(out, (a.double() @ b.double().T * visible(0, torch.arange(333), labels[:, None], 0)) @ b.double())
+    assert simulation.counts["TmaLoad"] and not simulation.counts["CopyAsync"]
+
+
 @pytest.mark.thinned
 @pytest.mark.parametrize("name", ["neighbours", "block causal", "documents", "labelled", "sinks"])
 def test_a_producer_skips_the_same_steps(machine, name):
@@ -112,3 +128,28 @@ def test_a_producer_skips_the_same_steps(machine, name):
     machine.run(masked_product, a, b, labels, out := blank(300, 32), visible=TIGHT[name])
     mask = TIGHT[name](torch.arange(300)[:, None], torch.arange(333), labels[:, None], 100)
     assert_equal(out, (a.double() @ b.double().T * mask) @ b.double())
+
+
+def test_a_window_is_not_searched_for_the_sake_of_a_read():
+    def visible(m, n, label, _):
+        return (n <= m) & (n > m - 500) & ((n < 64) | (n // 8 < label))
+
+    x = meta(1024, 32, dtype=torch.float16)
+    compiled = masked_product.compile(x, x, meta(1024, dtype=torch.int32), x, visible=visible, target="sm_90a")
+    assert compiled.schedule.producer and "scans=" not in compiled.scheduled and "share " not in compiled.scheduled
+
+
+def test_a_window_with_sinks_keeps_attentions_tiles_and_one_mask():
+    @wg.kernel(grid={M: 128}, loop={N: 128})
+    def attention(q: wg.Memory[M, D], k: wg.Memory[N, D], v: wg.Memory[N, E], out: wg.Memory[M, E]):
+        @wg.iterate(N, init=(-1e30, 0.0), where=lambda: TIGHT["sinks"](wg.index(M), wg.index(N)))
+        def state(peak, acc):
+            s = wg.mma(wg.read(q), wg.read(k)) * 0.1
+            new_peak = wg.max(s, peak, dim=N)
+            return new_peak, wg.mma(wg.exp(s - new_peak).to(v.dtype), wg.read(v), acc * wg.exp(peak - new_peak))
+
+        wg.write(state[1], out)
+
+    compiled = attention.compile(*[meta(4096, 128, dtype=torch.bfloat16)] * 4, target="sm_90a")
+    assert compiled.schedule.skip and compiled.schedule.pipeline and dict(compiled.schedule.loop) == {"N": 128}
+    assert compiled.scheduled.count("= before") == compiled.scheduled.count("= rare_sub")

@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Value, i32, i64
 from wavegen.ir.attributes import FILL
+from wavegen.ir.opcodes import ARITHMETIC
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
 _WORTH_A_BRANCH = 8  # elements for each thread; fewer selects cost about as much as the branch around them
+_CONDITIONS = "and", "or", "xor", "lt", "le", "eq", "ne", "before"
 _MOST_RECOMPUTED = 256  # ops of a condition. Each mask has a copy, so the code would otherwise grow as their product
 
 
@@ -26,6 +28,13 @@ def branch_around_masks(graph: Graph, job: Job) -> Graph:
 
 def is_worth_a_branch(value: Value, job: Job) -> bool:
     return math.prod(value.tile.extents) >= _WORTH_A_BRANCH * job.waves * job.target.lanes
+
+
+def _whole_tile_of_integers(value: Value) -> Node | None:
+    """The op behind one such as `index(M) - index(N)`, which takes as many registers as the tile that it masks."""
+    node = value.made_by(*ARITHMETIC, "cast")
+    is_integer = node and all(x.dtype in (i32, i64) for x in (value, *node.inputs))
+    return node if is_integer and len(value.dims) > 1 else None
 
 
 class _Brancher(Rewriter):
@@ -48,13 +57,15 @@ class _Brancher(Rewriter):
 
     def _recomputed(self, valid: Value, allowance: Iterator[int]) -> Value:
         """A private copy of the comparisons. Pinned bounds keep LLVM from lifting them out, to hold registers."""
-        builder, node = self.builder, valid.made_by("and", "or", "xor", "lt", "le", "before")
+        builder, node = self.builder, valid.made_by(*_CONDITIONS) or _whole_tile_of_integers(valid)
         if node is None or next(allowance, None) is None:
             return valid
-        if node.op == "before" and not self.job.target.serial:
-            inputs = builder.node("pin", node.inputs, [node.inputs[0].type]).results
-        else:
-            inputs = list(map(partial(self._recomputed, allowance=allowance), node.inputs))
+        inputs = list(node.inputs)
+        if node.op != "before":
+            inputs = list(map(partial(self._recomputed, allowance=allowance), inputs))
+        spans = node.op == "before" or (valid.dtype.kind == "int" and len(inputs[0].dims) == 1)
+        if spans and not self.job.target.serial:
+            inputs[:1] = builder.node("pin", inputs[:1], [inputs[0].type]).results
         return builder.node(node.op, inputs, [valid.type], **node.attrs).result
 
     def _at_edge(self, valid: Value, edge: Value, masks: list[Node]) -> Value:
@@ -63,7 +74,9 @@ class _Brancher(Rewriter):
         beside = loading and self.blocks.get(loading) is self.blocks.get(masks[0])
         if loading and beside and loading.inputs == [edge] and set(self.users[valid]) <= set(masks):
             return self.inline(loading.blocks[0])[0]
-        return self._recomputed(self[valid], iter(range(_MOST_RECOMPUTED)))
+        copy = self._recomputed(self[valid], iter(range(_MOST_RECOMPUTED)))
+        self.builder.block.nodes.sort(key=lambda node: node.op != "pin")  # or comparisons would be held across one
+        return copy
 
     def on_mask(self, node: Node) -> Value:
         if node.result in self.images:

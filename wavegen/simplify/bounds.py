@@ -52,11 +52,21 @@ class Bounds:
     trend: Trend = Trend.STEADY
     spread: int = 0  # about how far apart the two are in one step
 
+    @property
+    def says_nothing(self) -> bool:
+        """Whether they are constants that leave room for any i32."""
+        ends = self.low.constant, self.high.constant
+        return None not in ends and ends[0] <= i32.limits[0] and i32.limits[1] <= ends[1]
+
 
 class StepBounds:
     """Bounds some terms of a loop. It is made ahead of the loop, and bounds there what the loop does not change."""
 
-    def __init__(self, positions: Positions, dim: str, varying: set[Value], terms: Sequence[Value]) -> None:
+    def __init__(
+        self, positions: Positions, dim: str, varying: set[Value], terms: Sequence[Value], reduces: bool
+    ) -> None:
+        """Only if it `reduces` does it find the extremes of a tile that was read."""
+        self.reduces = reduces
         self.positions, self.builder, self.dim, self.varying = positions, positions.builder, dim, varying
         self.steps = Value(positions.index_type), Value(positions.index_type)  # any: what uses these is dead code
         known: dict[Value, Bounds] = {}
@@ -89,12 +99,10 @@ class StepBounds:
 
     def _measured(self, value: Value, ever: Interval) -> Bounds:
         """Of a value that the loop does not change."""
-        positions, ends = self.positions, [self.positions[value]] * 2
-        if value.dims and value.dtype == boolean:
+        if value.dims and (value.dtype == boolean or not self.reduces):
             return self._within(value, ever)
-        for dim in value.dims:
-            ends = [positions.reduce(kind, end, dim, positions.tail(dim)) for kind, end in zip(("min", "max"), ends)]
-        return Bounds(ends[0], ends[1], ever)
+        low, high = self.positions.extremes(self.positions[value])
+        return Bounds(low, high, ever)
 
     def _index(self, dim: str) -> Bounds:
         builder, positions, extent = self.builder, self.positions, self.positions.job.extents[dim]
@@ -214,6 +222,8 @@ class StepBounds:
         if op in ("eq", "ne"):
             equal = both(self._condition("le", a, b), self._condition("le", b, a))
             return equal if op == "eq" else self._negated(equal)
+        if a.says_nothing or b.says_nothing:
+            return Bounds(builder.constant(False, boolean), builder.constant(True, boolean), (0, 1))
         left = a.trend if a.trend == Trend.BOTH else a.trend.mirrored  # a valley lies below a level in one stretch
         trend = left.beside(Trend.ERRATIC if b.trend == Trend.BOTH else b.trend)
         return Bounds(builder.apply(op, a.high, b.low), builder.apply(op, a.low, b.high), (0, 1), trend)

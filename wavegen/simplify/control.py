@@ -72,7 +72,9 @@ class _Loop:
                 self.tiles, control.decisions.skip = tiles, True
             else:
                 self.others.append(term)
-        self.bounds = StepBounds(control, self.dim, self.varying, [term for term in self.others if term.dims])
+        tiled, limited_ends = [term for term in self.others if term.dims], {limit.upper for _, limit in self.limits}
+        # Where both ends have their limits, the little that is left to gain is not worth a reduction.
+        self.bounds = StepBounds(control, self.dim, self.varying, tiled, reduces=len(limited_ends) < 2)
         limited, moving = dict(self.limits), [term for term, sample in self.bounds.samples.items() if sample.trend]
         # The terms whose bounds may show a step to be empty.
         self.bounded = [term for term in moving if not (term in limited or self.bounds.samples[term].high.constant)]
@@ -92,7 +94,7 @@ class _Loop:
         trend = reduce(operator.or_, (self.bounds.samples[term].trend for term in self.bounded), Trend.STEADY)
         if trend and job.allows("ranges"):
             control.decisions.ranges = True
-            first, last = trim_steps(builder, self.dim, first, last, trend, self._may_hold)
+            first, last = trim_steps(control, self.dim, first, last, trend, self._may_hold)
         if self.tiles:
             first, last = self.tiles.rank(first), self.tiles.rank(last)
         if self._is_worth_scanning():

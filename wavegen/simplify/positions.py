@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wavegen.ir import Tile, Value, boolean, i32
+from wavegen.ir import Tile, Value, boolean, i32, i64
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
@@ -87,9 +87,10 @@ class Positions(Rewriter):
         value = builder.broadcast(value, self.job.shaped(Tile(value.dtype, tuple(names))))
         if not terms:
             return value
-        computed = [term for term in terms if not term.loads]
         conditions = [part for term in terms if term.loads for part in (term.valid, term.edge)]
-        if computed:
+        for everywhere in (True, False):  # a term that every tile needs does not bring the others with it
+            if not (computed := [x for x in terms if not x.loads and (x.edge.constant is True) == everywhere]):
+                continue
             edge = functools.reduce(functools.partial(builder.apply, "or"), [term.edge for term in computed])
             conditions = [builder.all([term.valid for term in computed]), edge, *conditions]
         return builder.emit("mask", [value, *conditions], value.type, fill=fill)
@@ -98,3 +99,18 @@ class Positions(Rewriter):
         value = self.masked(value, terms, identity(kind, value.dtype), [dim])
         kept = {name: extent for name, extent in value.tile.shape.items() if name != dim}
         return self.builder.emit("reduce", [value, *init], Tile.shaped(value.dtype, kept), kind=kind, dim=dim)
+
+    def extremes(self, integers: Value) -> list[Value]:
+        """A tile's least and greatest. They are shared with a producer, which needs a loop's ends and has no tiles."""
+        ends = [integers] * 2
+        for dim in integers.dims:
+            ends = [self.reduce(kind, end, dim, self.tail(dim)) for kind, end in zip(("min", "max"), ends)]
+        return list(map(self._shared, ends)) if integers.dims else ends
+
+    def _shared(self, scalar: Value) -> Value:
+        builder = self.builder
+        words = [scalar, builder.apply("shr", scalar, 32)] if scalar.dtype == i64 else [scalar]
+        low, *high = (
+            builder.cast(builder.emit("share", [builder.cast(x, i32)], Tile(i32)), scalar.dtype) for x in words
+        )
+        return builder.mad(high[0], 2**32, builder.apply("and", low, 2**32 - 1)) if high else low

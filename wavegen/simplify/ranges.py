@@ -162,10 +162,7 @@ def _leaf_bounds(positions: Positions, leaf: Value) -> list[Value]:
             return [first, builder.add(first, positions.job.extents[node[DIM]] - 1)]
         if ends := _monotone_bounds(positions, leaf):
             return [builder.clamp(end, *i32.limits) for end in ends] if leaf.dtype == i32 else ends
-    ends = [positions[leaf]] * 2
-    for dim in leaf.dims:
-        ends = [positions.reduce(kind, end, dim, positions.tail(dim)) for kind, end in zip(("min", "max"), ends)]
-    return [builder.cast(end, i64) for end in ends]
+    return [builder.cast(end, i64) for end in positions.extremes(positions[leaf])]
 
 
 def _monotone_bounds(positions: Positions, leaf: Value) -> list[Value] | None:

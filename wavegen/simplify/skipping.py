@@ -151,11 +151,13 @@ def visit_live_steps(
 
 
 def trim_steps(
-    builder: TileBuilder, dim: str, first: Value, last: Value, trend: Trend, may_hold: MayHold
+    positions: Positions, dim: str, first: Value, last: Value, trend: Trend, may_hold: MayHold
 ) -> tuple[Value, Value]:
     """Takes off a loop's ends the stretches in which its condition cannot hold, each half as long as the one before."""
+    builder = positions.builder
     last = builder.apply("max", first, last)
-    digits, rest = builder.constant(1, first.dtype), builder.sub(last, first)
+    # Those of the number of all steps, so that the search is equally long for every tile.
+    digits, rest = builder.constant(1, first.dtype), builder.ceil_div(positions.size(dim), positions.job.extents[dim])
     for width in (32, 16, 8, 4, 2, 1)[first.dtype == i32 :]:
         shift = builder.select(builder.apply("le", 1 << width, rest), builder.constant(width, first.dtype), 0)
         digits, rest = builder.add(digits, shift), builder.apply("shr", rest, shift)

@@ -56,13 +56,13 @@ class _Exponentials(Rewriter):
         exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
         self.shifted = {shifted.x for shifted in map(self.match, exponents) if shifted}
         # A carried value that only ever grows is at least its initial value.
-        self.growing = {
-            carried: initial
-            for loop in graph.walk()
-            if loop.op == "for"
-            for carried, initial, result in zip(carried_values(loop), initial_values(loop), loop.blocks[0].results)
-            if self.match.is_maximum_of(result, carried)
-        }
+        self.growing: dict[Value, Value] = {}
+        for loop in reversed([node for node in graph.walk() if node.op == "for"]):  # inner loops first
+            for carried, initial, result in zip(carried_values(loop), initial_values(loop), loop.blocks[0].results):
+                inner = result.made_by("for")
+                least = self.growing.get(carried_values(inner)[inner.results.index(result)]) if inner else None
+                if self.match.is_maximum_of(least or result, carried):
+                    self.growing[carried] = initial
 
     def _interval(self, value: Value) -> tuple[float, float]:
         return derive(value, self._bounding, self._interval_from, self.intervals)
