@@ -1,5 +1,5 @@
 # RUN: %python %s | %filecheck %s
-# RUN: %wavegen show "%S/../examples/gemm.py" -t sm_90a --dtype f32 -s remarks --source \
+# RUN: %wavegen show "%S/../examples/gemm.py" -t sm_90a --dtype f32 --transpose b -s remarks --source \
 # RUN:   | %filecheck --check-prefix=SHOW %s
 """Each missed fast path is one remark, with the line that causes it. A kernel that misses none has none."""
 
