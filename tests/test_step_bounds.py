@@ -55,6 +55,7 @@ WRAPPING = {
     "i64 product": lambda m, n, *_: n * 2**55 // 3 > m,
     "i64 sum": lambda m, n, *_: (n + (2**63 - 200)) >> 1 < m,
     "i64 square": lambda m, n, *_: (n * 2**24) * (n * 2**23) < m,
+    "bits": lambda m, n, label, _: ((as_i32(n) & -5) * label ^ 7) - as_i32(m) > 900,
     "i8": lambda m, n, *_: n.to(torch.int8) // 2 > m,
     "negative divisor": lambda m, n, _, number: (n // -number > -3 - m // 16) | (n % -number < -38),
     "moving divisor": lambda m, n, *_: (900 // (n + 1) > m) ^ (n % (m + 1) == 30),
@@ -83,6 +84,10 @@ def test_only_steps_with_a_valid_position_run(machine, name):
 def test_no_valid_position_is_lost_where_integers_wrap(machine, name):
     taken, needed = run(machine, WRAPPING[name])
     assert needed.any() and (taken >= needed).all()
+
+
+def test_a_masks_integers_are_computed_at_the_edge(machine):
+    run(machine, lambda m, n, label, _: (n & -5) * label - (m ^ 1) < 900, masked_sum.configure(waves=1))
 
 
 def test_limits_that_cross_leave_no_step(machine):

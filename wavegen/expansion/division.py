@@ -39,6 +39,9 @@ def divide_by_reciprocal(builder: FragmentBuilder, node: Node, a: Fragments, b: 
     def spread(vectors: list[Value]) -> list[Value]:
         return Fragments.of(rows.dims, rows.fragments, vectors).vectors(builder, layout)
 
+    def scalars(vectors: list[Value]) -> list[Value]:
+        return [builder.gather([(vector, index)]) for vector in vectors for index in range(vector.length)]
+
     def in_range(size: Value) -> Value:
         return builder.all(
             [builder.apply("le", 1 / _LARGEST_DIVISOR, size), builder.apply("le", size, _LARGEST_DIVISOR)]
@@ -47,7 +50,7 @@ def divide_by_reciprocal(builder: FragmentBuilder, node: Node, a: Fragments, b: 
     usual = list(map(in_range, sizes))
     highs = spread([builder.mul(size, _QUOTIENTS[1]) for size in sizes])
     lows = spread([builder.apply("max", builder.mul(size, _QUOTIENTS[0]), _LEAST_DIVIDEND) for size in sizes])
-    for x, low, high in zip(dividends, lows, highs):
+    for x, low, high in zip(*map(scalars, (dividends, lows, highs))):  # LLVM would pack vectors of bools into bytes
         size = builder.apply("abs", x)
         usual.append(builder.apply("le", size, high))
         if not node.get(UNDERFLOWS):

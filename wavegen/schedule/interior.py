@@ -57,7 +57,8 @@ class _Brancher(Rewriter):
 
     def _recomputed(self, valid: Value, allowance: Iterator[int]) -> Value:
         """A private copy of the comparisons. Pinned bounds keep LLVM from lifting them out, to hold registers."""
-        builder, node = self.builder, valid.made_by(*_CONDITIONS) or _whole_tile_of_integers(valid)
+        builder = self.builder
+        node = valid.made_by(*_CONDITIONS) if valid.dtype.kind == "bool" else _whole_tile_of_integers(valid)
         if node is None or next(allowance, None) is None:
             return valid
         inputs = list(node.inputs)

@@ -30,7 +30,7 @@ def simplify_exponentials(graph: Graph, job: Job) -> Graph:
 
 def _is_unbiased(x: Value) -> bool:
     """Whether x is a scaled product and nothing else. Any other x may be exact, and so deserves an exact difference."""
-    while product := x.made_by("mul"):
+    while product := x.made_by("mul", "div"):
         tiles = [factor for factor in product.inputs if factor.dims]
         if len(tiles) != 1:
             return False
