@@ -9,7 +9,9 @@ from wavegen.ir.analysis import defined_in
 from wavegen.ir.attributes import ROWS
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
+from wavegen.layout.buffer import RING
 from wavegen.layout.layout import layout_of
+from wavegen.simplify.access import ACCESS
 
 WARPGROUP = 4  # waves
 REGISTERS_FOR_SCALARS = 16  # addresses, counters and predicates, which `register_pressure` leaves out
@@ -19,7 +21,8 @@ _REGISTER_STEP = 8  # a thread's registers are handed out in multiples of this
 _WAVES_SHORT_OF_REGISTERS = (2 * WARPGROUP, 3 * WARPGROUP, 4 * WARPGROUP)
 _LEAST_FOR_PRODUCER = 24  # the least that setmaxnreg takes
 _LEAST_FOR_RUNS = 32  # the producer then holds the places of a tile's runs all at once
-_LEAST_FOR_COPIES = 72  # a thread then holds the coordinates of its rows; with 56, a convolution spills
+_LEAST_FOR_COPIES = 56  # a thread then holds the places of its 8 or 16 rows
+_LEAST_FOR_LONG_PLACES = 72  # of more than a word each; with fewer, a convolution spills
 
 
 def registers_at_launch(job: Job, waves: int) -> int:
@@ -37,8 +40,10 @@ def register_split(graph: Graph, job: Job) -> tuple[int, int]:
     """Registers for each thread of a producer warpgroup, and for each consumer."""
     has_runs = any(node.op == "fill" and ROWS in node for node in graph.walk())
     spare = _LEAST_FOR_RUNS if has_runs else _LEAST_FOR_PRODUCER
-    if any(node.op == "copy_arrive" for node in graph.walk()):
-        spare = _LEAST_FOR_COPIES
+    for copy in (node for node in graph.walk() if node.op == "copy" and RING in node):
+        coordinates = zip(reversed(copy[ACCESS].axes), reversed(copy.inputs))
+        place_bytes = sum(value.dtype.bytes for axis, value in coordinates if not (axis.plain or axis.walk))
+        spare = max(spare, _LEAST_FOR_LONG_PLACES if place_bytes > 4 else _LEAST_FOR_COPIES)
     groups = job.waves // WARPGROUP
     pool = registers_at_launch(job, job.waves + WARPGROUP) * (groups + 1)
     consumer = (pool - spare) // groups // _REGISTER_STEP * _REGISTER_STEP
