@@ -100,7 +100,8 @@ class _Factorer(Rewriter):
     def _factors(self, x: Value, offset: Value) -> tuple[Value, Value, list[Value]] | None:
         """x and the peak without the scalars that both are multiplied by, and those. A guard's 0 is its own product."""
         guard = offset.made_by("select")
-        peak, rates = unguarded(offset) if guard and 0 in (side.constant for side in guard.inputs[1:]) else offset, []
+        peak = unguarded(offset) if guard and 0 in (side.constant for side in guard.inputs[1:]) else offset
+        rates: list[Value] = []
         while (left := scaled(x)) and (right := scaled(peak)) and left[1] is right[1]:
             x, peak, rates = left[0], right[0], [left[1], *rates]
         return (x, peak, rates) if rates and self.match.maximised(x, peak) else None
