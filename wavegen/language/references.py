@@ -31,7 +31,8 @@ MISSING = object()
 
 _OPAQUE = frozenset({"wavegen", "sympy"})  # never entered
 # Their functions are followed to the attributes that they read, but not to their own globals.
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"}) - {"__main__"}
+# pytest is one, since it makes each `assert` in a body call its own functions.
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "_pytest"}) - {"__main__"}
 # Code that names one of these may read any attribute.
 _REFLECTION = frozenset("getattr hasattr vars dir __dict__ attrgetter methodcaller asdict astuple".split())
 _GLOBAL_REFLECTION = frozenset({"globals", "eval", "exec"})
