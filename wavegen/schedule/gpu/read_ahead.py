@@ -29,8 +29,8 @@ def read_ahead(graph: Graph, job: Job) -> Graph:
         return graph
     spare = min(register_budget(graph, job) - register_pressure(graph) - REGISTERS_FOR_SCALARS, _MOST_REGISTERS)
     for _ in range(_LONGEST_CHAIN):
-        users = graph.users()
-        chosen = {loop: reads for loop in _loops(graph) if (reads := _choose(loop, users, spare, job))}
+        users, cached = graph.users(), _read_by_producer(graph)
+        chosen = {loop: reads for loop in _loops(graph) if (reads := _choose(loop, users, cached, spare, job))}
         if not chosen:
             break
         spare -= max(sum(map(_registers, reads)) for reads in chosen.values())
@@ -44,6 +44,12 @@ def _loops(graph: Graph) -> Iterator[Node]:
     return (node for node in (roles.blocks[1] if roles else graph).walk() if node.op == "for" and OVER not in node)
 
 
+def _read_by_producer(graph: Graph) -> set[str]:
+    """The tables whose entries a producer has brought into the cache, some steps before the consumers want them."""
+    producers = (node.blocks[0] for node in graph.body.nodes if node.op == "roles")
+    return {node[ACCESS].tensor for block in producers for node in block.walk() if node.op == "read"}
+
+
 def _registers(read: Node) -> int:
     """Each access fills whole registers."""
     access, layout = read[ACCESS], layout_of(read.result.tile)
@@ -51,9 +57,10 @@ def _registers(read: Node) -> int:
     return layout.registers // length * -(-length * read.result.dtype.bytes // 4)
 
 
-def _choose(loop: Node, users: dict[Value, list[Node]], spare: int, job: Job) -> list[Node]:
+def _choose(loop: Node, users: dict[Value, list[Node]], cached: set[str], spare: int, job: Job) -> list[Node]:
     """The smallest reads that fit, of those that the step itself uses and that give no other its position."""
     reads = [read for read in predictable_reads(loop, job) if users[read.result] != [loop]]
+    reads = [read for read in reads if read[ACCESS].tensor not in cached]
     inside = set(loop.blocks[0].nodes).__contains__
     positions = set(backward_slice((value for read in reads for value in read.inputs), inside))
     chosen = []
