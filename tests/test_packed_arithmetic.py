@@ -143,7 +143,7 @@ def test_nibbles_are_scaled_in_pairs():
     args = meta(1024, dtype=torch.int8), meta(1024, dtype=torch.bfloat16), meta(2, 1024, dtype=torch.bfloat16)
     found = instructions(each.configure(waves=4), *args, forms=forms)
     assert not [name for name in found if name.startswith("cvt") and "f" in name]
-    assert found.count("mul.rn.bf16x2") == found.count("prmt.b32") == 8
+    assert found.count("mul.rn.bf16x2") == found.count("lop3.b32") == 8
 
 
 def test_equal_distances_are_computed_once():

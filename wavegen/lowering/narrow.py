@@ -27,8 +27,6 @@ _CARRIERS = {bf16: (2**7, 0x4300), f16: (2**10, 0x6400), f32: (2**23, 0x4B000000
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
 _MOST_MOVES = 5  # masked shifts for one word, as a signed `>> 4` takes; with more, single bytes are as quick
 
-_Byte = tuple[Value, int]  # a word, and the number of one of its bytes
-
 
 @dataclass(frozen=True)
 class _SmallIntegers:
@@ -122,9 +120,8 @@ class NarrowArithmetic:
 
         def carried(mask: int, flip: int) -> Value:
             """The carrier plus `(field & mask) ^ flip`."""
-            count, places = 4 // dtype.bytes, [self._byte_at(field.start) for field in fields]
-            groups = [places[first : first + count] for first in range(0, len(places), count)]
-            words = [self._carrying(group[0], group[-1], dtype, mask, flip) for group in groups]
+            count, starts = 4 // dtype.bytes, [field.start for field in fields]
+            words = [self._carrying(starts[at : at + count], dtype, mask, flip) for at in range(0, len(starts), count)]
             return machine.emit("reinterpret", [machine.build(words)], Vector(dtype, len(fields)))
 
         if (mask := greatest - least) < carrier:  # with its sign bit flipped, a field counts from its least value
@@ -133,23 +130,29 @@ class NarrowArithmetic:
         top, flip = (mask + 1) // 2, 0 if least else (mask + 1) // 2
         return self._compute("add", self._compute("sub", carried(top - 1, 0), carried(top, flip)), flip + integers.bias)
 
-    def _carrying(self, first: _Byte, last: _Byte, dtype: DType, mask: int, flip: int) -> Value:
-        """A word of carriers, with one of the bytes in each."""
-        machine, (word, low), (other, high), (_, pattern) = self.machine, first, last, _CARRIERS[dtype]
-        if word is not other:
-            pair = self._spread(word, other) or self._pick(word, other, low, low, 4 + high, 4 + high)
+    def _carrying(self, starts: Sequence[Place], dtype: DType, mask: int, flip: int) -> Value:
+        """A word of carriers, each with one of the fields that start at these places."""
+        machine, (_, pattern) = self.machine, _CARRIERS[dtype]
+        if dtype != f32:
             numbers = (machine.constant(half * _EACH_HALF) for half in (mask, pattern | flip))
-            return machine.emit("and_xor", [pair, *numbers], pair.type)
+            return machine.emit("and_xor", [self._in_halves(*starts), *numbers], Vector(i32))
+        word, number = self._byte_at(starts[0])  # its other bytes share the mask
         word = word if mask == 0xFF else machine.apply("and", word, mask * _EACH_BYTE)
-        word = machine.apply("xor", word, flip * _EACH_BYTE)
-        return self._pick(word, machine.constant(pattern), low, *((5, 6, 7) if dtype == f32 else (5, high, 5)))
+        return self._pick(machine.apply("xor", word, flip * _EACH_BYTE), machine.constant(pattern), number, 5, 6, 7)
 
-    def _spread(self, word: Value, other: Value) -> Value | None:
-        """If a word holds one byte and the other shifts it, one product puts the two in the halves of a word."""
-        widened, shift = word.made_by("reinterpret"), other.made_by("shr")
-        if not (widened and widened.inputs[0].type == Vector(i8) and shift and shift.inputs[0] is word):
-            return None
-        return self.machine.mul(word, 1 + (1 << 16 - shift.inputs[1].constant))
+    def _in_halves(self, first: Place, last: Place | None = None) -> Value:
+        """A word whose halves start with these bits. Shifts come last, so that a byte's fields share what is before."""
+        machine, last = self.machine, last or first
+        shift, other_shift = first.position % 8, last.position % 8
+        if shift == other_shift:
+            low, high = (place.position % WORD_BITS // 8 for place in (first, last))
+            pair = self._pick(self._word(first), self._word(last), low, low + 1, 4 + high, min(5 + high, 7))
+        elif first.value is last.value and first.value.type == Vector(i8):  # one product makes both copies
+            pair = machine.mul(self._word(first), 1 + (1 << 16 + shift - other_shift))
+        else:
+            (word, low), (other, high) = self._byte_at(first), self._byte_at(last)
+            return self._pick(word, other, low, low, 4 + high, 4 + high)
+        return machine.apply("shr", pair, shift)
 
     def _pick(self, a: Value, b: Value, *numbers: int) -> Value:
         return self.machine.emit("pick_bytes", [a, b], Vector(i32), bytes=numbers)
@@ -163,7 +166,8 @@ class NarrowArithmetic:
         words = value if value.type == type else machine.emit("reinterpret", [value], type)
         return machine.extract(words, place.position // WORD_BITS)
 
-    def _byte_at(self, place: Place) -> _Byte:
+    def _byte_at(self, place: Place) -> tuple[Value, int]:
+        """A word in which a byte starts with that bit, and the byte's number."""
         number, shift = divmod(place.position % WORD_BITS, 8)
         return self.machine.apply("shr", self._word(place), shift), number
 
