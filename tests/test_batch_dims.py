@@ -5,6 +5,7 @@ import torch
 from support import assert_equal, blank, meta, whole_numbers
 
 import wavegen as wg
+from examples.attention import attention
 
 B, H, M, N, K = wg.dims("B H M N K")
 BF16 = torch.bfloat16
@@ -65,3 +66,14 @@ def test_tiny_matrices_stay_together():
 
     compiled = tiny.compile(*(meta(1024, 4, 4, dtype=BF16) for _ in range(3)), target="sm_90a")
     assert compiled.schedule.grid == (("B", 64),)
+
+
+def test_causal_attention_walks_its_batches_inside_mirrored_tiles():
+    q, k, v = torch.randn(3, 1, 3, 272, 64).to(BF16)
+    one, two = blank(*q.shape, dtype=BF16), blank(*q.shape, dtype=BF16)
+    with wg.simulate("sm_90a"):
+        attention(q, k, v, one, 0.125, causal=True)
+        attention.configure(grid={H: 2}, balance=True, persistent=True)(q, k, v, two, 0.125, causal=True)
+    assert torch.equal(one, two)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
+    torch.testing.assert_close(two.float(), expected, atol=0.02, rtol=0.01)

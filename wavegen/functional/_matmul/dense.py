@@ -27,7 +27,7 @@ _STEP_BYTES = 128  # of a row of each operand
 _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
 _HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
-_FMA_TILES = {(256, 128): 1.0, (128, 128): 0.95, (64, 128): 0.85, (64, 64): 0.7}
+_FMA_TILES = {(256, 128): 1.0, (128, 128): 0.96, (64, 128): 0.92, (64, 64): 0.7}  # the last is an estimate
 _STEPS_WORTH_A_SPLIT = 8
 _CPU_TILES = ((256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64))
 _PRODUCTS_FOR_A_PACKING = 16  # packing one element takes a core as long as so many products

@@ -19,7 +19,8 @@ Causes = Iterator[tuple[str | None, Node | None]]
 
 def refusal(option: str, job: Job, graph: Graph) -> ScheduleError:
     cause, node = next(each for each in _CAUSES[option](job, graph) if each[0])
-    return ScheduleError(f"{option}={getattr(job.schedule, option)} cannot be met: {cause}", node and node.location)
+    message = f"{option}={getattr(job.schedule, option)} cannot be met: {cause}"
+    return ScheduleError(message, node.location if node else None)
 
 
 def _nodes(graph: Graph, *ops: str) -> list[Node]:
