@@ -78,7 +78,8 @@ def convolution(x: wg.Memory[Y, X, C], weight: wg.Memory[N, T, C], out: wg.Memor
 
 def test_nested_loops_share_the_ring(hopper):
     x, weight, out = whole_numbers(13, 11, 40, dtype=F16), whole_numbers(24, 9, 40, dtype=F16), blank(143, 24)
-    assert scheduled(convolution, x, weight, out).count("copy_arrive") == 1
+    text = scheduled(convolution, x, weight, out)
+    assert (text.count("copy_arrive"), text.count(" dim=T (")) == (1, 1) and " dim=T : f32" not in text
     hopper.run(convolution, x, weight, out)
     expected = F.conv2d(x.double().permute(2, 0, 1), weight.double().view(24, 3, 3, 40).permute(0, 3, 1, 2), padding=1)
     assert_equal(out, expected.flatten(1).T)

@@ -114,6 +114,31 @@ def test_two_loops_that_meet_in_one_place_keep_their_order(hopper):
     assert_equal(out, torch.cat([a[0, :1], a[1, :2]]).double() @ b.double().T)
 
 
+@wg.kernel(grid={M: 64}, loop={G: 1})
+def three_results(
+    a: wg.Memory[G, M, K], b: wg.Memory[N, K], x: wg.Memory[G, M, N], y: wg.Memory[M, N], z: wg.Memory[N, M]
+):
+    @wg.iterate(G, init=0.0)
+    def total(so_far):
+        product = wg.mma(wg.read(a), wg.read(b))
+        wg.write(product, x)
+        wg.atomic_add(product, y)
+        return so_far + product
+
+    wg.write(total, z)
+
+
+def test_writes_take_turns_in_one_buffer(hopper):
+    a, b = whole_numbers(3, 72, 32, dtype=F16), whole_numbers(128, 32, dtype=F16)
+    results = blank(3, 72, 128, dtype=F16), guarded(torch.zeros(72, 128)), blank(128, 72)
+    compiled = three_results.compile(a, b, *results, target="sm_90a")
+    assert ways(compiled) == (3, 0) and len(set(re.findall(r"_out\d* = [^;]* at (\d+)", compiled.scheduled))) == 1
+    hopper.run(three_results, a, b, *results)
+    products = a.double() @ b.double().T
+    for result, expected in zip(results, (products, products.sum(0), products.sum(0).T)):
+        assert_equal(result, expected)
+
+
 def test_regrouping_costs_no_stage():
     a, b, out = whole_numbers(4, 64, 32, dtype=F16), whole_numbers(64, 32, dtype=F16), blank(256, 64, dtype=F16)
     flags = {"stride": 64, "put": wg.write, "kept": some_rows}

@@ -26,6 +26,7 @@ from .schedule.gpu.early_reads import gather_before_loops
 from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
 from .schedule.gpu.leader import split_leader, without_leader
+from .schedule.gpu.nests import merge_nests
 from .schedule.gpu.pipelining import rotate_loops
 from .schedule.gpu.prefixes import share_prefixes
 from .schedule.gpu.read_ahead import read_ahead
@@ -113,6 +114,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = gather_before_loops(graph, job)
     graph = order_tiles(graph, job)
     graph = split_roles(graph)
+    graph = merge_nests(graph)
     graph = split_leader(graph, job)
     if graph.decisions.leader and not graph.decisions.turns:
         return _schedule_tiles(without_leader(job))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from wavegen.ir import Block, Graph, Node
 from wavegen.ir.attributes import RANK
 from wavegen.ir.decisions import Place
-from wavegen.layout.buffer import BOX_ALIGNMENT, RING, Buffer, Ring, buffers_of
+from wavegen.layout.buffer import BOX_ALIGNMENT, BUFFER, RING, Buffer, Ring, buffers_of
 
 MBARRIER_BYTES = 8
 
@@ -54,9 +54,17 @@ def allocate_shared(graph: Graph) -> Graph:
     lives = _lifetimes(graph)
     occupancy = _Occupancy(max((death for _, death in lives.values()), default=0))
     places: dict[Buffer | Ring, Place] = {}
+    writers = {
+        node[BUFFER]: node.op for node in graph.walk() if node.op in ("write", "staged_write") and BUFFER in node
+    }
+    starts: dict[object, int] = {}
     for buffer in sorted(lives, key=lambda buffer: (-buffer.alignment, -buffer.stage_bytes * buffer.stages)):
         size = buffer.stage_bytes * buffer.stages
-        start = occupancy.take(size, buffer.alignment, *lives[buffer])
+        # A write starts by waiting for its wave's earlier ones, so those with stages of one size can take turns.
+        kind = (writers[buffer], buffer.stage_bytes, buffer.stages) if buffer in writers else buffer
+        if kind not in starts:
+            starts[kind] = occupancy.take(size, buffer.alignment, *lives[buffer])
+        start = starts[kind]
         places[buffer] = Place(start, start + size, buffer.describe())
     end = max((place.end for place in places.values()), default=0)
     cleared = {node[RING] for node in graph.walk() if node.op == "clear"}

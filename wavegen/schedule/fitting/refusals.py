@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from wavegen.ir import Graph, Node, ScheduleError
 from wavegen.ir.analysis import backward_slice
-from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.attributes import ADD, DIM, TENSOR
 from wavegen.job import Job
 from wavegen.layout.mma_plan import PLAN
 from wavegen.schedule.gpu.pressure import WARPGROUP
@@ -108,8 +108,12 @@ def _staged_writes(job: Job, graph: Graph) -> Causes:
             cause = "the kernel has another access to it"
         elif value.dtype.bytes not in (2, 4):
             cause = f"{value.dtype} has neither 16 nor 32 bits"
-        elif not (cause or (valid.constant and all(axis.plain for axis in access.axes))):
-            cause = "the write has a condition or an `at`"
+        elif not cause and valid.dims:
+            cause = "its condition differs within a tile"
+        elif not (cause or write.get(ADD)) and any(
+            write in loop.walk() for loop in _nodes(graph, "for") if DIM in loop
+        ):
+            cause = "a loop's steps may write the same elements"
         yield cause and f"TMA cannot store {access.tensor}: {cause}", write
     yield "no write is of an MMA's result that all waves share", next(iter(writes), None)
 
