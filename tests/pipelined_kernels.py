@@ -114,3 +114,16 @@ def squares(x: wg.Memory[M, D], w: wg.Memory[N, D], out: wg.Memory[M, N], gram: 
     other = wg.rename(wg.read(w), {N: K})
     wg.write(wg.mma(wg.rename(s, {N: J}), wg.rename(wg.mma(wg.read(w), other).to(x.dtype), {N: J})), gram)
     wg.write(s, out)
+
+
+@wg.kernel(grid={M: 128}, loop={N: 64, K: 64})
+def row_peaks(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M]):
+    @wg.iterate(N, init=-1e30)
+    def peaks(peak):
+        @wg.iterate(K, init=0.0)
+        def product(acc):
+            return wg.mma(wg.read(a), wg.read(b), acc)
+
+        return wg.max(product, peak, dim=N)
+
+    wg.write(peaks, out)

@@ -11,6 +11,7 @@ from pipelined_kernels import (
     keeps_scores,
     label_margin,
     nearest,
+    row_peaks,
     squares,
     stepwise,
     two_products,
@@ -111,3 +112,17 @@ def test_a_left_operand_that_changes_waves_is_read_from_shared_memory(hopper):
     assert_equal(gram, x.double() @ w.double().T @ w.double() @ w.double().T)
     text = kernel.compile(x, w, out, gram, target="sm_90a").scheduled
     assert "buffers=(exchange0, " in text and "= load" not in text.partition("buffer=exchange0")[2]
+
+
+def test_a_loop_that_takes_two_steps_gets_more_stages():
+    a, v, step = meta(256, 256, dtype=torch.float16), meta(256, 64, dtype=torch.float16), STEPS["scaled result"][0]
+    for options, stages in (({}, 6), ({"stages": 3}, 3), ({"waves": 4, "grid": {M: 64}}, 4)):
+        compiled = stepwise.configure(**options).compile(a, v, meta(256), v, step=step, target="sm_90a")
+        assert compiled.schedule.stages == stages
+
+
+def test_workgroups_share_the_loads_of_a_gemm_within_a_loop(hopper):
+    a, b = small(300, 128), small(200, 128)
+    hopper.run(row_peaks, a, b, out := blank(300))
+    assert_equal(out, (a.double() @ b.double().T).amax(1))
+    assert row_peaks.compile(a, b, out, target="sm_90a").schedule.cluster == 2

@@ -36,7 +36,8 @@ class Decisions:
     band: int = 1
     producer: bool = False
     pipeline: bool = False
-    rotated: bool = False  # a loop starts one step's first MMA during the step before
+    rotated: bool = False  # a part of each step of a loop runs during the next
+    doubled: bool = False  # such a loop takes two steps at a time
     turns: bool = False
     leader: bool = False  # one warpgroup computes an MMA's left operand for all
     shared: Mapping[Any, Place] = MappingProxyType({})  # of each buffer and ring

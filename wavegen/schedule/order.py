@@ -9,7 +9,7 @@ from wavegen.ir.analysis import backward_slice, tainted
 from wavegen.ir.attributes import DIM, ROWS
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-from wavegen.layout.buffer import BUFFER, RING, memory_of
+from wavegen.layout.buffer import BUFFER, BUFFERS, RING, memory_of
 from wavegen.simplify.access import ACCESS
 
 from .fitting.tiles import LARGE_WORKGROUP
@@ -57,7 +57,9 @@ class _Orderer(Rewriter):
         job, repeated = self.job, [inner for node in self.nodes if node.op == "for" for inner in node.walk()]
         if job.schedule.cluster == 2 > job.target.max_cluster:
             raise ScheduleError(f"cluster=2 cannot be met: it needs clusters, which {job.target.name} lacks")
-        by_default = job.target.max_cluster > 1 and len(self.tiled) > 1 and job.waves >= LARGE_WORKGROUP
+        is_one_batch = len(job.traced.grid) == 1  # or each batch might be a single tile, whose neighbour would idle
+        is_hungry = len(self.tiled) > 1 or (is_one_batch and any(map(_streams_both_operands, self.nodes)))
+        by_default = job.target.max_cluster > 1 and is_hungry and job.waves >= LARGE_WORKGROUP
         if not (job.schedule.cluster == 2 or (job.schedule.cluster is None and by_default)) or self.splits > 1:
             return None, set()
         cleared = {node[RING] for node in self.nodes if node.op == "clear"}
@@ -185,6 +187,14 @@ class _Orderer(Rewriter):
 
     def on_fill(self, node: Node) -> None:
         self.builder.node("fill", self.all(node.inputs), **node.attrs | {"shared_by": 1 + (node in self.shared_fills)})
+
+
+def _streams_both_operands(node: Node) -> bool:
+    """Whether each step of a loop loads both sides of an MMA, as a GEMM does and attention does not."""
+    if node.op != "for":
+        return False
+    filled = {inner[BUFFER] for inner in node.blocks[0].nodes if inner.op == "fill"}
+    return any(inner.op == "mma_chain" and filled.issuperset(inner[BUFFERS]) for inner in node.blocks[0].nodes)
 
 
 def _is_matrix_fill(node: Node) -> bool:

@@ -17,7 +17,15 @@ from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget
 from wavegen.targets import Target
 
 from .refusals import refusal
-from .stages import excess, fit_stages, is_far_from_fitting, with_fewer_stages, with_first_stages, without_loading_ahead
+from .stages import (
+    deepen_stages,
+    excess,
+    fit_stages,
+    is_far_from_fitting,
+    with_fewer_stages,
+    with_first_stages,
+    without_loading_ahead,
+)
 from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, unrolled_ops, whole_sizes
 
 _LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
@@ -107,7 +115,7 @@ def _fit_tiles(
                 _refuse_unrolling(job)
             job, graph = _largest_of_least_spilling(spilling)
         _check_demands(job, graph)
-        return job, graph
+        return deepen_stages(job, graph, build)
 
 
 def _spills(graph: Graph, job: Job) -> int:

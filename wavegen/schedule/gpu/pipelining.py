@@ -53,8 +53,7 @@ class _Rotator(Rewriter):
         if not (step := self.steps.get(loop)):
             return self.default(loop)
         builder, (start, stop, stride, *initial) = self.builder, self.all(loop.inputs)
-        wanted = self.job.schedule.turns
-        turns = self.job.waves > WARPGROUP and (not step.doubled if wanted is None else wanted)
+        turns = self.job.allows("turns") and self.job.waves > WARPGROUP
         turns &= not any(task.node.op == "send" for task in step.order)  # a leader is alone in its loop
         self.decisions.pipeline = self.decisions.rotated = True
         if turns:
@@ -68,6 +67,7 @@ class _Rotator(Rewriter):
         def run_all() -> list[Value]:
             handed, second = copier.first(start, initial), builder.add(start, stride)
             if step.doubled:
+                self.decisions.doubled = True
                 handed = self._in_pairs(copier, second, stop, stride, handed)
             else:
                 handed = builder.loop(second, stop, stride, handed, copier.next, **loop.attrs)

@@ -104,8 +104,10 @@ class _Waiter(Rewriter):
         done, running[:] = running[:count], running[count:]
         if len(started) > 1:
             self.decisions.pipeline = True
-        self._pin(work)
         mmas = [each.mma for each in done]
+        if not _ends_early(mmas, work):
+            self._pin(work)
+        work.clear()
         results = [mma.result for mma in mmas if self.continued.get(mma) not in started]
         registers = dict.fromkeys(value for mma in mmas for value in left_registers(mma))
         self.bind(results, self._wait(mmas, self.all([*results, *registers]), len(running)))
@@ -119,7 +121,6 @@ class _Waiter(Rewriter):
         tiles = [value for value in values if _is_worth_pinning(value)]
         if images := self.all(tiles):
             self.bind(tiles, self.builder.node("pin", images, [image.type for image in images]).results)
-        work.clear()
 
     def _only_carries(self, loop: Node, mmas: list[Node], releases: list[Node]) -> bool:
         """Whether each MMA of a step is continued by another, in this step or the next, and nothing disturbs it."""
@@ -173,6 +174,16 @@ class _Waiter(Rewriter):
         pending = [results[body.results.index(value)] for value in sums]
         finished = dict(zip(pending, finish_step_before(pending, 0, stop)))
         return [finished.get(result, result) for result in results]
+
+
+def _ends_early(mmas: list[Node], work: list[Node]) -> bool:
+    """Whether the MMAs are over by the work's last branch, above which ptxas cannot lift their wait.
+
+    8-bit ones take no longer than a softmax needs for its maximum. With no pin, ptxas can then mix the exponentials
+    with the work that follows the wait.
+    """
+    is_quick = all(buffer.dtype.bytes == 1 for mma in mmas for buffer in buffers_of(mma))
+    return is_quick and any(node.op == "rare_sub" for node in work)
 
 
 def _is_worth_pinning(value: Value) -> bool:
