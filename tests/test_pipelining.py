@@ -16,7 +16,9 @@ from pipelined_kernels import (
     stepwise,
     two_products,
 )
-from support import assert_equal, blank, meta, whole_numbers
+from support import assert_equal, blank, meta, refused, whole_numbers
+
+import wavegen as wg
 
 LENGTHS = (0, 40, 128, 160, 256, 7 * 64)  # no step, each remainder of a loop that takes two, and two laps of the rings
 
@@ -119,6 +121,14 @@ def test_a_loop_that_takes_two_steps_gets_more_stages():
     for options, stages in (({}, 6), ({"stages": 3}, 3), ({"waves": 4, "grid": {M: 64}}, 4)):
         compiled = stepwise.configure(**options).compile(a, v, meta(256), v, step=step, target="sm_90a")
         assert compiled.schedule.stages == stages
+
+
+def test_a_refusal_names_what_keeps_a_loop_from_rotating():
+    def step(a, v, scale, acc):
+        return wg.mma((a * 2).to(a.dtype), (v * 2).to(v.dtype), acc)
+
+    with refused("turns=True cannot be met: this value passes between waves"):
+        scheduled(stepwise.configure(turns=True), (256, 256), (256, 64), (256,), (256, 64), step=step)
 
 
 def test_workgroups_share_the_loads_of_a_gemm_within_a_loop(hopper):

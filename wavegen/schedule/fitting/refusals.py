@@ -56,6 +56,16 @@ def _producer(job: Job, graph: Graph) -> Causes:
     yield "no operand is a box of a tensor, at a place that is known before the MMAs", next(iter(reads), None)
 
 
+def _against_rotation(graph: Graph) -> Causes:
+    for loop in (loop for loop in _nodes(graph, "for") if DIM in loop):
+        if any(node.op == "mma_start" for node in loop.blocks[0].nodes):
+            for node in loop.blocks[0].walk():
+                if node.op == "store":
+                    yield "this value passes between waves through shared memory, so its loop cannot be rotated", node
+                elif node.op == "for":
+                    yield "this loop lies in another, which so cannot be rotated", node
+
+
 def _pipeline(job: Job, graph: Graph) -> Causes:
     if not job.target.atoms[0].reads_shared:
         yield f"{job.target.name} has no asynchronous MMA", None
@@ -70,6 +80,7 @@ def _pipeline(job: Job, graph: Graph) -> Causes:
         yield "with one stage, a step's MMAs must end before the next step's loads start", None
     if not job.rotates:
         yield "a second step in flight would spill registers", products[0]
+    yield from _against_rotation(graph)
     yield "the result of this MMA is needed before another can start", products[0]
 
 
@@ -80,6 +91,7 @@ def _turns(job: Job, graph: Graph) -> Causes:
         yield f"{job.waves} waves are a single warpgroup", None
     if not job.rotates:
         yield "rotating the loop would spill registers", None
+    yield from _against_rotation(graph)
     yield "no loop has elementwise work that can run under its MMAs", _nodes(job.traced.graph, "mma")[0]
 
 
