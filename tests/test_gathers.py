@@ -115,6 +115,32 @@ def test_rows_that_each_step_looks_up(hopper, scaled):
     assert_equal(out, (q.double() @ rows_of(k, rows).T * live) @ rows_of(v, rows) * (1 + scaled))
 
 
+@wg.kernel(grid={M: 128}, loop={N: 64})
+def paged_keys(
+    q: wg.Memory[M, D], k: wg.Memory[P, X, D], v: wg.Memory[N, E], table: wg.Memory[R], out: wg.Memory[M, E],
+    length: int,
+):  # fmt: skip
+    queries = wg.read(q)
+
+    @wg.iterate(N, init=0.0, where=lambda: wg.index(N) < length)
+    def total(acc):
+        keys = wg.read(k, at={P: wg.read(table, at={R: wg.index(N) // 4}), X: wg.index(N) % 4})
+        return wg.mma(wg.mma(queries, keys).to(v.dtype), wg.read(v), acc)
+
+    wg.write(total, out)
+
+
+@pytest.mark.parametrize("length", [0, 333])
+def test_copies_beside_rows_that_are_cleared(hopper, length):
+    q, k, v = (whole_numbers(*shape, dtype=F16, low=-1, high=2) for shape in ((70, 64), (9, 4, 64), (400, 64)))
+    table, out = torch.randint(9, (100,)).int(), blank(70, 64)
+    v[length:] = torch.nan
+    text = scheduled(paged_keys, q, k, v, table, out, length)
+    assert (text.count(" copy_arrive "), text.count(" clear ")) == (1, 1)
+    hopper.run(paged_keys, q, k, v, table, out, length)
+    assert_equal(out, q.double() @ k[table].flatten(0, 1)[:length].double().T @ v[:length].double())
+
+
 @wg.kernel(grid={M: 128, N: 32}, loop={K: 32})
 def best_rows(x: wg.Memory[T, K], w: wg.Memory[N, K], votes: wg.Memory[M, E], out: wg.Memory[M, N]):
     rows = wg.max(wg.read(votes), dim=E)
