@@ -130,6 +130,21 @@ def test_rows_that_are_less_aligned(machine, dtype, length, size):
         assert widths(copy, x, out) == ({size}, {size})
 
 
+@wg.kernel(grid={M: 16})
+def triple_rows(x: wg.Memory[M, N], out: wg.Memory[M, N]):
+    wg.write(wg.read(x) * 3, out)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(BF16, 197), (BF16, 198), (torch.int8, 197), (torch.float32, 197)])
+def test_narrow_loads_are_all_issued_before_the_first_is_used(machine, dtype, length):
+    x, out = whole_numbers(19, length, dtype=dtype), blank(19, length, dtype=dtype)
+    machine.run(triple_rows, x, out)
+    assert_equal(out, x * 3)
+    if machine.name == "sm_90a":
+        above, below = triple_rows.compile(x, out, target="sm_90a").asm.split("bra.uni again")
+        assert "ld.global" in above and "ld.global" not in below and not re.search(r"\b(mul|fma)[.\w]*f", above)
+
+
 @wg.kernel(grid={N: 1024})
 def copy_between(x: wg.Memory[N], out: wg.Memory[N], first: int, stop: int, *, store):
     @wg.when((wg.index(N) >= first) & (wg.index(N) < stop))

@@ -26,6 +26,7 @@ from .schedule.gpu.early_reads import gather_before_loops
 from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
 from .schedule.gpu.leader import split_leader, without_leader
+from .schedule.gpu.narrow_loads import pin_narrow_loads
 from .schedule.gpu.nests import merge_nests
 from .schedule.gpu.pipelining import rotate_loops
 from .schedule.gpu.prefixes import share_prefixes
@@ -122,6 +123,7 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = rotate_loops(graph, job)
     graph = place_waits(graph, job)
     graph = read_ahead(graph, job)
+    graph = pin_narrow_loads(graph, job)
     graph = allocate_shared(graph)
     if graph.decisions.shared_bytes > job.target.shared_bytes and drop_regrouping(graph, job):
         graph = allocate_shared(graph)
