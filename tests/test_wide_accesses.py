@@ -338,12 +338,13 @@ def test_an_exchange_gives_way_to_the_stages_that_were_asked_for():
     assert "exchange" not in bound.compile(*tensors, target="sm_90a").scheduled
 
 
-def test_no_wave_repeats_the_work_of_another():
+@pytest.mark.parametrize("length", [768, 7168])
+def test_no_wave_repeats_the_work_of_another(length):
     @wg.kernel(grid={M: 1})
     def rows(x: wg.Memory[M, N], out: wg.Memory[M, N]):
         wg.write(wg.read(x), out)
 
-    x, out = torch.zeros(2, 1, 7168, dtype=BF16)
+    x, out = torch.zeros(2, 1, length, dtype=BF16)
     compiled = rows.compile(x, out, target="sm_90a")
     (waves,) = set(re.findall(r"read .* (\d+)w@1", compiled.scheduled))
     assert int(waves) == compiled.schedule.waves

@@ -39,18 +39,16 @@ def looped_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
         wg.write(wg.exp(wg.read(x).to(wg.f32) - peak) * (1 / total), out)
 
 
-def _write_scaled(
-    row: wg.Value, squares: wg.Value, weight: wg.Memory | None, out: wg.Memory, eps: float, at: At = None
-) -> None:
+def _scaled(row: wg.Value, squares: wg.Value, gain: wg.Value | None, eps: float) -> wg.Value:
     scaled = row * wg.rsqrt(squares / wg.size(N) + eps)
-    wg.write(scaled if weight is None else scaled * wg.read(weight, at), out, at)
+    return scaled if gain is None else scaled * gain
 
 
 def rms_norm(
     x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float, width: wg.Size[W]
 ) -> None:
-    row = wg.read(x, whole_row()).to(wg.f32)
-    _write_scaled(row, wg.sum(row * row, dim=W), weight, out, eps, whole_row())
+    row, gain = wg.read(x, whole_row()).to(wg.f32), None if weight is None else wg.read(weight, whole_row())
+    wg.write(_scaled(row, wg.sum(row * row, dim=W), gain, eps), out, whole_row())
 
 
 def looped_rms_norm(x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[B, M, N], eps: float) -> None:
@@ -61,4 +59,4 @@ def looped_rms_norm(x: wg.Memory[B, M, N], weight: wg.Memory[N], out: wg.Memory[
 
     @wg.iterate(N)
     def _() -> None:
-        _write_scaled(wg.read(x).to(wg.f32), squares, weight, out, eps)
+        wg.write(_scaled(wg.read(x).to(wg.f32), squares, None if weight is None else wg.read(weight), eps), out)

@@ -141,7 +141,10 @@ def choose_waves(
             min(WARPGROUP, elements // (target.lanes * _FEWEST_PER_THREAD)),
             1,
         )
-        return min(1 << (wanted - 1).bit_length(), target.max_waves // 2)
+        waves = min(1 << (wanted - 1).bit_length(), target.max_waves // 2)
+        # A wave that would get no whole accesses of its own only repeats another's work, as two of four do with 768.
+        busy = math.gcd(waves, elements // (target.lanes * _FEWEST_PER_THREAD))
+        return busy if elements <= busy * target.lanes * _ELEMENTS_PER_THREAD else waves
     shapes = [orient(node, traced, tensors, extents, target) for node in products]
     accumulators = sum(extents[shape.rows] * extents[shape.columns] for shape in shapes)
     rows, atom = max(extents[shape.rows] for shape in shapes), target.atoms[0]
