@@ -18,14 +18,15 @@ from . import memory
 from .division import divide_by_reciprocal, shares_divisors
 from .fma import expand_fmas
 from .fragments import FragmentBuilder, Fragments
-from .handover import expand_receive, expand_send
+from .handover import expand_receive, expand_send, send_between_links
 from .mma import expand_mma
 from .permute import expand_permute
 from .reduce import expand_reduce
 
 
 def expand(graph: Graph, job: Job) -> Graph:
-    return _Expander(job).run(graph, "fragment")
+    expanded = _Expander(job).run(graph, "fragment")
+    return send_between_links(expanded) if graph.decisions.leader else expanded
 
 
 def _vector_types(values: Sequence[Value]) -> list[Type]:

@@ -22,11 +22,11 @@ from dataclasses import dataclass, replace
 from wavegen.ir import Graph, Node, Tile, Value, i32
 from wavegen.ir.analysis import backward_slice, carried_values
 from wavegen.ir.attributes import OVER
-from wavegen.ir.opcodes import PURE
+from wavegen.ir.opcodes import ELEMENTWISE, PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import RING, Buffer
-from wavegen.layout.layout import layout_of
+from wavegen.layout.layout import Layout, layout_of
 from wavegen.layout.mma_plan import PLAN, choose_atom, is_matrix_product, orient
 from wavegen.simplify.access import ACCESS
 
@@ -125,11 +125,32 @@ def _needs_order(node: Node, job: Job) -> bool:
     return node.op not in _WITHOUT_EFFECT or (ACCESS in node and job.storage(node[ACCESS].tensor) in job.written)
 
 
+def _work_on(operand: Value, step: _Step) -> dict[Node, Layout]:
+    """The elementwise nodes that make it, with its layout. In that, each link's fragment can be made by itself."""
+    layout = layout_of(operand.tile)
+
+    def is_alike(node: Node) -> bool:
+        is_elementwise = node.op in ELEMENTWISE or node.op == "convert"
+        return is_elementwise and node.result in step.led and layout_of(node.result.tile).digits == layout.digits
+
+    return {node: layout for value in backward_slice([operand], is_alike) if (node := value.node) and is_alike(node)}
+
+
 class _Splitter(Rewriter):
     def __init__(self, graph: Graph, steps: dict[Node, _Step]) -> None:
         super().__init__()
         self.steps, self.users, self.numbers = steps, graph.users(), itertools.count()
         self.decisions.turns = True
+        self.layouts: dict[Node, Layout] = {}
+        for step in steps.values():
+            for value in step.sent:
+                self.layouts |= _work_on(value, step)
+
+    def default(self, node: Node) -> list[Value]:
+        if node not in self.layouts or (tile := self.layouts[node].tile(node.result.dtype)) == node.result.type:
+            return super().default(node)
+        pieces = self.builder.emit(node.op, self.all(node.inputs), tile, **node.attrs)
+        return [self.builder.emit("convert", [pieces], node.result.type)]
 
     def _buffers(self, values: Iterable[Value]) -> tuple[Buffer, ...]:
         return tuple(
