@@ -6,7 +6,7 @@ from support import assert_close, assert_equal, blank, meta, normal, whole_numbe
 
 import wavegen as wg
 
-B, D, E, M, N = wg.dims("B D E M N")
+B, D, E, M, N, R = wg.dims("B D E M N R")
 F16 = torch.float16
 
 
@@ -135,3 +135,30 @@ def test_turns_switch_the_leader_off(hopper):
 
 def test_a_result_of_nine_panels(hopper):
     check_clipped(hopper, clipped, small(64, 32), small(70, 32), small(70, 576))
+
+
+@wg.kernel(grid={M: 64}, loop={N: 64})
+def chained(
+    q: wg.Memory[M, D], q_more: wg.Memory[M, R], k: wg.Memory[N, D], k_more: wg.Memory[N, R], out: wg.Memory[M, D]
+):
+    queries, more = wg.read(q), wg.read(q_more)
+
+    @wg.iterate(N, init=0.0)
+    def total(acc):
+        keys = wg.read(k)
+        s = wg.mma(queries, keys, wg.mma(more, wg.read(k_more))) * 0.5
+        return wg.mma(wg.maximum(s, -2.0).to(k.dtype), keys, acc, dim=N)
+
+    wg.write(total, out)
+
+
+def test_a_chain_starts_a_step_ahead(hopper):
+    kernel = chained.configure(waves=8, stages=2)
+    wide, narrow = meta(256, 128, dtype=F16), meta(256, 32, dtype=F16)
+    schedule = kernel.compile(wide, narrow, wide, narrow, meta(256, 128), target="sm_90a").schedule
+    assert schedule.turns and schedule.pipeline
+    for rows, keys in ((64, 0), (64, 50), (300, 330)):
+        q, q_more, k, k_more = small(rows, 128), small(rows, 32), small(keys, 128), small(keys, 32)
+        hopper.run(kernel, q, q_more, k, k_more, out := blank(rows, 128))
+        s = (q.double() @ k.double().T + q_more.double() @ k_more.double().T) / 2
+        assert_equal(out, s.clamp(min=-2) @ k.double())
