@@ -28,6 +28,7 @@ class Decisions:
     interior: bool = False
     splits: int = 1
     lane_sums: bool = False
+    exchanges: bool = False  # an access has a layout of its own
     staged_writes: bool = False
     grid: tuple[tuple[str, int], ...] = ()  # as in `Interface`
     cluster: int = 1

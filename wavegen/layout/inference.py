@@ -189,6 +189,8 @@ class _Placer(Walker[dict[Layout, Value]]):
         self.builder, self.homes = TileBuilder(), homes
         self.wanted: dict[Value, dict[Layout, None]] = defaultdict(dict)
         self._collect_wishes(graph.body, [])
+        if homes.traffic.exchanges:
+            self.decisions.exchanges = True
 
     def _home(self, value: Value) -> Layout:
         return self.homes.of_value.get(value, SCALAR)

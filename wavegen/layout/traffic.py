@@ -26,7 +26,7 @@ def _tile(node: Node) -> Tile:
 
 class Traffic:
     def __init__(self, graph: Graph, job: Job) -> None:
-        self.job = job
+        self.job, self.exchanges = job, False
         self.widest: dict[str, int] = {}
         self.narrowest: dict[tuple[str, tuple[str, ...]], int] = {}  # by dim and tile, of those short of a full vector
         for node in graph.walk():
@@ -81,7 +81,10 @@ class Traffic:
         layouts = [each for each in layouts if is_narrow_write or _goes_across(each, access.along)]
         own = self._spread(tile, access.along, access.width, exchanged=True)
         limit = _TOLERATED_WASTE * self._waste(access, own, tile.dtype.bytes)
-        return own if any(self._waste(access, each, tile.dtype.bytes) > limit for each in layouts) else None
+        if not any(self._waste(access, each, tile.dtype.bytes) > limit for each in layouts):
+            return None
+        self.exchanges = True
+        return own
 
     def _waste(self, access: Access, layout: Layout, size: int) -> float:
         """The bytes of the sectors that one instruction touches in a row, for each byte that it needs."""

@@ -22,8 +22,8 @@ from .stages import (
     excess,
     fit_stages,
     is_far_from_fitting,
-    with_fewer_stages,
     with_first_stages,
+    with_less_memory,
     without_loading_ahead,
 )
 from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, largest_tile, unrolled_ops, whole_sizes
@@ -95,7 +95,7 @@ def _fit_tiles(
             if is_far_from_fitting(job, graph) and not smallest_fit:
                 while smaller:
                     smaller = _shrunk(job := job_for(smaller), tuple(extents))
-                job = with_fewer_stages(job)[-1]
+                job = with_less_memory(job, graph)[-1]
                 if not (smallest_fit := excess(job, graph := build(job)) <= 1):
                     return job, graph
             continue

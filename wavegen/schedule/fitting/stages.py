@@ -45,7 +45,7 @@ def fit_stages(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
         graph = build(job := replace(job, outer_stages=1))
     if excess(job, graph) <= 1:
         return job, graph
-    choices, built = with_fewer_stages(job), {0: graph}
+    choices, built = with_less_memory(job, graph), {0: graph}
     if len(choices) > 1 and is_far_from_fitting(job, graph):
         built[len(choices) - 1] = graph = build(choices[-1])
         if excess(job, graph) > 1:
@@ -65,10 +65,15 @@ def deepen_stages(job: Job, graph: Graph, build: Callable[[Job], Graph]) -> tupl
     return job, graph
 
 
-def with_fewer_stages(job: Job) -> list[Job]:
+def with_less_memory(job: Job, graph: Graph) -> list[Job]:
     """The job, and then versions of it that need less shared memory, the fastest first."""
+    jobs = _with_fewer_stages(job)
+    return [*jobs, replace(jobs[-1], exchanges=False)] if graph.decisions.exchanges else jobs
+
+
+def _with_fewer_stages(job: Job) -> list[Job]:
     if not any(node.op == "mma" for node in job.traced.graph.walk()):
-        return [job, replace(job, exchanges=False)]
+        return [job]
     counts = [job.stages] if job.schedule.stages else list(range(job.stages, 1, -1))
     jobs = [
         replace(job, stages=count, outer_stages=outer) for count in counts for outer in range(job.outer_stages, 0, -1)
@@ -77,7 +82,7 @@ def with_fewer_stages(job: Job) -> list[Job]:
     jobs += [replace(jobs[-1], write_stages=count) for count in writes[1:]]
     if job.target.tma and not job.schedule.stages:  # one stage is enough for what goes to registers at once
         jobs += [replace(jobs[-1], auxiliary_stages=1, write_stages=count) for count in writes]
-    return [*jobs, replace(jobs[-1], exchanges=False)]
+    return jobs
 
 
 def without_loading_ahead(schedule: Schedule, graph: Graph) -> Iterator[Schedule]:
