@@ -60,7 +60,7 @@ def _new_softmax(x: Tensor, dim: int) -> Tensor:
 def _run_softmax(x: Tensor, dim: int) -> Tensor:
     out = _new_softmax(x, dim)
     source, destination = _as_rows(x, dim), _as_rows(out, dim)
-    _kernel_for(destination, rows.softmax, rows.looped_softmax)(source, destination)
+    _kernel_for(destination, rows.softmax, rows.looped_softmax, rows.unpadded_softmax)(source, destination)
     return out
 
 
@@ -165,7 +165,7 @@ def _as_rows(x: Tensor, dim: int) -> Tensor:
     return x.reshape(1, before, length) if after == 1 else x.reshape(before, length, after).transpose(1, 2)
 
 
-def _kernel_for(out: Tensor, whole: _Body, looped: _Body) -> _Body:
+def _kernel_for(out: Tensor, whole: _Body, looped: _Body, unpadded: _Body | None = None) -> _Body:
     length = out.shape[2]
     if out.stride(2) != 1:
         return _kernel(looped, 64, 64)
@@ -173,8 +173,10 @@ def _kernel_for(out: Tensor, whole: _Body, looped: _Body) -> _Body:
         # Lengths tend to keep changing, so there are only four widths from one power of two to the next.
         power = power_of_two_above(length)
         width = rounded_up(length, max(power // 8, min(power, _LANES)))
-        kernel = _kernel(whole, max(1, _TILE_ELEMENTS // power), None)
-        return lambda *args: kernel(*args, width)
+        height = max(1, _TILE_ELEMENTS // power)
+        if unpadded and width == length:
+            return _kernel(unpadded, height, None)
+        return lambda *args: _kernel(whole, height, None)(*args, width)
     step = 64 if length <= 64 else 512 if length <= 2048 else _TILE_ELEMENTS
     return _kernel(looped, _TILE_ELEMENTS // step, step)
 

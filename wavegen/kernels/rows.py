@@ -19,10 +19,19 @@ def whole_row() -> At:
     return {N: wg.index(W)}
 
 
+def _probabilities(row: wg.Value, dim: sympy.Symbol) -> wg.Value:
+    weights = wg.exp(row - wg.max(row, dim=dim))
+    return weights * (1 / wg.sum(weights, dim=dim))
+
+
+def unpadded_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
+    """With the length compiled in, no element needs a mask."""
+    wg.write(_probabilities(wg.read(x).to(wg.f32), N), out)
+
+
 def softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N], width: wg.Size[W]) -> None:
     row = wg.where(wg.index(W) < wg.size(N), wg.read(x, whole_row()).to(wg.f32), -math.inf)
-    weights = wg.exp(row - wg.max(row, dim=W))
-    wg.write(weights * (1 / wg.sum(weights, dim=W)), out, whole_row())
+    wg.write(_probabilities(row, W), out, whole_row())
 
 
 def looped_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
