@@ -58,31 +58,11 @@ def plan_step(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | No
         return None
     cut = _Cut(loop, users, job)
     if not cut.behind or not cut.has_stages():
-        return _with_first_mma_ahead(loop, users, job) if any(node.op == "send" for node in nodes) else None
+        return None
     if cut.doubled and any(mma[PLAN].metadata for mma in mmas):  # ptxas would let one's metadata overwrite another's
         return None
     order = _Order(cut)
     return Step(order.tasks, order.first_starts, cut.handed, cut.doubled, cut.copied()) if order.hides_work else None
-
-
-def _with_first_mma_ahead(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
-    """For a leader that lacks the stages to do more: of a chain of MMAs, only the first runs a step ahead.
-
-    It starts once the chain's last sums are out of its registers, and so runs under the work on those.
-    """
-    cut = _CutAfterFirstMma(loop, users, job)
-    first = last = cut.mmas[0]
-    while following := continued_by(last, users):
-        last = following
-    ahead = [Task(node, False) for node in cut.nodes if node not in cut.behind]
-    behind = [Task(node, True) for node in cut.nodes if node in cut.behind or node in cut.repeated]
-    taker, *others = (Task(user, True) for user in users[last.result])
-    if last is first or others or taker not in behind or any(value.dims for value in first.inputs):
-        return None
-    place, start = behind.index(taker), ahead.index(Task(first, False))
-    order = [*behind[:place], *ahead[:start], taker, *ahead[start:], *behind[place + 1 :]]
-    starts = range(place + start + 1, place + start + 2)
-    return Step(order, starts, cut.handed, doubled=False, copied=[]) if cut.has_stages() else None
 
 
 def _is_work(node: Node) -> bool:
@@ -214,17 +194,6 @@ class _Cut:
             if not self.doubled and operand in self.handed and node not in refilling:
                 found.append(operand)
         return found
-
-
-class _CutAfterFirstMma(_Cut):
-    def _choose(self) -> set[Node]:
-        ahead = {self.mmas[0]}
-        for node in reversed(self.nodes):
-            ahead.update(self.sources[node] if node in ahead else ())
-        for node in self.nodes:
-            if node.op == "release" and all(each in ahead or each.op == "constant" for each in self.sources[node]):
-                ahead.update([node, *self.sources[node]])
-        return set(self.nodes) - ahead
 
 
 class _Order:
