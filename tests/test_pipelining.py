@@ -116,13 +116,6 @@ def test_a_left_operand_that_changes_waves_is_read_from_shared_memory(hopper):
     assert "buffers=(exchange0, " in text and "= load" not in text.partition("buffer=exchange0")[2]
 
 
-def test_a_loop_that_takes_two_steps_gets_more_stages():
-    a, v, step = meta(256, 256, dtype=torch.float16), meta(256, 64, dtype=torch.float16), STEPS["scaled result"][0]
-    for options, stages in (({}, 6), ({"stages": 3}, 3), ({"waves": 4, "grid": {M: 64}}, 4)):
-        compiled = stepwise.configure(**options).compile(a, v, meta(256), v, step=step, target="sm_90a")
-        assert compiled.schedule.stages == stages
-
-
 def test_a_refusal_names_what_keeps_a_loop_from_rotating():
     def step(a, v, scale, acc):
         return wg.mma((a * 2).to(a.dtype), (v * 2).to(v.dtype), acc)

@@ -38,7 +38,6 @@ class Decisions:
     producer: bool = False
     pipeline: bool = False
     rotated: bool = False  # a part of each step of a loop runs during the next
-    doubled: bool = False  # such a loop takes two steps at a time
     turns: bool = False
     leader: bool = False  # one warpgroup computes an MMA's left operand for all
     shared: Mapping[Any, Place] = MappingProxyType({})  # of each buffer and ring

@@ -18,7 +18,6 @@ from wavegen.targets import Target
 
 from .refusals import refusal
 from .stages import (
-    deepen_stages,
     excess,
     fit_stages,
     is_far_from_fitting,
@@ -115,7 +114,7 @@ def _fit_tiles(
                 _refuse_unrolling(job)
             job, graph = _largest_of_least_spilling(spilling)
         _check_demands(job, graph)
-        return deepen_stages(job, graph, build)
+        return job, graph
 
 
 def _spills(graph: Graph, job: Job) -> int:

@@ -11,8 +11,6 @@ from wavegen.job import Job
 
 from .tiles import LARGE_WORKGROUP, matrix_products
 
-_WITH_TMA = 4  # stages
-
 
 def with_first_stages(job: Job) -> Job:
     """Four with TMA, and fewer without.
@@ -22,7 +20,7 @@ def with_first_stages(job: Job) -> Job:
     schedule, tma = job.schedule, job.target.tma
     return replace(
         job,
-        stages=schedule.stages or (_WITH_TMA if tma else 3 if len(matrix_products(job.traced, job.target)) == 1 else 2),
+        stages=schedule.stages or (4 if tma else 3 if len(matrix_products(job.traced, job.target)) == 1 else 2),
         outer_stages=2 if tma and (job.waves >= LARGE_WORKGROUP or schedule.persistent) else 1,
         write_stages=2 if tma and schedule.staged_writes is not False else 0,
     )
@@ -53,15 +51,6 @@ def fit_stages(job: Job, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
     for number, job in enumerate(choices):
         if excess(job, graph := built.get(number) or build(job)) <= 1:
             break
-    return job, graph
-
-
-def deepen_stages(job: Job, graph: Graph, build: Callable[[Job], Graph]) -> tuple[Job, Graph]:
-    """A loop that takes two steps at a time frees each stage a step late, so it gets more if the memory lies idle."""
-    if graph.decisions.doubled and job.waves >= LARGE_WORKGROUP and not job.schedule.stages and job.stages == _WITH_TMA:
-        for stages in range(_WITH_TMA + 2, _WITH_TMA, -1):
-            if excess(deeper := replace(job, stages=stages), built := build(deeper)) <= 1:
-                return deeper, built
     return job, graph
 
 

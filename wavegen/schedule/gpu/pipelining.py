@@ -53,7 +53,10 @@ class _Rotator(Rewriter):
         if not (step := self.steps.get(loop)):
             return self.default(loop)
         builder, (start, stop, stride, *initial) = self.builder, self.all(loop.inputs)
-        turns = self.job.allows("turns") and self.job.waves > WARPGROUP
+        # Turns were measured to gain nothing where all the work comes before the MMAs, as a dequantisation does.
+        only_prepares = all(task.behind for task in step.order if is_asynchronous(task.node))
+        wanted = self.job.schedule.turns
+        turns = self.job.waves > WARPGROUP and (not only_prepares if wanted is None else wanted)
         turns &= not any(task.node.op == "send" for task in step.order)  # a leader is alone in its loop
         self.decisions.pipeline = self.decisions.rotated = True
         if turns:
@@ -67,7 +70,6 @@ class _Rotator(Rewriter):
         def run_all() -> list[Value]:
             handed, second = copier.first(start, initial), builder.add(start, stride)
             if step.doubled:
-                self.decisions.doubled = True
                 handed = self._in_pairs(copier, second, stop, stride, handed)
             else:
                 handed = builder.loop(second, stop, stride, handed, copier.next, **loop.attrs)
