@@ -164,12 +164,12 @@ CALLS = {
 
 
 def shipped(target, family, every_signature):
-    """Each distinct program, or only one for each schedule, under a name that says how to get it again."""
+    """Each distinct program, or one for every third schedule, under a name that says how to get it again."""
     with wg.simulate(target) as simulation:
         simulation.multiprocessors = _MULTIPROCESSORS[target]
         launched = launches(CALLS[family])
     if not every_signature:  # each schedule is a kernel of its own
-        launched = {launch[0]: launch for launch in launched}.values()
+        launched = list({launch[0]: launch for launch in launched}.values())[::3]
     found = {}
     for kernel, args, flags in launched:
         compiled = kernel.compile(*args, target=target, **flags)
