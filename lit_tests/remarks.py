@@ -69,6 +69,57 @@ remarks("pairs", gemm(staged_writes=False))
 # CHECK-SAME: since in the layout that the value needs, a thread holds only 2 neighbours along N
 
 
+@wg.kernel(grid={M: 8, N: 512})
+def difference(x: wg.Memory[M, N], out: wg.Memory[M, N]):
+    wg.write(wg.read(x) - wg.read(x, at={N: wg.index(N) - 1}), out)
+
+
+remarks("neighbours", difference.compile(meta(64, 1024), meta(64, 1024), target="sm_90a"))
+# CHECK: [neighbours] 3 remarks
+# CHECK-NEXT: x is read 2 bytes at a time, since it shares its layout with another narrow access to x
+
+
+@wg.kernel(grid={M: 128, N: 128}, loop={K: 64})
+def int8_weights(x: wg.Memory[M, K], w: wg.Memory[N, K], out: wg.Memory[M, N]):
+    @wg.iterate(K, init=0.0)
+    def total(acc):
+        return wg.mma(wg.read(x), wg.read(w).to(x.dtype), acc)
+
+    wg.write(total, out)
+
+
+for k in (208, 200):
+    x, w = meta(256, k), meta(256, k, dtype=torch.int8)
+    remarks(f"rows of {k}", int8_weights.compile(x, w, meta(256, 256), target="sm_90a"))
+# CHECK: [rows of 208] 0 remarks
+# CHECK: [rows of 200] 1 remarks
+# CHECK-NEXT: narrow access: w is read 2 bytes at a time, since in the layout that the value needs
+# CHECK-SAME: and the address or a stride of w is no multiple of 16 bytes
+
+
+@wg.kernel(grid={M: 128}, loop={N: 128})
+def k_means(points: wg.Memory[M, K], centres: wg.Memory[N, K], norms: wg.Memory[N], sums: wg.Memory[B, K]):
+    tile = wg.read(points)
+
+    @wg.iterate(N, init=(torch.inf, 0))
+    def best(least, label):
+        distance = wg.read(norms) - 2 * wg.mma(tile, wg.read(centres))
+        low = wg.min(distance, dim=N)
+        first = wg.min(wg.where(distance == low, wg.index(N), 2**30), dim=N)
+        return wg.minimum(least, low), wg.where(low < least, first, label)
+
+    wg.atomic_add(tile, sums, at={B: best[1]})
+
+
+arguments = meta(4096, 128), meta(4096, 128), meta(4096, dtype=torch.float32), meta(4096, 128, dtype=torch.float32)
+remarks("long steps", k_means.compile(*arguments, target="sm_90a"))
+# CHECK: [long steps] 1 remarks
+# CHECK-NEXT: `distance = {{.*}}`: product not overlapped: each step along N waits for it
+# CHECK-SAME: since a second step in flight would spill registers
+remarks("short steps", k_means.configure(loop={N: 64}, pipeline=True).compile(*arguments, target="sm_90a"))
+# CHECK: [short steps] 0 remarks
+
+
 @wg.kernel(grid={M: 512}, loop={T: 1})
 def running_sum(x: wg.Memory[T, M], out: wg.Memory[T, M]):
     @wg.iterate(T, init=0.0)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from .ir import Block, Graph, Location, Node, Value
 from .ir.analysis import backward_slice, carried_values
-from .ir.attributes import ADD, DIM
+from .ir.attributes import ADD, DIM, IN_FLIGHT
 from .ir.opcodes import POINTWISE
 from .job import Job
 from .layout.buffer import BUFFER
@@ -45,6 +45,7 @@ def find_remarks(job: Job, scheduled: Graph, expanded: Graph) -> list[Remark]:
     found = (
         *_narrow_accesses(job, scheduled, expanded),
         *_exposed_loads(job, scheduled),
+        *_exposed_products(job, scheduled),
         *_slow_products(job, scheduled),
         *_spills(job, scheduled),
     )
@@ -80,7 +81,9 @@ def _narrow_accesses(job: Job, scheduled: Graph, expanded: Graph) -> Iterator[Re
         limited = cause and vector.length >= access.width
         if len(nodes) == 1 or size >= (job.target.vector_bytes if limited else _WIDE_ENOUGH):
             continue
-        cause = cause if limited else _layouts_fault(access, vector.length, [each for *_, each in pieces], job)
+        if not limited:  # unaligned rows are told too: they keep a tile out of shared memory, where any layout will do
+            fault = _layouts_fault(access, vector.length, [each for *_, each in pieces], job)
+            cause = fault if job.signature(access.tensor).aligned else f"{fault}, and {cause}"
         verb = "read" if op == "read" else "added to" if nodes[0].get(ADD) else "written"
         text = f"{access.tensor} is {verb} {size} byte{'s' * (size > 1)} at a time, since {cause}"
         yield Remark(location, "narrow access", text)
@@ -89,7 +92,8 @@ def _narrow_accesses(job: Job, scheduled: Graph, expanded: Graph) -> Iterator[Re
 def _layouts_fault(access: Access, length: int, others: list[Access], job: Job) -> str:
     for other in others:
         if (other.along, other.width) == (access.along, length) and against_vectors(other, job):
-            return f"it shares its layout with a narrow access to {other.tensor}"
+            article = "another" if other.tensor == access.tensor else "a"
+            return f"it shares its layout with {article} narrow access to {other.tensor}"
     held = f"only {length} neighbours" if length > 1 else "no neighbours"
     return f"in the layout that the value needs, a thread holds {held} along {access.along}"
 
@@ -133,6 +137,17 @@ def _delay(read: Node, loop: Node, job: Job) -> str:
     if not set(carried_values(loop)).isdisjoint(sources):
         return "its position depends on what the loop carries"
     return f"{against_vectors(read[ACCESS], job) or 'no stage takes it'}, and registers are short for a second tile"
+
+
+def _exposed_products(job: Job, scheduled: Graph) -> Iterator[Remark]:
+    """The loops whose rotation was given up for want of registers."""
+    if job.rotates:
+        return
+    for loop in filter(_is_the_authors, _computing(scheduled).walk()):
+        started = (node for node in loop.blocks[0].nodes if node.op == "mma_start" and not node.get(IN_FLIGHT))
+        if product := next(started, None):
+            text = f"each step along {loop[DIM]} waits for it, since a second step in flight would spill registers"
+            yield Remark(product.location, "product not overlapped", text)
 
 
 def _slow_products(job: Job, scheduled: Graph) -> Iterator[Remark]:
