@@ -12,7 +12,7 @@ from support import meta
 
 from examples.attention import attention
 from wavegen.cli import listings
-from wavegen.cli.report.boxes import condense
+from wavegen.cli.report.boxes import Box, Frame, condense
 from wavegen.cli.report.drawing import Drawing
 from wavegen.cli.report.lanes import layouts_used, picture
 from wavegen.cli.report.registers import count_registers
@@ -37,6 +37,13 @@ def test_a_drawing_is_small_and_nothing_in_it_overlaps(target):
         assert a.y != b.y or abs(a.x - b.x) > (a.width + b.width) / 2
     for band in drawing.bands:
         assert {spot.box for spot in drawing.spots if band.top < spot.y < band.bottom} == set(band.frame.boxes())
+
+
+def test_carried_values_that_feed_each_other_keep_their_lines():
+    a, b, c = (Box("carried", "carried", "f32", None, []) for _ in range(3))
+    a.fed_back, b.fed_back, c.fed_back = [b], [a], [a]
+    lines = Drawing(Frame("", None, [a, b, c])).lines
+    assert [(line.ends, line.backward) for line in lines] == [((0, 1), True), ((0, 1), False), ((0, 2), False)]
 
 
 def test_fragments_share_a_box_and_chains_are_counted():

@@ -57,15 +57,12 @@ class Drawing:
         self._stack(whole, 1)
         self.spots = [spot for row in self._rows for spot in row]
         spots = {spot.box: spot for spot in self.spots}
-        routes = [
-            (self._route(spots[start], spots[end], backward), backward)
-            for box in whole.boxes()
-            for start, end, backward in [
-                *((s, box, False) for s in box.sources),
-                *((box, s, True) for s in box.fed_back),
-            ]
-            if spots[start].row < spots[end].row
-        ]
+        routes = []
+        for box in whole.boxes():
+            for source in [*box.sources, *(other for other in box.fed_back if other is not box)]:
+                backward = spots[source].row > spots[box].row
+                upper, lower = (box, source) if backward else (source, box)
+                routes.append((self._route(spots[upper], spots[lower], backward), backward))
         self._order()
         self.width = self._spread(margin=max((band.inset for band in self.bands), default=0) + 16)
         numbers = {spot: number for number, spot in enumerate(self.spots)}
@@ -157,10 +154,11 @@ def _distance(a: Spot, b: Spot) -> float:
 
 
 def _layers(boxes: list[Box]) -> list[list[Box]]:
-    """Each box below its sources; one that starts a flow waits until just above its first user."""
+    """Each box below the earlier ones that share a line with it. One that starts a flow waits for its first user."""
     ranks: dict[Box, int] = {}
     for box in boxes:
-        ranks[box] = max((ranks[source] + 1 for source in box.sources if source in ranks), default=0)
+        above = (other for other in ranks if other in box.sources + box.fed_back or box in other.fed_back)
+        ranks[box] = max((ranks[other] + 1 for other in above), default=0)
     for box in reversed(boxes):
         users = [ranks[user] for user in boxes if box in user.sources]
         if users and box.kind != "carried" and len(box.sources) <= len(users):
