@@ -189,3 +189,23 @@ def test_a_product_is_reduced_along_either_dim(machine):
     product = a.double() @ b.double().T
     assert_equal(rows, product.amax(1))
     assert_equal(columns, (product + 1).sum(0))
+
+
+def test_a_value_and_its_square_are_summed_under_one_mask(machine):
+    """The padding is 0 before the shift and 3 after it, so a lost mask shows in either sum."""
+
+    @wg.kernel(grid={M: 8}, loop={N: 32})
+    def moments(x: wg.Memory[M, N], out: wg.Memory[R, M]):
+        @wg.iterate(N, init=(0.0, 0.0))
+        def sums(first, second):
+            shifted = wg.read(x) + 3
+            squares = shifted * shifted + 1
+            return wg.sum(shifted, first, dim=N), wg.sum(squares, second, dim=N)
+
+        for row, result in enumerate(sums):
+            wg.write(result, out, at={R: row})
+
+    x, out = whole_numbers(11, 45), blank(2, 11)
+    machine.run(moments, x, out)
+    shifted = x.double() + 3
+    assert_equal(out, torch.stack([shifted.sum(1), (shifted * shifted + 1).sum(1)]))
