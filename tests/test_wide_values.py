@@ -162,3 +162,19 @@ def test_chained_scores_with_two_stages(hopper):
         hopper.run(kernel, q, q_more, k, k_more, out := blank(rows, 128))
         s = (q.double() @ k.double().T + q_more.double() @ k_more.double().T) / 2
         assert_equal(out, s.clamp(min=-2) @ k.double())
+
+
+def test_a_wide_result_under_a_block_mask(hopper):
+    @wg.kernel(grid={M: 64}, loop={N: 64})
+    def chained(q: wg.Memory[M, D], k: wg.Memory[N, D], v: wg.Memory[N, E], mask: wg.Memory[N], out: wg.Memory[M, E]):
+        queries = wg.read(q)
+
+        @wg.iterate(N, init=0.0, where=lambda: wg.read(mask))
+        def total(acc):
+            return wg.mma(wg.mma(queries, wg.read(k)).to(v.dtype), wg.read(v), acc)
+
+        wg.write(total, out)
+
+    q, k, v, mask = small(64, 32), small(200, 32), small(200, 512), torch.arange(200) % 150 < 40
+    hopper.run(chained, q, k, v, wg.BlockMask(mask), out := blank(64, 512))
+    assert_equal(out, (q.double() @ k.double().T * mask) @ v.double())

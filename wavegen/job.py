@@ -68,7 +68,7 @@ class Job:
 
     def storage(self, tensor: str) -> str:
         """One name for all parameters that are the same view."""
-        return self.tensors[tensor].same_as or tensor
+        return self.signature(tensor).same_as or tensor
 
     @cached_property
     def written(self) -> frozenset[str]:
