@@ -55,7 +55,7 @@ def test_a_line_is_followed_through_hoppers_attention(report):
     with report(options, ATTENTION) as page:
         page.click(f'aside [data-line="{scores}"]')
         titles = texts(page, ".box.chosen text:not(.detail)")
-        assert titles == ["read k", "mma over D", "mul", "fill k", *["wgmma ×4", "mul"] * 2]
+        assert titles == ["read k", "mma over D", "mul", "fill k", *["wgmma ×4", "fma"] * 2]
 
         # Two copies of a step, each 64 deep. The other product is 64 wide.
         for stage, op, count in [
