@@ -66,7 +66,9 @@ def test_wide_heads_take_a_pass_for_each_gradient(machine, depth):
     check_gradients(machine.device, *inputs, by_tiles(queries, keys, side=16), normal(queries, keys, dtype=BF16))
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(each, marks=[pytest.mark.sweep] * (at % 3 > 0)) for at, each in enumerate(SHAPES)], ids=str
+)
 def test_each_shape_of_bias(hardware, shape):
     """Only a mask's heads choose between paths, and only a sum across workgroups has a deterministic one."""
     summed = shape[2] > 1 and (shape[0] == 1 or shape[1] == 1)

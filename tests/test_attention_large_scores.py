@@ -15,6 +15,8 @@ import wavegen as wg
 from examples.context_parallel import merged
 from wavegen.functional import attention, attention_varlen, prepare_dynamic_mask, topk_attention
 
+pytestmark = pytest.mark.thinned
+
 QUERIES, KEYS = 70, 200
 
 

@@ -8,6 +8,8 @@ from support import normal
 
 from wavegen.functional import BlockMask, attention
 
+pytestmark = pytest.mark.thinned
+
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_shape_of_mask(hardware, shape):

@@ -9,6 +9,8 @@ from support import SIMULATED, assert_equal, normal
 import wavegen as wg
 from wavegen.functional import attention, prepare_dynamic_mask
 
+pytestmark = pytest.mark.thinned
+
 QUERIES, KEYS = 70, 144
 
 

@@ -6,6 +6,8 @@ from benchmarks import report
 from benchmarks.case import Result
 from benchmarks.everyday import CASES
 
+pytestmark = pytest.mark.thinned
+
 
 @pytest.mark.parametrize("machine", ["cpu", "sm_90a"], indirect=True)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.partition(",")[0])

@@ -51,6 +51,7 @@ def schedules_tried():
         (growing_kernels.mmas, "cpu"),
     ],
 )
+@pytest.mark.thinned
 def test_no_function_runs_more_often_than_in_proportion_to_the_graph(make, target):
     """Linear work grows as much in the second step as in the first; quadratic work, over twice as much."""
     small, medium, large = (calls_made(*make(n), target) for n in (2, 7, 12))

@@ -13,6 +13,8 @@ from wavegen import functional as F
 from wavegen.functional import _op
 from wavegen.language.kernel import Kernel
 
+pytestmark = pytest.mark.thinned
+
 LENGTH = 21
 
 
