@@ -34,7 +34,7 @@ class Job:
     def tile(self, dim: str) -> int:
         """Of a grid or loop dim. One that was configured holds even where its positions are taken one at a time."""
         is_bound = dim in self.schedule.bound and dim in self.traced.units
-        return dict((*self.schedule.grid, *self.schedule.loop))[dim] if is_bound else self.extents[dim]
+        return self.schedule.tiles[dim] if is_bound else self.extents[dim]
 
     def shaped(self, tile: Tile) -> Tile:
         return Tile.shaped(tile.dtype, {dim: self.extents[dim] for dim in tile.dims})

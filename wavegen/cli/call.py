@@ -46,7 +46,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--without", "bias", "tensors to pass as None; --dtype brings in one that is None by default"),
         ("--transpose", "b", "tensors whose last two axes are swapped in memory"),
         ("--block-mask", "mask", "tensors to pass as wg.BlockMask"),
-        ("--grid", "M=128,N=64", "tiles of grid dims"),
+        ("--grid", "M=128,N=None", "tiles of grid dims; the compiler chooses one that is None"),
         ("--loop", "K=64", "tiles of loop dims"),
         ("--configure", "stages=2", "other options of kernel.configure"),
     ):
@@ -84,7 +84,7 @@ def make_call(options: argparse.Namespace) -> Call:
 
 def _scheduled(found: Kernel | Callable[..., Any], options: argparse.Namespace) -> Kernel:
     kernel = found if isinstance(found, Kernel) else wg.kernel(found)
-    tiles = {"grid": _counts("--grid", options.grid), "loop": _counts("--loop", options.loop)}
+    tiles = {"grid": _tiles("--grid", options.grid), "loop": _tiles("--loop", options.loop)}
     for option, counts in tiles.items():
         _check_names(f"--{option}", counts, _dims(kernel), "dim")
     grid, loop = ({wg.dims(dim)[0]: tile for dim, tile in counts.items()} for counts in tiles.values())
@@ -194,6 +194,12 @@ def _counts(option: str, lists: list[str]) -> dict[str, int]:
         if not text.isdecimal() or len(text) > 19:
             raise Error(f"{option}: {name} must be a whole number below 2**63, not {text!r}")
     return {name: int(text) for name, text in pairs.items()}
+
+
+def _tiles(option: str, lists: list[str]) -> dict[str, int | None]:
+    pairs = _pairs(option, _items(lists))
+    given = _counts(option, [f"{name}={text}" for name, text in pairs.items() if text.lower() != "none"])
+    return {name: given.get(name) for name in pairs}
 
 
 def _check_names(option: str, given: Iterable[str], known: Collection[str], kind: str) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .divided import undivided
@@ -72,19 +73,28 @@ class TensorSignature:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """What the model of the device picked for the tiles that are None. Lengths reach a binary only through this."""
+
+    tiles: tuple[tuple[str, int], ...] = ()
+    options: tuple[tuple[str, int], ...] = ()  # of `Schedule`; unlike a user's, they are dropped if they cannot be met
+
+
+@dataclass(frozen=True)
 class Signature:
     tensors: tuple[tuple[str, TensorSignature], ...]
     sizes: tuple[tuple[str, int], ...]  # of the whole dims
     index_dtype: DType = i32  # of positions and sizes; i64 if a dim is too long
     sizes_checked: bool = False  # the call's sizes keep more arithmetic within 32 bits than can be proved
+    choice: Choice = Choice()
 
 
 @dataclass(frozen=True)
 class Schedule:
     """None leaves a choice to the compiler. On a GPU, all else is met or refused, except tiles not in `bound`."""
 
-    grid: tuple[tuple[str, int], ...] = ()
-    loop: tuple[tuple[str, int], ...] = ()
+    grid: tuple[tuple[str, int | None], ...] = ()
+    loop: tuple[tuple[str, int | None], ...] = ()
     bound: tuple[str, ...] = ()
     waves: int | None = None  # that compute; a producer's are extra
     stages: int | None = None
@@ -101,3 +111,17 @@ class Schedule:
     skip: bool | None = None
     interior: bool | None = None
     lane_sums: bool | None = None
+
+    @property
+    def tiles(self) -> dict[str, int]:
+        """Those that are given."""
+        return {dim: tile for dim, tile in (*self.grid, *self.loop) if tile is not None}
+
+    @property
+    def open_dims(self) -> tuple[str, ...]:
+        """Those whose tile is left to the compiler."""
+        return tuple(dim for dim, tile in (*self.grid, *self.loop) if tile is None)
+
+    def retiled(self, tiles: Mapping[str, int]) -> Schedule:
+        grid, loop = (tuple((dim, tiles.get(dim, tile)) for dim, tile in pairs) for pairs in (self.grid, self.loop))
+        return replace(self, grid=grid, loop=loop)

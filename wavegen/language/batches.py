@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from wavegen.ir import Node
 from wavegen.ir.attributes import DIM
 from wavegen.ir.source import Schedule, Traced
+from wavegen.schedule.choosing.lengths import length_class
 
 _LEAST_PRODUCT = 16**3  # multiplications. A smaller one is mostly padding, and many at once do better as FMAs
 
 
 def batch_dims(traced: Traced, schedule: Schedule, sizes: Mapping[str, int]) -> frozenset[str]:
     """The grid and loop dims that need a tile of 1 for each `mma` to be a product of two matrices."""
-    tiles = dict((*schedule.grid, *schedule.loop))
+    tiles = {dim: length_class(sizes[dim]) for dim in schedule.open_dims} | schedule.tiles
     extents = {traced.root(dim): size for dim, size in sizes.items() if dim in traced.whole} | tiles
     products = [node for node in traced.graph.walk() if node.op == "mma"]
     kept = {node: _matrix_dims(node, traced, extents, tiles) for node in products}

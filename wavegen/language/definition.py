@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from wavegen.ir import Error
+from wavegen.ir.attributes import DIM
 from wavegen.ir.printer import print_graph
 from wavegen.ir.source import Schedule, Traced
 from wavegen.runtime.calling.arguments import Arguments
@@ -49,7 +50,18 @@ class Definition(ABC):
     def _trace_for(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Traced:
         """The trace to compile. Results do not depend on tiles, so it may give its products' batch dims a tile of 1."""
         traced = self._trace(arguments, constants)
-        if not target.serial and (batches := batch_dims(traced, self._schedule, arguments.sizes)):
+        batches = batch_dims(traced, self._schedule, arguments.sizes)
+        if target.serial:  # where a given tile does no harm
+            batches &= set(self._schedule.open_dims)
+        return self._with_units(traced, arguments, constants, batches)
+
+    def _with_units(
+        self, traced: Traced, arguments: Arguments, constants: dict[str, Any], dims: Iterable[str]
+    ) -> Traced:
+        """The same kernel, which takes these dims one position at a time too if it can."""
+        contracted = {traced.leader(node[DIM]) for node in traced.graph.walk() if node.op == "mma"}
+        # Without `dim=`, an MMA finds its dim by which ones its operands share.
+        if units := frozenset(dims) - traced.units - contracted.intersection(self._schedule.open_dims):
             with suppress(Error):  # such a dim cannot be renamed or divided
-                return self._trace(arguments, constants, batches)
+                return self._trace(arguments, constants, traced.units | units)
         return traced

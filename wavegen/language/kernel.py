@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from wavegen.ir.source import Schedule
+from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
 from wavegen.runtime.calling.fingerprint import KernelFingerprinter
@@ -18,11 +19,12 @@ from wavegen.runtime.calling.overlap import find_aliases, views_of
 from wavegen.runtime.calling.plans import Plan, Plans
 from wavegen.runtime.calling.signature import signature_of
 from wavegen.runtime.calling.variant import Variant
-from wavegen.runtime.launching.devices import launcher_for, target_for
+from wavegen.runtime.launching.devices import launcher_for, multiprocessors, target_for
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.saving.exporting import EXPORTER
 from wavegen.runtime.torch_link.eager import is_watched
 from wavegen.runtime.torch_link.internals import HANDED_TO_DYNAMO, hand_to_dynamo, run_by_dynamo, traced_local
+from wavegen.schedule.choosing import choose
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target, find_target
 
@@ -154,8 +156,16 @@ class Kernel(Definition):
         return self._specialised(arguments, constants, target)
 
     def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
+        def signature_for(traced: Traced) -> Signature:
+            return signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
+
         traced = self._trace_for(arguments, constants, target)
-        signature = signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
+        signature = signature_for(traced)
+        if self._schedule.open_dims:
+            machine = _machine(arguments.device, target)
+            choice = choose(traced, signature, self._schedule, machine, arguments.sizes)
+            traced = self._with_units(traced, arguments, constants, (dim for dim, tile in choice.tiles if tile == 1))
+            signature = replace(signature_for(traced), choice=choice)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
         return self._variants.get_or_make(
             (traced.graph, signature, target, launcher),
@@ -187,6 +197,15 @@ def _default_target(device: torch.device) -> Target:
     return target_for(device)
 
 
+def _machine(device: torch.device, target: Target) -> Target:
+    """The target, with as many multiprocessors as the device or the simulation that stands for it."""
+    if device.type != "cuda" and (simulation := active_simulation()) and simulation.target.name == target.name:
+        return replace(target, multiprocessors=simulation.multiprocessors)
+    if target.serial or device.type == target.backend:
+        return replace(target, multiprocessors=multiprocessors(torch.device("cpu") if target.serial else device))
+    return target
+
+
 @overload
 def kernel(function: Callable[..., Any], /, *, grid: Tiles = None, loop: Tiles = None) -> Kernel: ...
 @overload
@@ -194,7 +213,8 @@ def kernel(*, grid: Tiles = None, loop: Tiles = None) -> Callable[[Callable[...,
 def kernel(function: Callable[..., Any] | None = None, /, *, grid: Tiles = None, loop: Tiles = None) -> Any:
     """Make a function a kernel. `grid` spreads dims over workgroups and `loop` leaves them to `wg.iterate`.
 
-    Both map dims to tiles, which shrink to fit a target. A dim in neither is held whole.
+    Both map dims to tiles, which shrink to fit a target. The compiler chooses a tile that is None. A dim in neither is
+    held whole.
     """
     schedule = with_tiles(Schedule(), grid, loop)
 

@@ -13,7 +13,7 @@ from wavegen.ir import ScheduleError
 from wavegen.ir.source import Schedule
 from wavegen.ops.context import dim_name, user_location
 
-Tiles = Mapping[sympy.Symbol, int] | None
+Tiles = Mapping[sympy.Symbol, int | None] | None
 
 _FIELDS = tuple(field.name for field in fields(Schedule))
 _OPTIONS = tuple(name for name in _FIELDS if name not in ("grid", "loop", "bound"))
@@ -31,7 +31,8 @@ def with_tiles(schedule: Schedule, grid: Tiles, loop: Tiles) -> Schedule:
 
 def configured(schedule: Schedule, grid: Tiles, loop: Tiles, options: Mapping[str, Any]) -> Schedule:
     """The tiles given here bind, unlike those given to `wg.kernel`."""
-    bound = {*schedule.bound, *_tiles("grid", grid), *_tiles("loop", loop)}
+    given = _tiles("grid", grid) | _tiles("loop", loop)
+    bound = {dim for dim in (*schedule.bound, *given) if given.get(dim, 1) is not None}
     checked = {name: _option(name, value) for name, value in options.items()}
     return replace(with_tiles(schedule, grid, loop), bound=tuple(sorted(bound)), **checked)
 
@@ -42,10 +43,13 @@ def chosen_options(schedule: Schedule) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _tiles(option: str, tiles: Tiles) -> dict[str, int]:
+def _tiles(option: str, tiles: Tiles) -> dict[str, int | None]:
     if not isinstance(tiles, Mapping | None):
         raise _refuse(f"{option}= takes a dict from dims to tile sizes, as in {option}={{M: 128}}, not {tiles!r}")
-    return {dim_name(dim): _count(f"the tile of {dim}", tile) for dim, tile in (tiles or {}).items()}
+    return {
+        dim_name(dim): None if tile is None else _count(f"the tile of {dim}", tile)
+        for dim, tile in (tiles or {}).items()
+    }
 
 
 def _option(name: str, value: object) -> Any:

@@ -30,6 +30,7 @@ class Target:
     mbarriers: bool = False  # barriers in shared memory that count bytes and arrivals
     tma: bool = False  # copies of whole boxes between a tensor and shared memory
     max_cluster: int = 1  # workgroups that start together, and can reach each other's shared memory
+    multiprocessors: int = 8  # or cores, of a typical device
     moves_registers: bool = False  # between warpgroups, by setmaxnreg
     vector_atomics: bool = False  # atomic adds of up to 16 bytes of floats, bf16 among them
     packed_arithmetic: bool = False  # on pairs of 16-bit floats, and an instruction that picks bytes from two words
@@ -63,6 +64,7 @@ TARGETS = {
             MMA_SYNC,
             copy_async=True,
             load_matrix=True,
+            multiprocessors=108,
             packed_arithmetic=True,
         ),
         Target(
@@ -80,12 +82,13 @@ TARGETS = {
             mbarriers=True,
             tma=True,
             max_cluster=8,
+            multiprocessors=132,
             moves_registers=True,
             vector_atomics=True,
             packed_arithmetic=True,
             float8_casts=True,
         ),
-        Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16)),
+        Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16), multiprocessors=304),
     )
 }
 

@@ -30,7 +30,7 @@ def nearby_schedules(default: Variant, arguments: Arguments) -> list[Schedule]:
     """Each is one step from what the compiler chose. What the author has configured stays."""
     own, chosen = default.schedule, default.stages().schedule
     fixed = {*own.bound, *default.traced.units}
-    free = {dim: tile for dim, tile in (*chosen.grid, *chosen.loop) if dim not in fixed}
+    free = {dim: tile for dim, tile in chosen.tiles.items() if dim not in fixed}
 
     def is_useful(dim: str, tile: int) -> bool:
         return _LEAST_TILE <= tile < free[dim] or free[dim] < min(tile, arguments.sizes[dim])
@@ -66,8 +66,7 @@ def _tile_changes(tiles: Mapping[str, int], default: Variant) -> Iterator[dict[s
 
 
 def _retiled(own: Schedule, tiles: Mapping[str, int]) -> Schedule:
-    grid, loop = (tuple((dim, tiles.get(dim, tile)) for dim, tile in pairs) for pairs in (own.grid, own.loop))
-    return replace(own, grid=grid, loop=loop, bound=tuple(sorted({*own.bound, *tiles})))
+    return replace(own.retiled(tiles), bound=tuple(sorted({*own.bound, *tiles})))
 
 
 def _option_changes(default: Variant, arguments: Arguments) -> Iterator[tuple[str, Any]]:
@@ -81,6 +80,6 @@ def _option_changes(default: Variant, arguments: Arguments) -> Iterator[tuple[st
     if default.target.max_cluster > 1:
         yield "cluster", 1 if chosen.cluster == 2 else 2
         tiles = replace(interface, persistent=False).workgroups(arguments.sizes, 1)
-        steps = max((arguments.sizes[dim] // tile for dim, tile in chosen.loop), default=0)
+        steps = max((arguments.sizes[dim] // chosen.tiles[dim] for dim in default.traced.loops), default=0)
         most = min(multiprocessors(arguments.device) // tiles, steps // _STEPS_WORTH_A_SPLIT)
         yield from (("splits", splits) for splits in (2, 4, 8) if splits <= min(most, default.target.max_cluster))

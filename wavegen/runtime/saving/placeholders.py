@@ -72,7 +72,7 @@ class _Recorder:
 
     def _number(self, traced: Traced, schedule: Schedule, example: Example) -> int:
         """Calls that need the same program share it, whatever their lengths."""
-        signature, contract = specialised(traced, self._target, example)
+        signature, contract = specialised(traced, schedule, self._target, example)
         key = traced.graph, signature
         if key not in self._numbers:
             self.calls.append((lowered(traced, signature, schedule, self._target), contract))

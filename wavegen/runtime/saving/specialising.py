@@ -18,6 +18,7 @@ from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature, T
 from wavegen.ops.context import refuse, user_location
 from wavegen.pipeline import lower
 from wavegen.runtime.calling.signature import ALIGNMENT, WIDE_SPAN
+from wavegen.schedule.choosing import choose
 from wavegen.targets import Target
 
 from . import saved_file
@@ -47,7 +48,7 @@ def save(
     path: PathLike, traced: Traced, schedule: Schedule, target: Target, example: Example, defaults: dict[str, Any]
 ) -> None:
     file = saved_file.checked_path(path)
-    signature, contract = specialised(traced, target, example)
+    signature, contract = specialised(traced, schedule, target, example)
     program = lowered(traced, signature, schedule, target)
     cpu = architecture() if target.backend == "cpu" else None
     iree = saved_file.minor_version(VERSION)
@@ -55,7 +56,7 @@ def save(
     saved_file.write(file, compile_standalone(program, target, contract), manifest)
 
 
-def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signature, Contract]:
+def specialised(traced: Traced, schedule: Schedule, target: Target, example: Example) -> tuple[Signature, Contract]:
     sizes, tensors, multiples = example.sizes, {}, dict[str, int]()
     compiled_in = {dim: sizes[dim] for dim in traced.whole}
     for name, parameter in traced.tensors.items():
@@ -70,6 +71,8 @@ def specialised(traced: Traced, target: Target, example: Example) -> tuple[Signa
             unit, (), even, ALIGNMENT * even, elements > WIDE_SPAN, example.same_as.get(name)
         )
     signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()), index_dtype_for(sizes))
+    if schedule.open_dims:
+        signature = replace(signature, choice=choose(traced, signature, _without_host(schedule), target, sizes))
     return signature, Contract(
         traced.graph.name,
         example.parameters,
@@ -91,10 +94,13 @@ def lowered(traced: Traced, signature: Signature, schedule: Schedule, target: Ta
         if getattr(schedule, option) == value and not target.serial:
             advice = f"save kernel.configure({option}=None)"
             raise ScheduleError(f"a saved kernel cannot meet {option}={value}: {reason}; {advice}", user_location())
-    schedule = replace(schedule, producer=False, staged_writes=False, persistent=False)
-    program = lower(traced, signature, schedule, target).program
+    program = lower(traced, signature, _without_host(schedule), target).program
     _check_dispatch(program)
     return program
+
+
+def _without_host(schedule: Schedule) -> Schedule:
+    return replace(schedule, producer=False, staged_writes=False, persistent=False)
 
 
 def _check_dispatch(program: Program) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from wavegen.ir import Graph, ScheduleError
 from wavegen.ir.divided import Extents, divisor_of, undivided
@@ -45,6 +45,17 @@ _SWITCHES = (
 
 
 def fit(
+    traced: Traced, signature: Signature, schedule: Schedule, target: Target, build: Callable[[Job], Graph]
+) -> tuple[Job, Graph]:
+    choice = signature.choice
+    schedule = schedule.retiled(dict.fromkeys(schedule.open_dims, 1) | dict(choice.tiles))
+    if options := dict[str, Any](choice.options):
+        with suppress(ScheduleError):  # the model sees only the traced graph, and the passes have the last word
+            return _fit_schedule(traced, signature, replace(schedule, **options), target, build)
+    return _fit_schedule(traced, signature, schedule, target, build)
+
+
+def _fit_schedule(
     traced: Traced, signature: Signature, schedule: Schedule, target: Target, build: Callable[[Job], Graph]
 ) -> tuple[Job, Graph]:
     if target.serial:  # a GPU's schedule means nothing here, and binds nothing

@@ -52,7 +52,7 @@ def check_sparse_tiles(traced: Traced, schedule: Schedule, target: Target) -> No
         if not (atoms := atoms_for(node, target)):
             raise Error(f"wg.sparse_mma does not run on {target.name}; use wg.mma on a dense matrix", node.location)
         dim, depth = traced.root(node[DIM]), atoms[0].k
-        if (tile := dict((*schedule.grid, *schedule.loop)).get(dim, depth)) % depth:
+        if (tile := schedule.tiles.get(dim, depth)) % depth:
             fitting = sorted({max(tile // depth, 1) * depth, _round_up(tile, depth)})
             raise ScheduleError(
                 f"{dim} tile size {tile} must be divisible by the sparse MMA K atom {depth};"
@@ -94,7 +94,7 @@ def first_extents(traced: Traced, sizes: Mapping[str, int], schedule: Schedule, 
     """For root dims only."""
     matrix, least = matrix_dims(traced, target), granules(traced, target)
     extents = {dim: _round_up(_padded(size, dim in matrix, target), least.get(dim, 1)) for dim, size in sizes.items()}
-    for dim, tile in (*schedule.grid, *schedule.loop):
+    for dim, tile in schedule.tiles.items():
         tile = 1 if dim in traced.units else tile
         granule, binds = least.get(dim, 1), tile == 1 or dim in schedule.bound
         extents[dim] = _round_up(tile if binds or dim in matrix else _padded(tile, False, target), granule)
