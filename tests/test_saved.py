@@ -141,8 +141,9 @@ def test_torch_compile_goes_round_a_loaded_kernel(gemm_file):
 
 def test_a_loaded_kernel_is_called_as_the_kernel_was(update_file):
     kernel, (x, _, out, count, *_) = wg.load(update_file), update_arguments()
-    kernel(x.requires_grad_(), None, out, count, 35, 2, on=True, shift=-(2**20))
-    kernel(x, None, out, count, 40, 9.0, 9, False)
+    with torch.no_grad():
+        kernel(x.requires_grad_(), None, out, count, 35, 2, on=True, shift=-(2**20))
+    kernel(x.detach(), None, out, count, 40, 9.0, 9, False)
     assert_equal(out, torch.where(torch.arange(40)[:, None] < 35, -2 * x - 2**20, 77))
     assert count.item() == 135 and out._version == 2
     assert repr(kernel) == "<kernel update(x, bias, out, count, rows, scale, shift, on), saved for cpu>"

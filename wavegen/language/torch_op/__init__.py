@@ -14,13 +14,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from wavegen.ir import Error, boolean, f32, i32
-from wavegen.ir.attributes import ADD, DIM, TENSOR
 from wavegen.ir.divided import divided_size, undivided
-from wavegen.ir.source import Parameter, Traced
+from wavegen.ir.source import Parameter
 from wavegen.language.definition import Definition
 from wavegen.ops.context import as_wavegen_dtype, refuse
 from wavegen.runtime.block_mask import described
 from wavegen.runtime.calling.arguments import check_arguments, check_rank, size_of
+from wavegen.runtime.calling.marks import is_overwritten
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.saving.exporting import EXPORTER
 from wavegen.runtime.torch_link.eager import needs_gradient
@@ -202,7 +202,7 @@ class KernelOp:
         traced = self._kernel._trace(check_arguments(list(self._all.values()), complete), self._constants)
         for name in sorted(traced.written - {*self._dtypes, *self._updates}):
             raise Error(f"the kernel of {self._name} writes to {name}, so name that in `returns` or `updates`")
-        return frozenset(name for name in self._dtypes if not _is_overwritten(traced, name))
+        return frozenset(name for name in self._dtypes if not is_overwritten(traced, name))
 
     def _keep(self, wanted: Sequence[bool], args: Sequence[Any], results: Any) -> Sequence[Any]:
         return self._complete(args, dict(zip(self._dtypes, _unpacked(results))))
@@ -264,14 +264,3 @@ def _unpacked(results: Any) -> tuple[Tensor, ...]:
 
 def _trace_backward_anew(result: Tensor) -> None:
     """AOTAutograd keeps no graph that calls an unknown function. Inductor still keeps the code made of it."""
-
-
-def _is_overwritten(traced: Traced, name: str) -> bool:
-    """Whether the kernel surely writes each element before it looks at any, even where the dims it sums are empty."""
-    accesses = [node for node in traced.graph.walk() if node.get(TENSOR) == name]
-    dims = traced.tensors[name].dims
-    if not accesses or accesses[0] not in traced.graph.body.nodes or not set(traced.grid) <= set(dims):
-        return False
-    first = accesses[0]
-    places = [(node := coordinate.made_by("index")) and node[DIM] for coordinate in first.inputs[1:]]
-    return first.op == "write" and not first.get(ADD) and tuple(places) == dims

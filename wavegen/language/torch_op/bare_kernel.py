@@ -27,9 +27,11 @@ from wavegen.language.snapshots import Snapshot, constant_key
 from wavegen.ops.context import refuse
 from wavegen.runtime.block_mask import described
 from wavegen.runtime.calling.arguments import Arguments, check_arguments
+from wavegen.runtime.calling.marks import mark_in_graph, requires_grad_message
 from wavegen.runtime.torch_link.eager import is_watched, needs_gradient
 from wavegen.runtime.torch_link.internals import (
     HANDED_TO_DYNAMO,
+    base_of,
     break_graph,
     deferred_changes,
     hand_to_dynamo,
@@ -41,6 +43,7 @@ from wavegen.runtime.torch_link.internals import (
 from .base import Op
 
 Tensor = torch.Tensor
+_Written = tuple[tuple[int, str], ...]  # the place of each written tensor, with words for its mark
 
 _SCHEMA_TYPES = {"r": "Tensor?", "w": "Tensor(a{}!)", "s": "Scalar"}
 _DIGEST_LENGTH = 16
@@ -73,9 +76,9 @@ def launch_as_op(kernel: Definition, args: Sequence[Any], given: dict[str, Any])
     parameters, keywords = kernel._parameters.positional, {**given}
     args = [_plain_number(x) for x in args]
     examples = tuple(_example(parameter, x) for parameter, x in zip(parameters, args))
-    tracked = tuple(parameter.name for parameter, x in zip(parameters, args) if needs_gradient(x))
+    leaves = tuple(each.name for each, x in zip(parameters, args) if needs_gradient(x) and base_of(x).is_leaf)
     if is_dynamo_compiling():
-        obstacle, handed, name = _op_in_graph()
+        obstacle, handed, name, written = _op_in_graph()
         if obstacle:
             break_graph(obstacle)
             return torch.compiler.disable(kernel.__call__)(*args, **keywords)
@@ -85,8 +88,12 @@ def launch_as_op(kernel: Definition, args: Sequence[Any], given: dict[str, Any])
     elif torch.jit.is_tracing():
         raise refuse("torch.jit.trace cannot record a kernel; use torch.export or torch.compile")
     else:
-        op, name = _op_for(kernel, keywords, examples, tracked)
+        op, name, written = _op_for(kernel, keywords, examples, leaves)
+    sources = [x for x in args if needs_gradient(x)]
     op(name, *[x.detach() if needs_gradient(x) else x for x in args])
+    for place, what in written if sources else ():
+        if args[place].is_floating_point():
+            mark_in_graph(what, args[place], sources)
 
 
 def _plain_number(x: Any) -> Any:
@@ -113,18 +120,18 @@ def _is_wide(x: Any) -> bool:
 
 
 @run_by_dynamo
-def _op_in_graph() -> tuple[str, str, str]:
-    """Why the graph cannot hold the call, or else the op and the call's name."""
+def _op_in_graph() -> tuple[str, str, str, _Written]:
+    """Why the graph cannot hold the call, or else what `_op_for` gives."""
     try:
-        kernel, keywords, examples, tracked = map(traced_local, ("kernel", "keywords", "examples", "tracked"))
+        kernel, keywords, examples, leaves = map(traced_local, ("kernel", "keywords", "examples", "leaves"))
         if obstacle := deferred_change_to(kernel, kernel._parameters.constants(keywords)):
-            return obstacle, "", ""
-        op, name = _op_for(kernel, keywords, examples, tracked)
+            return obstacle, "", "", ()
+        op, name, written = _op_for(kernel, keywords, examples, leaves)
     except NotImplementedError:
-        return "a kernel's constant is made in the compiled function; make it outside", "", ""
+        return "a kernel's constant is made in the compiled function; make it outside", "", "", ()
     except Error as error:  # which the call outside the graph raises again
-        return str(error), "", ""
-    return "", hand_to_dynamo(op), name
+        return str(error), "", "", ()
+    return "", hand_to_dynamo(op), name, written
 
 
 def deferred_change_to(kernel: Definition, constants: dict[str, Any]) -> str:
@@ -138,18 +145,20 @@ def deferred_change_to(kernel: Definition, constants: dict[str, Any]) -> str:
 
 
 def _op_for(
-    kernel: Definition, keywords: dict[str, Any], examples: Sequence[Any], tracked: Sequence[str]
-) -> tuple[Op, str]:
-    """With the call's name. `tracked` are the tensors that require a gradient."""
+    kernel: Definition, keywords: dict[str, Any], examples: Sequence[Any], leaves: Sequence[str]
+) -> tuple[Op, str, _Written]:
+    """With the call's name. `leaves` are the tensors that require a gradient, and are not computed from another."""
     parameters, constants = kernel._parameters.positional, kernel._parameters.constants(keywords)
     with without_dispatch_modes():
         arguments = _arguments_like(parameters, examples)
         traced = kernel._trace(arguments, constants)
-    for name in sorted(traced.written.intersection(tracked)):
-        raise refuse(
-            f"{name} requires grad, and autograd cannot follow a kernel's writes to it; call the kernel under"
-            " torch.no_grad(), or from a torch.autograd.Function"
-        )
+    for name in sorted(traced.written.intersection(leaves)):
+        raise refuse(requires_grad_message(name))
+    written = tuple(
+        (place, f"{traced.graph.name} wrote to {each.name}")
+        for place, each in enumerate(parameters)
+        if each.name in traced.written
+    )
     roles = "".join(
         "w" if each.name in traced.written else "r" if each.kind == "memory" else "s" for each in parameters
     )
@@ -160,7 +169,7 @@ def _op_for(
             digest = hashlib.sha256(print_graph(traced.graph).encode()).hexdigest()[:_DIGEST_LENGTH]
             _NAMES[key] = f"{digest}_{sum(name.startswith(digest) for name in _CALLS)}"
             _CALLS[_NAMES[key]] = _Call(kernel, constants, arguments, traced.written)
-        return _op(roles), _NAMES[key]
+        return _op(roles), _NAMES[key], written
 
 
 def _arguments_like(parameters: Sequence[Parameter], examples: Sequence[Any]) -> Arguments:

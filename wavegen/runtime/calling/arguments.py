@@ -17,6 +17,9 @@ from wavegen.ir.source import Parameter
 from wavegen.ops.context import listed, refuse
 from wavegen.runtime.block_mask import BlockMask
 from wavegen.runtime.torch_link.addressable import check_tensor
+from wavegen.runtime.torch_link.eager import needs_gradient
+
+from .marks import check_markable
 
 _TORCH_DTYPES = {getattr(torch, dtype.torch_name): dtype for dtype in DTYPES.values()}
 
@@ -72,12 +75,9 @@ def check_runnable(arguments: Arguments) -> None:
 
 
 def check_no_gradient(arguments: Arguments, written: frozenset[str]) -> None:
-    for name, tensor in arguments.tensors.items():
-        if name in written and tensor.requires_grad and torch.is_grad_enabled():
-            raise refuse(
-                f"{name} requires grad, and autograd cannot follow a kernel's writes to it; call the kernel under"
-                " torch.no_grad(), or from a torch.autograd.Function"
-            )
+    """Before anything is compiled."""
+    if needs_gradient(*arguments.tensors.values()):
+        check_markable({name: arguments.tensors[name] for name in sorted(written)})
 
 
 def _scalar_dtype(parameter: Parameter, value: Any) -> DType:

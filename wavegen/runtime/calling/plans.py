@@ -18,8 +18,10 @@ from wavegen.runtime.launching.devices import multiprocessors
 from wavegen.runtime.launching.launcher import Prepared
 from wavegen.runtime.launching.packing import MAX_WORKGROUPS
 from wavegen.runtime.memo import Memo
+from wavegen.runtime.torch_link.eager import needs_gradient
 
 from .arguments import Arguments
+from .marks import is_overwritten, mark_writes
 from .overlap import pairs_at_risk, views_of
 from .signature import meaningful_strides
 from .tape import RECORDING, Tape
@@ -55,6 +57,7 @@ class Plan:
         self._variant, self._device, self._simulated = variant, arguments.device, simulation is not None
         self._written = [places[name] for name in variant.traced.written]
         self._prepared: Memo[Prepared] = Memo(_REMEMBERED_SCALARS)
+        self._to_mark = places if needs_gradient(*arguments.tensors.values()) else None
         self._workgroups = 0
         if not all(arguments.sizes[dim] for dim in variant.traced.grid):
             return
@@ -77,6 +80,11 @@ class Plan:
         ]
 
     def launch(self, args: Sequence[Any], scalar_bits: bytes) -> None:
+        if self._to_mark:
+            traced = self._variant.traced
+            whole = [name for name in traced.written if is_overwritten(traced, name)]
+            given = {name: args[place] for name, place in self._to_mark.items()}
+            mark_writes(traced.graph.name, given, traced.written, whole)
         if not self._workgroups:
             return
         tensors = [args[place] for place in self._tensors]

@@ -20,7 +20,8 @@ from wavegen.forking import delaying_forks
 from wavegen.ir import Error, f32
 from wavegen.ir.source import Parameter, Traced
 from wavegen.ops.context import refuse
-from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
+from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_runnable
+from wavegen.runtime.calling.marks import mark_writes
 from wavegen.runtime.calling.overlap import find_aliases, views_of
 from wavegen.runtime.torch_link.eager import is_recorded
 
@@ -74,6 +75,7 @@ class SavedKernel:
         except TypeError as error:
             raise refuse(f"{contract.name}{self.__signature__} was called wrongly: {error}") from None
         arguments = self._checked([values[each.name] for each in contract.parameters])
+        mark_writes(contract.name, arguments.tensors, contract.written)
         if arguments.device.type == "cpu":
             self._run(arguments, values, nullcontext())
         else:
@@ -154,7 +156,6 @@ class SavedKernel:
                 raise refuse(f"{parameter.name} was {saved} when the kernel was saved, so it must be {saved} now")
         arguments = check_arguments(contract.parameters, args)
         check_runnable(arguments)
-        check_no_gradient(arguments, contract.written)
         if arguments.device.type != self._device_type:
             target = self._manifest.target
             raise refuse(f"{self._path} was saved for the target {target}, so it cannot run on {arguments.device}")

@@ -50,6 +50,17 @@ def is_dual_level_open() -> bool:
     return forward_ad._current_level >= 0
 
 
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or itself."""
+    return x if x._base is None else x._base
+
+
+def allow_changes_to_base(x: torch.Tensor) -> None:
+    """torch refuses to use a view from `chunk`, say, once its base has changed and requires a gradient."""
+    if x._base is not None:
+        torch._C._autograd._set_creation_meta(x, torch._C._autograd.CreationMeta.DEFAULT)
+
+
 def schema_arguments(target: Any) -> Sequence[Any]:
     """Those of an op's overload. Any other target of a graph's node has none."""
     return target._schema.arguments if isinstance(target, torch._ops.OpOverload) else ()
