@@ -21,7 +21,7 @@ show("traced", compiled("sm_90a", torch.float32).graph)
 # CHECK-LABEL: [traced]
 # CHECK: %[[PRODUCT:[0-9]+]] = mma {{.*}} dim=K
 # CHECK-NEXT: %[[PART:[0-9]+]] = partial %[[PRODUCT]] dim=K
-# CHECK: write %[[PART]], {{.*}} tensor=c add=True
+# CHECK: write %[[PART]], {{.*}} tensor=c atomic=add
 
 # A thread holds 32 results, in pairs.
 show("sm_90a: f32 pairs", compiled("sm_90a", torch.float32, staged_writes=False).asm, only=r"(red|st)\.global")

@@ -46,6 +46,11 @@ def accesses(op, given):
     op(given.scalar, given.out, at={P: 0})
 
 
+def atomics(op, given):
+    accesses(op, given)
+    return [op(given.x, given.out)]
+
+
 def branches(op, given):
     op(given.x > given.y)(lambda: wg.write(given.x, given.out))
     op(given.scalar > given.other_scalar)(lambda: wg.write(given.y, given.out))
@@ -102,7 +107,7 @@ USES = [
     ("sum max min", ALL, lambda op, given: [op(given.x, given.scalar, dim=P)]),
     ("read", ALL, lambda op, given: [op(given.memory, at={P: given.x.to(wg.i32)})]),
     ("write", ALL, accesses),
-    ("atomic_add", NUMBERS, accesses),
+    ("atomic_add atomic_max atomic_min", NUMBERS, atomics),
     ("when", ALL, branches),
     ("iterate", ALL, loop),
     ("cumsum", ALL, scan),

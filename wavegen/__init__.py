@@ -5,7 +5,7 @@ from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
 from .masks.tables import TileTables as _TileTables
-from .ops.atomic import atomic_add
+from .ops.atomic import atomic_add, atomic_max, atomic_min
 from .ops.control import iterate, when
 from .ops.elementwise import (
     abs,
@@ -46,6 +46,8 @@ __all__ = [
     "Value",
     "abs",
     "atomic_add",
+    "atomic_max",
+    "atomic_min",
     "autotune",
     "bf16",
     "bool",

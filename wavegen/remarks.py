@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from .ir import Block, Graph, Location, Node, Value
 from .ir.analysis import backward_slice, carried_values
-from .ir.attributes import ADD, DIM, IN_FLIGHT
+from .ir.attributes import ATOMIC, DIM, IN_FLIGHT
 from .ir.opcodes import POINTWISE
 from .job import Job
 from .layout.buffer import BUFFER
@@ -22,6 +22,7 @@ from .layout.mma_plan import PLAN
 from .schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
 from .schedule.obstacles import against_best_atom, against_tensor_cores, against_vectors
 from .simplify.access import ACCESS, Access
+from .simplify.atomics import goes_singly
 
 _MINOR_SHARE = 8  # a tensor whose tiles are this many times smaller than another's does not decide the speed
 _WIDE_ENOUGH = 8  # bytes; the four lanes that hold a row of an MMA's result then fill a 32-byte sector
@@ -62,7 +63,7 @@ def _moved(node: Node) -> Value:
 
 
 def _accesses(block: Block) -> Iterator[Node]:
-    return (node for node in block.walk() if node.op in ("read", "write"))
+    return (node for node in block.walk() if node.op in ("read", "write") and not goes_singly(node))
 
 
 def _narrow_accesses(job: Job, scheduled: Graph, expanded: Graph) -> Iterator[Remark]:
@@ -84,7 +85,7 @@ def _narrow_accesses(job: Job, scheduled: Graph, expanded: Graph) -> Iterator[Re
         if not limited:  # unaligned rows are told too: they keep a tile out of shared memory, where any layout will do
             fault = _layouts_fault(access, vector.length, [each for *_, each in pieces], job)
             cause = fault if job.signature(access.tensor).aligned else f"{fault}, and {cause}"
-        verb = "read" if op == "read" else "added to" if nodes[0].get(ADD) else "written"
+        verb = "read" if op == "read" else "added to" if ATOMIC in nodes[0] else "written"
         text = f"{access.tensor} is {verb} {size} byte{'s' * (size > 1)} at a time, since {cause}"
         yield Remark(location, "narrow access", text)
 

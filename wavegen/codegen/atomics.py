@@ -9,29 +9,46 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from iree.compiler import ir
-
 from .writer import Ssa, Writer
 
-_ADD, _FLOAT_ADD, _RELAXED = "1 : i64", "11 : i64", "2 : i64"  # cases of the LLVM dialect's enums
+# Cases of the LLVM dialect's enums.
+_KINDS = {"add": 1, "max": 7, "min": 8, "umax": 9, "umin": 10, "fadd": 11}
+_RELAXED = "2 : i64"
 
 
-def add_atomically(writer: Writer, pointer: Ssa, element: Ssa, scope: Mapping[str, Any]) -> None:
-    kind = _FLOAT_ADD if isinstance(element.type, ir.FloatType) else _ADD
-    writer.value("llvm.atomicrmw", [pointer, element], bin_op=kind, ordering=_RELAXED, **scope)
+def combine_atomically(writer: Writer, kind: str, pointer: Ssa, element: Ssa, scope: Mapping[str, Any]) -> Ssa:
+    """Gives what it found."""
+    return writer.value(
+        "llvm.atomicrmw", [pointer, element], bin_op=f"{_KINDS[kind]} : i64", ordering=_RELAXED, **scope
+    )
 
 
 def update_atomically(
-    writer: Writer, pointer: Ssa, size: int, update: Callable[[Ssa], Ssa], scope: Mapping[str, Any]
-) -> None:
-    """Replaces the integer of `size` bytes by `update` of it, in a loop of compare-and-swap."""
+    writer: Writer, pointer: Ssa, size: int, update: Callable[[Ssa], Ssa], scope: Mapping[str, Any], rarely: bool
+) -> Ssa:
+    """Replaces the integer of `size` bytes by `update` of it, in a loop of compare-and-swap, and gives what it found.
+
+    Where it `rarely` changes, as a maximum does, an update that changes nothing is only a load.
+    """
     bits, orderings = f"i{8 * size}", {"success_ordering": _RELAXED, "failure_ordering": _RELAXED}
+
+    def swapped(old: Ssa, new: Ssa) -> Ssa:
+        swap = writer.value("llvm.cmpxchg", [pointer, old, new], f"!llvm.struct<({bits}, i1)>", **orderings, **scope)
+        return writer.value("llvm.extractvalue", [swap], bits, position="array<i64: 0>")
+
+    def swapped_if_changed(old: Ssa, new: Ssa) -> Ssa:
+        branch = writer.op("scf.if", [writer.compare("ne", old, new)], [bits], regions=2)
+        with writer.inside(branch.regions[0]):
+            writer.op("scf.yield", [swapped(old, new)])
+        with writer.inside(branch.regions[1]):
+            writer.op("scf.yield", [old])
+        return branch.result
+
     first = writer.value("llvm.load", [pointer], bits, ordering=_RELAXED, alignment=f"{size} : i64", **scope)
-    attempt, again = writer.op("scf.while", [first], [bits], regions=2).regions
-    with writer.inside(attempt, [first.type]) as (old,):
-        operands = [pointer, old, update(old)]
-        swap = writer.value("llvm.cmpxchg", operands, f"!llvm.struct<({bits}, i1)>", **orderings, **scope)
-        seen = writer.value("llvm.extractvalue", [swap], bits, position="array<i64: 0>")
+    loop = writer.op("scf.while", [first], [bits], regions=2)
+    with writer.inside(loop.regions[0], [first.type]) as (old,):
+        seen = (swapped_if_changed if rarely else swapped)(old, update(old))
         writer.op("scf.condition", [writer.compare("ne", seen, old), seen])
-    with writer.inside(again, [first.type]) as carried:
+    with writer.inside(loop.regions[1], [first.type]) as carried:
         writer.op("scf.yield", carried)
+    return loop.result

@@ -9,7 +9,7 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from wavegen.ir import Node, Value, bf16
-from wavegen.ir.attributes import ALIGN, SHIFT, SLOT
+from wavegen.ir.attributes import ALIGN, KIND, SHIFT, SLOT
 from wavegen.targets.instructions import RECORD, Instruction, SetRegisters
 
 from .binary import MAP_BYTES, constant_count
@@ -150,6 +150,16 @@ class CudaEmitter(NarrowEmitter):
             for start, words in access.pieces()
         ]
         self.assembler.run(" ".join(lines), [*writer.split(value), predicate, address])
+
+    def emit_atomic(self, node: Node, scalar: Ssa, offset: Ssa, predicate: Ssa = None) -> Sequence[Ssa]:
+        dtype, kind = node.result.dtype, node[KIND]
+        if dtype.bytes < 4 or (dtype.is_float and kind != "add"):
+            return super().emit_atomic(node, scalar, offset, predicate)
+        letter = "f" if dtype.is_float else "s" if kind != "add" and dtype.limits[0] < 0 else "u"
+        _, address, shift = self.address(node, offset, node.result)
+        guard, guards = ("", []) if predicate is None else ("@$4 ", [predicate])
+        text = f"{guard}atom.global.{kind}.{letter}{8 * dtype.bytes} $0, [$2+{shift}], $3;"
+        return self.assembler.run(text, [address, scalar, *guards], tied=[self.writer.constant(0, scalar.type)])
 
     def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         writer, dtype, length = self.writer, node.inputs[0].dtype, node.inputs[0].length

@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 from iree.compiler import ir
 
 from wavegen.ir import Block, CompilerError, DType, Error, Graph, Node, Program, Value, boolean
-from wavegen.ir.attributes import ALIGN, SHIFT, SLOT
+from wavegen.ir.attributes import ALIGN, KIND, SHIFT, SLOT
 from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
 from wavegen.targets import Target
 from wavegen.targets.instructions import RECORD
 
 from .arithmetic import ArithmeticEmitter
-from .atomics import add_atomically, update_atomically
+from .atomics import combine_atomically, update_atomically
 from .binary import LauncherName, argument_offsets
 from .executable import module_around
 from .writer import Ssa, Writer, length_of, shaped
@@ -194,7 +194,7 @@ class Emitter(ArithmeticEmitter, ABC):
 
     def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         def add(element: Ssa, index: int) -> list[Ssa]:
-            self.add_element(node, self.element_pointer(node, offset, index), element)
+            self.change_element(node, self.element_pointer(node, offset, index), element)
             return []
 
         for index, element in enumerate(self.writer.split(value)):
@@ -209,17 +209,31 @@ class Emitter(ArithmeticEmitter, ABC):
         start = self.writer.advance(self.pointers[node[SLOT]], offset, element)
         return self.writer.advance(start, self.writer.constant(node[SHIFT] + index, "i64"), element)
 
-    def add_element(self, node: Node, pointer: Ssa, element: Ssa) -> None:
-        dtype = node.inputs[0].dtype
+    def emit_atomic(self, node: Node, scalar: Ssa, offset: Ssa, predicate: Ssa = None) -> Sequence[Ssa]:
+        def change() -> list[Ssa]:
+            return [self.change_element(node, self.element_pointer(node, offset, 0), scalar)]
 
-        def plus_element(old: Ssa) -> Ssa:
-            total = self.writer.value("arith.addf", [self.widen(old, dtype), self.widen(element, dtype)])
-            return self.narrow(total, dtype)
+        if predicate is None:
+            return change()
+        return self.branch(predicate, [scalar.type], change, lambda: [self.writer.constant(0, scalar.type)])
 
-        if dtype.is_float and self.element(dtype) != dtype.name:  # it is held as bits
-            update_atomically(self.writer, pointer, dtype.bytes, plus_element, self.atomic_scope)
-        else:
-            add_atomically(self.writer, pointer, element, self.atomic_scope)
+    def change_element(self, node: Node, pointer: Ssa, element: Ssa) -> Ssa:
+        """Atomically. It gives what it found."""
+        writer, dtype, kind = self.writer, node.inputs[0].dtype, node.get(KIND, "add")
+        if not dtype.is_float:
+            unsigned = kind != "add" and dtype.limits[0] == 0
+            return combine_atomically(writer, "u" * unsigned + kind, pointer, element, self.atomic_scope)
+        if kind == "add" and self.element(dtype) == dtype.name:  # and is not held as bits
+            return combine_atomically(writer, "fadd", pointer, element, self.atomic_scope)
+
+        def combined(bits: Ssa) -> Ssa:
+            pair = [writer.reinterpret(bits, element.type), element]
+            pair = [self.widen(x, dtype) for x in pair] if dtype.is_narrow else pair
+            result = writer.value("arith.addf", pair) if kind == "add" else self.float_arithmetic(kind, pair)
+            return writer.reinterpret(self.narrow(result, dtype) if dtype.is_narrow else result, bits.type)
+
+        found = update_atomically(writer, pointer, dtype.bytes, combined, self.atomic_scope, rarely=kind != "add")
+        return writer.reinterpret(found, element.type)
 
     def emit_store_shared(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         dtype, length = node.inputs[0].dtype, node.inputs[0].length

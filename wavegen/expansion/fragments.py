@@ -9,6 +9,7 @@ from wavegen.ir import Value, Vector
 from wavegen.ir.attributes import Attribute
 from wavegen.ir.builder import Builder
 from wavegen.layout.layout import Coordinate, Layout, Owner
+from wavegen.layout.originals import original_id
 
 Element = tuple[Value, int]  # a vector, and an index into it
 
@@ -66,10 +67,7 @@ class FragmentBuilder(Builder):
         for owner, count in (("lane", lanes), ("wave", waves)):
             own: Owner = "lane" if owner == "lane" else "wave"
             if layout.owners(own) < count:
-                told = self.constant(0)
-                for digit in (digit for digits in layout.digits for digit in digits if digit.owner == own):
-                    told = self.mad(self.digit(self.id_of(own), digit.stride, digit.size), digit.stride, told)
-                conditions.append(self.apply("eq", told, self.id_of(own)))
+                conditions.append(self.apply("eq", original_id(self, layout, own), self.id_of(own)))
         return self.all(conditions)
 
 

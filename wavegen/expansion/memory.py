@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
-from wavegen.ir.attributes import ADD, RANK, SHIFTS, Attribute
+from wavegen.ir.attributes import ATOMIC, RANK, SHIFTS, Attribute
 from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.layout.buffer import BUFFER, Buffer
 from wavegen.layout.layout import LAYOUT, Coordinate, Digit, Layout, layout_of
+from wavegen.layout.originals import original_id
 from wavegen.simplify.access import ACCESS, Access
+from wavegen.targets import Target
 
 from .fragments import FragmentBuilder, Fragments
+from .lanes import from_lane
 
 
 @dataclass(frozen=True)
@@ -88,18 +91,19 @@ def _write_piece(
     layout: Layout,
     piece: Sequence[Coordinate],
     original: Value,
-) -> None:
+) -> list[Value]:
     (value, valid, *bases), access = inputs, node[ACCESS]
     coordinates, shifts = _address(builder, access, bases, layout, piece[0])
     varies = access.along in valid.dims and not access.whole_vectors
     allowed = valid.take(builder, layout.dims, piece if varies else piece[:1])
     allowed = builder.apply("and", allowed, builder.gather([(original, 0)] * allowed.length))
     vector = value.take(builder, layout.dims, piece)
-    builder.node("write", [vector, allowed, *coordinates], access=access, **_adding(node), shifts=shifts)
+    operands, types = [vector, allowed, *coordinates], [vector.type] * len(node.results)
+    return builder.node("write", operands, types, access=access, **_atomic(node), shifts=shifts).results
 
 
-def _adding(write: Node) -> dict[str, bool]:
-    return {"add": True} if write.get(ADD) else {}
+def _atomic(write: Node) -> dict[str, str]:
+    return {"atomic": write[ATOMIC]} if ATOMIC in write else {}
 
 
 def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value) -> None:
@@ -108,6 +112,18 @@ def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragment
     access, layout = node[ACCESS], layout_of(node.inputs[0].tile)
     for piece in _runs(layout, access.along, access.width):
         _write_piece(builder, node, inputs, layout, piece, original)
+
+
+def expand_fetching_write(
+    builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], original: Value, target: Target
+) -> Fragments:
+    """An atomic with a result. Lanes that hold copies ask the one that made it."""
+    layout = layout_of(node.result.tile)
+    places = [place for piece in layout.fragments for place in piece]
+    found = [(_write_piece(builder, node, inputs, layout, [place], original)[0], 0) for place in places]
+    if layout.owners("lane") < target.lanes:
+        found = from_lane(builder, found, original_id(builder, layout, "lane"), target)
+    return Fragments(layout.dims, dict(zip(places, found)))
 
 
 def _blocks(layout: Layout, buffer: Buffer) -> list[list[Coordinate]]:
@@ -188,7 +204,7 @@ def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[F
             buffer=buffer,
             spots=_spots(buffer, layout, blocks[0]),
             number=number,
-            **_adding(node),
+            **_atomic(node),
         )
 
 

@@ -194,10 +194,12 @@ class _Expander(Walker[Fragments]):
     def on_read(self, node: Node) -> Fragments:
         return memory.expand_read(self.builder, node, self.all(node.inputs))
 
-    def on_write(self, node: Node) -> None:
-        memory.expand_write(
-            self.builder, node, self.all(node.inputs), self._holds_original(layout_of(node.inputs[0].tile))
-        )
+    def on_write(self, node: Node) -> Fragments | None:
+        inputs, original = self.all(node.inputs), self._holds_original(layout_of(node.inputs[0].tile))
+        if node.results:
+            return memory.expand_fetching_write(self.builder, node, inputs, original, self.job.target)
+        memory.expand_write(self.builder, node, inputs, original)
+        return None
 
     def on_copy(self, node: Node) -> None:
         waves = producer_waves(self.job) if RING in node else self.job.waves

@@ -81,8 +81,8 @@ def tainted(
             values.extend(node.results)
             if node.blocks:
                 visit_control(node, parent)
-            elif not node.results:
-                link([*node.inputs, parent], memory_of(node))
+            elif not node.results or node.op == "write":
+                link([*node.inputs, parent], [*memory_of(node), *node.results])
             elif node.op not in cleansing:
                 link([*node.inputs, *memory_of(node)], node.results)
 

@@ -72,7 +72,8 @@ RUNS = Attribute[str]("runs")  # each step is a batch of the steps along this di
 # Memory.
 TENSOR = Attribute[str]("tensor", "traced")  # a parameter's name
 SLOT = Attribute[int]("tensor", "machine")  # a place among the interface's tensors
-ADD = Attribute[bool]("add")  # the write is an atomic add
+ATOMIC = Attribute[Literal["add", "max", "min"]]("atomic")  # how a write combines with what the tensor holds
+ADD = ATOMIC
 APART = Attribute[bool]("apart")  # it needs no order with any other access to its tensor, nor with its own next run
 AHEAD = Attribute[tuple[str, int]]("ahead")  # a dim, and how far along it to prefetch
 SHIFTS = Attribute[tuple[int, ...]]("shifts")  # a constant to add along each axis

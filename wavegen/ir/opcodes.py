@@ -115,6 +115,11 @@ MACHINE = {
     "atomic_add": Op(
         "value, offset, predicate?", "tensor, shift, align", "adds each element by itself, and orders nothing"
     ),
+    "atomic": Op(
+        "scalar, offset, predicate?",
+        "kind, tensor, shift, align",
+        "add, max or min into one element, in one step. It gives what it found there, or 0 under a false predicate",
+    ),
     "load_shared": Op("offset", "shift, align", "the same in the workgroup's memory, with an i32 offset in bytes"),
     "store_shared": Op("value, offset, predicate?", "shift, align", "the reverse of `load_shared`"),
     "shared_base": Op("", "", "i32, the address at which the workgroup's memory starts, a multiple of 1024"),
@@ -149,7 +154,12 @@ TRACED = {
     **_ON_TILES,
     "index": Op("", "dim", "the global position"),
     "read": Op("*coordinates", "tensor", "one coordinate for each axis"),
-    "write": Op("value, *coordinates", "tensor, add?", "with `add` it is atomic, and sums over the value's other dims"),
+    "write": Op(
+        "value, *coordinates",
+        "tensor, atomic?",
+        "an atomic one first reduces the value's other dims. If there are none it may have a result: what it found at"
+        " each valid position, and 0 elsewhere",
+    ),
     "partial": Op("a", "dim, of", "the same, marked as one workgroup's part of a sum along a grid dim"),
     "iterate": Op("*initial", "dim", "the block takes the carried values and gives the next"),
     "where": Op("*terms", "", "positions where one is false are invalid, in the rest of a loop's block"),
@@ -210,10 +220,10 @@ TILE = {
     "read": Op("*bases", "access, ahead?", "a tile of a tensor; see Access"),
     "write": Op(
         "value, valid, *bases",
-        "access, add?, apart?, buffer?",
+        "access, atomic?, apart?, buffer?",
         "stores the valid elements, which each wave first regroups in its stage of the buffer",
     ),
-    "staged_write": Op("value, *bases", "access, buffer, add?", "a write through shared memory and TMA"),
+    "staged_write": Op("value, *bases", "access, buffer, atomic?", "a write through shared memory and TMA"),
     "print": Op("value, valid, *positions", "dims", "shows the valid elements, with their positions"),
     "load": Op("stage, *offsets", "buffer, shifts?, rank?", "the part of a buffer that starts at offsets + shifts"),
     "store": Op("value, stage, *offsets", "buffer", "stores the value in a stage of the buffer"),
@@ -251,11 +261,13 @@ FRAGMENT = {
     "vote": Op("*vectors", "", "whether any of their bools holds, in any lane of the wave"),
     "gather": Op("*vectors", "picks", "a vector of their elements"),
     "read": Op("*coordinates", "access, ahead?, shifts", "neighbours along the tensor's unit axis"),
-    "write": Op("value, valid, *coordinates", "access, shifts, add?", "stores the valid elements"),
+    "write": Op("value, valid, *coordinates", "access, shifts, atomic?", "stores the valid elements"),
     "copy": Op("stage, *place, *coordinates", "access, shifts, buffer, spots, ring?", "16 bytes"),
     "load": Op("stage, *place", "buffer, spots, rank?", "one fragment, from this workgroup or that of the given rank"),
     "store": Op("value, stage, *place", "buffer, spots", "stores the value in a stage of the buffer"),
-    "staged_write": Op("value, *place, *corner", "access, buffer, spots, number, add?", "one wave's rows of one panel"),
+    "staged_write": Op(
+        "value, *place, *corner", "access, buffer, spots, number, atomic?", "one wave's rows of one panel"
+    ),
     "reduce": Op(
         "*sources, init?", "kind, sources, groups, lanes", "one output fragment, from every fragment along the dim"
     ),

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from wavegen.ir import Block, Error, Graph, Node, Value
 from wavegen.ir.analysis import tainted
-from wavegen.ir.attributes import ADD, DIM, NAMES, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, NAMES, TENSOR
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Traced
 
@@ -57,6 +57,7 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
             if leader != undivided(named[0]):
                 raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {leader}", node.location)
         _check_divided(traced, node)
+        _check_found(traced, node)
         for inner in node.blocks:
             _check_scopes(traced, inner, sized, open_loops | set(named))
 
@@ -75,12 +76,23 @@ def _check_divided(traced: Traced, node: Node) -> None:
             )
 
 
-def _varying_along(traced: Traced, dim: str) -> set[Value]:
-    def is_position(value: Value) -> bool:
-        index = value.made_by("index")
-        return index is not None and traced.leader(index[DIM]) == dim
+def _check_found(traced: Traced, node: Node) -> None:
+    """Along a grid dim that an atomic lacks, only the first workgroup makes it."""
+    for found in node.results if ATOMIC in node else ():
+        for dim in sorted(set(traced.grid) - traced.units - set(map(traced.leader, found.dims))):
+            raise Error(
+                f"this wg.atomic_{node[ATOMIC]} is made once for all tiles of grid dim {dim}, so only one workgroup"
+                f" could see what it found; give {dim} a tile of 1, or give `at` a position that has {dim}",
+                node.location,
+            )
 
-    return tainted(traced.graph.body, is_position)
+
+def _varying_along(traced: Traced, dim: str) -> set[Value]:
+    def differs(value: Value) -> bool:
+        index = value.made_by("index")
+        return traced.leader(index[DIM]) == dim if index else value.made_by("write") is not None
+
+    return tainted(traced.graph.body, differs)
 
 
 def _check_one_writer(traced: Traced, dim: str, varying: set[Value]) -> None:
@@ -102,5 +114,5 @@ def _check_one_writer(traced: Traced, dim: str, varying: set[Value]) -> None:
 
 
 def _is_racing(node: Node, varying: set[Value]) -> bool:
-    overwrites = node.op == "write" and not node.get(ADD)
+    overwrites = node.op == "write" and not node.get(ATOMIC)
     return overwrites and node.inputs[0] in varying and not varying.intersection(node.inputs[1:])

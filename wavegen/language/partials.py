@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from wavegen.ir import DType, Error, Node, Value, f8e4m3, i32
-from wavegen.ir.attributes import ADD, DIM, OF, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, OF, TENSOR
 from wavegen.ir.source import Traced
 
 
@@ -21,7 +21,9 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
             return sum(map(varies, node.inputs)) == 1
         if node.op == "sub":  # which is how an integer is negated
             return first.constant == 0
-        allowed = node.op in ("div", "neg", "cast", "broadcast", "rename") or node.get(ADD, False)
+        allowed = node.op in ("div", "neg", "cast", "broadcast", "rename") or (
+            node.get(ATOMIC) == "add" and not node.results
+        )
         spread = any(dim in map(traced.leader, result.dims) for result in node.results)
         return allowed and first in parts and not spread and not any(map(varies, others))
 

@@ -10,6 +10,7 @@ from wavegen.ir.attributes import TENSOR
 from wavegen.ir.divided import undivided
 from wavegen.ir.rewrite import remove_dead_code
 from wavegen.ir.source import Parameter, Schedule, Traced
+from wavegen.ops.atomic import is_nothing
 from wavegen.ops.context import ACTIVE, Trace
 from wavegen.ops.expression import Expression
 from wavegen.ops.memory import Memory
@@ -40,7 +41,7 @@ def trace_kernel(
         returned = function(*[_stand_in(trace, parameter) for parameter in parameters], **constants)
     finally:
         ACTIVE.reset(token)
-    if returned is not None:
+    if not is_nothing(returned):
         raise Error("a kernel returns nothing; store its result with wg.write", location)
 
     graph = Graph(function.__name__, "traced", trace.builder.block)

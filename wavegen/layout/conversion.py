@@ -1,4 +1,4 @@
-"""What crosses waves goes through shared memory: conversions, and the last part of a reduction.
+"""What crosses waves goes through shared memory: conversions, the last part of a reduction, and what an atomic found.
 
 So does a conversion between lanes, unless it is a simple permutation.
 """
@@ -8,13 +8,15 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Tile, Value, i32
 from wavegen.ir.attributes import DIM
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
 from .banks import exchange_buffer
+from .buffer import Buffer
 from .layout import Digit, Layout, Owner, layout_of
+from .originals import original_id
 from .permutation import find_permutation
 
 
@@ -49,6 +51,18 @@ class _Router(Rewriter):
         if fills_words and find_permutation(source, layout, target.lanes):
             return self.builder.emit("permute", [value], node.result.type)
         return self._moved(value, layout)
+
+    def on_write(self, node: Node) -> list[Value]:
+        """Of the waves that hold the same elements, one makes an atomic and tells the others what it found."""
+        builder, results, layout = self.builder, self.default(node), layout_of(node.inputs[0].tile)
+        if not results or layout.owners("wave") == self.job.waves:
+            return results
+        (found,), stage = results, builder.constant(0)
+        tile = found.tile if found.dims else Tile.shaped(found.dtype, {"word": 1})
+        buffer = Buffer.holding(f"found{next(self.numbers)}", tile, max(tile.dims, key=tile.shape.__getitem__))
+        is_original = builder.apply("eq", original_id(builder, layout, "wave"), builder.emit("wave", [], Tile(i32)))
+        builder.branch(is_original, lambda: builder.node("store", [found, stage], buffer=buffer).results)
+        return [builder.emit("load", [stage], found.type, buffer=buffer)]
 
     def on_reduce(self, node: Node) -> Value | list[Value]:
         value, *init = self.all(node.inputs)

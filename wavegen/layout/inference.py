@@ -74,8 +74,8 @@ class _Homes:
         self._spread([number for number, (node, _) in enumerate(self.rules) if node.op == "fma_chain"])
         operands = _left_operands(nodes)  # these are in registers anyway, so a reduction takes them as they lie
         for number, (node, _) in enumerate(self.rules):
-            if node.op == "reduce" and node not in self.of_sink:
-                self.of_sink[node] = operands.get(node.inputs[0]) or self._coalesced(node.inputs[0])
+            if node.op in _SINKS and node.results and node not in self.of_sink:
+                self.of_sink[node] = operands.get(node.inputs[0]) or self._coalesced(node.inputs[0], node)
                 self._spread([number])
         for node in (node for node in reversed(nodes) if node.blocks):
             for place, result in enumerate(node.results):
@@ -89,7 +89,7 @@ class _Homes:
             if node.op in _SINKS and node not in self.of_sink:
                 self.of_sink[node] = self._coalesced(node.inputs[0], node)
         for node in nodes:
-            if node.op == "write" and (own := self.traffic.own_layout(node, [self.of_sink[node]])):
+            if node.op == "write" and not node.results and (own := self.traffic.own_layout(node, [self.of_sink[node]])):
                 self.of_value.setdefault(node.inputs[0], self._coalesced(node.inputs[0], node, exchanged=True))
                 self.of_sink[node] = own
 
@@ -174,7 +174,7 @@ class _Homes:
             return self._inherit(node.result, node.inputs)
         if node.op in _SINKS and node.inputs[0] in homes:
             self.of_sink.setdefault(node, homes[node.inputs[0]])
-        if node.op == "reduce" and node in self.of_sink and node.result.dims:
+        if node in self.of_sink and node.results and node.result.dims:
             return self._settle(node.result, self.of_sink[node].restrict(node.result.dims))
         return []
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value
-from wavegen.ir.attributes import ADD
+from wavegen.ir.attributes import ATOMIC
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.simplify.access import ACCESS, Stride
@@ -62,7 +62,7 @@ class _Joiner(Rewriter):
         start = combine(self.sums.linear(coordinate, coordinate.dtype), {None: stride.phase}, -1)
         access = replace(node[ACCESS], stride=replace(stride, phase=0))
         type = (node.results or node.inputs)[0].type
-        return access, type, node.get(ADD), coordinate.dtype, frozenset(start.items()), *inputs[node.op == "write" :]
+        return access, type, node.get(ATOMIC), coordinate.dtype, frozenset(start.items()), *inputs[node.op == "write" :]
 
     def _find_groups(self, block: Block) -> Iterator[list[Node]]:
         """Reads move up to their group's first, and writes down to its last. Neither passes a conflicting access."""

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from wavegen.ir import Block, Graph, Node, Type
-from wavegen.ir.attributes import ADD, APART, OVER
+from wavegen.ir.attributes import APART, ATOMIC, OVER
 from wavegen.layout.buffer import BUFFER, buffers_of
 from wavegen.simplify.access import ACCESS, Access
 
@@ -20,11 +20,11 @@ class _Touch(NamedTuple):
 
     place: range | str  # bytes of shared memory, or a tensor
     writes: bool
-    commutes: bool = False  # with others that do, as atomic adds do
+    commutes: str | None = None  # with others under the same name, as atomics of one kind do if they have no result
     repeatable: tuple[Access, Type] | None = None  # of a write; an equal one stores each element from the same thread
 
     def conflicts(self, other: _Touch) -> bool:
-        if not (self.writes or other.writes) or (self.commutes and other.commutes):
+        if not (self.writes or other.writes) or (self.commutes and self.commutes == other.commutes):
             return False
         if isinstance(self.place, range) and isinstance(other.place, range):
             return self.place.start < other.place.stop and other.place.start < self.place.stop
@@ -48,8 +48,9 @@ class _Hazards:
         if node.blocks:
             return set().union(*(self.touches(inner) for block in node.blocks for inner in block.nodes))
         if node.op in ("read", "write"):
-            access, writes, commutes = node[ACCESS], node.op == "write", bool(node.get(ADD) or node.get(APART))
-            repeatable = writes and not commutes and all(axis.plain for axis in access.axes)
+            access, writes = node[ACCESS], node.op == "write"
+            commutes = None if node.results else node.get(ATOMIC, "apart" if APART in node else None)
+            repeatable = writes and not (commutes or node.results) and all(axis.plain for axis in access.axes)
             return {_Touch(access.tensor, writes, commutes, (access, node.inputs[0].type) if repeatable else None)}
         return {_Touch(self.stored[each], node.op == "store") for each in buffers_of(node) if each in self.stored}
 

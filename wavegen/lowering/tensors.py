@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from wavegen.ir import Node, Value, Vector, i8, i32, i64
-from wavegen.ir.attributes import ADD, AHEAD, SHIFTS
+from wavegen.ir.attributes import AHEAD, ATOMIC, SHIFTS
 from wavegen.simplify.access import ACCESS, Access
+from wavegen.simplify.atomics import goes_singly
 
 from .bits import byte_of, unpack
 from .machine import MachineBuilder
@@ -82,7 +83,9 @@ def _access(
         inputs = [*stored, address.offset, *([] if predicate.constant else [predicate])]
         align = type.dtype.bytes * (part.length if access.whole_vectors or not serial else 1)
         attrs = {"tensor": machine.tensor(access.tensor), "shift": address.shift + (element or 0), "align": align}
-        op = "atomic_add" if node.get(ADD) else "store" if value else "load"
+        if goes_singly(node):
+            return machine.node("atomic", inputs, [part], kind=node[ATOMIC], **attrs).results
+        op = "atomic_add" if node.get(ATOMIC) else "store" if value else "load"
         return machine.node(op, inputs, [] if value else [part], **attrs).results
 
     if address.row is None and valid.length == 1:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from wavegen.expansion.memory import SPOTS
 from wavegen.ir import Node, TensorMap, Value, i32
-from wavegen.ir.attributes import ADD, NUMBER, ROW, ROWS, SHARED_BY
+from wavegen.ir.attributes import ATOMIC, NUMBER, ROW, ROWS, SHARED_BY
 from wavegen.layout.buffer import BUFFER
 from wavegen.schedule.gpu.tma import FAR, mapped_axes
 from wavegen.simplify.access import ACCESS
@@ -78,5 +78,5 @@ def lower_staged_write(machine: MachineBuilder, node: Node, inputs: Sequence[Val
     machine.instruction(WaveSync())
     number, description = tensor_map(machine, node)
     source = machine.mad(stage, buffer.stage_bytes, machine.start_of(buffer))
-    record = TmaStore(number, add=bool(node.get(ADD)))
+    record = TmaStore(number, add=ATOMIC in node)
     machine.instruction(record, [source, *_coordinates(machine, node, description.axes, corner, {})])

@@ -1,27 +1,68 @@
-"""Adding to a kernel's tensors."""
+"""Atomic changes to a kernel's tensors."""
 
 from __future__ import annotations
 
-from wavegen.ir import Value, boolean
-from wavegen.ir.attributes import DIM
+from wavegen.ir import Node, Value, boolean
+from wavegen.ir.attributes import ATOMIC, DIM
 
 from .context import current, refuse
-from .expression import ValueLike, operand
+from .expression import Expression, ValueLike, operand
 from .memory import At, Memory, coordinates_of
-from .promotion import convert, working_dtype
+from .promotion import Operand, convert, working_dtype
 
 
-def atomic_add(x: ValueLike, memory: Memory, at: At = None) -> None:
-    """Add `x` to a tensor, in no fixed order. It is summed over the dims that the destination lacks."""
+class Found(Expression):
+    """What an atomic found in the tensor. Its node gets a result on first use, since one without is much cheaper."""
+
+    def __init__(self, write: Node, kept: set[str], summed: set[str]) -> None:
+        trace = current()
+        self._write, self._summed, self._block = write, summed, trace.open_blocks[-1]
+        self._tile = trace.tile(write.inputs[0].dtype, kept)
+
+    def __repr__(self) -> str:
+        return f"<what wg.atomic_{self._write[ATOMIC]} found>"
+
+    @property
+    def _operand(self) -> Operand:  # type: ignore[override]
+        for dim in sorted(self._summed):
+            raise refuse(
+                f"this wg.atomic_{self._write[ATOMIC]} gives no value, since it first reduces along {dim}, which its"
+                f" destination lacks; for a value at each position, give `at` a position that has {dim}"
+            )
+        self._write.results = self._write.results or [Value(self._tile, self._write)]
+        return Operand(self._write.result)
+
+
+def atomic_add(x: ValueLike, memory: Memory, at: At = None) -> Expression:
+    """Add `x` to a tensor, in no fixed order. It is summed over the dims that the destination lacks.
+
+    Where there are none, the result is what each addition found.
+    """
+    return _atomic("add", x, memory, at)
+
+
+def atomic_max(x: ValueLike, memory: Memory, at: At = None) -> Expression:
+    """As `atomic_add`, but the tensor keeps the greater of each pair, or NaN if either is."""
+    return _atomic("max", x, memory, at)
+
+
+def atomic_min(x: ValueLike, memory: Memory, at: At = None) -> Expression:
+    """As `atomic_add`, but the tensor keeps the lesser of each pair, or NaN if either is."""
+    return _atomic("min", x, memory, at)
+
+
+def _atomic(kind: str, x: ValueLike, memory: Memory, at: At) -> Found:
     trace, coordinates, value = current(), coordinates_of(memory, at), operand(x).value
     name, builder = memory._parameter.name, trace.builder
     if memory.dtype == boolean:
-        raise refuse(f"{name} holds bools, which cannot be added to; count in an i32 tensor")
+        raise refuse(f"{name} holds bools, which wg.atomic_{kind} does not take; use an i32 tensor")
     kept = {dim for coordinate in coordinates for dim in coordinate.dims}
     summed = _summed_dims(value, kept)
+    if kind != "add":  # a cast that wraps changes which is the greatest
+        value = convert(builder, value, memory.dtype)
     value = convert(builder, value, working_dtype(memory.dtype) if summed else memory.dtype)
     value = builder.broadcast(value, trace.tile(value.dtype, {*value.dims, *summed}))
-    builder.node("write", [value, *coordinates], tensor=name, add=True)
+    return Found(builder.node("write", [value, *coordinates], tensor=name, atomic=kind), kept, summed)
 
 
 def _summed_dims(value: Value, kept: set[str]) -> set[str]:
@@ -48,3 +89,8 @@ def _reduced_terms(value: Value) -> list[tuple[Value, str]]:
             found += [(term, node[DIM]) for term in masked.get(value, ())]
             pending += [*node.inputs, *(result for block in node.blocks for result in block.results)]
     return found
+
+
+def is_nothing(returned: object) -> bool:
+    """Whether a function returns nothing. A lambda that only makes an atomic cannot help returning what that found."""
+    return returned is None or isinstance(returned, Found)

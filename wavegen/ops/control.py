@@ -11,6 +11,7 @@ import sympy
 from wavegen.ir import Block, Tile, Value, boolean, f32
 from wavegen.ir.analysis import backward_slice
 
+from .atomic import is_nothing
 from .context import LoopMemory, current, dim_name, refuse
 from .expression import Expression, ValueLike, operand
 from .promotion import convert, promote
@@ -55,6 +56,7 @@ def iterate(
                 trace.terms += terms
             returned = body(*map(Expression, block.arguments))
             returned = returned if isinstance(returned, tuple | list) else [] if returned is None else [returned]
+            returned = returned if types else [value for value in returned if not is_nothing(value)]
             if len(returned) != len(types):
                 raise refuse(f"`init` has {len(types)} values, but the loop's function returns {len(returned)}")
             results = [operand(value).value for value in returned]
@@ -111,7 +113,7 @@ def when(condition: ValueLike) -> Callable[[Callable[[], None]], None]:
         _check_arity(body, 0, "a function under @wg.when takes no parameters")
         with trace.scope() as block:
             trace.terms += terms
-            if body() is not None:
+            if not is_nothing(body()):
                 raise refuse("a function under @wg.when returns nothing; choose between values with wg.where")
         trace.builder.location = location
         trace.builder.node("when", terms, [], [block])

@@ -1,4 +1,4 @@
-"""What one workgroup contributes to an atomic addition."""
+"""What one workgroup contributes to an atomic."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from wavegen.ir import Node, Value
 from wavegen.ir.analysis import derive
-from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
+from wavegen.ir.folding import identity
 
 from .positions import Positions, Term
 
@@ -16,18 +17,26 @@ def _partial_dims(value: Value, of_inputs: list[set[str]]) -> set[str]:
     return set().union(*of_inputs, [node[DIM]] if (node := value.made_by("partial")) else [])
 
 
+def goes_singly(write: Node) -> bool:
+    """Whether it is an atomic that takes one element at a time: any but an addition with no result."""
+    return ATOMIC in write and (write[ATOMIC] != "add" or bool(write.results))
+
+
 def addend(
     positions: Positions, write: Node, terms: Sequence[Term], partial_dims: dict[Value, set[str]]
 ) -> tuple[Value, list[Value]]:
-    """A traced write's value, summed over the dims that its destination lacks, and scalars that say whether it adds."""
+    """A traced write's value, reduced over the dims that its destination lacks, and scalars that say if it counts."""
     builder, traced, (value, *coordinates) = positions.builder, positions.job.traced, write.inputs
     kept = {dim for coordinate in coordinates for dim in coordinate.dims}
     summed, present = [dim for dim in value.dims if dim not in kept], {*value.dims, *kept}
     # A term with any other dim has masked the reduction that made the value.
     terms = [term for term in terms if not kept.issuperset(term.dims) and present.issuperset(term.dims)]
-    total = positions.masked(positions[value], [*terms, *(term for dim in summed for term in positions.tail(dim))], 0)
+    kind, dtype = write[ATOMIC], traced.tensors[write[TENSOR]].dtype
+    assert dtype is not None
+    tails = [term for dim in summed for term in positions.tail(dim)]
+    total = positions.masked(positions[value], [*terms, *tails], identity(kind, dtype))
     for dim in summed:
-        total = positions.reduce("add", total, dim, [])
+        total = positions.reduce(kind, total, dim, [])
 
     partial = derive(value, lambda value: value.node.inputs if value.node else [], _partial_dims, partial_dims)
     conditions = []
@@ -38,6 +47,4 @@ def addend(
             conditions.append(builder.apply("lt", positions.origin(dim), positions.size(dim)))
         else:  # all tiles along the dim hold the same value
             conditions.append(builder.apply("eq", positions.origin(dim), 0))
-    dtype = traced.tensors[write[TENSOR]].dtype
-    assert dtype is not None
     return builder.cast(total, dtype), conditions

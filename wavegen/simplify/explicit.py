@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, i32
 from wavegen.ir.analysis import derive
-from wavegen.ir.attributes import ADD, DIM, KIND, NAMES, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAMES, TENSOR
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
 from .access import ACCESS, Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
-from .atomics import addend
+from .atomics import addend, goes_singly
 from .control import Control
 from .packed import with_packed_width
 from .positions import Term, scalar_bounds, unbroadcast
@@ -164,17 +164,20 @@ class _Explicit(Control):
         read = self.builder.emit("read", bases, tile, access=replace(access, axes=tuple(axes), run=run))
         return self.builder.broadcast(read, self.job.shaped(node.result.tile))
 
-    def on_write(self, node: Node) -> None:
+    def on_write(self, node: Node) -> list[Value]:
         value, *coordinates = node.inputs
         dims = sorted({dim for coordinate in coordinates for dim in coordinate.dims})
         access, _ = find_access(self, node[TENSOR], coordinates)
         tails = unclipped_tails(self, dims, [access])
         terms = [term for term in self.terms if set(term.dims) <= set(dims)]
-        tile, conditions = addend(self, node, self.terms, self.partial_dims) if node.get(ADD) else (self[value], [])
+        tile, conditions = addend(self, node, self.terms, self.partial_dims) if node.get(ATOMIC) else (self[value], [])
         valid = self.builder.all([*(term.valid for term in (*terms, *tails)), *conditions])
         access, bases = find_access(self, node[TENSOR], coordinates, valid.dims)
         attrs = {name: attr for name, attr in node.attrs.items() if name != "tensor"}
-        self.builder.node("write", [self.masked(tile, [], 0, dims), valid, *bases], access=access, **attrs)
+        access = replace(access, width=1, whole_vectors=False) if goes_singly(node) else access
+        tile = self.masked(tile, [], 0, dims)
+        types = [tile.type] * len(node.results)
+        return self.builder.node("write", [tile, valid, *bases], types, access=access, **attrs).results
 
     def on_partial(self, node: Node) -> Value:
         return self[node.inputs[0]]

@@ -19,6 +19,7 @@ from wavegen.ir.source import LONGEST_STEP, Records
 from wavegen.job import Job
 
 from .access import ACCESS, Access, Stride
+from .atomics import goes_singly
 from .progressions import Progression, Progressions
 
 _WAVES_IN_A_LONG_ROW = 2  # a vector for each of their lanes; the one that holds the row's end goes element by element
@@ -54,7 +55,7 @@ class _Widener(Rewriter):
         self.writes = Counter(node[ACCESS].tensor for node in graph.walk() if node.op == "write")
         self.widened: dict[Node, Access] = {}
         for node in graph.walk():
-            if node.op in ("read", "write") and not node[ACCESS].whole_vectors:
+            if node.op in ("read", "write") and not node[ACCESS].whole_vectors and not goes_singly(node):
                 best = max(self._choices(node), key=lambda access: (access.whole_vectors, access.vector), default=None)
                 if best and best != node[ACCESS]:
                     self.widened[node] = best

@@ -72,7 +72,7 @@ def _reinterpret(node: Node, lanes: int, *operands: Register) -> Register:
 
 
 def _packed(kind: str, dtype: DType, a: Register, b: Register) -> Register:
-    return convert(_ON_ANY[kind](widen(a, dtype), widen(b, dtype)), f32, dtype)
+    return convert(ON_ANY[kind](widen(a, dtype), widen(b, dtype)), f32, dtype)
 
 
 def _maximum(a: Any, b: Any) -> Any:
@@ -84,7 +84,7 @@ def _minimum(a: Any, b: Any) -> Any:
     return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))[()]
 
 
-_ON_ANY: dict[str, Function] = {
+ON_ANY: dict[str, Function] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -97,7 +97,7 @@ _ON_ANY: dict[str, Function] = {
     "select": _select,
 }
 _ON_INTEGERS: dict[str, Function] = {
-    **_ON_ANY,
+    **ON_ANY,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -110,7 +110,7 @@ _ON_INTEGERS: dict[str, Function] = {
     "ult": lambda a, b: _unsigned(a) < _unsigned(b),
 }
 _ON_FLOATS: dict[str, Function] = {
-    **_ON_ANY,
+    **ON_ANY,
     "div": operator.truediv,
     "fast_div": operator.truediv,
     "rem": np.fmod,

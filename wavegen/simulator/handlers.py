@@ -26,6 +26,7 @@ _EVERYWHERE: dict[str, Handler] = {
     "load": memory_ops.load,
     "store": memory_ops.store,
     "atomic_add": memory_ops.atomic_add,
+    "atomic": memory_ops.atomic,
     "load_shared": memory_ops.load_shared,
     "store_shared": memory_ops.store_shared,
     "barrier": sync_ops.barrier,

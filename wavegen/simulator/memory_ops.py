@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from wavegen.ir import Node, Value
-from wavegen.ir.attributes import ALIGN, SHIFT, SLOT
+from wavegen.ir.attributes import ALIGN, KIND, SHIFT, SLOT
 
 from .errors import Fault
 from .registers import STORAGE, Register, spread
@@ -59,6 +59,14 @@ def atomic_add(wave: Wave, node: Node, value: Register, offset: Register, predic
     tensor, offsets, active = _addressed(wave, node, node.inputs[0], offset, predicate)
     elements = _by_lane(wave, value, node.inputs[0].length)[active]
     tensor.add(offsets, elements, WHOLE_WAVE, wave.access(node), wave.workgroup.histories[node[SLOT]])
+
+
+def atomic(wave: Wave, node: Node, scalar: Register, offset: Register, predicate: Register = np.True_) -> Register:
+    tensor, offsets, active = _addressed(wave, node, node.result, offset, predicate)
+    found, history = np.zeros(active.shape, STORAGE[node.result.dtype]), wave.workgroup.histories[node[SLOT]]
+    elements = _by_lane(wave, scalar, 1)[active]
+    found[active] = tensor.combine(node[KIND], offsets, elements, WHOLE_WAVE, wave.access(node), history)
+    return _as_register(found)
 
 
 def load_shared(wave: Wave, node: Node, offset: Register) -> Register:

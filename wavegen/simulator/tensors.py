@@ -7,6 +7,7 @@ import torch
 
 from wavegen.ir import Error, TensorSlot, f32
 
+from .arithmetic import ON_ANY
 from .errors import Fault
 from .ordering import Access, History, Lanes
 from .registers import STORAGE, convert, widen
@@ -54,18 +55,26 @@ class TensorMemory:
         self.data[offsets] = bits
 
     def add(self, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History) -> None:
+        self.combine("add", offsets, elements, lanes, access, history)
+
+    def combine(
+        self, kind: str, offsets: np.ndarray, elements: np.ndarray, lanes: Lanes, access: Access, history: History
+    ) -> np.ndarray:
+        """Atomically, and one after the other where they meet. Gives what each found."""
         history.add(cells := self._written_cells(offsets), lanes, access)
         if lanes is None:
             history.check_fenced(cells, {}, True, _NO_FENCE, adding=True)
-        dtype = self.slot.dtype
-        data = self.data.view(STORAGE[dtype])
-        if dtype.bytes > 2 or not dtype.is_float:
-            np.add.at(data, offsets, elements)
-            return
-        while len(offsets):  # each addition to one place is rounded by itself
-            places, firsts = np.unique(offsets, return_index=True)
-            data[places] = convert(widen(data[places], dtype) + widen(elements[firsts], dtype), f32, dtype)
-            offsets, elements = np.delete(offsets, firsts), np.delete(elements, firsts)
+        dtype, function = self.slot.dtype, ON_ANY[kind]
+        data, found, waiting = self.data.view(STORAGE[dtype]), np.empty_like(elements), np.arange(len(offsets))
+        while len(waiting):
+            places, firsts = np.unique(offsets[waiting], return_index=True)
+            old, new = data[places], elements[waiting[firsts]]
+            found[waiting[firsts]], waiting = old, np.delete(waiting, firsts)
+            if dtype.is_float and dtype.is_narrow:
+                data[places] = convert(function(widen(old, dtype), widen(new, dtype)), f32, dtype)
+            else:
+                data[places] = function(old, new)
+        return found
 
     def _written_cells(self, offsets: np.ndarray) -> np.ndarray:
         if not self.slot.written:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from wavegen.ir import Error
-from wavegen.ir.attributes import ADD, TENSOR
+from wavegen.ir.attributes import ATOMIC, TENSOR
 from wavegen.ir.source import Traced
 from wavegen.runtime.calling.arguments import Arguments
 from wavegen.runtime.calling.plans import Plan
@@ -30,7 +30,7 @@ class Trial:
         self._written = {name: arguments.tensors[name] for name in sorted(traced.written)}
         self._saved = [tensor.detach().clone() for tensor in self._written.values()]
         nodes = list(traced.graph.walk())
-        inputs = {node[TENSOR] for node in nodes if node.op == "read" or node.get(ADD)}
+        inputs = {node[TENSOR] for node in nodes if node.op == "read" or node.get(ATOMIC)}
         addresses = {arguments.tensors[name].data_ptr() for name in inputs}
         self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
         dtypes = {value.dtype for node in nodes for value in node.results if value.dtype.is_float}

@@ -14,7 +14,7 @@ from typing import Any
 from wavegen.expansion.mma import VIEWS
 from wavegen.ir import Block, Graph, Location, Node, Value
 from wavegen.ir.analysis import carried_values, initial_values
-from wavegen.ir.attributes import ADD, DIM, KIND, NAME, OVER, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAME, OVER, TENSOR
 from wavegen.layout.buffer import BUFFER
 from wavegen.simplify.access import ACCESS
 from wavegen.targets.atoms import ATOM
@@ -204,7 +204,7 @@ def _buffers_read(node: Node) -> list[object]:
 
 
 def _title(node: Node) -> str:
-    op = "atomic_add" if node.get(ADD) else node.get(ATOM, node.op)
+    op = f"atomic_{node[ATOMIC]}" if ATOMIC in node else node.get(ATOM, node.op)
     if node.op == "reduce":
         op = "sum" if node[KIND] == "add" else node[KIND]
     if node.op in ("mma", "reduce"):

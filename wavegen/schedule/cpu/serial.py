@@ -178,13 +178,17 @@ class _Serialiser(Rewriter):
         if not tile.dims:
             return super().default(node)
 
-        def write(window: _Window) -> None:
+        def write(window: _Window) -> list[Value]:
             value, valid, *bases = (self._evaluate(source, window) for source in node.inputs)
             self.builder.location = node.location
-            self.builder.node("write", [value, valid, *self._bases(node, bases, window)], **node.attrs)
+            inputs = [value, valid, *self._bases(node, bases, window)]
+            return self.builder.node("write", inputs, [value.type] * len(node.results), **node.attrs).results
 
         across = [node[ACCESS].along, *self.fusion.contiguous_dims(node.inputs[0])]
-        self._nest(self._ordered(tile, by_panels=False), self._window(tile, across), write)
+        shape, window = self._ordered(tile, by_panels=False), self._window(tile, across)
+        if node.results:
+            return self._produce(node.result, shape, window, lambda window: write(window)[0])
+        self._nest(shape, window, write)
         return []
 
     def on_reduce(self, node: Node) -> list[Value]:

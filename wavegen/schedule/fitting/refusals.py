@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from wavegen.ir import Graph, Node, ScheduleError
 from wavegen.ir.analysis import backward_slice
-from wavegen.ir.attributes import ADD, DIM, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
 from wavegen.job import Job
 from wavegen.layout.mma_plan import PLAN
 from wavegen.schedule.gpu.pressure import WARPGROUP
@@ -122,7 +122,7 @@ def _staged_writes(job: Job, graph: Graph) -> Causes:
             cause = f"{value.dtype} has neither 16 nor 32 bits"
         elif not cause and valid.dims:
             cause = "its condition differs within a tile"
-        elif not (cause or write.get(ADD)) and any(
+        elif not (cause or write.get(ATOMIC)) and any(
             write in loop.walk() for loop in _nodes(graph, "for") if DIM in loop
         ):
             cause = "a loop's steps may write the same elements"

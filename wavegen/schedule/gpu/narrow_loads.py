@@ -61,4 +61,4 @@ class _Pinner(Rewriter):
         for place, axis in enumerate(node[ACCESS].axes if _in_pieces(node) else (), 2):
             if axis.checked and axis.walk and not (base := inputs[place]).dims and base.dtype == i32:
                 inputs[place] = self.builder.emit("pin", [base], base.type, renews=True)
-        return self.builder.node("write", inputs, **node.attrs).results
+        return self.builder.node("write", inputs, [value.type for value in node.results], **node.attrs).results

@@ -46,7 +46,7 @@ def find_tma_reads(
 
     def needs_consumers(value: Value) -> bool:
         read = value.made_by("read")
-        return bool(value.dims) or (read is not None and read[ACCESS].tensor in job.written)
+        return bool(value.dims or value.made_by("write")) or (read is not None and read[ACCESS].tensor in job.written)
 
     unknown, wanted, found = tainted(graph.body, needs_consumers, ["share"], memory_of), set(candidates), set()
 

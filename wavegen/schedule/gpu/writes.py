@@ -12,13 +12,14 @@ from collections import defaultdict
 
 from wavegen.ir import Graph, Node, Tile, Value, boolean, i64
 from wavegen.ir.analysis import defined_in, derive
-from wavegen.ir.attributes import ADD
+from wavegen.ir.attributes import ATOMIC
 from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import BUFFER, Buffer
 from wavegen.layout.layout import Digit, Layout, layout_of
 from wavegen.simplify.access import ACCESS
+from wavegen.simplify.atomics import goes_singly
 
 from .tma import FAR, mapped_axes
 
@@ -126,8 +127,8 @@ class _WriteStager(Rewriter):
     def _needs_no_order(self, write: Node) -> bool:
         """TMA keeps none, with other accesses or among its own."""
         accesses = self.accesses[write[ACCESS].tensor]
-        if write.get(ADD):
-            return all(node.get(ADD) for node in accesses)
+        if write.get(ATOMIC):
+            return all(ATOMIC in node and not goes_singly(node) for node in accesses)
         return len(accesses) == 1 and all(self._moves_on(write, loop) for loop in self.loops)
 
     def _suits_tma(self, write: Node) -> bool:

@@ -1,0 +1,37 @@
+"""Fetching elements of any dtype from another lane, where the machine moves only words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from wavegen.ir import Value, Vector, boolean, f32, i32, i64
+from wavegen.targets import Target
+
+from .fragments import Element, FragmentBuilder
+
+_WORD_BYTES = 4
+
+
+def from_lane(builder: FragmentBuilder, elements: Sequence[Element], lane: Value, target: Target) -> list[Element]:
+    """What the lane that each lane names holds in these registers. Narrow numbers share a word where they can."""
+    dtype = elements[0][0].dtype
+    if not (dtype.bytes < _WORD_BYTES and dtype != boolean and target.packed_arithmetic):
+        return [(_scalar_from_lane(builder, builder.gather([element]), lane), 0) for element in elements]
+    fetched: list[Element] = []
+    for start in range(0, len(elements), count := _WORD_BYTES // dtype.bytes):
+        vector = builder.gather(elements[start : start + count])
+        word = _scalar_from_lane(builder, builder.emit("reinterpret", [vector], Vector(i32)), lane)
+        vector = builder.emit("reinterpret", [word], vector.type)
+        fetched += [(vector, index) for index in range(vector.length)]
+    return fetched
+
+
+def _scalar_from_lane(builder: FragmentBuilder, scalar: Value, lane: Value) -> Value:
+    dtype = scalar.dtype
+    if dtype == i64:
+        words = (builder.cast(part, i32) for part in (scalar, builder.apply("shr", scalar, 32)))
+        low, high = (builder.cast(_scalar_from_lane(builder, word, lane), i64) for word in words)
+        return builder.apply("or", builder.apply("shl", high, 32), builder.apply("and", low, 2**32 - 1))
+    word = builder.cast(scalar, f32 if dtype.is_float else i32)
+    word = builder.emit("permute", [word, lane], word.type)
+    return builder.apply("ne", word, 0) if dtype == boolean else builder.cast(word, dtype)
