@@ -105,7 +105,11 @@ class References:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)  # which, unlike `isinstance`, runs no code of a proxy
-        if id(value) in self._reached or _package(kind) in _OPAQUE:
+        if id(value) in self._reached:
+            return
+        if _package(kind) in _OPAQUE:
+            if "__wrapped__" in getattr(value, "__dict__", ()):  # a wg.function, whose body may be inlined
+                self._pending.append(value.__wrapped__)
             return
         self._reached[id(value)] = value
         if kind is types.FunctionType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -20,7 +20,8 @@ from wavegen.ir.divided import Divided
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = tuple(
-    os.path.join(_PACKAGE, folder, "") for folder in ("ops", "language", "runtime", "tuning", "functional")
+    os.path.join(_PACKAGE, folder, "")
+    for folder in ("ops", "language", "runtime", "tuning", "formula", "planning", "functions", "functional")
 )
 _NOT_THE_USERS = (*_OWN_FOLDERS, contextlib.__file__)
 
@@ -45,7 +46,8 @@ def refuse(message: str) -> Error:
 def dim_name(dim: object) -> str:
     if not (isinstance(dim, sympy.Symbol) and dim.name.isidentifier()):
         raise refuse(f"expected a dim from wg.dims, not {dim!r}")
-    return dim.name
+    trace = ACTIVE.get()
+    return trace.renaming(dim.name) if trace else dim.name
 
 
 def axis_name(axis: object) -> str:
@@ -91,6 +93,8 @@ class Trace:
     masked_reductions: dict[Value, list[Value]] = field(default_factory=dict)  # with the terms along each one's dim
     ops_elsewhere: int = 0  # than in the innermost open block, those of abandoned traces included
     nest: LoopMemory = field(default_factory=LoopMemory)  # of the innermost open loop, or of the kernel
+    renaming: Callable[[str], str] = str  # from the dims of a function that is being inlined to its caller's
+    autocast: DType | None = None  # of the float operands of MMAs, in a function that is called under torch.autocast
 
     def tile(self, dtype: DType, dims: Sequence[str] | set[str]) -> Tile:
         return Tile(dtype, tuple(sorted(set(dims) - self.units)))

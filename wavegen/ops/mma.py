@@ -54,7 +54,8 @@ def mma(
     builder, factors = trace.builder, [operand(a).value, operand(b).value]
     along = _contracted_dim(*factors) if dim is None else dim_name(dim)
     check_reducible(along, "wg.mma with `acc`", may_be_partial=acc is None)
-    dtype = _operand_dtype(factors[0].dtype, factors[1].dtype)
+    autocast = precision is None and {factor.dtype for factor in factors} <= {f16, bf16, f32} and trace.autocast
+    dtype = autocast or _operand_dtype(factors[0].dtype, factors[1].dtype)
     left, right = (convert(builder, factor, dtype) for factor in factors)
     if precision not in (None, "tf32") or (precision and dtype != f32):
         raise refuse(f'precision is None, or "tf32" for f32 operands; here it is {precision!r} for {dtype}')

@@ -37,6 +37,7 @@ has_pre_dispatch_mode = partial(
 )
 are_transforms_active = _find("torch._C:_are_functorch_transforms_active")
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 without_subclass_overrides = _find("torch._C:DisableTorchFunctionSubclass")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
@@ -48,6 +49,12 @@ empty_strided_cuda = _find("torch._C:_dynamo.guards._empty_strided_cuda")
 
 def is_dual_level_open() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_batched_now(x: torch.Tensor) -> bool:
+    """Whether the innermost of torch.func's transforms is a `vmap` over this tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(x) and functorch.maybe_get_level(x) == functorch.current_level()
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:
@@ -89,6 +96,17 @@ def hand_to_dynamo(value: object) -> str:
     """A function that dynamo runs can give it only plain values, such as this object's name in `HANDED_TO_DYNAMO`."""
     setattr(HANDED_TO_DYNAMO, name := f"object_{id(value)}", value)
     return name
+
+
+def tie_to_attribute(owner: object, attribute: str) -> None:
+    """For a function that dynamo runs: the compiled code serves only while this attribute keeps its plain value."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = _dynamo_output().current_tx.import_source(__name__)
+    for name in ("HANDED_TO_DYNAMO", hand_to_dynamo(owner), attribute):
+        source = AttrSource(source, name)
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def traced_local(name: str) -> Any:
