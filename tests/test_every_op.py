@@ -14,8 +14,9 @@ from wavegen.targets import TARGETS
 
 M, N, K, P, S, L, T = wg.dims("M N K P S L T")
 
-ALL = [getattr(torch, name) for name in "bool int8 int32 int64 float8_e4m3fn float16 bfloat16 float32".split()]
-NUMBERS, BITS, INTEGERS = ALL[1:], ALL[:4], ALL[1:4]
+INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32, torch.int64]
+FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float16, torch.bfloat16, torch.float32]
+ALL, NUMBERS, BITS = [torch.bool, *INTEGERS, *FLOATS], [*INTEGERS, *FLOATS], [torch.bool, *INTEGERS]
 SPARSE = [torch.int8, torch.float8_e4m3fn, torch.float16, torch.bfloat16]
 
 
@@ -26,6 +27,11 @@ def unary(op, given):
 def function(op, given):
     """Every dtype is widened to f32 first, so only that one needs scalars as well."""
     return unary(op, given) if given.x.dtype == wg.f32 else [op(given.x)]
+
+
+def bitcasts(op, given):
+    alike = [dtype for dtype in NUMBERS if dtype.itemsize == given.x.dtype.bytes]
+    return [op(value, dtype) for value in (given.x, given.scalar) for dtype in alike]
 
 
 def on_tiles(op, given):
@@ -89,7 +95,9 @@ def operators(names, dtypes):
 
 # Ops, the dtypes that they take, and a use of one that gives or writes its results.
 USES = [
-    ("exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos", ALL, function),
+    ("exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos log1p expm1", ALL, function),
+    ("round floor ceil", NUMBERS, function),
+    ("bitcast", NUMBERS, bitcasts),
     ("__pos__", ALL, unary),
     ("abs __abs__ __neg__", NUMBERS, unary),
     ("__invert__", BITS, unary),

@@ -1,22 +1,28 @@
 """wavegen: GPU and CPU kernels from a few lines of Python on named dimensions."""
 
-from .ir import Error, bf16, f8e4m3, f16, f32, i8, i32, i64
+from .ir import Error, bf16, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i16, i32, i64, u8, u32
 from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
 from .masks.tables import TileTables as _TileTables
 from .ops.atomic import atomic_add, atomic_max, atomic_min
+from .ops.bits import bitcast
 from .ops.control import iterate, when
 from .ops.elementwise import (
     abs,
+    ceil,
     cos,
     erf,
     exp,
     exp2,
+    expm1,
+    floor,
     log,
+    log1p,
     log2,
     maximum,
     minimum,
+    round,
     rsqrt,
     sigmoid,
     sin,
@@ -50,17 +56,24 @@ __all__ = [
     "atomic_min",
     "autotune",
     "bf16",
+    "bitcast",
     "bool",
+    "ceil",
     "cos",
     "cumsum",
     "dims",
     "erf",
     "exp",
     "exp2",
+    "expm1",
     "f16",
     "f32",
     "f8e4m3",
+    "f8e5m2",
+    "f8e8m0",
+    "floor",
     "full",
+    "i16",
     "i32",
     "i64",
     "i8",
@@ -69,6 +82,7 @@ __all__ = [
     "kernel",
     "load",
     "log",
+    "log1p",
     "log2",
     "max",
     "maximum",
@@ -78,6 +92,7 @@ __all__ = [
     "print",
     "read",
     "rename",
+    "round",
     "rsqrt",
     "sigmoid",
     "simulate",
@@ -87,6 +102,8 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "u32",
+    "u8",
     "when",
     "where",
     "write",

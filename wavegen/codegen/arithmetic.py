@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from wavegen.ir import DType, Node, Value, boolean, f8e4m3, f32
+from wavegen.ir import DType, Node, Value, boolean, f8e4m3, f8e5m2, f8e8m0, f16, f32
 from wavegen.ir.attributes import INDEX, KIND, VALUE
 
 from .cpu_math import Lanes
-from .float8 import narrow_to_float8, widen_float8
+from .float8 import narrow_to_float8, widen_e4m3, widen_e8m0
 from .writer import Ssa, Writer, length_of, shaped
 
 _ON_INTEGERS = {
@@ -38,6 +38,8 @@ _ON_FLOATS = {
     "exp2": "math.exp2",
     "log2": "math.log2",
     "log": "math.log",
+    "log1p": "math.log1p",
+    "expm1": "math.expm1",
     "rsqrt": "math.rsqrt",
     "tanh": "math.tanh",
     "erf": "math.erf",
@@ -45,9 +47,22 @@ _ON_FLOATS = {
     "cos": "math.cos",
 }
 # On a GPU, IREE takes the arith and math ops for these to library calls, which drop NaN, approximate, or link slowly.
-_INTRINSICS = {"min": "minimum", "max": "maximum", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
+_INTRINSICS = {
+    "min": "minimum",
+    "max": "maximum",
+    "sqrt": "sqrt",
+    "abs": "fabs",
+    "floor": "floor",
+    "ceil": "ceil",
+    "round": "roundeven",
+}
 _INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "ult": "ult"}
 _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+
+
+def element_name(dtype: DType) -> str:
+    """LLVM's integers have no sign, and it has no floats of one byte."""
+    return "i1" if dtype == boolean else dtype.name if dtype.is_float and dtype.bytes > 1 else f"i{dtype.bits}"
 
 
 class ArithmeticEmitter:
@@ -56,7 +71,7 @@ class ArithmeticEmitter:
     writer: Writer
 
     def element(self, dtype: DType) -> str:
-        return "i1" if dtype == boolean else "i8" if dtype == f8e4m3 else dtype.name
+        return element_name(dtype)
 
     def type_of(self, value: Value) -> str:
         return shaped(self.element(value.dtype), value.length)
@@ -84,38 +99,54 @@ class ArithmeticEmitter:
         return writer.value(_ON_FLOATS[op], operands)
 
     def emit_constant(self, node: Node) -> Ssa:
-        if node.result.dtype == f8e4m3:
-            wide = self.writer.constant(node[VALUE], shaped("f32", node.result.length))
-            return self.narrow(wide, f8e4m3)
-        return self.writer.constant(node[VALUE], self.type_of(node.result))
+        dtype, number = node.result.dtype, node[VALUE]
+        if dtype.is_float and dtype.bytes == 1:
+            return self.narrow(self.writer.constant(number, shaped("f32", node.result.length)), dtype)
+        if dtype.is_unsigned and number >= 2 ** (dtype.bits - 1):
+            number -= 2**dtype.bits
+        return self.writer.constant(number, self.type_of(node.result))
+
+    def emit_bitcast(self, node: Node, value: Ssa) -> Ssa:
+        return self.writer.reinterpret(value, self.type_of(node.result))
 
     def emit_select(self, node: Node, condition: Ssa, a: Ssa, b: Ssa) -> Ssa:
         return self.writer.select(condition, a, b)
 
     def emit_cast(self, node: Node, value: Ssa) -> Ssa:
         source, result = node.inputs[0].dtype, node.result.dtype
-        if source == result:
+        if self.element(source) == self.element(result):
             return value
+        if (source, result) == (f8e5m2, f16):
+            return self._e5m2_as_f16(value)
         if source.is_float and result.is_float:
             return self.widen(value, source) if result == f32 else self.narrow(value, result)
         if source.is_float:
-            return self.writer.intrinsic("llvm.fptosi.sat", [value], [self.type_of(node.result)])[0]
+            name = "llvm.fptoui.sat" if result.is_unsigned else "llvm.fptosi.sat"
+            return self.writer.intrinsic(name, [value], [self.type_of(node.result)])[0]
+        has_sign = source != boolean and not source.is_unsigned
         if result.is_float:
-            name = "arith.uitofp" if source == boolean else "arith.sitofp"
-        elif source == boolean:
-            name = "arith.extui"
+            name = "arith.sitofp" if has_sign else "arith.uitofp"
+        elif source == boolean or source.bytes < result.bytes:
+            name = "arith.extsi" if has_sign else "arith.extui"
         else:
-            name = "arith.extsi" if source.bytes < result.bytes else "arith.trunci"
-        return self.writer.convert(name, value, result.name)
+            name = "arith.trunci"
+        return self.writer.convert(name, value, self.element(result))
+
+    def _e5m2_as_f16(self, value: Ssa) -> Ssa:
+        """It is the high byte of one."""
+        bits = Lanes(self.writer, value).to("arith.extui", "i16") << 8
+        return self.writer.reinterpret(bits.value, shaped(self.element(f16), length_of(value)))
 
     def widen(self, value: Ssa, dtype: DType) -> Ssa:
-        if dtype == f8e4m3:
-            return widen_float8(Lanes(self.writer, value)).value
+        if dtype == f8e5m2:
+            return self.widen(self._e5m2_as_f16(value), f16)
+        if dtype in (f8e4m3, f8e8m0):
+            return (widen_e4m3 if dtype == f8e4m3 else widen_e8m0)(Lanes(self.writer, value)).value
         return self.writer.convert("llvm.fpext", value, "f32")
 
     def narrow(self, value: Ssa, dtype: DType) -> Ssa:
-        if dtype == f8e4m3:
-            return narrow_to_float8(Lanes(self.writer, value)).value
+        if dtype.bytes == 1:
+            return narrow_to_float8(Lanes(self.writer, value), dtype).value
         # IREE expands arith.truncf to bf16 into integer arithmetic, even where one instruction would do.
         return self.writer.convert("llvm.fptrunc", value, dtype.name)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from wavegen.ir import DType, Interface, bf16, boolean, f8e4m3, f16, f32, i8, i32, i64
+from wavegen.ir import DType, Interface, bf16, boolean, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i16, i32, i64, u8, u32
 
 LauncherName = Literal["driver", "iree", "saved"]
 
@@ -18,9 +18,14 @@ BUFFER_ALIGNMENT = 64  # of the buffers that IREE allocates or imports
 ELEMENT_TYPES: dict[DType, tuple[str, str]] = {
     boolean: ("i1", "BOOL_8"),
     i8: ("i8", "INT_8"),
+    u8: ("i8", "INT_8"),
+    i16: ("i16", "INT_16"),
     i32: ("i32", "INT_32"),
+    u32: ("i32", "INT_32"),
     i64: ("i64", "INT_64"),
     f8e4m3: ("f8E4M3FN", "FLOAT_8_E4M3_FN"),
+    f8e5m2: ("f8E5M2", "FLOAT_8_E5M2"),
+    f8e8m0: ("f8E8M0FNU", "FLOAT_8_E8M0_FNU"),
     f16: ("f16", "FLOAT_16"),
     bf16: ("bf16", "BFLOAT_16"),
     f32: ("f32", "FLOAT_32"),

@@ -34,6 +34,7 @@ _LOG2_ERFC = (  # on [1, 4]
     -2.947988457e-05,
 )
 _ATANH = [2 / math.log(2) / odd for odd in range(1, 15, 2)]  # log2((1 + s) / (1 - s)) / s, in s^2
+_EXPM1 = [1 / math.factorial(k) for k in range(1, 10)]  # expm1(x) / x
 _SIN_PI = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]  # sin(pi t) / t, in t^2
 
 # 1 / pi to 189 bits, in pieces so short that a product with an f32 is exact in f64.
@@ -157,7 +158,10 @@ def _exp2(x: Lanes) -> Lanes:
 
 def _wide_log2(x: Lanes) -> Lanes:
     """To about 40 bits. In f64, no f32 is subnormal."""
-    x = x.wide()
+    return _log2_of_wide(x.wide())
+
+
+def _log2_of_wide(x: Lanes) -> Lanes:
     bits = x.view("i64")
     one, root_half = 0x3FF0_0000_0000_0000, 0x3FE6_A09E_667F_3BCD
     biased = (bits + (one - root_half)) >> 52
@@ -166,6 +170,19 @@ def _wide_log2(x: Lanes) -> Lanes:
     s = (mantissa - 1) / (mantissa + 1)
     result = (x < math.inf).choose(s.mad((s * s).polynomial(_ATANH), exponent), x)
     return x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, result))
+
+
+def _log1p(x: Lanes) -> Lanes:
+    """In f64, 1 + x is exact unless x is so small that it is the result."""
+    return (abs(x) < 2**-25).choose(x, (_log2_of_wide(x.wide() + 1) * math.log(2)).single())
+
+
+def _expm1(x: Lanes) -> Lanes:
+    power = x.at_least(-100).at_most(100).wide()
+    whole = (power * (1 / math.log(2))).nearest()
+    rest = whole.mad(-math.log(2), power)
+    scale = ((whole + (2**52 + 1023)).view("i64") << 52).view("f64")
+    return (rest * rest.polynomial(_EXPM1)).mad(scale, scale - 1).single().with_sign_of(x)
 
 
 def _pow(base: Lanes, exponent: Lanes) -> Lanes:
@@ -214,6 +231,8 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "exp2": _exp2,
     "log2": lambda x: _wide_log2(x).single(),
     "log": lambda x: (_wide_log2(x) * math.log(2)).single(),
+    "log1p": _log1p,
+    "expm1": _expm1,
     "pow": _pow,
     "rsqrt": lambda x: x.like(1) / x.apply("math.sqrt"),
     "tanh": _tanh,

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
-from wavegen.ir import Node, Value, bf16
+from wavegen.ir import Node, Value, bf16, i16
 from wavegen.ir.attributes import ALIGN, KIND, SHIFT, SLOT
 from wavegen.targets.instructions import RECORD, Instruction, SetRegisters
 
@@ -164,7 +164,7 @@ class CudaEmitter(NarrowEmitter):
     def emit_atomic_add(self, node: Node, value: Ssa, offset: Ssa, predicate: Ssa = None) -> None:
         writer, dtype, length = self.writer, node.inputs[0].dtype, node.inputs[0].length
         vectors = self.target.vector_atomics
-        if dtype.bytes == 1 or (dtype == bf16 and not vectors):
+        if dtype.bytes == 1 or dtype == i16 or (dtype == bf16 and not vectors):
             return super().emit_atomic_add(node, value, offset, predicate)
         widest = 16 if vectors and dtype.is_float else max(dtype.bytes, 4)
         piece = math.gcd(length * dtype.bytes, node[ALIGN], widest)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.ir import DType, Node, bf16, f8e4m3, f16, f32
+from wavegen.ir import DType, Node, bf16, f8e4m3, f8e5m2, f16, f32
 from wavegen.ir.attributes import BYTES, KIND
+from wavegen.ir.types import FLOAT8
 
+from .cpu_math import Lanes
 from .gpu import GpuEmitter
 from .writer import Ssa, length_of, shaped
 
@@ -17,7 +19,9 @@ _CASTS_OF_PAIRS = {
     bf16: ("bf16x2", "vector<2xbf16>", {}),
     f16: ("f16x2", "vector<2xf16>", {}),
     f8e4m3: ("f8x2", "i16", {"dstTy": "f8E4M3FN", "sat": "#nvvm.sat_mode<satfinite>"}),
+    f8e5m2: ("f8x2", "i16", {"dstTy": "f8E5M2", "sat": "#nvvm.sat_mode<satfinite>"}),
 }
+_E5M2_OVERFLOWS = 61440.0  # halfway from its largest number to the next power of two
 
 
 class NarrowEmitter(GpuEmitter):
@@ -43,11 +47,14 @@ class NarrowEmitter(GpuEmitter):
 
     def emit_cast(self, node: Node, value: Ssa) -> Ssa:
         source, result = node.inputs[0].dtype, node.result.dtype
-        if f8e4m3 in (source, result) and not self.target.float8_casts:
+        if (source in FLOAT8 or result in FLOAT8) and not self.target.float8_casts:
             return super().emit_cast(node, value)
         if source == f8e4m3:
             halves = self._float8_as_f16(value)
             return halves if result == f16 else self.widen(halves, f16)
+        if result == f8e5m2:  # the instruction stops at the largest number, and infinity's bits are the next
+            overflows = Lanes(self.writer, self.float_arithmetic("abs", [value])).compare("oge", _E5M2_OVERFLOWS)
+            return (overflows.to("arith.extui", "i8") + Lanes(self.writer, self._narrow_pairs(value, result))).value
         if source == f32 and result in _CASTS_OF_PAIRS:
             return self._narrow_pairs(value, result)
         if source == bf16 and node.result.length % 2 == 0:

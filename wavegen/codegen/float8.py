@@ -1,34 +1,58 @@
-"""Casts of f8e4m3, which LLVM lacks and so holds as bytes: a sign, four bits of exponent biased by 7, three more."""
+"""Casts of the 8-bit floats, which LLVM lacks and so holds as bytes."""
 
 from __future__ import annotations
 
 import math
 
-from wavegen.ir.types import LARGEST_F8
+from wavegen.ir import DType, f8e4m3, f8e8m0
+from wavegen.ir.types import FLOAT8
 
 from .cpu_math import Lanes
 
 _NAN = 0x7F
-_DROPPED_BITS = 20  # of an f32's fraction
-_REBIAS = (127 - 7) << 23
-_SMALLEST, _SMALLEST_NORMAL = 2.0**-9, 2.0**-6
-_ROUNDER = _SMALLEST * 2**23  # a sum with this is rounded to a multiple of the smallest number
+_FRACTION_BITS, _BIAS = 23, 127  # of an f32
+_HALF = 1 << _FRACTION_BITS - 1  # the first bit of its fraction
 
 
-def widen_float8(byte: Lanes) -> Lanes:
+def _moves(dtype: DType) -> tuple[int, int]:
+    """How many bits of an f32's fraction are dropped, and what makes the exponent an f32's."""
+    return _FRACTION_BITS - FLOAT8[dtype].fraction_bits, _BIAS - FLOAT8[dtype].bias << _FRACTION_BITS
+
+
+def widen_e4m3(byte: Lanes) -> Lanes:
+    dropped, rebias = _moves(f8e4m3)
     bits = byte.to("arith.extui", "i32")
     code = bits & _NAN
-    normal = ((code << _DROPPED_BITS) + _REBIAS).view("f32")
-    magnitude = code.compare("ult", 8).choose(code.to("arith.sitofp", "f32") * _SMALLEST, normal)
+    normal = ((code << dropped) + rebias).view("f32")
+    magnitude = code.compare("ult", 8).choose(code.to("arith.sitofp", "f32") * FLOAT8[f8e4m3].smallest, normal)
     magnitude = code.compare("eq", _NAN).choose(math.nan, magnitude)
     return (magnitude.view("i32") + (bits >> 7 << 31)).view("f32")
 
 
-def narrow_to_float8(x: Lanes) -> Lanes:
+def widen_e8m0(byte: Lanes) -> Lanes:
+    """It is an f32's exponent. The least is a subnormal and the greatest NaN, and one more bit makes either."""
+    exponent = byte.to("arith.extui", "i32") << _FRACTION_BITS
+    is_end = (byte + 1).compare("ult", 2)
+    return is_end.choose(exponent + _HALF, exponent).view("f32")
+
+
+def narrow_to_float8(x: Lanes, dtype: DType) -> Lanes:
+    if dtype == f8e8m0:
+        return _narrow_to_e8m0(x)
+    format, (dropped, rebias) = FLOAT8[dtype], _moves(dtype)
     magnitude = (x.view("i32") & 0x7FFFFFFF).view("f32")
-    magnitude = magnitude.compare("olt", LARGEST_F8).choose(magnitude, magnitude.like(LARGEST_F8))
+    magnitude = magnitude.compare("olt", format.ceiling).choose(magnitude, magnitude.like(format.ceiling))
     bits = magnitude.view("i32")
-    normal = (bits - _REBIAS + ((1 << _DROPPED_BITS - 1) - 1) + ((bits >> _DROPPED_BITS) & 1)) >> _DROPPED_BITS
-    subnormal = (magnitude + _ROUNDER).view("i32") & 0xF
-    code = x.is_nan().choose(_NAN, magnitude.compare("olt", _SMALLEST_NORMAL).choose(subnormal, normal))
+    normal = (bits - rebias + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+    subnormal = (magnitude + format.smallest * 2**_FRACTION_BITS).view(
+        "i32"
+    ) & 0xF  # the sum is rounded to its multiples
+    code = x.is_nan().choose(_NAN, magnitude.compare("olt", 2.0 ** (1 - format.bias)).choose(subnormal, normal))
     return (code + (x.view("i32") >> 31 << 7)).to("arith.trunci", "i8")
+
+
+def _narrow_to_e8m0(x: Lanes) -> Lanes:
+    """A tie goes up, except the one that is itself the least number."""
+    bits = x.view("i32") & 0x7FFFFFFF
+    code = ((bits + _HALF) >> _FRACTION_BITS).apply("arith.minui", 0xFF)
+    return bits.compare("eq", _HALF).choose(0, code).to("arith.trunci", "i8")

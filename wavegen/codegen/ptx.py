@@ -9,7 +9,7 @@ from iree.compiler import ir
 from .writer import Ssa, Writer, element_of, length_of, shaped
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "!llvm.ptr": "l", "!llvm.ptr<1>": "l"}
-_NARROW_BYTES = {"i8": 1, "f16": 2, "bf16": 2}
+_NARROW_BYTES = {"i8": 1, "i16": 2, "f16": 2, "bf16": 2}
 
 
 def braces(first: int, count: int) -> str:

@@ -9,6 +9,7 @@ from wavegen.ir import Node
 from wavegen.targets import instructions as isa
 from wavegen.targets.instructions import RECORD
 
+from .arithmetic import element_name
 from .ptx import Assembler, braces
 from .writer import Ssa, length_of, shaped
 
@@ -18,7 +19,15 @@ _END_OF_BLOCK = (
     "{ .reg .pred idle; .reg .b32 lanes; "
     "again: activemask.b32 lanes; setp.eq.b32 idle, lanes, 0; @idle bra.uni again; }"
 )
-_FACTOR_TYPES = {"i8": "s8", "f8e4m3": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
+_FACTOR_TYPES = {
+    "i8": "s8",
+    "u8": "u8",
+    "f8e4m3": "e4m3",
+    "f8e5m2": "e5m2",
+    "f16": "f16",
+    "bf16": "bf16",
+    "f32": "tf32",
+}
 
 
 def _renewal(words: int) -> str:
@@ -98,7 +107,7 @@ class InstructionEmitter:
             case isa.LoadMatrix(count):
                 text = f"ldmatrix.{_matrices(record)} {braces(0, count)}, [${count}];"
                 loaded = assembler.run(text, [self.shared(operands[0])], results=["i32"] * count)
-                element = "i8" if node.result.dtype.bytes == 1 else node.result.dtype.name
+                element = "i8" if node.result.dtype.bytes == 1 else element_name(node.result.dtype)
                 return [assembler.assemble(loaded, shaped(element, node.result.length))]
             case isa.StoreMatrix(count):
                 value, offset = operands

@@ -13,7 +13,7 @@ Ssa: TypeAlias = Any  # an MLIR value
 MlirType: TypeAlias = Any
 
 _INTEGER_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult"]
-_FLOAT_PREDICATES = {"oeq": 1, "ogt": 2, "olt": 4, "ole": 5, "une": 13, "uno": 14}
+_FLOAT_PREDICATES = {"oeq": 1, "ogt": 2, "oge": 3, "olt": 4, "ole": 5, "une": 13, "uno": 14}
 
 
 def length_of(value: Ssa) -> int:

@@ -4,7 +4,29 @@ from .errors import CompilerError, Error, Location, ScheduleError
 from .graph import Block, Graph, Node, Value
 from .printer import print_graph
 from .program import Interface, Program, ScalarSlot, Summary, TensorMap, TensorSlot
-from .types import DTYPES, DType, Tile, Type, Vector, bf16, boolean, f8e4m3, f16, f32, i8, i32, i64
+from .types import (
+    DTYPES,
+    DType,
+    Tile,
+    Type,
+    Vector,
+    bf16,
+    boolean,
+    f4e2m1,
+    f8e4m3,
+    f8e5m2,
+    f8e8m0,
+    f16,
+    f32,
+    i4,
+    i8,
+    i16,
+    i32,
+    i64,
+    u4,
+    u8,
+    u32,
+)
 
 __all__ = [
     "DTYPES",
@@ -28,11 +50,19 @@ __all__ = [
     "Vector",
     "bf16",
     "boolean",
+    "f4e2m1",
     "f8e4m3",
+    "f8e5m2",
+    "f8e8m0",
     "f16",
     "f32",
+    "i4",
     "i8",
+    "i16",
     "i32",
     "i64",
     "print_graph",
+    "u4",
+    "u8",
+    "u32",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 
 from .attributes import INDEX
 from .graph import Value
-from .types import LARGEST_F8, DType, Type, bf16, f8e4m3, f16, f32
+from .types import FLOAT8, DType, Type, bf16, f8e5m2, f8e8m0, f16, f32
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -42,11 +42,14 @@ def as_dtype(number: float, dtype: DType) -> float:
         return bool(number)
     if dtype.kind == "int":
         low = int(dtype.limits[0])
-        return (int(number) - low) % (-2 * low) + low
-    if dtype == f8e4m3 and not math.isnan(number):
-        magnitude = min(abs(as_dtype(number, f32)), LARGEST_F8)
-        step = 2.0 ** max(math.frexp(magnitude)[1] - 4, -9)
-        return math.copysign(round(magnitude / step) * step, number)
+        return (int(number) - low) % (1 << dtype.bits) + low
+    if dtype == f8e8m0:
+        return _power_of_two(abs(as_dtype(number, f32)))
+    if (format := FLOAT8.get(dtype)) and not math.isnan(number):
+        magnitude = min(abs(as_dtype(number, f32)), format.ceiling)
+        step = max(2.0 ** (math.frexp(magnitude)[1] - 1 - format.fraction_bits), format.smallest)
+        magnitude = round(magnitude / step) * step
+        return math.copysign(math.inf if dtype == f8e5m2 and magnitude == format.ceiling else magnitude, number)
     try:
         (single,) = struct.unpack("<f", struct.pack("<f", float(number)))
         if dtype == f16:
@@ -57,6 +60,16 @@ def as_dtype(number: float, dtype: DType) -> float:
         (bits,) = struct.unpack("<I", struct.pack("<f", single))
         return struct.unpack("<f", struct.pack("<I", (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000))[0]
     return single
+
+
+def _power_of_two(magnitude: float) -> float:
+    """As an f8e8m0, which has no zero and no infinity."""
+    if not magnitude < 1.5 * 2.0**127:
+        return math.nan
+    if magnitude <= 2.0**-126:
+        return 2.0**-127 if magnitude <= 2.0**-127 else 2.0**-126
+    fraction, exponent = math.frexp(magnitude)
+    return 2.0 ** (exponent - (fraction < 0.75))
 
 
 def fold(op: str, inputs: Sequence[Value], type: Type, attrs: dict[str, Any]) -> Value | float | None:
@@ -71,6 +84,9 @@ def fold(op: str, inputs: Sequence[Value], type: Type, attrs: dict[str, Any]) ->
             return numbers[0]
         widened = first.made_by("cast") if op == "cast" and first.dtype == f32 else None
         return widened.inputs[0] if widened and type.dtype.is_float and widened.inputs[0].type == type else None
+    if op == "bitcast":
+        earlier = first.made_by("bitcast")
+        return earlier.inputs[0] if earlier and earlier.inputs[0].type == type else None
     if op == "select" and numbers[0] is not None:
         chosen = inputs[1 if numbers[0] else 2]
         return chosen if chosen.type == type else chosen.constant

@@ -45,6 +45,10 @@ ARITHMETIC = {
     "shr": Op("a, count", "", "keeps the sign"),
     "pow": Op("a, b", "", "C's powf"),
     "floor": Op("a", "", "the greatest whole number that is not above a"),
+    "ceil": Op("a", "", "the least whole number that is not below a"),
+    "round": Op("a", "", "the nearest whole number, and of two the even one"),
+    "log1p": Op("a", "", "log(1 + a), accurate near 0"),
+    "expm1": Op("a", "", "exp(a) - 1, accurate near 0"),
     "exp2": Op("a", "", "within 2 ulp; subnormal results may become zero"),
     "log2": Op("a", "", "the logarithm to base 2"),
     "log": Op("a", "", "the natural logarithm"),
@@ -75,8 +79,9 @@ ELEMENTWISE = {
         "exact?",
         "rounds to nearest even; to an integer it truncates, saturates and takes NaN to 0; between integers it"
         " wraps; bools count as 0 and 1, and nothing is cast to bool. Narrow floats go to and from f32 only, but on"
-        " the machine f8e4m3 may go to f16; f8e4m3 saturates",
+        " the machine an fp8 may go to f16; f8e4m3 saturates",
     ),
+    "bitcast": Op("a", "", "the same bits in another dtype of that width; one of the two is a float"),
 }
 
 # Bounds and conditions are scalars, and the same in all lanes of a wave.

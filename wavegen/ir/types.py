@@ -12,6 +12,7 @@ class DType:
     kind: Literal["bool", "int", "float"]
     bytes: int
     torch_name: str
+    is_unsigned: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -32,27 +33,59 @@ class DType:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is a number that is computed with in 32 bits."""
-        return self.kind != "bool" and self.bytes < 4
+        """Whether it is a number that is only moved, selected and cast. Arithmetic is on f32, i32 and i64."""
+        return self.kind != "bool" and (self.bytes < 4 or self.is_unsigned)
+
+    @property
+    def bits(self) -> int:
+        return 4 if self in NIBBLES else 8 * self.bytes
 
     @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value."""
         if self.kind == "int":
-            return -(1 << 8 * self.bytes - 1), (1 << 8 * self.bytes - 1) - 1
+            least = 0 if self.is_unsigned else -(1 << self.bits - 1)
+            return least, least + (1 << self.bits) - 1
         return (float("-inf"), float("inf")) if self.is_float else (False, True)
 
 
 boolean = DType("bool", "bool", 1, "bool")
 i8 = DType("i8", "int", 1, "int8")
+u8 = DType("u8", "int", 1, "uint8", is_unsigned=True)
+i16 = DType("i16", "int", 2, "int16")
 i32 = DType("i32", "int", 4, "int32")
+u32 = DType("u32", "int", 4, "uint32", is_unsigned=True)
 i64 = DType("i64", "int", 8, "int64")
 f8e4m3 = DType("f8e4m3", "float", 1, "float8_e4m3fn")
+f8e5m2 = DType("f8e5m2", "float", 1, "float8_e5m2")
+f8e8m0 = DType("f8e8m0", "float", 1, "float8_e8m0fnu", is_unsigned=True)
 f16 = DType("f16", "float", 2, "float16")
 bf16 = DType("bf16", "float", 2, "bfloat16")
 f32 = DType("f32", "float", 4, "float32")
-DTYPES = {dtype.name: dtype for dtype in (boolean, i8, i32, i64, f8e4m3, f16, bf16, f32)}
-LARGEST_F8 = 448.0  # it has no infinity, so casts saturate
+INTEGERS = (i8, u8, i16, i32, u32, i64)  # the narrowest first
+DTYPES = {dtype.name: dtype for dtype in (boolean, *INTEGERS, f8e4m3, f8e5m2, f8e8m0, f16, bf16, f32)}
+
+# The *nibbles* have four bits. No tensor and no graph holds one: see ops/nibbles.py.
+i4 = DType("i4", "int", 1, "int4")
+u4 = DType("u4", "int", 1, "uint4", is_unsigned=True)
+f4e2m1 = DType("f4e2m1", "float", 1, "float4_e2m1fn")
+NIBBLES = (i4, u4, f4e2m1)
+
+
+@dataclass(frozen=True)
+class Float8:
+    """A byte of a sign, an exponent and a fraction, with subnormals as in IEEE's formats."""
+
+    fraction_bits: int
+    bias: int
+    ceiling: float  # where a cast stops: at the largest number, or at the one that infinity's bits would spell
+
+    @property
+    def smallest(self) -> float:
+        return 2.0 ** (1 - self.bias - self.fraction_bits)
+
+
+FLOAT8 = {f8e4m3: Float8(3, 7, 448.0), f8e5m2: Float8(2, 15, 2.0**16)}
 
 
 class Type:

@@ -67,10 +67,14 @@ def _elementwise_fault(node: Node) -> str | None:
     result = node.result
     operands = node.inputs[1:] if node.op == "select" else node.inputs
     expected = boolean if node.op in COMPARISONS else operands[0].dtype
-    if len({value.dtype for value in operands}) > 1 or (node.op != "cast" and result.dtype != expected):
+    if len({value.dtype for value in operands}) > 1 or (
+        node.op not in ("cast", "bitcast") and result.dtype != expected
+    ):
         return "its dtypes disagree"
     if (node.op in ARITHMETIC or node.op in COMPARISONS) and operands[0].dtype.is_narrow:
-        return "it computes in fewer than 32 bits"
+        return "it computes in fewer than 32 bits, or without a sign"
+    if node.op == "bitcast" and expected.bytes != result.dtype.bytes:
+        return "its widths disagree"
     for value in node.inputs:
         if not (result.tile.covers(value.tile) if isinstance(result.type, Tile) else value.length == result.length):
             return f"{value.type} does not fit {result.type}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from wavegen.ir import DType, Error, Node, Value, f8e4m3, i32
+from wavegen.ir import DType, Error, Node, Value, i16, i32
 from wavegen.ir.attributes import ATOMIC, DIM, OF, TENSOR
+from wavegen.ir.intervals import fits, limits_of
 from wavegen.ir.source import Traced
 
 
@@ -43,9 +44,9 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
 
 
 def _may_wrap(part: Value) -> bool:
-    """Products of i32 are summed in i32. So are those of int8, but one tile of them is too short to fill it."""
+    """Products of i16 and i32 are summed in i32. So are those of bytes, but one tile is too short to fill it."""
     product = part.made_by("mma")
-    return product is not None and product.inputs[0].dtype == i32
+    return product is not None and product.inputs[0].dtype in (i16, i32)
 
 
 def _follow_casts(traced: Traced, node: Node, source: Node, narrowed: dict[Value, DType]) -> None:
@@ -60,7 +61,7 @@ def _follow_casts(traced: Traced, node: Node, source: Node, narrowed: dict[Value
         raise _bad_cast(source, node, f"truncated to {after}")
     if earlier and (after.kind != earlier.kind or (node.op == "write" and after.bytes > earlier.bytes)):
         raise _bad_cast(source, node, f"cut to {earlier} and then widened to {after}")
-    loses = after == f8e4m3 or (not after.is_float and after.bytes < before.bytes)
+    loses = after.bytes == 1 if after.is_float else not fits(limits_of(before), after)
     if losses := [*([earlier] if earlier else []), *([after] if loses else [])]:
         narrowed.update(dict.fromkeys(node.results, min(losses, key=lambda dtype: dtype.bytes)))
 

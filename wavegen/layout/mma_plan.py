@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from wavegen.ir import DType, Node, Value, f8e4m3, f16, f32
+from wavegen.ir import DType, Node, Value, f16, f32
 from wavegen.ir.attributes import DIM, NAMES, TF32, Attribute
 from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided
 from wavegen.ir.source import TensorSignature, Traced
+from wavegen.ir.types import FLOAT8
 from wavegen.targets import Atom, Target
 
 from .layout import Digit, Layout
@@ -54,11 +55,11 @@ PLAN = Attribute[MmaPlan]("plan")
 
 
 def atoms_for(node: Node, target: Target) -> tuple[Atom, ...]:
-    """Those that can compute an MMA, the best first. f16 holds every f8e4m3, so its atoms stand in for missing ones."""
+    """Those that can compute an MMA, the best first. f16 holds every fp8, so its atoms stand in for missing ones."""
     a = node.inputs[0]
     if a.dtype == f32 and not node.get(TF32):
         return ()
-    dtypes: list[DType] = [a.dtype, f16] if a.dtype == f8e4m3 else [a.dtype]
+    dtypes: list[DType] = [a.dtype, f16] if a.dtype in FLOAT8 else [a.dtype]
     return tuple(
         atom
         for dtype in dtypes

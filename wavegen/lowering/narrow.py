@@ -97,20 +97,21 @@ class NarrowArithmetic:
     # Small integers.
 
     def _small_integers(self, value: Value) -> _SmallIntegers | None:
-        """With a bias they must fit in int8. So no cast on the way wraps them, and every float holds them."""
-        inner = value
+        """With a bias they must fit in int8, and in each dtype on the way. So none wraps, and any float holds them."""
+        inner, least = value, i8.limits[0]
         while (cast := inner.made_by("cast")) and cast.inputs[0].dtype.kind == "int":
-            (inner,) = cast.inputs
+            least, (inner,) = 0 if inner.dtype.is_unsigned else least, cast.inputs
         node = inner.made_by("add", "sub")
         if node and (number := node.inputs[1].constant) is not None and (fields := self._fields(node.inputs[0])):
             bias = number if node.op == "add" else -number
-            if all(i8.limits[0] <= limit + bias <= i8.limits[1] for limit in fields[0].limits):
+            if all(least <= limit + bias <= i8.limits[1] for limit in fields[0].limits):
                 return _SmallIntegers(fields, bias)
         fields = self._fields(value)
         return _SmallIntegers(fields, 0) if fields else None
 
     def _fields(self, value: Value) -> list[Field] | None:
-        fields = [field for bits in self.bits[value] if (field := field_of(bits)) and field.width <= 8]
+        unsigned = value.dtype.is_unsigned
+        fields = [field for bits in self.bits[value] if (field := field_of(bits, unsigned)) and field.width <= 8]
         alike = len(fields) == value.length and len({field.limits for field in fields}) == 1
         return fields if alike else None
 

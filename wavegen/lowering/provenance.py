@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from wavegen.ir import Node, Value
+from wavegen.ir import DType, Node, Value
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import INDEX
 
@@ -44,7 +44,8 @@ class Field:
         return least, least + (1 << self.width) - 1
 
 
-def field_of(bits: Bits) -> Field | None:
+def field_of(bits: Bits, is_unsigned: bool = False) -> Field | None:
+    bits = [*bits, 0] if is_unsigned else bits
     first = bits[0]
     if not isinstance(first, Place):
         return None
@@ -125,9 +126,11 @@ def _ult(a: Bits, b: Bits) -> Bits:
     return [1] if bound is not None and greatest < bound else []
 
 
-def _cast(a: Bits) -> list[Bit | None]:
+def _cast(a: Bits, source: DType) -> list[Bit | None]:
     """A bool is no part of any word, so no bit is said to come from one."""
-    return [None, *[0] * 2 * WORD_BITS] if len(a) == 1 else [*a, *[a[-1]] * 2 * WORD_BITS]
+    if source.kind == "bool":
+        return [None, *[0] * 2 * WORD_BITS]
+    return [*a, *[0 if source.is_unsigned else a[-1]] * 2 * WORD_BITS]
 
 
 _ELEMENTWISE: dict[str, _Rule] = {
@@ -140,7 +143,6 @@ _ELEMENTWISE: dict[str, _Rule] = {
     "shr": _shr,
     "ult": _ult,
     "select": lambda condition, a, b: a if condition[0] == 1 else [],
-    "cast": _cast,
 }
 
 
@@ -149,11 +151,13 @@ def _width(value: Value) -> int:
 
 
 def _operands(value: Value) -> list[Value]:
-    node = value.made_by(*_ELEMENTWISE, "extract", "build", "splat", "reinterpret")
+    node = value.made_by(*_ELEMENTWISE, "cast", "extract", "build", "splat", "reinterpret")
     return node.inputs if node and not any(operand.dtype.is_float for operand in node.inputs) else []
 
 
 def _known(node: Node, operands: list[list[Bits]]) -> Sequence[Sequence[Bit | None]]:
+    if node.op == "cast":
+        return [_cast(element, node.inputs[0].dtype) for element in operands[0]]
     if node.op == "extract":
         return [operands[0][node[INDEX]]]
     if node.op in ("build", "splat"):

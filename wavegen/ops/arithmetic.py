@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.ir import DType, Value, boolean, i32
+from wavegen.ir import DType, Value, boolean, i32, u32
 
 from .context import current, refuse
 from .promotion import Operand, common_dtype, convert, float_dtype, working_dtype
 
 _ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and", "and": "and", "or": "or", "xor": "xor"}
 _INTEGERS_ONLY = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_SIGNLESS = {"add", "sub", "mul", "and", "or", "xor", "shl"}  # they give the same bits for u32 as for i32
 _LARGEST_UNROLLED_POWER = 4
 
 
@@ -33,14 +34,15 @@ def binary(op: str, a: Operand, b: Operand) -> Operand:
         if op not in _ON_BOOLS:
             raise refuse("this operator is not defined for two bools; cast one with .to(wg.i32)")
         op = _ON_BOOLS[op]
-    x, y = _prepared([a, b], dtype)
+    x, y = _prepared([a, b], i32 if dtype == u32 and op in _SIGNLESS else dtype)
     if op in ("floordiv", "mod") and not dtype.is_float and b.weak and y.constant == 0:
         raise refuse("integer division by zero")
     if op in ("shl", "shr"):
         last = 8 * dtype.bytes - 1
         fits = builder.apply("ult", y, last + 1)
         shifted = builder.apply(op, x, builder.select(fits, y, last))
-        return _result(builder.select(fits, shifted, 0) if op == "shl" else shifted, dtype, [a, b])
+        empties = op == "shl" or dtype.is_unsigned
+        return _result(builder.select(fits, shifted, 0) if empties else shifted, dtype, [a, b])
     return _result(builder.apply(op, x, y), dtype, [a, b])
 
 
@@ -67,7 +69,7 @@ def compare(op: str, a: Operand, b: Operand) -> Operand:
 
 def signed(op: str, a: Operand) -> Operand:
     """`neg` or `abs`."""
-    builder, dtype = current().builder, a.value.dtype
+    builder, dtype = current().builder, common_dtype([a])
     if dtype == boolean:
         raise refuse("a bool has no sign; use ~ to invert it")
     (x,) = _prepared([a], dtype)
@@ -89,6 +91,13 @@ def function(op: str, a: Operand) -> Operand:
     if op == "sigmoid":
         op, x = "reciprocal", builder.add(builder.apply("exp", builder.apply("neg", x)), 1)
     return _result(builder.apply(op, x), dtype, [a])
+
+
+def rounded(op: str, a: Operand) -> Operand:
+    """`round`, `floor` or `ceil`."""
+    if a.value.dtype == boolean:
+        raise refuse(f"wg.{op} needs a number, not a bool; cast it with .to(wg.i32)")
+    return function(op, a) if a.value.dtype.is_float else a
 
 
 def select(condition: Operand, a: Operand, b: Operand) -> Operand:

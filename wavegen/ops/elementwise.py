@@ -28,6 +28,21 @@ def abs(x: ValueLike) -> Expression:
     return Expression(arithmetic.signed("abs", operand(x)))
 
 
+def round(x: ValueLike) -> Expression:
+    """The nearest whole number, and of two the even one, in the same dtype."""
+    return Expression(arithmetic.rounded("round", operand(x)))
+
+
+def floor(x: ValueLike) -> Expression:
+    """The greatest whole number that is not above `x`, in the same dtype."""
+    return Expression(arithmetic.rounded("floor", operand(x)))
+
+
+def ceil(x: ValueLike) -> Expression:
+    """The least whole number that is not below `x`, in the same dtype."""
+    return Expression(arithmetic.rounded("ceil", operand(x)))
+
+
 def _function(name: str) -> Callable[[ValueLike], Expression]:
     def function(x: ValueLike) -> Expression:
         return Expression(arithmetic.function(name, operand(x)))
@@ -40,3 +55,4 @@ def _function(name: str) -> Callable[[ValueLike], Expression]:
 exp, exp2, log, log2 = _function("exp"), _function("exp2"), _function("log"), _function("log2")
 sqrt, rsqrt, tanh, sigmoid = _function("sqrt"), _function("rsqrt"), _function("tanh"), _function("sigmoid")
 erf, sin, cos = _function("erf"), _function("sin"), _function("cos")
+log1p, expm1 = _function("log1p"), _function("expm1")

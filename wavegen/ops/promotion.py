@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wavegen.ir import DType, Value, boolean, f32, i32, i64
+from wavegen.ir import DType, Value, boolean, f8e8m0, f32, i32, i64, u32
 from wavegen.ir.builder import Builder
+from wavegen.ir.intervals import fits, limits_of
+from wavegen.ir.types import INTEGERS
 
 from .context import refuse
 
@@ -25,9 +27,9 @@ class Operand:
 def promote(a: DType, b: DType) -> DType:
     if a.kind != b.kind:
         return max(a, b, key=lambda dtype: _RANK[dtype.kind])
-    if a.is_float and a != b:
-        return f32
-    return max(a, b, key=lambda dtype: dtype.bytes)
+    if a == b or a.is_float:
+        return a if a == b else f32
+    return next(dtype for dtype in INTEGERS if fits(limits_of(a), dtype) and fits(limits_of(b), dtype))
 
 
 def common_dtype(operands: Sequence[Operand]) -> DType:
@@ -38,12 +40,12 @@ def common_dtype(operands: Sequence[Operand]) -> DType:
             dtype = promote(dtype, operand.value.dtype)
     for number in (operand.value.constant for operand in operands if operand.is_python_int and dtype.kind == "int"):
         if not dtype.limits[0] <= number <= dtype.limits[1]:
-            wider = i32 if i32.limits[0] <= number <= i32.limits[1] else i64
+            wider = promote(dtype, i32 if fits((number, number), i32) else i64)
             raise refuse(
                 f"a Python int takes the dtype of the integer beside it, and {number} does not fit in {dtype};"
                 f" widen that value first, with .to(wg.{wider})"
             )
-    return dtype
+    return f32 if dtype == f8e8m0 else dtype  # no result is rounded to a power of two unasked
 
 
 def float_dtype(operands: Sequence[Operand]) -> DType:
@@ -52,8 +54,8 @@ def float_dtype(operands: Sequence[Operand]) -> DType:
 
 
 def working_dtype(dtype: DType) -> DType:
-    """Narrow numbers are computed with in 32 bits, and rounded or wrapped after each op."""
-    return f32 if dtype.is_float else i32 if dtype.is_narrow else dtype
+    """Narrow numbers are computed with in a dtype that holds them all, and rounded or wrapped after each op."""
+    return f32 if dtype.is_float else i64 if dtype == u32 else i32 if dtype.is_narrow else dtype
 
 
 def convert(builder: Builder, value: Value, dtype: DType) -> Value:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Graph, Node, Type, Value, f8e4m3
+from wavegen.ir import Graph, Node, Type, Value
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import KIND
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import Rewriter
+from wavegen.ir.types import FLOAT8
 
 
 def fuse_accumulators(graph: Graph) -> Graph:
@@ -37,7 +38,7 @@ class _Fuser(Rewriter):
             return False
         if source.op == "reduce":
             return len(source.inputs) == 1
-        if source.inputs[0].dtype == f8e4m3:  # the instruction's own sum is less precise than the one written
+        if source.inputs[0].dtype in FLOAT8:  # the instruction's own sum is less precise than the one written
             return False
         # Anything but a carried value, such as a bias, would only hold the MMA up.
         return len(source.inputs) == 2 and init.type in derive(init, _pointwise_inputs, _carried_types, self.carried)

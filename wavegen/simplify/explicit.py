@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from wavegen.ir import Block, Graph, Node, Tile, Value, i32
+from wavegen.ir import Block, Graph, Node, Tile, Value, f8e8m0, i32
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAMES, TENSOR
 from wavegen.ir.opcodes import ELEMENTWISE
@@ -72,6 +72,8 @@ class _Explicit(Control):
         return terms if any(term.covers_tail == dim for term in terms) else [*self.tail(dim), *terms]
 
     def _zero_dims(self, value: Value, of_inputs: list[set[str]]) -> set[str]:
+        if value.dtype == f8e8m0:  # which has no 0
+            return set()
         if read := value.made_by("read"):
             return set(value.dims) & clipped_dims(read, self.job)
         if not (value.node and of_inputs):

@@ -41,7 +41,7 @@ class Sums:
             node = value.made_by("add", "sub", "mul", "cast", "broadcast")
             if node is None or may_wrap_within(value, dtype) or any(x.dtype.kind != "int" for x in node.inputs):
                 return []
-            return node.inputs if node.inputs[0].dtype.bytes >= 4 else []
+            return [] if node.inputs[0].dtype.is_narrow else node.inputs
 
         def from_parts(value: Value, sums: list[Linear]) -> Linear:
             total = {leaf: (factor + half) % (2 * half) - half for leaf, factor in _from_parts(value, sums).items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from wavegen.ir import Node, Value, i32, i64
+from wavegen.ir import Node, Value, i32, i64, u32
 from wavegen.ir.analysis import carried_values
 from wavegen.ir.attributes import DIM
 from wavegen.ir.intervals import proved_narrow, usually_narrow
@@ -65,7 +65,7 @@ class _Narrower(Rewriter):
 
     def on_cast(self, node: Node) -> Value:
         (source,), result = node.inputs, node.result
-        if result.dtype == i64 and not source.dtype.is_float:
+        if result.dtype == i64 and not source.dtype.is_float and (source.dtype != u32 or source in self.narrow):
             return self[source] if self[source].dtype == i64 else self.builder.cast(self[source], i32)
         if result.dtype == i32 and source.dtype == i64 and source in self.narrow:
             return self._taken(source, narrowed=True)

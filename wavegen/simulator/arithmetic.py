@@ -118,6 +118,10 @@ _ON_FLOATS: dict[str, Function] = {
     "abs": np.abs,
     "pow": _rounded_once(np.power),
     "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "log1p": _rounded_once(np.log1p),
+    "expm1": _rounded_once(np.expm1),
     "log2": _rounded_once(np.log2),
     "log": _rounded_once(np.log),
     "sqrt": np.sqrt,
@@ -163,6 +167,8 @@ def function_of(node: Node, lanes: int) -> Function | None:
             return partial(_packed, node[KIND], dtype)
         case "cast":
             return partial(convert, source=node.inputs[0].dtype, result=dtype)
+        case "bitcast":
+            return lambda value: value.view(STORAGE[dtype])
         case "reduce":
             reducer = _REDUCERS[node[KIND]]
             return lambda vector: reducer.reduce(vector, 0, STORAGE[dtype]) if vector.ndim == 2 else vector

@@ -17,7 +17,7 @@ from .state import Wave
 from .tensors import TensorMemory
 
 _CHUNK = 16  # bytes
-_ADDED_BY_TMA = ("f16", "bf16", "f32", "i32")  # it adds 64-bit integers only if they are unsigned
+_ADDED_BY_TMA = ("f16", "bf16", "f32", "i32", "u32")  # it adds 64-bit integers only if they are unsigned
 
 
 def copy_async(wave: Wave, node: Node, destination: Register, source: Register, predicate: Register) -> None:

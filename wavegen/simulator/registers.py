@@ -1,7 +1,7 @@
 """How values are held.
 
 A vector is an array of shape (length, lanes). A scalar is an array of shape (lanes,), or a NumPy scalar while all
-lanes are known to agree. NumPy has no bf16 or f8e4m3, so those are held as their bits.
+lanes are known to agree. NumPy has no bf16 or fp8, so those are held as their bits.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from wavegen.ir import DType, bf16, boolean, f8e4m3, f16, f32, i8, i32, i64
+from wavegen.ir import DType, bf16, boolean, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i16, i32, i64, u8, u32
 
 from .errors import Fault
 
@@ -25,32 +25,41 @@ STORAGE: dict[DType, Any] = {
     bf16: np.uint16,
     f32: np.float32,
     i8: np.int8,
+    u8: np.uint8,
+    i16: np.int16,
+    u32: np.uint32,
     f8e4m3: np.uint8,
+    f8e5m2: np.uint8,
+    f8e8m0: np.uint8,
 }
-_FLOAT8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+_FLOAT8_VALUES = {
+    dtype: torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype.torch_name)).float().numpy()
+    for dtype in (f8e4m3, f8e5m2, f8e8m0)
+}
 
 
 def widen(value: Register, dtype: DType) -> Register:
     """As f32."""
-    if dtype == f8e4m3:
-        return _FLOAT8_VALUES[value]
+    if dtype in _FLOAT8_VALUES:
+        return _FLOAT8_VALUES[dtype][value]
     return (value.astype(np.uint32) << np.uint32(16)).view(np.float32) if dtype == bf16 else value.astype(np.float32)
 
 
 def convert(value: Register, source: DType, result: DType) -> Register:
     if source.is_float or result.is_float:
         value = widen(value, source)
-    if result == f8e4m3:
-        saturated = torch.from_numpy(np.array(value)).clamp(-448, 448)
-        return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    if result in _FLOAT8_VALUES:
+        wide = torch.from_numpy(np.array(value.clip(-448, 448) if result == f8e4m3 else value))
+        return wide.to(getattr(torch, result.torch_name)).view(torch.uint8).numpy()
     if result == bf16:
         bits = value.view(np.uint32)
         rounded = (bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)
         return np.where(np.isnan(value), 0x7FFF, rounded).astype(np.uint16)
     if source.is_float and result.kind == "int":
         low, high = (STORAGE[result](limit) for limit in result.limits)
-        inside = np.where(np.abs(value) < -float(low), value, 0).astype(STORAGE[result])
-        return np.where(value >= -float(low), high, np.where(value <= float(low), low, inside))
+        above, below = value >= float(int(high) + 1), value <= float(low)
+        inside = np.where(above | below | np.isnan(value), 0, value).astype(STORAGE[result])
+        return np.where(above, high, np.where(below, low, inside))
     return value.astype(STORAGE[result])
 
 

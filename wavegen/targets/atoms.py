@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wavegen.ir import DType, bf16, f8e4m3, f16, f32, i8
+from wavegen.ir import DType, bf16, f8e4m3, f8e5m2, f16, f32, i8, u8
 from wavegen.ir.attributes import Attribute
 from wavegen.ir.divided import COLUMNS_PER_VALUE
 from wavegen.layout.layout import Digit, Layout
@@ -85,8 +85,8 @@ def _family(bytes_wide: tuple[DType, ...], *, warpgroup: bool) -> tuple[Atom, ..
     return (*dense, *(_nvidia(dtypes, warpgroup=warpgroup, sparse=True) for dtypes in ((f16, bf16), bytes_wide)))
 
 
-MMA_SYNC = _family((i8,), warpgroup=False)
-WGMMA = _family((i8, f8e4m3), warpgroup=True)
+MMA_SYNC = _family((i8, u8), warpgroup=False)
+WGMMA = _family((i8, u8, f8e4m3, f8e5m2), warpgroup=True)
 
 
 def _mfma(size: int) -> Atom:

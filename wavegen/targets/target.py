@@ -34,7 +34,7 @@ class Target:
     moves_registers: bool = False  # between warpgroups, by setmaxnreg
     vector_atomics: bool = False  # atomic adds of up to 16 bytes of floats, bf16 among them
     packed_arithmetic: bool = False  # on pairs of 16-bit floats, and an instruction that picks bytes from two words
-    float8_casts: bool = False  # an instruction casts a pair of f8e4m3
+    float8_casts: bool = False  # an instruction casts a pair of f8e4m3 or f8e5m2
 
     def __post_init__(self) -> None:
         if self.tma and not self.mbarriers:

@@ -19,8 +19,13 @@ _REMEMBERED_MAPS = 256  # for each map of a prepared call: a model's layers shar
 _DATA_TYPES = {
     "bool": "UINT8",
     "i8": "UINT8",
+    "u8": "UINT8",
     "f8e4m3": "UINT8",
+    "f8e5m2": "UINT8",
+    "f8e8m0": "UINT8",
+    "i16": "UINT16",
     "i32": "INT32",
+    "u32": "UINT32",
     "i64": "INT64",
     "f16": "FLOAT16",
     "bf16": "BFLOAT16",

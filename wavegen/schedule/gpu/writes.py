@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from wavegen.ir import Graph, Node, Tile, Value, boolean, i64
+from wavegen.ir import Graph, Node, Tile, Value, boolean, i16, i64
 from wavegen.ir.analysis import defined_in, derive
 from wavegen.ir.attributes import ATOMIC
 from wavegen.ir.opcodes import PURE
@@ -134,7 +134,8 @@ class _WriteStager(Rewriter):
     def _suits_tma(self, write: Node) -> bool:
         (value, *others), access = write.inputs, write[ACCESS]
         is_box = not any(other.dims for other in others) and mapped_axes(access, self.job) is not None
-        return value.dtype.bytes in (2, 4) and is_box and self._needs_no_order(write)
+        can_add = value.dtype != i16 or ATOMIC not in write
+        return value.dtype.bytes in (2, 4) and can_add and is_box and self._needs_no_order(write)
 
     def _buffer(self, write: Node, shape: dict[str, int], inner: str, stages: int) -> Buffer:
         self.decisions.staged_writes = True

@@ -1,0 +1,213 @@
+"""Unsigned and 16-bit integers, f8e5m2 and f8e8m0: arithmetic, casts, bits, reductions, atomics and products."""
+
+import math
+import operator
+
+import pytest
+import torch
+from support import assert_equal, blank, guarded, meta, refused, whole_numbers
+
+import wavegen as wg
+from wavegen.ir import DTYPES
+from wavegen.ir.folding import as_dtype
+
+M, N, K = wg.dims("M N K")
+E5M2, E8M0 = torch.float8_e5m2, torch.float8_e8m0fnu
+INTEGERS = [torch.uint8, torch.int16, torch.uint32]
+ALL_INTEGERS = [*INTEGERS, torch.int8, torch.int32, torch.int64]
+
+
+@wg.kernel(grid={M: 256})
+def tabulate(x: wg.Memory[M], y: wg.Memory[M], out: wg.Memory[N, M], *, function):
+    for row, result in enumerate(function(wg.read(x), wg.read(y))):
+        wg.write(result, out, at={N: row})
+
+
+def wrapped(number, dtype):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return (number - low) % (high - low + 1) + low
+
+
+def pairs_of_edges(dtype):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    edges = sorted({low, low + 1, 0, 1, 2, 7, 8, 15, 16, 31, 32, 100, high // 2, high // 2 + 1, high - 1, high})
+    return torch.cartesian_prod(*[torch.tensor(edges)] * 2).T.contiguous().to(dtype)
+
+
+def exact_results(a, b, dtype):
+    """In Python's integers, before they wrap."""
+    count = b if 0 <= b < 8 * dtype.itemsize else 64
+    plain = [a + b, a - b, a * b, a & b, a | b, a ^ b, -a, ~a, abs(a), a**3, a // 3, a % 10, a >> 3]
+    return [*plain, a << count, a >> count, a // b if b else 0, a % b if b else 0, max(a, b), min(a, b), a < b, a >= b]
+
+
+def traced_results(a, b):
+    plain = [a + b, a - b, a * b, a & b, a | b, a ^ b, -a, ~a, abs(a), a**3, a // 3, a % 10, a >> 3]
+    return [*plain, a << b, a >> b, a // b, a % b, wg.maximum(a, b), wg.minimum(a, b), a < b, a >= b]
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_arithmetic_wraps(machine, dtype):
+    x, y = pairs_of_edges(dtype)
+    expected = [[wrapped(each, dtype) for each in exact_results(a, b, dtype)] for a, b in zip(x.tolist(), y.tolist())]
+    machine.run(tabulate, x, y, out := blank(21, len(x), dtype=torch.int64), function=traced_results)
+    assert_equal(out, torch.tensor(expected).T)
+
+
+def dtype_of(function, *dtypes):
+    seen = []
+    tensors = [meta(4, dtype=dtype) for dtype in dtypes]
+    with pytest.raises(StopIteration):
+        tabulate.compile(*tensors, meta(1, 4), function=lambda *x: next(iter(seen.append(function(*x).dtype) or ())))
+    return seen[0]
+
+
+def test_promotion():
+    for a in ALL_INTEGERS:
+        for b in ALL_INTEGERS:
+            if torch.uint32 not in (a, b):
+                expected = torch.promote_types(a, b)
+            else:
+                expected = torch.int64 if a.is_signed or b.is_signed else torch.uint32
+            assert dtype_of(operator.add, a, b) == expected, (a, b)
+    assert dtype_of(operator.mul, torch.bfloat16, E8M0) == dtype_of(operator.mul, E8M0, E8M0) == wg.f32
+    assert dtype_of(lambda x, _: x * 0xFFFF_FFFF, torch.uint32, torch.uint32) == wg.u32
+    with refused("-1 does not fit in u32; widen that value first, with .to.wg.i64"):
+        dtype_of(lambda x, _: x == -1, torch.uint32, torch.uint32)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_casts(machine, dtype):
+    x, _ = pairs_of_edges(dtype)
+    y = torch.tensor([math.nan, math.inf, -math.inf, -0.9, -1, 255.9, 256, -32769, 32767.5, 2**31, 2**32 - 256, 2**32])
+    y = y.repeat(len(x))[: len(x)]
+
+    def casts(x, y):
+        there_and_back = [x.to(other).to(dtype) for other in ALL_INTEGERS]
+        return [*(x.to(other) for other in ALL_INTEGERS), *there_and_back, x.to(wg.f32), y.to(dtype)]
+
+    machine.run(tabulate, x, y, out := blank(14, len(x), dtype=torch.int64), function=casts)
+    there = [x.long().to(other).long() for other in ALL_INTEGERS]
+    saturated = y.double().nan_to_num().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    expected = [*there, *(each.to(dtype) for each in there), x.float(), saturated]
+    assert_equal(out, torch.stack([each.long() for each in expected]))
+
+
+def test_an_index_that_wraps_is_not_taken_for_one_that_counts_up(machine):
+    @wg.kernel(grid={M: 256})
+    def kernel(table: wg.Memory[K], out: wg.Memory[N, M]):
+        m = wg.index(M)
+        below = (m - 5).to(wg.u32)
+        places = (m + 200).to(wg.u8), below, below.to(wg.i64) - (2**32 - 5), below + 7, (m * 200).to(wg.i16)
+        for row, place in enumerate(places):
+            wg.write(wg.read(table, at={K: place}), out, at={N: row})
+
+    table, m = guarded(torch.arange(1.0, 513)), torch.arange(400)
+    machine.run(kernel, table, out := blank(5, 400))
+    below = wrapped(m - 5, torch.uint32)
+    places = torch.stack([(m + 200) % 256, below, below - (2**32 - 5), m + 2, wrapped(m * 200, torch.int16)])
+    assert_equal(out, torch.where((places >= 0) & (places < 512), places + 1, 0))
+
+
+def hard_to_round(dtype):
+    steps = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    steps = steps[steps.isfinite() & (steps >= 0)].unique()
+    ties = steps / 2 + torch.cat([steps[1:] / 2, steps[-1:] if dtype == E8M0 else torch.tensor([2.0**15])])
+    x = torch.cat([steps, ties, torch.tensor([0, 1e-42, 3e38, math.inf, math.nan])])
+    x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x / 2)])
+    return torch.cat([x, -x])
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", [E5M2, E8M0], ids=str)
+def test_fp8_casts_as_in_torch(machine, dtype):
+    x = hard_to_round(dtype)
+    codes = torch.arange(len(x)).to(torch.uint8).view(dtype)
+    machine.run(tabulate, x, codes, out := blank(3, len(x)), function=lambda x, y: [x.to(dtype), y, y.to(wg.f16)])
+    assert_equal(out, torch.stack([x.to(dtype).float(), codes.float(), codes.float().half().float()]))
+
+
+@pytest.mark.parametrize("dtype", [E5M2, E8M0], ids=str)
+def test_constants_are_cast_as_values_are(dtype):
+    x, own = hard_to_round(dtype), next(each for each in DTYPES.values() if each == dtype)
+    assert_equal(torch.tensor([as_dtype(number, own) for number in x.tolist()]), x.to(dtype).float())
+
+
+def test_the_tail_of_f8e8m0_adds_nothing(hardware):
+    """Its zero bits are 2^-127."""
+
+    @wg.kernel(grid={M: 4}, loop={N: 64})
+    def kernel(x: wg.Memory[M, N], out: wg.Memory[M]):
+        wg.write(wg.iterate(N, init=0.0)(lambda total: wg.sum(wg.read(x), total, dim=N)), out)
+
+    hardware.run(kernel, guarded(torch.full((4, 3), 2.0**-126).to(E8M0)), out := blank(4))
+    assert_equal(out, 3 * 2.0**-126)
+
+
+def test_bitcast(machine):
+    def views(x, y):
+        word, half = wg.bitcast(x, wg.u32), wg.bitcast(y, wg.i16)
+        made = wg.bitcast(word + 1, wg.f32) > x, wg.bitcast(half, wg.f16), wg.bitcast(half.to(wg.u8), wg.f8e5m2)
+        return word, wg.bitcast(word, wg.i32), half, made[0], *(wg.bitcast(z.to(wg.f32), wg.i32) for z in made[1:])
+
+    x, y = torch.randn(300), (torch.randint(120, (300,)) + 0x3F00).short().view(torch.bfloat16)
+    machine.run(tabulate, x, y, out := blank(6, 300, dtype=torch.int64), function=views)
+    half = y.view(torch.int16)
+    made = [z.float().view(torch.int32) for z in (y.view(torch.float16), half.to(torch.uint8).view(E5M2))]
+    expected = x.view(torch.uint32), x.view(torch.int32), half, x > 0, *made
+    assert_equal(out, torch.stack([each.long() for each in expected]))
+
+
+def test_bad_bitcasts_and_tensors():
+    with refused("f32 has 32 bits and i16 has 16", line="wg.bitcast"):
+        dtype_of(lambda x, _: wg.bitcast(x, wg.i16), torch.float32, torch.float32)
+    with refused("not bools", line="wg.bitcast"):
+        dtype_of(lambda x, _: wg.bitcast(x, wg.bool), torch.uint8, torch.uint8)
+    for dtype in (torch.float64, torch.complex64, torch.uint16):
+        with refused(f"x is {dtype}", line="tabulate("):
+            tabulate(torch.zeros(4, dtype=dtype), torch.zeros(4), torch.zeros(1, 4), function=max)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_reductions_and_atomics(machine, dtype):
+    @wg.kernel(grid={M: 16})
+    def kernel(x: wg.Memory[M, K], out: wg.Memory[N, M], totals: wg.Memory[K]):
+        rows = wg.read(x)
+        for row, reduce in enumerate((wg.sum, wg.max, wg.min)):
+            wg.write(reduce(rows, dim=K), out, at={N: row})
+        wg.atomic_add(rows, totals)
+
+    x = whole_numbers(40, 50, dtype=dtype, low=torch.iinfo(dtype).min, high=torch.iinfo(dtype).max)
+    machine.run(kernel, x, out := blank(3, 40, dtype=torch.int64), totals := guarded(torch.zeros(50, dtype=dtype)))
+    assert_equal(out, torch.stack([x.long().sum(1), x.long().amax(1), x.long().amin(1)]))
+    assert_equal(totals, wrapped(x.long().sum(0), dtype))
+
+
+@wg.kernel(grid={M: 64, N: 32}, loop={K: 64})
+def gemm(a: wg.Memory[M, K], b: wg.Memory[N, K], c: wg.Memory[M, N]):
+    wg.write(wg.iterate(K, init=0)(lambda acc: wg.mma(wg.read(a), wg.read(b), acc)), c)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize(
+    "left, right, result",
+    [
+        (torch.uint8, torch.uint8, torch.int32),
+        (E5M2, E5M2, torch.float32),
+        (torch.uint8, torch.int8, torch.int16),
+        (torch.int16, torch.int16, torch.uint32),
+        (torch.uint32, torch.uint32, torch.int64),
+    ],
+    ids=str,
+)
+def test_products(machine, left, right, result):
+    def operand(rows, dtype):
+        high = 5 if dtype == E5M2 else min(torch.iinfo(dtype).max, 2**32 if rows == 16 else 2**20)
+        return whole_numbers(rows, 80, dtype=dtype, low=-high * dtype.is_signed, high=high)
+
+    a, b = operand(80, left), operand(16, right)
+    machine.run(gemm, a, b, c := blank(80, 16, dtype=result))
+    assert_equal(c, (a.long() @ b.long().T).to(result))
