@@ -33,21 +33,13 @@ def test_a_product_along_a_divided_grid_dim_is_partial(machine):
     assert_equal(c, a.double() @ b.double().T)
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda x, half: wg.atomic_add(wg.read(x), half),
-        lambda x, half: wg.atomic_add(wg.read(half) + wg.index(K), x),
-        lambda x, half: wg.when(wg.index(K) < 5)(lambda: wg.atomic_add(1.0, half)),
-    ],
-)
-def test_a_tiled_dim_cannot_meet_its_own_half(body):
+def test_a_twin_of_a_tiled_dim_cannot_meet_its_groups():
     @wg.kernel(grid={K: 32})
-    def both(x: wg.Memory[K], half: wg.Memory[K / 2]):
-        body(x, half)
+    def both(x: wg.Memory[K], half: wg.Memory[K / 2], total: wg.Memory[()]):
+        wg.atomic_add(wg.rename(wg.read(x), {K: N}) * wg.read(half), total)
 
-    with refused("K and K/2 cannot meet"):
-        both(torch.ones(100), torch.ones(50))
+    with refused("K/2 and N cannot meet"):
+        both(torch.ones(100), torch.ones(50), torch.zeros(()))
 
 
 @wg.kernel(grid={K: 16})

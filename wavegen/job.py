@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .ir import DType, Tile
+from .ir.divided import divided_size
 from .ir.program import Summary
 from .ir.source import Schedule, TensorSignature, Traced
 from .targets import Target
@@ -32,8 +33,8 @@ class Job:
         return getattr(self.schedule, option) is not False
 
     def tile(self, dim: str) -> int:
-        """Of a grid or loop dim. One that was configured holds even where its positions are taken one at a time."""
-        is_bound = dim in self.schedule.bound and dim in self.traced.units
+        """Of a grid or loop dim. One that was configured holds even where its positions or groups go one at a time."""
+        is_bound = dim in self.schedule.bound and dim in (*self.traced.units, *self.traced.steps)
         return self.schedule.tiles[dim] if is_bound else self.extents[dim]
 
     def shaped(self, tile: Tile) -> Tile:
@@ -41,7 +42,8 @@ class Job:
 
     def size(self, dim: str) -> int | None:
         """A dim's size, if it is compiled in."""
-        return self.sizes.get(self.traced.root(dim))
+        size = self.sizes.get(self.traced.leader(dim))
+        return None if size is None else divided_size(dim, size)
 
     def is_ragged(self, dim: str) -> bool:
         """Whether a tile may reach past the end of the dim."""

@@ -43,6 +43,7 @@ from .simplify.accumulators import fuse_accumulators
 from .simplify.division import lower_division
 from .simplify.erf import simplify_erf
 from .simplify.explicit import make_explicit
+from .simplify.groups import drop_single_groups, one_group_a_step
 from .simplify.hoist import hoist_invariants
 from .simplify.masked import reuse_masked_values
 from .simplify.narrowing import narrow_integers
@@ -78,6 +79,7 @@ def lower(
 
     verify(traced.graph)
     traced = narrow_integers(traced, signature)
+    traced = one_group_a_step(traced, signature)
     job, scheduled = fit(traced, signature, schedule, target, lambda job: keep("scheduled", _schedule_tiles(job)))
     verify(keep("scheduled", scheduled))
     expanded = verify(keep("expanded", expand(scheduled, job)))
@@ -87,7 +89,8 @@ def lower(
 
 
 def _schedule_tiles(job: Job) -> Graph:
-    graph = hoist_invariants(job.traced.graph, job)
+    graph = drop_single_groups(job)
+    graph = hoist_invariants(graph, job)
     graph = read_repeats_once(graph, job)
     graph = make_explicit(graph, job)
     graph = fuse_accumulators(graph)

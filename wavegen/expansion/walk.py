@@ -11,6 +11,7 @@ from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.layout.buffer import RING
+from wavegen.layout.groups import dim_within
 from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
 from wavegen.schedule.gpu.pressure import producer_waves
 
@@ -141,6 +142,17 @@ class _Expander(Walker[Fragments]):
             for place in itertools.product(*map(range, layout.box))
         }
         return Fragments(layout.dims, elements)
+
+    def on_split(self, node: Node) -> Fragments:
+        source, layout, within = self[node.inputs[0]], layout_of(node.result.tile), dim_within(node)
+
+        def before(place: Coordinate) -> Coordinate:
+            at = dict(zip(layout.dims, place))
+            at[within.along] = at[within.groups] * len(layout.offsets(within)) + at[within]
+            return tuple(at[dim] for dim in source.dims)
+
+        places = itertools.product(*map(range, layout.box))
+        return Fragments(layout.dims, {place: source.elements[before(place)] for place in places})
 
     # Positions.
 

@@ -63,6 +63,7 @@ OF = Attribute[str]("of")  # the function that made a partial sum, for errors
 
 # Dims and loops.
 DIM = Attribute[str]("dim")
+GROUP = Attribute[int]("group")  # how many neighbours along the dim are folded together, if not all
 DIMS = Attribute[tuple[str, ...]]("dims")
 NAMES = Attribute[tuple[tuple[str, str], ...]]("names")  # pairs of an old dim and a new one
 OVER = Attribute[Literal["tiles"]]("over")  # each step is another tile of the grid

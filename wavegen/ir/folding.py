@@ -77,7 +77,7 @@ def fold(op: str, inputs: Sequence[Value], type: Type, attrs: dict[str, Any]) ->
     if not inputs:
         return None
     first, numbers = inputs[0], [value.constant for value in inputs]
-    if op in ("cast", "broadcast", "splat"):
+    if op in ("cast", "broadcast", "splat", "repeat"):
         if first.type == type:
             return first
         if numbers[0] is not None and (type.dtype.is_float or not first.dtype.is_float):

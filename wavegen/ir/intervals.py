@@ -12,6 +12,7 @@ from itertools import product
 
 from .analysis import carried_values, initial_values
 from .attributes import DIM, KIND
+from .divided import divided_size
 from .graph import Node, Value
 from .source import Traced
 from .types import DType, i32, i64
@@ -65,10 +66,14 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
         if result.dtype == i64
     }
     conditions = (node for node in traced.graph.walk() if node.op in ("where", "when"))
-    masked = {dim for node in conditions for term in node.inputs for dim in term.dims}
+    masked = {traced.leader(dim) for node in conditions for term in node.inputs for dim in term.dims}
 
     def may_be_empty(dim: str) -> bool:
-        return dim in masked or not (traced.leader(dim) in traced.loops or size_of(traced.root(dim))[0])
+        return (leader := traced.leader(dim)) in masked or not (leader in traced.loops or size_of(leader)[0])
+
+    def length(dim: str) -> Interval:
+        least, greatest = size_of(traced.leader(dim))
+        return divided_size(dim, least), divided_size(dim, greatest)
 
     while True:
         known = {value: limits_of(i32) for pair in carried for value in pair}
@@ -84,7 +89,7 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
             operands = [known.get(value) or limits_of(value.dtype) for value in node.inputs]
             if node.op == "reduce" and len(operands) == 1 and may_be_empty(node[DIM]):
                 continue  # over nothing, it gives a limit of its dtype
-            size = size_of(traced.root(node[DIM])) if node.op in ("index", "size") else None
+            size = length(node[DIM]) if node.op in ("index", "size") else None
             exact = exact_interval(node, operands, size)
             if exact and fits(exact, node.result.dtype):
                 known[node.result] = exact
@@ -116,7 +121,7 @@ def exact_interval(node: Node, operands: list[Interval], size: Interval | None) 
         return size if op == "size" else (0, max(size[1] - 1, 0))
     if op == "constant":
         return node.result.constant, node.result.constant
-    if op in ("cast", "broadcast", "rename"):
+    if op in ("cast", "broadcast", "rename", "repeat"):
         return operands[0]
     if op == "select" or (op == "reduce" and node[KIND] in ("min", "max")):
         lows, highs = zip(*operands[op == "select" :])

@@ -157,6 +157,8 @@ _ON_TILES = {
 
 TRACED = {
     **_ON_TILES,
+    "reduce": Op("a, init?", "kind, dim, group?", "with `group`, the result has a position for each group"),
+    "mma": Op("a, b, accumulator?", "dim, group?, tf32?", "likewise"),
     "index": Op("", "dim", "the global position"),
     "read": Op("*coordinates", "tensor", "one coordinate for each axis"),
     "write": Op(
@@ -240,6 +242,7 @@ TILE = {
     "send": Op("*values", "buffers", "the first warpgroup stores them, in its turn"),
     "receive": Op("", "buffers", "each other warpgroup loads them, in its turn"),
     "convert": Op("a", "", "the same elements in the result's layout"),
+    "split": Op("a", "dim", "the same elements, along the dim's groups and the positions within each"),
     "interleave": Op("*parts", "dim", "an element of each part in turn, along a dim that is as many times as long"),
     "deinterleave": Op("a", "dim, index", "one of the parts that `interleave` would make it from"),
     "permute": Op("a", "", "the same, where they change lanes; see Permutation"),
@@ -300,6 +303,7 @@ PURE = {
     "grid_tile",
     "rename",
     "repeat",
+    "split",
     "convert",
     "interleave",
     "deinterleave",

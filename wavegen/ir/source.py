@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from .divided import undivided
@@ -33,6 +33,7 @@ class Traced:
     units: frozenset[str]  # grid and loop dims with a tile of 1
     whole: tuple[str, ...]  # dims whose size is compiled in
     twins: dict[str, str]  # a dim that `rename` ties to another, and so shares that one's size, tile and position
+    steps: dict[str, int] = field(default_factory=dict)  # tiles that the graph relies on; see `one_group_a_step`
 
     def root(self, dim: str) -> str:
         return self.twins.get(dim, dim)

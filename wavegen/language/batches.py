@@ -6,9 +6,11 @@ import math
 from collections.abc import Mapping
 
 from wavegen.ir import Node
-from wavegen.ir.attributes import DIM
+from wavegen.ir.attributes import DIM, GROUP
+from wavegen.ir.divided import grouped
 from wavegen.ir.source import Schedule, Traced
 from wavegen.schedule.choosing.lengths import length_class
+from wavegen.simplify.groups import uncut_groups
 
 _LEAST_PRODUCT = 16**3  # multiplications. A smaller one is mostly padding, and many at once do better as FMAs
 
@@ -20,9 +22,10 @@ def batch_dims(traced: Traced, schedule: Schedule, sizes: Mapping[str, int]) -> 
     products = [node for node in traced.graph.walk() if node.op == "mma"]
     kept = {node: _matrix_dims(node, traced, extents, tiles) for node in products}
     needed = {traced.leader(dim) for dims in kept.values() if len(dims) == 3 for dim in dims}
+    needed |= set(map(traced.leader, uncut_groups(traced.graph)))
     found: set[str] = set()
     for node, dims in kept.items():
-        others = set(node.result.dims) - set(dims)
+        others = set(node.result.dims) - {*dims, grouped(node[DIM], node.get(GROUP, 1))}
         is_large = math.prod(extents.get(traced.root(dim), 1) for dim in dims) >= _LEAST_PRODUCT
         if len(dims) == 3 and is_large and others <= tiles.keys() - needed:
             found |= others

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from wavegen.ir import Block, Error, Graph, Node, Value
 from wavegen.ir.analysis import tainted
-from wavegen.ir.attributes import ATOMIC, DIM, NAMES, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, GROUP, NAMES, TENSOR
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Traced
 
@@ -44,7 +44,7 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
         named = [node[DIM]] if DIM in node else []
         held = [dim for value in node.results for dim in value.dims]
         for dim in (*named, *held):
-            if traced.root(dim) not in sized:
+            if traced.leader(dim) not in sized:
                 raise Error(f"nothing gives {dim} a size: no wg.Memory or wg.Size parameter has it", node.location)
         for dim in held:
             if traced.leader(dim) in traced.loops and traced.leader(dim) not in open_loops:
@@ -53,7 +53,7 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
                     f" cannot be carried by it; reduce along {dim}, or write the value, inside the loop",
                     node.location,
                 )
-        if node.op in ("reduce", "mma") and (leader := traced.leader(named[0])) in traced.grid:
+        if node.op in ("reduce", "mma") and GROUP not in node and (leader := traced.leader(named[0])) in traced.grid:
             if leader != undivided(named[0]):
                 raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {leader}", node.location)
         _check_divided(traced, node)
@@ -63,7 +63,7 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
 
 
 def _check_divided(traced: Traced, node: Node) -> None:
-    """A tile of K meets only its own tile of K/2, so a value with both would depend on the tiles."""
+    """A twin of K does not repeat over K/2. Its tile meets only one tile of that, so the result would depend on it."""
     values = node.inputs if node.op == "write" else node.results
     dims = sorted({dim for value in values for dim in value.dims}) if not node.blocks else []
     for a, b in combinations(dims, 2):

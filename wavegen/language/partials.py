@@ -22,7 +22,7 @@ def check_partials(traced: Traced, dim: str, varying: set[Value]) -> None:
             return sum(map(varies, node.inputs)) == 1
         if node.op == "sub":  # which is how an integer is negated
             return first.constant == 0
-        allowed = node.op in ("div", "neg", "cast", "broadcast", "rename") or (
+        allowed = node.op in ("div", "neg", "cast", "broadcast", "rename", "repeat") or (
             node.get(ATOMIC) == "add" and not node.results
         )
         spread = any(dim in map(traced.leader, result.dims) for result in node.results)

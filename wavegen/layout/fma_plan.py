@@ -16,7 +16,7 @@ from wavegen.simplify.access import ACCESS
 
 from .buffer import TALLEST_BOX, Buffer
 from .layout import Digit, Layout
-from .mma_plan import MMA_GRANULE
+from .mma_plan import MMA_GRANULE, is_of_matrices
 
 # Lanes take the dims in turns, as in a Z curve. Shared memory serves a wave's 16-byte loads in two passes instead of
 # four only where lanes 1 apart, or lanes 2 apart, load the same bytes. This way that holds for both operands.
@@ -42,9 +42,7 @@ class FmaPlan:
 
 def has_register_tile(node: Node, extents: Mapping[str, int]) -> bool:
     """Other products, such as a matrix's with a vector, take whatever layout their result's users want."""
-    a, b = node.inputs[:2]
-    is_of_matrices = len(a.dims) == len(b.dims) == len(node.result.dims) == 2
-    return is_of_matrices and all(extents[dim] % MMA_GRANULE == 0 for dim in node.result.dims)
+    return is_of_matrices(node) and all(extents[dim] % MMA_GRANULE == 0 for dim in node.result.dims)
 
 
 def plan_fmas(node: Node, job: Job) -> FmaPlan:

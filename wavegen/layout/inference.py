@@ -22,11 +22,12 @@ from wavegen.job import Job
 from wavegen.simplify.access import ACCESS
 
 from .coalesced import rank_by_contiguity
+from .groups import after_split, before_repeat
 from .layout import LAYOUT, SCALAR, Digit, Layout
 from .mma_plan import PLAN
 from .traffic import Traffic
 
-_SINKS = ("reduce", "write", "store", "print")  # these work in the layout of their first input
+_SINKS = ("reduce", "split", "write", "store", "print")  # these work in the layout of their first input
 
 
 def assign_layouts(graph: Graph, job: Job) -> Graph:
@@ -133,6 +134,12 @@ class _Homes:
         along = next(dim for dim in preferred if dim and dim in value.dims)
         return self.traffic.coalesced(value.tile, along, exchanged)
 
+    def in_whole_groups(self, node: Node, layout: Layout) -> Layout:
+        """For a `split` or a `repeat`. Waves may cut a group where they share 96 columns, but never when coalesced."""
+        if node.op == "split":
+            return layout if after_split(node, layout) else self._coalesced(node.inputs[0])
+        return layout if before_repeat(node, layout) else self._coalesced(node.result)
+
     def _spread(self, numbers: list[int]) -> None:
         """Apply these rules, and all that they set off: a later one in the same sweep, an earlier one in the next."""
         pending = [(0, number) for number in numbers]
@@ -174,6 +181,9 @@ class _Homes:
             return self._inherit(node.result, node.inputs)
         if node.op in _SINKS and node.inputs[0] in homes:
             self.of_sink.setdefault(node, homes[node.inputs[0]])
+        if node.op == "split" and node in self.of_sink:
+            self.of_sink[node] = self.in_whole_groups(node, self.of_sink[node])
+            return self._settle(node.result, after_split(node, self.of_sink[node]) or SCALAR)
         if node in self.of_sink and node.results and node.result.dims:
             return self._settle(node.result, self.of_sink[node].restrict(node.result.dims))
         return []
@@ -211,9 +221,7 @@ class _Placer(Walker[dict[Layout, Value]]):
         if node.op == "rename":
             return [layout.rename({new: old for old, new in node[NAMES]})]
         if node.op == "repeat":
-            ((coarse, dim),) = node[NAMES]
-            factor = layout.extent(dim) // node.inputs[0].tile.shape[coarse]
-            return [layout.coarsened(dim, factor).rename({dim: coarse})]
+            return [before_repeat(node, layout) or SCALAR]
         if node.op == "mma_chain":
             return [node[PLAN].left if node.inputs[0].dims else SCALAR, SCALAR, layout, SCALAR]
         if node.op == "fma_chain":
@@ -229,6 +237,9 @@ class _Placer(Walker[dict[Layout, Value]]):
                 self._collect_wishes(child, node.results)
             if node.op == "read" and (own := self.homes.traffic.own_layout(node, self._layouts(node))):
                 self.homes.of_value[node.result] = own
+            for wish in self._layouts(node) if node.op == "repeat" else ():
+                if (own := self.homes.in_whole_groups(node, wish)) != wish:
+                    self.homes.of_value[node.result] = own
             for layout in self._layouts(node):
                 for value, wish in zip(node.inputs, self._input_layouts(node, layout)):
                     self.wanted[value][wish] = None

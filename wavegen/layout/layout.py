@@ -80,19 +80,25 @@ class Layout:
         digits = {names.get(dim, dim): self[dim] for dim in self.dims}
         return Layout.of(digits, ((names.get(dim, dim), size) for dim, size in self.fragment))
 
-    def coarsened(self, dim: str, factor: int) -> Layout:
-        """The layout of a value whose elements, each repeated along a dim, make this one without moving."""
-        digits, parts, registers = list(self[dim]), list(self.fragment), 1
-        while factor > 1:
-            low = digits.pop()
-            dropped = math.gcd(low.size, factor)
-            assert dropped > 1
-            digits += [Digit(low.size // dropped, low.owner, low.stride * dropped)] * (low.size > dropped)
-            factor, registers = factor // dropped, registers * (dropped if low.owner == "register" else 1)
-        for place, (name, size) in reversed(list(enumerate(parts))):
-            dropped = math.gcd(size, registers) if name == dim else 1
-            parts[place], registers = (name, size // dropped), registers // dropped
-        return Layout.of(dict(zip(self.dims, self.digits)) | {dim: digits}, parts)
+    def split(self, dim: str, length: int, groups: str, within: str) -> Layout | None:
+        """The same places, with a dim's digits dealt to two new dims. None if an odd digit is in the way."""
+        high, low = list(self[dim]), list[Digit]()
+        while length > 1:
+            digit = high.pop()
+            taken = math.gcd(digit.size, length)
+            if taken == 1:
+                return None
+            high += [Digit(digit.size // taken, digit.owner, digit.stride * taken)] * (digit.size > taken)
+            low.insert(0, Digit(taken, digit.owner, digit.stride))
+            length //= taken
+        registers = math.prod(digit.size for digit in low if digit.owner == "register")
+        parts: list[tuple[str, int]] = []
+        for name, size in reversed(self.fragment):
+            taken = math.gcd(size, registers) if name == dim else 1
+            parts[:0] = [(groups if name == dim else name, size // taken), (within, taken)]
+            registers //= taken
+        others = {name: self[name] for name in self.dims if name != dim}
+        return Layout.of({**others, groups: high, within: low}, parts)
 
     def extent(self, dim: str) -> int:
         return math.prod(digit.size for digit in self[dim])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from wavegen.ir import DType, Node, Value, f16, f32
-from wavegen.ir.attributes import DIM, NAMES, TF32, Attribute
+from wavegen.ir.attributes import DIM, GROUP, NAMES, TF32, Attribute
 from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided
 from wavegen.ir.source import TensorSignature, Traced
 from wavegen.ir.types import FLOAT8
@@ -68,10 +68,14 @@ def atoms_for(node: Node, target: Target) -> tuple[Atom, ...]:
     )
 
 
+def is_of_matrices(node: Node) -> bool:
+    a, b = node.inputs[:2]
+    return len(a.dims) == len(b.dims) == len(node.result.dims) == 2 and GROUP not in node
+
+
 def is_matrix_product(node: Node, target: Target) -> bool:
     """Whether an MMA is one that the target has instructions for. The others become loops of FMAs."""
-    a, b = node.inputs[:2]
-    return bool(atoms_for(node, target)) and len(a.dims) == len(b.dims) == len(node.result.dims) == 2
+    return bool(atoms_for(node, target)) and is_of_matrices(node)
 
 
 def unrenamed(operand: Value, atom: Atom) -> tuple[Value, Names]:

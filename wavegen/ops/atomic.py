@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.attributes import ATOMIC, DIM
+from wavegen.ir.divided import divisor_of, finest, relative_among
+from wavegen.ir.folding import identity
 
 from .context import current, refuse
 from .expression import Expression, ValueLike, operand
-from .memory import At, Memory, coordinates_of
+from .groups import carried_over, repeated
+from .memory import At, Memory, destination_of
 from .promotion import Operand, convert, working_dtype
+from .reduce import reduce_value
 
 
 class Found(Expression):
@@ -52,7 +56,7 @@ def atomic_min(x: ValueLike, memory: Memory, at: At = None) -> Expression:
 
 
 def _atomic(kind: str, x: ValueLike, memory: Memory, at: At) -> Found:
-    trace, coordinates, value = current(), coordinates_of(memory, at), operand(x).value
+    trace, coordinates, value = current(), destination_of(memory, at), operand(x).value
     name, builder = memory._parameter.name, trace.builder
     if memory.dtype == boolean:
         raise refuse(f"{name} holds bools, which wg.atomic_{kind} does not take; use an i32 tensor")
@@ -62,6 +66,15 @@ def _atomic(kind: str, x: ValueLike, memory: Memory, at: At) -> Found:
         value = convert(builder, value, memory.dtype)
     value = convert(builder, value, working_dtype(memory.dtype) if summed else memory.dtype)
     value = builder.broadcast(value, trace.tile(value.dtype, {*value.dims, *summed}))
+    for dim in sorted(kept):
+        if (own := relative_among(summed, dim)) is not None:
+            value = reduce_value(kind, value, None, own, divisor_of(dim) // divisor_of(own))
+    value = repeated(value, kept)
+    if terms := [term for term in carried_over({*value.dims, *kept}) if set(term.dims) <= {*value.dims, *kept}]:
+        if summed:
+            value = builder.select(builder.all(terms), value, identity(kind, memory.dtype))
+        else:  # out of range, it is dropped and finds 0
+            coordinates[0] = builder.select(builder.all(terms), coordinates[0], -1)
     return Found(builder.node("write", [value, *coordinates], tensor=name, atomic=kind), kept, summed)
 
 
@@ -70,7 +83,8 @@ def _summed_dims(value: Value, kept: set[str]) -> set[str]:
     terms, present = current().terms, {*value.dims, *kept}
     reduced = _reduced_terms(value) if any(term.dims for term in terms) else []
     spent = {term: dim for term, dim in reduced if dim not in present and term in terms}
-    summed = {dim for source in (value, *terms) if source not in spent for dim in source.dims} - kept
+    dims = {dim for source in (value, *terms) if source not in spent for dim in source.dims}
+    summed = set(finest(dims | kept)) - kept
     for dim in sorted(summed & set(spent.values())):
         raise refuse(
             f"the value was reduced along {dim}, but outside an enclosing condition that varies along {dim};"

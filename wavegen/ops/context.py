@@ -15,8 +15,8 @@ import sympy
 from wavegen.ir import DTYPES, Block, DType, Error, Location, Tile, Type, Value
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import DIM
-from wavegen.ir.builder import TileBuilder
-from wavegen.ir.divided import Divided
+from wavegen.ir.divided import Divided, finest, undivided
+from wavegen.ir.repeating import RepeatingBuilder
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = tuple(
@@ -86,7 +86,7 @@ class Trace:
     grid: tuple[str, ...]
     loops: tuple[str, ...]
     units: frozenset[str]
-    builder: TileBuilder = field(default_factory=TileBuilder)
+    builder: RepeatingBuilder = field(default_factory=RepeatingBuilder)
     open_blocks: list[Block] = field(default_factory=list)
     open_loops: list[str] = field(default_factory=list)
     terms: list[Value] = field(default_factory=list)  # of the enclosing `where` and `when` conditions
@@ -97,7 +97,7 @@ class Trace:
     autocast: DType | None = None  # of the float operands of MMAs, in a function that is called under torch.autocast
 
     def tile(self, dtype: DType, dims: Sequence[str] | set[str]) -> Tile:
-        return Tile(dtype, tuple(sorted(set(dims) - self.units)))
+        return Tile(dtype, finest(dim for dim in dims if undivided(dim) not in self.units))
 
     def terms_along(self, dim: str) -> list[Value]:
         """The terms that mention a dim. A unit dim is in no value, so there it counts what they are made from."""
@@ -106,7 +106,7 @@ class Trace:
         indices = (
             (term, value.made_by("index")) for term in self.terms if term.dims for value in backward_slice([term])
         )
-        return [term for term, index in indices if index and index[DIM] == dim]
+        return [term for term, index in indices if index and undivided(index[DIM]) == dim]
 
     @contextlib.contextmanager
     def scope(self, argument_types: Sequence[Type] = (), loop: str | None = None) -> Iterator[Block]:

@@ -9,14 +9,17 @@ from typing import Any, NoReturn
 import sympy
 
 from wavegen.ir import DType, Value, boolean
+from wavegen.ir.attributes import DIM
+from wavegen.ir.divided import relative_among
 from wavegen.ir.source import Parameter
 
-from .context import as_wavegen_dtype, axis_name, current, dim_name, listed, refuse
+from .context import as_wavegen_dtype, axis_name, current, listed, refuse
 from .expression import Expression, ValueLike, operand
+from .groups import aligned, check_not_finer, check_uncut, repeated, under_terms
 from .promotion import convert, working_dtype
 from .shape import position
 
-At = Mapping[sympy.Symbol, ValueLike] | None
+At = Mapping[sympy.Expr, ValueLike] | None
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,22 @@ def coordinates_of(memory: object, at: At) -> list[Value]:
     if not isinstance(at, Mapping | None):
         raise refuse("`at` takes a dict from a tensor's dims to integer values")
     name, dims = memory._parameter.name, memory._parameter.dims
-    given = {dim_name(dim): operand(value).value for dim, value in (at or {}).items()}
+    given = {axis_name(dim): operand(value).value for dim, value in (at or {}).items()}
     for dim, value in given.items():
         if dim not in dims:
             raise refuse(f"`at` names {dim}, but {name} has dims {listed(dims)}")
         if value.dtype.kind != "int":
             raise refuse(f"the position along {dim} must be an integer, not {value.dtype}; use // or .to(wg.i32)")
         given[dim] = convert(current().builder, value, working_dtype(value.dtype))
-    return [given[dim] if dim in given else position(dim) for dim in dims]
+    return aligned([given[dim] if dim in given else position(dim) for dim in dims])
+
+
+def destination_of(memory: object, at: At) -> list[Value]:
+    """The coordinates of a write."""
+    coordinates = coordinates_of(memory, at)
+    for index in filter(None, (coordinate.made_by("index") for coordinate in coordinates)):
+        check_uncut(index[DIM])
+    return coordinates
 
 
 def read(memory: Memory, at: At = None) -> Expression:
@@ -93,15 +104,18 @@ def read(memory: Memory, at: At = None) -> Expression:
 
 def write(x: ValueLike, memory: Memory, at: At = None) -> None:
     """Store `x`, cast to the tensor's dtype. Positions that are invalid or out of range are dropped."""
-    trace, coordinates, value = current(), coordinates_of(memory, at), operand(x).value
+    trace, coordinates, value = current(), destination_of(memory, at), operand(x).value
     name = memory._parameter.name
     dims = sorted({dim for coordinate in coordinates for dim in coordinate.dims})
+    check_not_finer(value, dims, name)
     for dim in value.dims:
-        if dim not in dims:
+        if not relative_among(dims, dim):
             raise refuse(f"the value has dim {dim}, but {name} is written along {listed(dims)}; reduce {dim} first")
-    for dim in (dim for term in trace.terms for dim in term.dims if dim not in dims):
+    for dim in (dim for term in trace.terms for dim in term.dims if not relative_among(dims, dim)):
         raise refuse(f"an enclosing condition varies along {dim}, but {name} is written along {listed(dims)} only")
-    trace.builder.node("write", [convert(trace.builder, value, memory.dtype), *coordinates], tensor=name)
+    value = repeated(convert(trace.builder, value, memory.dtype), dims)
+    with under_terms(dims):
+        trace.builder.node("write", [value, *coordinates], tensor=name)
 
 
 def print(x: ValueLike) -> None:

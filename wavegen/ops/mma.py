@@ -10,8 +10,9 @@ from wavegen.ir import DType, Value, bf16, boolean, f8e4m3, f16, f32, i8, i32
 from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided, undivided
 
 from . import arithmetic
-from .context import current, dim_name, listed, refuse
+from .context import current, listed, refuse
 from .expression import Expression, ValueLike, operand
+from .groups import aligned, carried_over, check_counts_once, folded_dims, reduced_axis, repeated, terms_on
 from .promotion import Operand, convert, promote, working_dtype
 from .reduce import check_reducible, marked_if_partial, reduce_value
 
@@ -42,7 +43,7 @@ def mma(
     a: ValueLike,
     b: ValueLike,
     acc: ValueLike | None = None,
-    dim: sympy.Symbol | None = None,
+    dim: sympy.Expr | None = None,
     *,
     precision: Literal["tf32"] | None = None,
 ) -> Expression:
@@ -51,15 +52,15 @@ def mma(
     With `precision="tf32"`, a target may ignore the last 13 bits of f32 operands.
     """
     trace = current()
-    builder, factors = trace.builder, [operand(a).value, operand(b).value]
-    along = _contracted_dim(*factors) if dim is None else dim_name(dim)
-    check_reducible(along, "wg.mma with `acc`", may_be_partial=acc is None)
+    builder, factors = trace.builder, aligned([operand(a).value, operand(b).value])
+    along, group = (_contracted_dim(*factors), 0) if dim is None else reduced_axis(dim, *factors)
+    check_reducible(along, "wg.mma with `acc`", may_be_partial=acc is None, group=group)
     autocast = precision is None and {factor.dtype for factor in factors} <= {f16, bf16, f32} and trace.autocast
     dtype = autocast or _operand_dtype(factors[0].dtype, factors[1].dtype)
-    left, right = (convert(builder, factor, dtype) for factor in factors)
+    left, right = (repeated(convert(builder, factor, dtype), [along]) for factor in factors)
     if precision not in (None, "tf32") or (precision and dtype != f32):
         raise refuse(f'precision is None, or "tf32" for f32 operands; here it is {precision!r} for {dtype}')
-    return _product(left, right, acc, along, **({"tf32": True} if precision else {}))
+    return _product(left, right, acc, along, group, **({"tf32": True} if precision else {}))
 
 
 def sparse_mma(values: ValueLike, metadata: ValueLike, b: ValueLike, acc: ValueLike | None = None) -> Expression:
@@ -88,34 +89,44 @@ def sparse_mma(values: ValueLike, metadata: ValueLike, b: ValueLike, acc: ValueL
     return _product(left, right, acc, along)
 
 
-def _product(left: Value, right: Value, acc: ValueLike | None, along: str, **attrs: bool) -> Expression:
+def _product(left: Value, right: Value, acc: ValueLike | None, along: str, group: int = 0, **attrs: int) -> Expression:
     trace, dtype = current(), left.dtype
     builder, addend = trace.builder, None if acc is None else operand(acc).value
-    if addend is not None and along in addend.dims:
-        raise refuse(f"`acc` counts once, so it cannot have the contracted dim {along}")
+    if addend is not None:
+        check_counts_once(addend, "`acc` counts once, so it cannot have the contracted", along, group)
 
     result_dtype = working_dtype(dtype)
     if along in trace.units:
         product = builder.mul(*(builder.cast(factor, result_dtype) for factor in (left, right)))
         result = reduce_value("add", product, None, along)
     else:
-        _check_operands(left, right, along)
-        tile, inside = trace.tile(result_dtype, {*left.dims, *right.dims} - {along}), []
+        left, right = _zeroed_operands(left, right, along)
+        tile, inside = trace.tile(result_dtype, folded_dims([*left.dims, *right.dims], along, group)), []
+        attrs |= {"group": group} if group else {}
         if addend and set(addend.dims) <= set(tile.dims) and promote(addend.dtype, result_dtype) == result_dtype:
             inside, addend = [convert(builder, addend, tile.dtype)], None
         result = builder.emit("mma", [left, right, *inside], tile, dim=along, **attrs)
-        trace.masked_reductions[result] = trace.terms_along(along)
-    result = marked_if_partial(result, along, "wg.mma")
+        trace.masked_reductions[result] = terms_on(along)
+    result = marked_if_partial(result, along, "wg.mma", group)
     return Expression(result if addend is None else arithmetic.binary("add", Operand(addend), Operand(result)))
 
 
-def _check_operands(left: Value, right: Value, dim: str) -> None:
+def _zeroed_operands(left: Value, right: Value, dim: str) -> list[Value]:
+    """Terms apply by the names of their dims. So only those along other groups than an operand's are applied here."""
+    trace, factors = current(), [left, right]
     for factor in (left, right):
         if dim not in factor.dims:
             raise refuse(f"cannot contract {dim}: an operand has dims {listed(factor.dims)} only")
-    for term in current().terms_along(dim):
-        if not any(set(term.dims) <= set(factor.dims) for factor in (left, right)):
+    for term in (*trace.terms_along(dim), *carried_over([dim])):
+        valid = [repeated(term, factor.dims) for factor in factors]
+        takers = [place for place, factor in enumerate(factors) if set(valid[place].dims) <= set(factor.dims)]
+        takers = [place for place in takers if not factors[place].made_by("decompress")]
+        for place in takers:
+            if valid[place] not in trace.terms:
+                factors[place] = trace.builder.select(valid[place], factors[place], 0)
+        if not takers:
             raise refuse(
                 f"an enclosing condition varies along {listed(term.dims)}, and neither operand has all those dims"
                 f" ({listed(left.dims)} and {listed(right.dims)}), so neither can be zeroed where it is false"
             )
+    return factors

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import sympy
 
-from wavegen.ir import ScheduleError, Tile, Value, i64
-from wavegen.ir.divided import undivided
+from wavegen.ir import Tile, Value, i64
+from wavegen.ir.divided import divisor_of, undivided
 
-from .context import as_wavegen_dtype, current, dim_name, listed, refuse, user_location
+from .context import as_wavegen_dtype, axis_name, current, dim_name, listed, refuse
 from .expression import Expression, ValueLike, operand
 from .promotion import Operand, convert
 
@@ -20,26 +20,27 @@ def position(dim: str) -> Value:
         raise refuse(
             f"{full} is a loop dim, so it has positions only inside @wg.iterate({full}) and its `where` lambda"
         )
-    if full != dim and full in trace.units:
-        raise ScheduleError(f"{full} tile size 1 cannot be divided into tiles of {dim}", user_location())
     return trace.builder.emit("index", [], trace.tile(i64, [dim]), dim=dim)
 
 
-def index(dim: sympy.Symbol) -> Expression:
+def index(dim: sympy.Expr) -> Expression:
     """The global position along a dim, as an i64."""
-    return Expression(position(dim_name(dim)))
+    return Expression(position(axis_name(dim)))
 
 
-def size(dim: sympy.Symbol) -> Expression:
+def size(dim: sympy.Expr) -> Expression:
     """The whole length of a dim, as an i64. Like a Python number, it never widens a float."""
-    trace = current()
-    return Expression(Operand(trace.builder.emit("size", [], Tile(i64), dim=dim_name(dim)), weak=True))
+    builder, name = current().builder, axis_name(dim)
+    length = builder.emit("size", [], Tile(i64), dim=undivided(name))
+    if (divisor := divisor_of(name)) > 1:
+        length = builder.apply("floordiv", builder.add(length, divisor - 1), divisor)
+    return Expression(Operand(length, weak=True))
 
 
-def full(dims: Sequence[sympy.Symbol] | sympy.Symbol, value: ValueLike, dtype: object = None) -> Expression:
+def full(dims: Sequence[sympy.Expr] | sympy.Expr, value: ValueLike, dtype: object = None) -> Expression:
     """`value` broadcast to these dims."""
     trace, filler = current(), operand(value).value
-    names = [dim_name(dim) for dim in (dims if isinstance(dims, list | tuple | set | frozenset) else [dims])]
+    names = [axis_name(dim) for dim in (dims if isinstance(dims, list | tuple | set | frozenset) else [dims])]
     if dtype is not None:
         filler = convert(trace.builder, filler, as_wavegen_dtype(dtype))
     return Expression(trace.builder.broadcast(filler, trace.tile(filler.dtype, [*names, *filler.dims])))
@@ -61,6 +62,6 @@ def renamed(value: Value, new: Mapping[str, str]) -> Value:
         if old not in value.dims:
             raise refuse(f"cannot rename {old}: the value has dims {listed(value.dims)}")
     dims = [new.get(dim, dim) for dim in value.dims]
-    if len(set(dims)) < len(dims):
+    if len(set(map(undivided, dims))) < len(dims):
         raise refuse(f"the renamed value would have a dim twice: {listed(dims)}")
     return trace.builder.emit("rename", [value], trace.tile(value.dtype, dims), names=tuple(sorted(new.items())))

@@ -21,7 +21,7 @@ from wavegen.ir.intervals import WIDE_INDEX_SIZE, Interval, exact_interval, fits
 from .positions import Positions
 
 _FOLLOWED = {"add", "sub", "mul", "min", "max", "floordiv", "mod", "shl", "shr", "and", "or", "xor"}
-_FOLLOWED |= {"lt", "le", "eq", "ne", "select", "cast", "broadcast", "rename"}
+_FOLLOWED |= {"lt", "le", "eq", "ne", "select", "cast", "broadcast", "rename", "repeat"}
 
 
 class Trend(Flag):
@@ -107,8 +107,8 @@ class StepBounds:
     def _index(self, dim: str) -> Bounds:
         builder, positions, extent = self.builder, self.positions, self.positions.job.extents[dim]
         moves = positions.job.traced.leader(dim) == self.dim
-        low = builder.mul(self.steps[0], extent) if moves else positions.origin(dim)
-        end = builder.mul(self.steps[1], extent) if moves else builder.add(low, extent)
+        low = positions.start(self.steps[0], dim) if moves else positions.origin(dim)
+        end = positions.end(self.steps[1], dim) if moves else builder.add(low, extent)
         high = builder.apply("max", low, builder.sub(builder.apply("min", end, positions.size(dim)), 1))
         return Bounds(low, high, self._indices(), Trend.RISES if moves else Trend.STEADY, extent - 1)
 
@@ -117,7 +117,7 @@ class StepBounds:
 
     def _follow(self, node: Node, operands: list[Bounds]) -> Bounds | None:
         builder, op, value = self.builder, node.op, node.result
-        if op in ("broadcast", "rename"):
+        if op in ("broadcast", "rename", "repeat"):
             return operands[0]
         if op == "select":
             return self._either(*operands)

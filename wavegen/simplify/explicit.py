@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, f8e8m0, i32
 from wavegen.ir.analysis import derive
-from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAMES, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, GROUP, KIND, NAMES, TENSOR
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
 
@@ -89,7 +89,7 @@ class _Explicit(Control):
         kind, dim, value = node[KIND], node[DIM], node.inputs[0]
         terms = self._terms_along(dim)
         terms = self._zeroing_terms(value, dim, terms) if kind == "add" else self._with_tail(dim, terms)
-        return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]))
+        return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]), node.get(GROUP, 0))
 
     def _read_where_valid(self, value: Value, terms: list[Term]) -> Value | None:
         """A gather gives 0 where its position is out of range. So masked, it is still a read, and can be staged."""
@@ -140,7 +140,9 @@ class _Explicit(Control):
                 operands.append(self._as_others_take_it(factor))
         tile = self.job.shaped(node.result.tile)
         accumulator = [self.builder.broadcast(self[value], tile) for value in node.inputs[2:]]
-        return self.builder.emit("mma", [*operands, *accumulator], tile, **node.attrs)
+        (a, depth), (b, _) = (self.split(operand, dim, node.get(GROUP, 0)) for operand in operands)
+        attrs = {name: attr for name, attr in node.attrs.items() if name != GROUP.name} | {"dim": depth}
+        return self.builder.emit("mma", [a, b, *accumulator], tile, **attrs)
 
     def on_decompress(self, node: Node) -> Value:
         parts = [

@@ -15,7 +15,7 @@ from wavegen.ir.source import Signature, Traced
 _IN_EITHER_WIDTH = {
     *COMPARISONS,
     *("add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "or", "xor", "shl", "shr"),
-    *("constant", "select", "broadcast", "rename", "reduce"),
+    *("constant", "select", "broadcast", "rename", "repeat", "reduce"),
 }
 
 

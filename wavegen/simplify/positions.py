@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from wavegen.ir import Tile, Value, boolean, i32, i64
 from wavegen.ir.analysis import backward_slice
+from wavegen.ir.divided import Within, divisor_of, finest, undivided
 from wavegen.ir.folding import identity
+from wavegen.ir.repeating import RepeatingBuilder
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
@@ -45,7 +47,7 @@ def scalar_bounds(valid: Value) -> list[tuple[Value, bool]]:
 class Positions(Rewriter):
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job, self.sums = job, Sums()
+        self.job, self.sums, self.builder = job, Sums(), RepeatingBuilder()
         self.index_type = Tile(job.index_dtype)
         self.steps: dict[str, Value] = {}  # the number of each open loop's tile
 
@@ -53,6 +55,8 @@ class Positions(Rewriter):
         size = self.job.size(dim)
         if size is not None:
             return self.builder.constant(size, self.index_type)
+        if divisor_of(dim) > 1 and not any(dim in tensor.dims for tensor in self.job.traced.tensors.values()):
+            return self.builder.ceil_div(self.size(undivided(dim)), divisor_of(dim))
         return self.builder.emit("size", [], self.index_type, dim=self.job.traced.root(dim))
 
     def origin(self, dim: str) -> Value:
@@ -62,7 +66,22 @@ class Positions(Rewriter):
             number = self.builder.emit("grid_tile", [], self.index_type, dim=root)
         else:
             number = self.steps.get(root) or self.builder.constant(0, self.index_type)
-        return self.builder.mul(number, self.job.extents[dim])
+        return self.start(number, dim)
+
+    def _tiles_in_group(self, dim: str) -> int:
+        return max(divisor_of(dim) // self.job.extents[undivided(dim)], 1)
+
+    def start(self, number: Value, dim: str) -> Value:
+        """The first position of the tile with this number."""
+        tiles = self._tiles_in_group(dim)
+        return (
+            self.builder.apply("udiv", number, tiles) if tiles > 1 else self.builder.mul(number, self.job.extents[dim])
+        )
+
+    def end(self, count: Value, dim: str) -> Value:
+        """The position after all those of so many tiles."""
+        tiles = self._tiles_in_group(dim)
+        return self.builder.ceil_div(count, tiles) if tiles > 1 else self.start(count, dim)
 
     def before(self, position: Value, dim: str) -> Value:
         """Whether each index along a dim is below a position, which lies in [0, size]."""
@@ -84,7 +103,7 @@ class Positions(Rewriter):
         """The value with `fill` at invalid positions, broadcast to `dims` and to those of the terms."""
         builder = self.builder
         names = {*value.dims, *dims, *(dim for term in terms for dim in term.dims)}
-        value = builder.broadcast(value, self.job.shaped(Tile(value.dtype, tuple(names))))
+        value = builder.broadcast(value, self.job.shaped(Tile(value.dtype, finest(names))))
         if not terms:
             return value
         conditions = [part for term in terms if term.loads for part in (term.valid, term.edge)]
@@ -95,8 +114,18 @@ class Positions(Rewriter):
             conditions = [builder.all([term.valid for term in computed]), edge, *conditions]
         return builder.emit("mask", [value, *conditions], value.type, fill=fill)
 
-    def reduce(self, kind: str, value: Value, dim: str, terms: Sequence[Term], init: Sequence[Value] = ()) -> Value:
-        value = self.masked(value, terms, identity(kind, value.dtype), [dim])
+    def split(self, value: Value, dim: str, group: int) -> tuple[Value, str]:
+        """To fold within groups: the value along those and a new dim, which is then folded whole."""
+        if not group:
+            return value, dim
+        within = Within(dim, group)
+        tile = self.job.shaped(Tile(value.dtype, tuple({*value.dims, within.groups, within} - {dim})))
+        return self.builder.emit("split", [value], tile, dim=dim), within
+
+    def reduce(
+        self, kind: str, value: Value, dim: str, terms: Sequence[Term], init: Sequence[Value] = (), group: int = 0
+    ) -> Value:
+        value, dim = self.split(self.masked(value, terms, identity(kind, value.dtype), [dim]), dim, group)
         kept = {name: extent for name, extent in value.tile.shape.items() if name != dim}
         return self.builder.emit("reduce", [value, *init], Tile.shaped(value.dtype, kept), kind=kind, dim=dim)
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import backward_slice
+from wavegen.ir.divided import Within
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 from wavegen.layout.coalesced import rank_by_contiguity
 from wavegen.simplify.access import ACCESS
 
-_FREE = ("constant", "iota", "broadcast", "before", "and", "xor")
+_FREE = ("constant", "iota", "broadcast", "before", "and", "xor", "repeat", "split")
 _CHEAP = ("add", "sub", "mul", "mask", "cast")
 _MOST_REPEATED = 2  # cheap ops that may be computed once for each user
 _LARGEST_NEST = 64  # ops; longer chains are cut, to bound the depth of recursion
@@ -23,7 +24,7 @@ class Fusion:
         self.blocks = {node: block for parent in graph.walk() for block in parent.blocks for node in block.nodes}
         self.inlined: dict[Value, tuple[int, int]] = {}  # with the cost and the number of the ops behind each
         for node in graph.walk():
-            if (node.op in POINTWISE or node.op in ("read", "rename")) and node.result.dims:
+            if (node.op in POINTWISE or node.op in ("read", "rename", "repeat", "split")) and node.result.dims:
                 self._consider(node)
 
         contiguous = rank_by_contiguity(graph)
@@ -35,7 +36,8 @@ class Fusion:
 
         products = [node.result.dims for node in graph.walk() if node.op == "mma" and node.result.dims]
         self.mma_vector_dims = list(dict.fromkeys(max(dims, key=merit) for dims in products))
-        by_extent = sorted(job.extents, key=lambda dim: -job.extents[dim])
+        held = (dim for node in graph.walk() for value in node.results for dim in value.dims)
+        by_extent = sorted(dict.fromkeys([*job.extents, *held]), key=lambda dim: -job.extents[dim])
         self.ranking = list(dict.fromkeys([*self.mma_vector_dims, *contiguous, *by_extent]))
 
     def _consider(self, node: Node) -> None:
@@ -59,7 +61,10 @@ class Fusion:
             self.inlined[value] = cost, count
 
     def by_rank(self, dims: Sequence[str]) -> list[str]:
-        return sorted(dims, key=self.ranking.index)
+        """Positions within groups rank as their dim does. The groups come last, so that a window lies in one."""
+        along = {dim: dim.along for dim in dims if isinstance(dim, Within)}
+        last = {dim.groups for dim in dims if isinstance(dim, Within)}
+        return sorted(dims, key=lambda dim: (dim in last, self.ranking.index(along.get(dim, dim))))
 
     def vector_dim(self, dims: Sequence[str]) -> str:
         return self.by_rank(dims)[0]
@@ -75,7 +80,14 @@ class Fusion:
 
     def contiguous_dims(self, value: Value) -> list[str | None]:
         """Those of the tensors that are read to compute a value."""
-        return [read[ACCESS].along for source in self._nest_of(value) if (read := source.made_by("read"))]
+        found = [read[ACCESS].along for source in self._nest_of(value) if (read := source.made_by("read"))]
+        for within in (dim for dim in value.dims if isinstance(dim, Within)):
+            found = [within if dim == within.along else dim for dim in found if dim != within.groups]
+        return found
+
+    def repeats(self, value: Value) -> bool:
+        """Whether a window of it must not straddle groups, as one whose sides are powers of two never does."""
+        return any(source.made_by("repeat") for source in self._nest_of(value))
 
     def updates_in_place(self, carried: Value, result: Value) -> bool:
         """Whether an MMA may overwrite a carried value, because only its own accumulator is made from that."""

@@ -19,6 +19,7 @@ from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
+from wavegen.layout.groups import dim_within
 from wavegen.layout.layout import Digit, Layout
 from wavegen.schedule.fma import contract
 from wavegen.simplify.access import ACCESS
@@ -129,6 +130,8 @@ class _Serialiser(Rewriter):
             old = {new: old for old, new in node[NAMES]}
             window_before = window.renamed({dim: old.get(dim, dim) for dim in value.dims})
             inputs = [self._evaluate(node.inputs[0], window_before)]
+        elif node.op in ("repeat", "split"):
+            inputs = [self._evaluate(node.inputs[0], self._window_before(node, window))]
         else:
             inputs = [self._evaluate(source, window) for source in node.inputs]
         if node.op == "read":
@@ -141,6 +144,23 @@ class _Serialiser(Rewriter):
         builder.location = node.location
         result = builder.emit(node.op, inputs, window.tile(value.dtype, value.dims), **attrs)
         return builder.add(result, window.offsets[node[DIM]]) if node.op == "iota" else result
+
+    def _window_before(self, node: Node, window: _Window) -> _Window:
+        """That of the input of a `repeat` or a `split`."""
+        builder, (source,) = self.builder, node.inputs
+        if node.op == "repeat":
+            ((new, old),) = node[NAMES]
+            factor = node.result.tile.shape[old] // source.tile.shape[new]
+            offset = builder.apply("udiv", window.offsets[old], factor)
+        else:
+            old = within = dim_within(node)
+            new, factor = within.along, 1
+            offset = builder.mad(window.offsets[within.groups], within.length, window.offsets[within])
+        extents = window.extents | {new: max(window.extents[old] // factor, 1)}
+        vector = window.vector
+        if vector and vector[0] == old:
+            vector = new, math.gcd(extents[new], self.width)
+        return _Window(extents, window.offsets | {new: offset}, vector)
 
     def _materialise(self, value: Value, buffer: Buffer) -> Buffer:
         across = self.fusion.contiguous_dims(value)
@@ -218,7 +238,8 @@ class _Serialiser(Rewriter):
                 # As many accumulators as leave room for a row of one operand and an element of the other: 6 x 2 + 3
                 # of 16 registers, and 6 x 4 + 5 or 8 x 2 + 3 of 32.
                 most = 8 if self.width == 16 and window.extents[vector_dim] <= 32 else 6
-                window.extents[rows] = max(count for count in range(1, most + 1) if shape[rows] % count == 0)
+                counts = (1, 2, 4) if any(map(self.fusion.repeats, node.inputs[2:])) else range(1, most + 1)
+                window.extents[rows] = max(count for count in counts if shape[rows] % count == 0)
 
         def compute(window: _Window) -> Value:
             def load(buffer: Buffer, position: Value, shift: int) -> Value:

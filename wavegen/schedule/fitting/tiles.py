@@ -14,6 +14,7 @@ from wavegen.job import Job
 from wavegen.layout.fma_plan import has_register_tile
 from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for, is_matrix_product, orient
 from wavegen.schedule.gpu.pressure import WARPGROUP
+from wavegen.simplify.groups import held_groups, uncut_groups
 from wavegen.targets import Target
 
 LARGE_WORKGROUP = 2 * WARPGROUP  # from here on, one with a producer takes a multiprocessor's registers for itself
@@ -38,8 +39,7 @@ def granules(traced: Traced, target: Target) -> dict[str, int]:
     """What the tile of each root dim must be a multiple of, where that is more than 1. All are powers of two."""
     demands = [(dim, MMA_GRANULE) for dim in matrix_dims(traced, target)]
     demands += [(node[DIM], atoms_for(node, target)[0].k) for node in matrix_products(traced, target)]
-    held = {dim for node in traced.graph.walk() for value in node.results for dim in value.dims}
-    demands += [(dim, 1) for dim in held if divisor_of(dim) > 1]
+    demands += [*((dim, 1) for dim in uncut_groups(traced.graph)), *traced.steps.items()]
     of_leaders = sorted((granule * divisor_of(dim), traced.leader(dim)) for dim, granule in demands)
     return {leader: granule for granule, leader in of_leaders}
 
@@ -63,6 +63,13 @@ def check_sparse_tiles(traced: Traced, schedule: Schedule, target: Target) -> No
 
 def _round_up(number: int, granule: int) -> int:
     return -(-number // granule) * granule
+
+
+def _in_step_with_groups(extent: int, lengths: list[int]) -> int:
+    """The next extent that is whole groups, or divides a group, for each of these lengths."""
+    for length in sorted(lengths):
+        extent = _round_up(extent, min(length, 1 << (extent - 1).bit_length()))
+    return extent
 
 
 def _padded(size: int, in_matrix: bool, target: Target) -> int:
@@ -93,17 +100,24 @@ def whole_sizes(traced: Traced, sizes: Mapping[str, int]) -> dict[str, int]:
 def first_extents(traced: Traced, sizes: Mapping[str, int], schedule: Schedule, target: Target) -> dict[str, int]:
     """For root dims only."""
     matrix, least = matrix_dims(traced, target), granules(traced, target)
-    extents = {dim: _round_up(_padded(size, dim in matrix, target), least.get(dim, 1)) for dim, size in sizes.items()}
+    groups = held_groups(traced.graph)
+
+    def legal(dim: str, extent: int) -> int:
+        lengths = [divisor_of(each) for each in groups if traced.leader(each) == dim]
+        return _in_step_with_groups(_round_up(extent, least.get(dim, 1)), lengths)
+
+    extents = {dim: legal(dim, _padded(size, dim in matrix, target)) for dim, size in sizes.items()}
     for dim, tile in schedule.tiles.items():
         tile = 1 if dim in traced.units else tile
         granule, binds = least.get(dim, 1), tile == 1 or dim in schedule.bound
-        extents[dim] = _round_up(tile if binds or dim in matrix else _padded(tile, False, target), granule)
+        extents[dim] = legal(dim, tile if binds or dim in matrix else _padded(tile, False, target))
         if binds and extents[dim] != tile and not target.serial:
-            demander = f"{target.name}'s matrix instructions" if dim in matrix else "the dims that divide it"
-            raise ScheduleError(
-                f"the tile of {dim} is {tile}, but {demander} need a multiple of {granule}; {extents[dim]} would work"
-            )
-    return extents
+            by_groups = dim not in matrix or granule in (traced.steps.get(dim), *map(divisor_of, groups))
+            demander = "its groups" if by_groups else f"{target.name}'s matrix instructions"
+            demand = f"{demander} need a multiple of {granule}"
+            demand = demand if tile % granule else "it must hold whole groups, or an even share of one"
+            raise ScheduleError(f"the tile of {dim} is {tile}, but {demand}; {extents[dim]} would work")
+    return extents | traced.steps
 
 
 def largest_tile(traced: Traced, extents: Mapping[str, int]) -> tuple[int, Node | None]:

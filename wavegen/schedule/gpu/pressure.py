@@ -68,7 +68,7 @@ def register_pressure(graph: Graph) -> int:
 
 
 def _registers(value: Value) -> int:
-    if not value.dims or value.made_by("constant", "iota", "broadcast", "repeat"):
+    if not value.dims or value.made_by("constant", "iota", "broadcast", "repeat", "split"):
         return 0
     if value.dtype.kind == "bool":  # one is used as soon as it is made, unless it comes out of a branch
         return layout_of(value.tile).registers if value.made_by("if") else 0
