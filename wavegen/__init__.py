@@ -33,7 +33,9 @@ from .ops.elementwise import (
 from .ops.expression import Expression as Value
 from .ops.memory import Memory, print, read, write
 from .ops.mma import mma, sparse_mma
-from .ops.reduce import cumsum, max, min, sum
+from .ops.ranking import argmax, argmin, topk
+from .ops.reduce import max, min, sum
+from .ops.scan import cumsum, scan
 from .ops.shape import full, index, rename, size
 from .runtime.block_mask import BlockMask
 from .runtime.saving.saved_kernel import load
@@ -51,6 +53,8 @@ __all__ = [
     "Size",
     "Value",
     "abs",
+    "argmax",
+    "argmin",
     "atomic_add",
     "atomic_max",
     "atomic_min",
@@ -94,6 +98,7 @@ __all__ = [
     "rename",
     "round",
     "rsqrt",
+    "scan",
     "sigmoid",
     "simulate",
     "sin",
@@ -102,6 +107,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "topk",
     "u32",
     "u8",
     "when",

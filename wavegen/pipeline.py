@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from .expansion import expand
 from .ir import Graph, Program
@@ -40,6 +40,7 @@ from .schedule.gpu.writes import drop_regrouping, stage_writes
 from .schedule.interior import branch_around_masks
 from .schedule.order import order_tiles
 from .simplify.accumulators import fuse_accumulators
+from .simplify.combining import simplify_combiners
 from .simplify.division import lower_division
 from .simplify.erf import simplify_erf
 from .simplify.explicit import make_explicit
@@ -88,15 +89,20 @@ def lower(
     return Stages(resolved_schedule(job, scheduled), scheduled, expanded, program, job)
 
 
+def _simplify_arithmetic(graph: Graph, job: Job) -> Graph:
+    graph = simplify_exponentials(graph, job)
+    graph = simplify_erf(graph)
+    return lower_division(graph)
+
+
 def _schedule_tiles(job: Job) -> Graph:
     graph = drop_single_groups(job)
     graph = hoist_invariants(graph, job)
     graph = read_repeats_once(graph, job)
     graph = make_explicit(graph, job)
     graph = fuse_accumulators(graph)
-    graph = simplify_exponentials(graph, job)
-    graph = simplify_erf(graph)
-    graph = lower_division(graph)
+    graph = _simplify_arithmetic(graph, job)
+    graph = simplify_combiners(graph, partial(_simplify_arithmetic, job=job))
     graph = widen_fma_operands(graph, job)
     if job.target.serial:
         graph = walk_serially(graph, job)

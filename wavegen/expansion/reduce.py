@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from wavegen.ir import Node, Vector
 from wavegen.ir.attributes import DIM, KIND, Attribute
-from wavegen.layout.layout import Coordinate, layout_of
+from wavegen.layout.layout import Coordinate, Digit, layout_of
 
 from .fragments import FragmentBuilder, Fragments
 
@@ -25,14 +25,19 @@ class Groups(tuple[int, ...]):
 GROUPS = Attribute[Groups]("groups")
 
 
+def distances_within(digit: Digit) -> list[int]:
+    """Of the butterfly shuffles after which each lane has met all that differ from it in this digit."""
+    return [digit.stride << bit for bit in range(digit.size.bit_length() - 1) if digit.owner == "lane"]
+
+
 def expand_reduce(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]) -> Fragments:
     dim, source, result = node[DIM], layout_of(node.inputs[0].tile), layout_of(node.result.tile)
     kept = result[dim] if dim in result.dims else ()  # a partial reduction leaves these digits
     distances = tuple(
-        digit.stride << bit
+        distance
         for digit in reversed(source[dim])
-        if digit.owner == "lane" and not any(other.owner == "lane" for other in kept)
-        for bit in range(digit.size.bit_length() - 1)
+        if not any(other.owner == "lane" for other in kept)
+        for distance in distances_within(digit)
     )
 
     def destination(place: Coordinate) -> Coordinate:

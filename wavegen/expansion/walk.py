@@ -16,6 +16,7 @@ from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
 from wavegen.schedule.gpu.pressure import producer_waves
 
 from . import memory
+from .combining import expand_fold, expand_scan
 from .division import divide_by_reciprocal, shares_divisors
 from .fma import expand_fmas
 from .fragments import FragmentBuilder, Fragments
@@ -188,6 +189,12 @@ class _Expander(Walker[Fragments]):
 
     def on_reduce(self, node: Node) -> Fragments:
         return expand_reduce(self.builder, node, self.all(node.inputs))
+
+    def on_fold(self, node: Node) -> list[Fragments]:
+        return expand_fold(self.builder, node, self.all(node.inputs))
+
+    def on_scan(self, node: Node) -> list[Fragments]:
+        return expand_scan(self.builder, node, self.all(node.inputs))
 
     def on_permute(self, node: Node) -> Fragments:
         return expand_permute(self.builder, node, self[node.inputs[0]], self.job.target.lanes)

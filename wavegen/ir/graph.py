@@ -127,4 +127,6 @@ class Graph:
             for block in node.blocks:
                 for value in block.results:
                     users[value].append(node)
+        for value in self.body.results:  # which a combiner has, and a kernel has not
+            users[value].append(Node("yield", [value]))
         return users

@@ -22,6 +22,9 @@ Interval = tuple[int, int]  # the least value and the greatest
 WIDE_INDEX_SIZE = 2**30  # below it, the sum of two positions fits in i32
 _USUAL_SIZE = 2**10  # a product of three such sizes fits in i32, and a hash of an index does not
 
+RANKINGS = ("argmax", "argmin", "topk")  # these give a value, and then its position
+_BOUND_BY_SIZE = ("index", "size", "cumsum", *RANKINGS)
+
 # These take their extremes where their operands do.
 _MONOTONE: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -89,11 +92,11 @@ def _narrow(traced: Traced, size_of: Callable[[str], Interval]) -> set[Value]:
             operands = [known.get(value) or limits_of(value.dtype) for value in node.inputs]
             if node.op == "reduce" and len(operands) == 1 and may_be_empty(node[DIM]):
                 continue  # over nothing, it gives a limit of its dtype
-            size = length(node[DIM]) if node.op in ("index", "size") else None
-            exact = exact_interval(node, operands, size)
-            if exact and fits(exact, node.result.dtype):
-                known[node.result] = exact
-                narrow.update(node.results if fits(exact, i32) else ())
+            size = length(node[DIM]) if node.op in _BOUND_BY_SIZE else None
+            exact, result = exact_interval(node, operands, size), node.results[-1]
+            if exact and fits(exact, result.dtype):
+                known[result] = exact
+                narrow.update([result] if fits(exact, i32) else ())
         if all(map(narrow.issuperset, carried.values())):
             return narrow
         carried = {pair: sources for pair, sources in carried.items() if narrow.issuperset(sources)}
@@ -115,8 +118,13 @@ def _corners(function: Callable[[int, int], int], a: Interval, b: Interval) -> I
 
 
 def exact_interval(node: Node, operands: list[Interval], size: Interval | None) -> Interval | None:
-    """What the node gives if it does not wrap, where that is known."""
+    """What the node gives as its last result if it does not wrap, where that is known."""
     op = node.op
+    if size and op == "cumsum":
+        return _corners(operator.mul, operands[0], (0, size[1])) if len(operands) == 1 else None
+    if size and op in RANKINGS:
+        lows, highs = zip((-1, size[1]), *operands[2:])
+        return min(lows), max(highs)
     if size:
         return size if op == "size" else (0, max(size[1] - 1, 0))
     if op == "constant":

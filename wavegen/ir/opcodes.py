@@ -149,6 +149,12 @@ _ON_TILES = {
     "floordiv": Op("a, b", "", "Python's //; an integer divided by 0 gives 0"),
     "mod": Op("a, b", "", "Python's %; an integer modulo 0 gives 0"),
     "reduce": Op("a, init?", "kind, dim", "folds a along the dim, starting from init"),
+    "scan": Op(
+        "*values",
+        "dim, combiner, reverse?, masked?, totals?",
+        "the inclusive scan of a state's values. What the combiner takes from outside follows them, and then each"
+        " wave's totals if several share the dim. With `totals` it gives those",
+    ),
     "mma": Op("a, b, accumulator?", "dim, tf32?", "the sum of a * b along the dim, plus the accumulator"),
     "decompress": Op(
         "values, metadata", "dim", "the 2:4 matrix that they stand for. Only an `mma` takes it, as its `a`"
@@ -167,6 +173,16 @@ TRACED = {
         "an atomic one first reduces the value's other dims. If there are none it may have a result: what it found at"
         " each valid position, and 0 elsewhere",
     ),
+    "cumsum": Op(
+        "a, decay?, term?", "dim, reverse?, masked?", "y[i] = decay[i] * y[i - 1] + a[i]; in reverse, y[i + 1]"
+    ),
+    "argmax": Op(
+        "a, value?, position?, term?",
+        "dim, group?, masked?",
+        "the greatest of a and that pair, and its position, or -1 for none",
+    ),
+    "argmin": Op("a, value?, position?, term?", "dim, group?, masked?", "the same for the least"),
+    "topk": Op("a, term?", "dim, into, masked?", "the greatest elements and their positions, descending along `into`"),
     "partial": Op("a", "dim, of", "the same, marked as one workgroup's part of a sum along a grid dim"),
     "iterate": Op("*initial", "dim", "the block takes the carried values and gives the next"),
     "where": Op("*terms", "", "positions where one is false are invalid, in the rest of a loop's block"),
@@ -249,6 +265,11 @@ TILE = {
     "reduce": Op(
         "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
     ),
+    "fold": Op(
+        "*values",
+        "dim, combiner, in_order?",
+        "a `reduce` of a state's values, which broadcast to the first; it commutes",
+    ),
     "mma_chain": Op("a, b, accumulator?, metadata?", "plan, buffers", "an operand with a buffer is given by its stage"),
     "fma_chain": Op("a, b, accumulator", "dim, layout?", "an `mma` by FMAs; each thread holds all of the dim"),
     "mma_start": Op(
@@ -265,7 +286,7 @@ FRAGMENT = {
     "argument": Op("", "name", "a run-time scalar"),
     "size": Op("", "dim", "the length of the dim"),
     "lane": Op("", "", "i32"),
-    **{op: MACHINE[op] for op in ("permute", "reinterpret", "pick_bytes")},
+    **{op: MACHINE[op] for op in ("shuffle", "permute", "reinterpret", "pick_bytes")},
     "vote": Op("*vectors", "", "whether any of their bools holds, in any lane of the wave"),
     "gather": Op("*vectors", "picks", "a vector of their elements"),
     "read": Op("*coordinates", "access, ahead?, shifts", "neighbours along the tensor's unit axis"),
@@ -323,13 +344,20 @@ PURE = {
     "shared_base",
 }
 
+# These combine the elements of their inputs along a dim, in the layout of the first.
+COMBINING = ("reduce", "fold", "scan")
+
 # These may be dropped when nothing takes their results.
 REMOVABLE = {
     *PURE,
     "read",
     "load",
     "load_shared",
-    "reduce",
+    *COMBINING,
+    "cumsum",
+    "argmax",
+    "argmin",
+    "topk",
     "mma",
     "mma_chain",
     "fma_chain",

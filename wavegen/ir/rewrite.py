@@ -69,6 +69,11 @@ class Rewriter(Walker[Value]):
         super().__init__()
         self.builder = TileBuilder()
 
+    def emit_body(self, body: Block) -> None:
+        block = self.builder.block
+        block.arguments = [Value(value.type) for value in body.arguments]
+        block.results = self.inline(body, block.arguments)
+
     def default(self, node: Node) -> list[Value]:
         inputs, types = self.all(node.inputs), [value.type for value in node.results]
         if len(types) == 1 and not node.blocks:
@@ -89,7 +94,7 @@ def remove_dead_code(body: Block, is_root: Callable[[Node], bool] = has_effect) 
     """Keep the roots and what they need. Loops lose the carried values that nothing needs."""
     parents: dict[Node, Node | None] = {}
     needs: dict[Value, list[Node | Value]] = {}  # of the values that pass through a node with blocks
-    pending: list[Node | Value] = []
+    pending: list[Node | Value] = [*body.results]
 
     def index(block: Block, parent: Node | None) -> None:
         parents.update(dict.fromkeys(block.nodes, parent))

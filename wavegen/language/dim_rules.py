@@ -6,7 +6,7 @@ from itertools import combinations
 
 from wavegen.ir import Block, Error, Graph, Node, Value
 from wavegen.ir.analysis import tainted
-from wavegen.ir.attributes import ATOMIC, DIM, GROUP, NAMES, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, GROUP, INTO, NAMES, TENSOR
 from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.source import Traced
 
@@ -53,11 +53,16 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
                     f" cannot be carried by it; reduce along {dim}, or write the value, inside the loop",
                     node.location,
                 )
-        if node.op in ("reduce", "mma") and GROUP not in node and (leader := traced.leader(named[0])) in traced.grid:
+        if (
+            node.op in ("reduce", "argmax", "argmin", "mma")
+            and GROUP not in node
+            and (leader := traced.leader(named[0])) in traced.grid
+        ):
             if leader != undivided(named[0]):
                 raise Error(f"cannot reduce along {named[0]}, a twin of grid dim {leader}", node.location)
         _check_divided(traced, node)
         _check_found(traced, node)
+        _check_whole(traced, node)
         for inner in node.blocks:
             _check_scopes(traced, inner, sized, open_loops | set(named))
 
@@ -72,6 +77,15 @@ def _check_divided(traced: Traced, node: Node) -> None:
             raise Error(
                 f"{a} and {b} cannot meet in one value, write or condition: {leader} is split into tiles, and each"
                 " would meet only a part of the other",
+                node.location,
+            )
+
+
+def _check_whole(traced: Traced, node: Node) -> None:
+    for dim in filter(None, (node[DIM], node.get(INTO)) if node.op in ("cumsum", "scan", "topk") else ()):
+        if (leader := traced.leader(dim)) in (*traced.grid, *traced.loops):
+            raise Error(
+                f"wg.{node.op} needs a whole dim, but {dim} is a twin of {leader}, which is split into tiles",
                 node.location,
             )
 

@@ -1,4 +1,4 @@
-"""What crosses waves goes through shared memory: conversions, the last part of a reduction, and what an atomic found.
+"""What crosses waves goes through shared memory: conversions, each wave's total, and what an atomic found.
 
 So does a conversion between lanes, unless it is a simple permutation.
 """
@@ -6,10 +6,12 @@ So does a conversion between lanes, unless it is a simple permutation.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from wavegen.ir import Graph, Node, Tile, Value, i32
 from wavegen.ir.attributes import DIM
+from wavegen.ir.combiner import COMBINER
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
@@ -31,16 +33,32 @@ def partial_layout(source: Layout, dim: str, kept: tuple[Owner, ...]) -> Layout:
     return Layout.of(digits, (part for part in source.fragment if part[0] != dim))
 
 
+def _crosses_waves(node: Node) -> bool:
+    return any(digit.owner == "wave" for digit in layout_of(node.inputs[0].tile)[node[DIM]])
+
+
 class _Router(Rewriter):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job, self.numbers = job, itertools.count()
 
-    def _moved(self, value: Value, layout: Layout) -> Value:
-        source, stage = layout_of(value.tile), self.builder.constant(0)
-        buffer = replace(exchange_buffer(value.tile, source, layout), name=f"exchange{next(self.numbers)}")
-        self.builder.node("store", [value, stage], buffer=buffer)
-        return self.builder.emit("load", [stage], layout.tile(value.dtype), buffer=buffer)
+    def _moved(self, values: Sequence[Value], layout: Layout) -> list[Value]:
+        """All are stored before any is loaded, so one barrier serves them."""
+        builder, stage, buffers = self.builder, self.builder.constant(0), []
+        for value in values:
+            buffer = exchange_buffer(value.tile, layout_of(value.tile), layout)
+            buffers.append(replace(buffer, name=f"exchange{next(self.numbers)}"))
+            builder.node("store", [value, stage], buffer=buffers[-1])
+        return [builder.emit("load", [stage], layout.tile(buffer.dtype), buffer=buffer) for buffer in buffers]
+
+    def _of_each_wave(self, node: Node, inputs: Sequence[Value], **attrs: object) -> list[Value]:
+        """Each wave applies the node to its own part of the dim, and each thread gets what all of them made."""
+        dim = node[DIM]
+        parts = partial_layout(layout_of(inputs[0].tile), dim, ("wave",))
+        types = [parts.tile(result.dtype) for result in node.results]
+        partials = self.builder.node(node.op, inputs, types, **node.attrs, **attrs).results
+        digits = {name: parts[name] for name in parts.dims} | {dim: (Digit(parts.extent(dim)),)}
+        return self._moved(partials, Layout.of(digits, parts.fragment))
 
     def on_convert(self, node: Node) -> Value | list[Value]:
         value, layout = self[node.inputs[0]], layout_of(node.result.tile)
@@ -50,7 +68,7 @@ class _Router(Rewriter):
         fills_words = value.dtype.bytes == 4 or (value.dtype.is_narrow and target.packed_arithmetic)
         if fills_words and find_permutation(source, layout, target.lanes):
             return self.builder.emit("permute", [value], node.result.type)
-        return self._moved(value, layout)
+        return self._moved([value], layout)
 
     def on_write(self, node: Node) -> list[Value]:
         """Of the waves that hold the same elements, one makes an atomic and tells the others what it found."""
@@ -66,11 +84,17 @@ class _Router(Rewriter):
 
     def on_reduce(self, node: Node) -> Value | list[Value]:
         value, *init = self.all(node.inputs)
-        dim = node[DIM]
-        parts = partial_layout(layout_of(value.tile), dim, ("wave",))
-        if dim in node.result.dims or parts.extent(dim) == 1:
+        if node[DIM] in node.result.dims or not _crosses_waves(node):
             return self.default(node)
-        partial = self.builder.emit("reduce", [value], parts.tile(value.dtype), **node.attrs)
-        digits = {name: parts[name] for name in parts.dims} | {dim: (Digit(parts.extent(dim)),)}
-        gathered = self._moved(partial, Layout.of(digits, parts.fragment))
-        return self.builder.emit("reduce", [gathered, *init], node.result.type, **node.attrs)
+        return self.builder.emit("reduce", [*self._of_each_wave(node, [value]), *init], node.result.type, **node.attrs)
+
+    def on_fold(self, node: Node) -> list[Value]:
+        if not _crosses_waves(node):
+            return self.default(node)
+        parts, types = self._of_each_wave(node, self.all(node.inputs)), [result.type for result in node.results]
+        return self.builder.node("fold", parts, types, dim=node[DIM], combiner=node[COMBINER]).results
+
+    def on_scan(self, node: Node) -> list[Value]:
+        inputs, types = self.all(node.inputs), [result.type for result in node.results]
+        totals = self._of_each_wave(node, inputs, totals=True) if _crosses_waves(node) else []
+        return self.builder.node("scan", [*inputs, *totals], types, **node.attrs).results

@@ -16,7 +16,7 @@ from wavegen.ir import Block, Graph, Node, Tile, Value
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import DIM, NAMES
 from wavegen.ir.builder import TileBuilder
-from wavegen.ir.opcodes import POINTWISE
+from wavegen.ir.opcodes import COMBINING, POINTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.simplify.access import ACCESS
@@ -25,9 +25,10 @@ from .coalesced import rank_by_contiguity
 from .groups import after_split, before_repeat
 from .layout import LAYOUT, SCALAR, Digit, Layout
 from .mma_plan import PLAN
+from .scanning import best_for_scan, scannable
 from .traffic import Traffic
 
-_SINKS = ("reduce", "split", "write", "store", "print")  # these work in the layout of their first input
+_SINKS = (*COMBINING, "split", "write", "store", "print")  # these work in the layout of their first input
 
 
 def assign_layouts(graph: Graph, job: Job) -> Graph:
@@ -76,7 +77,8 @@ class _Homes:
         operands = _left_operands(nodes)  # these are in registers anyway, so a reduction takes them as they lie
         for number, (node, _) in enumerate(self.rules):
             if node.op in _SINKS and node.results and node not in self.of_sink:
-                self.of_sink[node] = operands.get(node.inputs[0]) or self._coalesced(node.inputs[0], node)
+                layout = operands.get(node.inputs[0]) or self._coalesced(node.inputs[0], node)
+                self.of_sink[node] = best_for_scan(layout, node[DIM]) if node.op == "scan" else layout
                 self._spread([number])
         for node in (node for node in reversed(nodes) if node.blocks):
             for place, result in enumerate(node.results):
@@ -179,14 +181,16 @@ class _Homes:
             return self._settle(node.result, homes[node.inputs[0]].rename(dict(node[NAMES])))
         if _follows_inputs(node):
             return self._inherit(node.result, node.inputs)
-        if node.op in _SINKS and node.inputs[0] in homes:
+        if node.op == "scan":
+            for value in (value for value in node.inputs[: len(node.results)] if value in homes):
+                self.of_sink.setdefault(node, scannable(homes[value], node[DIM]))
+        elif node.op in _SINKS and node.inputs[0] in homes:
             self.of_sink.setdefault(node, homes[node.inputs[0]])
         if node.op == "split" and node in self.of_sink:
             self.of_sink[node] = self.in_whole_groups(node, self.of_sink[node])
             return self._settle(node.result, after_split(node, self.of_sink[node]) or SCALAR)
-        if node in self.of_sink and node.results and node.result.dims:
-            return self._settle(node.result, self.of_sink[node].restrict(node.result.dims))
-        return []
+        results = [result for result in node.results if result.dims and node in self.of_sink]
+        return [value for each in results for value in self._settle(each, self.of_sink[node].restrict(each.dims))]
 
 
 class _Placer(Walker[dict[Layout, Value]]):

@@ -23,7 +23,7 @@ def _terms(condition: Value) -> list[Value]:
     return [part for part in backward_slice([condition], lambda node: node.op == "and") if not part.made_by("and")]
 
 
-def _check_arity(function: Callable[..., Any], count: int, expectation: str) -> None:
+def check_arity(function: Callable[..., Any], count: int, expectation: str) -> None:
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:
@@ -68,7 +68,7 @@ def iterate(
         return block, types
 
     def decorate(body: Callable[..., Any]) -> Any:
-        _check_arity(body, len(initial), f"the loop's function must take one parameter per `init`: {len(initial)}")
+        check_arity(body, len(initial), f"the loop's function must take one parameter per `init`: {len(initial)}")
         outer, first = trace.nest, [value.tile for value in initial]
         outer.begun += 1
         identity = outer.begun, location, along, getattr(body, "__code__", None), *first
@@ -110,7 +110,7 @@ def when(condition: ValueLike) -> Callable[[Callable[[], None]], None]:
     location, terms = trace.builder.location, _terms(operand(condition).value)
 
     def decorate(body: Callable[[], Any]) -> None:
-        _check_arity(body, 0, "a function under @wg.when takes no parameters")
+        check_arity(body, 0, "a function under @wg.when takes no parameters")
         with trace.scope() as block:
             trace.terms += terms
             if not is_nothing(body()):

@@ -8,12 +8,11 @@ from wavegen.ir import DType, Value, boolean, f32, i64
 from wavegen.ir.divided import grouped, undivided
 from wavegen.ir.folding import identity
 
-from .context import current, dim_name, refuse
-from .elementwise import where
+from .context import current, refuse
 from .expression import Expression, ValueLike, operand
 from .groups import carried_over, check_counts_once, check_uncut, folded_dims, reduced_axis, repeated, terms_on
 from .promotion import Operand, common_dtype, convert, working_dtype
-from .shape import position, renamed
+from .shape import position
 
 
 def check_reducible(dim: str, what: str, *, may_be_partial: bool, group: int = 0) -> None:
@@ -52,7 +51,7 @@ def reduce_value(kind: str, value: Value, init: Value | None, dim: str, group: i
     return result if init is None else builder.apply(kind, init, result)
 
 
-def _sum_dtype(operands: list[Operand]) -> DType:
+def sum_dtype(operands: list[Operand]) -> DType:
     return f32 if any(operand.value.dtype.is_float for operand in operands) else i64
 
 
@@ -66,7 +65,7 @@ def _reduce(name: str, kind: str, x: ValueLike, init: ValueLike | None, dim: sym
     check_reducible(along, what, may_be_partial=kind == "add" and init is None, group=group)
     if init is not None:
         check_counts_once(operands[1].value, "`init` counts once, so it cannot have the reduced", along, group)
-    dtype = _sum_dtype(operands) if kind == "add" else common_dtype(operands)
+    dtype = sum_dtype(operands) if kind == "add" else common_dtype(operands)
     if dtype == boolean:
         kind = "or" if kind == "max" else "and"
     value, *first = (convert(builder, each.value, working_dtype(dtype)) for each in operands)
@@ -89,20 +88,3 @@ def max(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Expr | None =
 def min(x: ValueLike, init: ValueLike | None = None, *, dim: sympy.Expr | None = None) -> Expression:
     """The least of `init` and the valid elements along a dim, or NaN if one is."""
     return _reduce("min", "min", x, init, dim)
-
-
-def cumsum(x: ValueLike, *, dim: sympy.Symbol | None = None) -> Expression:
-    """For each position of a whole dim, the sum of the valid elements up to it: f32 for floats, else i64."""
-    trace = current()
-    if dim is None:
-        raise refuse("name the dim to scan, as in wg.cumsum(x, dim=N)")
-    along = dim_name(dim)
-    if along in (*trace.grid, *trace.loops):
-        raise refuse(
-            f"wg.cumsum scans a whole dim, but {along} is split into tiles; leave it out of grid= and loop=, or scan"
-            " chunks of a whole dim and carry their total through a loop"
-        )
-    last, own = f"{along}'", position(along)  # no identifier, and so no dim of the user's
-    # A select, since a product with a triangle of ones would spread an infinity to the positions before it.
-    prefixes = where(Expression(own) <= Expression(renamed(own, {along: last})), x, 0)
-    return Expression(renamed(operand(sum(prefixes, dim=dim)).value, {last: along}))

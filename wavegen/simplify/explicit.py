@@ -12,7 +12,7 @@ from wavegen.job import Job
 
 from .access import ACCESS, Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
 from .atomics import addend, goes_singly
-from .control import Control
+from .combining import Combining
 from .packed import with_packed_width
 from .positions import Term, scalar_bounds, unbroadcast
 from .runs import RunFinder
@@ -28,7 +28,7 @@ def _keeps_zero(value: Value) -> list[Value]:
     return node.inputs if node else []
 
 
-class _Explicit(Control):
+class _Explicit(Combining):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__(job)
         self.contracted = {  # the tensors whose tiles are MMAs' operands as they stand, with the dims summed over

@@ -15,7 +15,7 @@ from wavegen.ir.source import Signature, Traced
 _IN_EITHER_WIDTH = {
     *COMPARISONS,
     *("add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "or", "xor", "shl", "shr"),
-    *("constant", "select", "broadcast", "rename", "repeat", "reduce"),
+    *("constant", "select", "broadcast", "rename", "repeat", "reduce", "cumsum"),
 }
 
 
@@ -50,11 +50,21 @@ class _Narrower(Rewriter):
             return super().default(node)
         narrowed = self._can_narrow(node)
         inputs = [self._taken(value, narrowed) for value in node.inputs]
-        if not node.results:
-            return self.builder.node(node.op, inputs, **node.attrs).results
+        if len(node.results) != 1:
+            return self.builder.node(node.op, inputs, [value.type for value in node.results], **node.attrs).results
         type = node.result.type.of(i32) if narrowed and node.result.dtype == i64 else node.result.type
         exact = {"exact": True} if node.op in ("add", "sub", "mul") and node.result in self.narrow else {}
         return [self.builder.emit(node.op, inputs, type, **node.attrs, **exact)]
+
+    def on_argmax(self, node: Node) -> list[Value]:
+        """The position may be narrow, whatever the value is."""
+        value, position = node.results
+        narrowed = position in self.narrow
+        inputs = [*map(self._taken, node.inputs[:2]), *(self._taken(first, narrowed) for first in node.inputs[2:])]
+        types = value.type, position.type.of(i32 if narrowed else i64)
+        return self.builder.node(node.op, inputs, types, **node.attrs).results
+
+    on_argmin = on_topk = on_argmax
 
     def on_index(self, node: Node) -> Value:
         return self.builder.emit(node.op, [], node.result.type.of(self.index_dtype), **node.attrs)

@@ -55,7 +55,7 @@ class Fusion:
         own = 0 if node.op in _FREE else 1 if node.op in _CHEAP else _MOST_REPEATED + 1
         cost, count = own + sum(cost for cost, _ in behind), 1 + sum(count for _, count in behind)
         (user, *others) = users
-        space = (user.inputs[0] if user.op in ("write", "reduce") or not user.results else user.results[0]).dims
+        space = (user.inputs[0] if user.op in ("write", "reduce", "fold") or not user.results else user.results[0]).dims
         once = not others and self.blocks.get(user) is self.blocks.get(node) and len(space) == len(value.dims)
         if count <= _LARGEST_NEST and (once or cost <= _MOST_REPEATED):
             self.inlined[value] = cost, count

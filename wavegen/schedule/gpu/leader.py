@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from wavegen.ir import Graph, Node, Tile, Value, i32
 from wavegen.ir.analysis import backward_slice, carried_values
 from wavegen.ir.attributes import OVER
-from wavegen.ir.opcodes import ELEMENTWISE, PURE
+from wavegen.ir.opcodes import COMBINING, ELEMENTWISE, PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import RING, Buffer
@@ -33,7 +33,7 @@ from wavegen.simplify.access import ACCESS
 from .pressure import WARPGROUP
 
 # No barrier stands between such ops, so the two sides may run different ones.
-_WITHOUT_EFFECT = {*PURE, "reduce", "permute", "read", "load", "pin", "if", "mma_chain"}
+_WITHOUT_EFFECT = {*PURE, *COMBINING, "permute", "read", "load", "pin", "if", "mma_chain"}
 
 
 def leading_products(graph: Graph, job: Job) -> set[Node]:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import carried_values
 from wavegen.ir.attributes import OVER
-from wavegen.ir.opcodes import PURE
+from wavegen.ir.opcodes import COMBINING, PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import RING
@@ -106,7 +106,7 @@ def _early_releases(step: Step, nodes: list[Node], first: int) -> list[Node]:
     for node in map(nodes.__getitem__, range(first, len(nodes))):
         if node.op == "release" and node[RING] not in held:
             releases.append(node)
-        elif node.op not in (*PURE, "reduce", "release"):
+        elif node.op not in (*PURE, *COMBINING, "release"):
             break
     return releases
 

@@ -106,5 +106,5 @@ def _pressure(block: Block, outer: list[set[Value]], held: int) -> int:
             captured -= inside
             peak = max(peak, _pressure(child, [*outer, live, captured], held + sum(map(_registers, captured))))
         held += revive(set(node.uses()) - inside if node.blocks else node.inputs)
-        peak = max(peak, held) if counts and node.op != "reduce" else peak
+        peak = max(peak, held) if counts and node.op not in ("reduce", "fold") else peak
     return peak
