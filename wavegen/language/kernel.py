@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -24,7 +24,7 @@ from wavegen.runtime.memo import Memo
 from wavegen.runtime.saving.exporting import EXPORTER
 from wavegen.runtime.torch_link.eager import is_watched
 from wavegen.runtime.torch_link.internals import HANDED_TO_DYNAMO, hand_to_dynamo, run_by_dynamo, traced_local
-from wavegen.schedule.choosing import choose
+from wavegen.schedule.choosing.lengths import with_fewer_alignments
 from wavegen.simulator import active_simulation
 from wavegen.targets import Target, find_target
 
@@ -35,6 +35,9 @@ from .parameters import Parameters
 from .snapshots import Snapshot, constant_key
 from .torch_op import Backward, KernelOp, Returns
 from .torch_op.bare_kernel import launch_as_op
+
+if TYPE_CHECKING:
+    from wavegen.schedule.choosing.chooser import Chooser
 
 _REMEMBERED_VARIANTS = 256
 _REMEMBERED_SHAPES = 1024
@@ -49,6 +52,7 @@ class Kernel(Definition):
         self._fingerprinter = KernelFingerprinter(parameters.positional)
         self._configured: Memo[Kernel] = Memo(_REMEMBERED_VARIANTS)
         self._variants: Memo[Variant] = Memo(_REMEMBERED_VARIANTS)
+        self._choosers: Memo[Chooser] = Memo(_REMEMBERED_VARIANTS)
         self._plans: Memo[tuple[Snapshot, Plans]] = Memo(_REMEMBERED_SHAPES)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Kernel:
@@ -156,20 +160,27 @@ class Kernel(Definition):
         return self._specialised(arguments, constants, target)
 
     def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
-        def signature_for(traced: Traced) -> Signature:
-            return signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
-
         traced = self._trace_for(arguments, constants, target)
-        signature = signature_for(traced)
+        signature = self._signature(arguments, traced, target)
         if self._schedule.open_dims:
-            machine = _machine(arguments.device, target)
-            choice = choose(traced, signature, self._schedule, machine, arguments.sizes)
+            choice = self._chooser(traced, signature, _machine(arguments.device, target)).choose(arguments.sizes)
             traced = self._with_units(traced, arguments, constants, (dim for dim, tile in choice.tiles if tile == 1))
-            signature = replace(signature_for(traced), choice=choice)
+            signature = replace(self._signature(arguments, traced, target), choice=choice)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
         return self._variants.get_or_make(
             (traced.graph, signature, target, launcher),
             lambda: Variant(traced, signature, self._schedule, target, launcher),
+        )
+
+    def _signature(self, arguments: Arguments, traced: Traced, target: Target) -> Signature:
+        signature = signature_of(arguments, traced, find_aliases(views_of(arguments.tensors), traced), target)
+        return with_fewer_alignments(signature, traced, arguments.sizes) if self._schedule.open_dims else signature
+
+    def _chooser(self, traced: Traced, signature: Signature, machine: Target) -> Chooser:
+        from wavegen.schedule.choosing.chooser import Chooser  # it loads some of the passes
+
+        return self._choosers.get_or_make(
+            (traced.graph, signature, machine), lambda: Chooser(traced, signature, self._schedule, machine)
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from wavegen.ir import Error
 
 from .atoms import MFMA_16, MFMA_32, MMA_SYNC, WGMMA, Atom
+from .rates import AMPERE, CDNA3, CORE, HOPPER, Rates
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Target:
     tma: bool = False  # copies of whole boxes between a tensor and shared memory
     max_cluster: int = 1  # workgroups that start together, and can reach each other's shared memory
     multiprocessors: int = 8  # or cores, of a typical device
+    rates: Rates = CORE
     moves_registers: bool = False  # between warpgroups, by setmaxnreg
     vector_atomics: bool = False  # atomic adds of up to 16 bytes of floats, bf16 among them
     packed_arithmetic: bool = False  # on pairs of 16-bit floats, and an instruction that picks bytes from two words
@@ -65,6 +67,7 @@ TARGETS = {
             copy_async=True,
             load_matrix=True,
             multiprocessors=108,
+            rates=AMPERE,
             packed_arithmetic=True,
         ),
         Target(
@@ -83,12 +86,15 @@ TARGETS = {
             tma=True,
             max_cluster=8,
             multiprocessors=132,
+            rates=HOPPER,
             moves_registers=True,
             vector_atomics=True,
             packed_arithmetic=True,
             float8_casts=True,
         ),
-        Target("gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16), multiprocessors=304),
+        Target(
+            "gfx942", "rocm", 64, 16, 64 * _KIB, 128 * _KIB, 16, (MFMA_32, MFMA_16), multiprocessors=304, rates=CDNA3
+        ),
     )
 }
 

@@ -18,7 +18,7 @@ from wavegen.ir.source import Parameter, Schedule, Signature, TensorSignature, T
 from wavegen.ops.context import refuse, user_location
 from wavegen.pipeline import lower
 from wavegen.runtime.calling.signature import ALIGNMENT, WIDE_SPAN
-from wavegen.schedule.choosing import choose
+from wavegen.schedule.choosing.chooser import Chooser
 from wavegen.targets import Target
 
 from . import saved_file
@@ -72,7 +72,7 @@ def specialised(traced: Traced, schedule: Schedule, target: Target, example: Exa
         )
     signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()), index_dtype_for(sizes))
     if schedule.open_dims:
-        signature = replace(signature, choice=choose(traced, signature, _without_host(schedule), target, sizes))
+        signature = replace(signature, choice=Chooser(traced, signature, _without_host(schedule), target).choose(sizes))
     return signature, Contract(
         traced.graph.name,
         example.parameters,

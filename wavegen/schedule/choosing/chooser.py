@@ -1,0 +1,198 @@
+"""Makes a shortlist of schedules for each class of lengths, and picks from it for each call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy
+
+from wavegen.ir.attributes import DIM
+from wavegen.ir.divided import divisor_of
+from wavegen.ir.source import Choice, Schedule, Signature, Traced
+from wavegen.layout.mma_plan import MMA_GRANULE
+from wavegen.schedule.fitting.tiles import first_extents, granules, whole_sizes
+from wavegen.schedule.gpu.pressure import WARPGROUP
+from wavegen.simplify.groups import one_group_a_step
+from wavegen.targets import Target
+
+from .lengths import LONGEST, MOST_VARIANTS, Class, Lengths
+from .tilings import Array, Tilings
+from .timing import Timings, paired_dims, time_schedules
+from .work import Work
+
+_MATRIX_TILES = (16, 32, 64, 128, 192, 256)  # whole warpgroups of rows, and up to the widest instruction
+_MATRIX_STEPS = (16, 32, 48, 64, 96, 128, 256, 512)
+_CORE_TILES, _CORE_STEPS = (16, 32, 64, 128, 256, 512), (16, 32, 64, 128)  # a packed panel then fits the first cache
+_PLAIN_TILES = tuple(1 << power for power in range(13))
+_PLAIN_ELEMENTS = 4096  # of a tile without MMAs: 32 for each thread of four waves. Larger ones measured no faster
+_SPLITS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)
+_LEAST_STRETCH = 256  # elements of a row that a cluster holds: a vector for each lane
+_LARGEST_TILE = 1 << 17
+_MOST_TILINGS = 20_000
+_SAMPLES = 96
+_WORTH_A_VARIANT = 0.002  # of the mean time over a class's lengths
+_FINALISTS = 4  # of each sample
+
+
+@dataclass(frozen=True)
+class _Shortlist:
+    choices: list[Choice]
+    timings: Timings
+
+
+class Chooser:
+    """For one kernel, signature and device. It depends on nothing else, so a call always gets the same schedule."""
+
+    def __init__(self, traced: Traced, signature: Signature, schedule: Schedule, target: Target) -> None:
+        traced = one_group_a_step(traced, signature)
+        self._traced, self._schedule, self._target, self._work = traced, schedule, target, Work(traced, signature)
+        self._whole = whole_sizes(traced, dict(signature.sizes))
+        self._open = [dim for dim in schedule.open_dims if dim not in traced.units]
+        self._batches = [dim for dim in traced.grid if dim in traced.units]
+        given = first_extents(traced, self._whole, schedule, target) | dict.fromkeys(traced.units, 1)
+        self._given = {dim: tile for dim, tile in given.items() if divisor_of(dim) == 1}
+        self._granules = granules(traced, target)
+        matrices = [
+            node
+            for node in self._work.products
+            if all(len(value.dims) == 2 for value in (*node.inputs[:2], node.result))
+        ]
+        self._matrix = {traced.leader(dim) for node in matrices for dim in (node[DIM], *node.result.dims)}
+        self._lengths = Lengths(traced, signature, self._matrix)
+        self._shortlists: dict[tuple[object, ...], _Shortlist] = {}
+        self._splitting, streams = None, self._work.streams
+        self._moves = numpy.array([[dim in each.moves_with for each in streams] for dim in traced.grid], dtype=float)
+        self._moves = self._moves.reshape(len(traced.grid), len(streams))
+
+    def choose(self, sizes: Mapping[str, int]) -> Choice:
+        classes = {
+            dim: self._lengths.class_of(dim, sizes[dim])
+            for dim in (*self._traced.grid, *self._traced.loops)
+            if dim not in self._batches
+        }
+        batches = self._batch_class(math.prod(sizes[dim] for dim in self._batches))
+        if (shortlist := self._shortlists.get(key := (*classes.values(), batches))) is None:
+            shortlist = self._shortlists[key] = self._make_shortlist(classes, batches)
+        seen = [dim in classes and classes[dim].typical or max(sizes[dim], 1) for dim in self._traced.grid]
+        return shortlist.choices[self._cycles(shortlist.timings, numpy.array([seen], dtype=float)).argmin()]
+
+    def ranked(self, sizes: Mapping[str, int], count: int) -> list[Choice]:
+        """The best for exactly these lengths, whatever they would cost in variants."""
+        lengths = {dim: max(sizes[dim], 1) for dim in (*self._traced.grid, *self._traced.loops)}
+        tilings = self._tilings({dim: 2 * length - 1 for dim, length in lengths.items()})
+        timings = self._timings(tilings, {dim: lengths[dim] for dim in self._traced.loops})
+        cycles = self._cycles(timings, numpy.array([[lengths[dim] for dim in self._traced.grid]], dtype=float))[0]
+        return self._choices(tilings, timings[cycles.argsort(kind="stable")[:count].tolist()])
+
+    def _batch_class(self, batches: int) -> Class:
+        """Batches only multiply the workgroups, so their product has the class: few, or many."""
+        few = max(self._target.multiprocessors // 8, 1)
+        return Class(1, few if self._batches else 1, None, 1) if batches <= few else Class(few + 1, few * 64, None, 1)
+
+    def _cycles(self, timings: Timings, lengths: Array) -> Array:
+        return timings.cycles(lengths, self._moves, self._target.multiprocessors)
+
+    def _make_shortlist(self, classes: Mapping[str, Class], batches: Class) -> _Shortlist:
+        tilings = self._tilings({dim: each.widest for dim, each in classes.items()})
+        timings = self._timings(tilings, {dim: classes[dim].typical or 1 for dim in self._traced.loops})
+        cycles = self._cycles(timings, self._samples(classes, batches))
+        room = min(self._lengths.shortlist, MOST_VARIANTS // 2 if self._batches else MOST_VARIANTS)
+        timings = timings[_covering(cycles, room)]
+        return _Shortlist(self._choices(tilings, timings), timings)
+
+    def _samples(self, classes: Mapping[str, Class], batches: Class) -> Array:
+        """Lengths of the grid dims, as [call, dim], that are spread evenly over the logarithms of their classes."""
+        columns = []
+        for dim, prime in zip(self._traced.grid, _primes()):
+            each = classes.get(dim) or (batches if dim == self._batches[0] else Class(1, 1, 1, 1))
+            places = numpy.arange(_SAMPLES) * math.sqrt(prime) % 1
+            lengths = each.most * ((each.typical or each.least) / each.most) ** (1 if each.typical else places)
+            unit = 2 ** numpy.maximum(numpy.floor(numpy.log2(lengths)) - 1, 0)  # most lengths are round numbers
+            columns.append(numpy.round(lengths / unit) * unit * numpy.ones(_SAMPLES))
+        return numpy.array(columns).reshape(len(columns), _SAMPLES).T
+
+    def _ladder(self, dim: str, widest: int) -> list[int]:
+        """The tiles to consider for one dim."""
+        is_loop, granule = dim in self._traced.loops, self._granules.get(dim, 1)
+        if step := self._traced.steps.get(dim):
+            return [step]
+        if dim not in self._matrix:
+            tiles: Iterable[int] = _PLAIN_TILES
+        elif self._target.serial:
+            tiles = _CORE_STEPS if is_loop or len(self._work.products) > 1 else _CORE_TILES
+        else:
+            tiles = _MATRIX_STEPS if is_loop else _MATRIX_TILES
+        ladder = sorted({-(-tile // granule) * granule for tile in tiles})
+        return [tile for tile in ladder if tile <= widest] or ladder[:1]
+
+    def _tilings(self, widest: Mapping[str, int]) -> Tilings:
+        """Those that fit. If none does, those that come closest."""
+        ladders = {dim: self._ladder(dim, widest[dim]) for dim in self._open}
+        contiguous = {self._traced.leader(each.along) for each in self._work.transfers if each.along}
+        for dim in sorted(ladders, key=lambda dim: (dim in self._matrix, dim in contiguous)):
+            if math.prod(map(len, ladders.values())) > _MOST_TILINGS:  # the outermost dims matter least
+                ladders[dim] = [
+                    max(
+                        tile
+                        for tile in ladders[dim]
+                        if tile <= max(ladders[dim][0], 4 * MMA_GRANULE * (dim in self._matrix))
+                    )
+                ]
+        ladders |= {dim: [tile] for dim, tile in self._given.items() if dim not in ladders}
+        if (splitting := self._splitting) and splitting.whole:
+            ladders[splitting.dim] = [-(-splitting.whole // count) for count in splitting.counts]
+        tiles = (each.ravel().astype(float) for each in numpy.meshgrid(*ladders.values(), indexing="ij"))
+        tilings = Tilings(self._work, self._schedule, self._target, dict(zip(ladders, tiles)))
+        limit = _LARGEST_TILE if self._matrix else _PLAIN_ELEMENTS
+        is_least = numpy.all([tilings.ones > 0, *(tilings.tiles[dim] == ladders[dim][0] for dim in self._open)], axis=0)
+        tilings = tilings.where(is_least | (tilings.largest <= max(limit, tilings.largest.min())))
+        least = tilings.crowding.min()
+        tilings = tilings.where(tilings.crowding <= (1 if least <= 1 else 1.5 * least))
+        return self._meeting_demands(tilings)
+
+    def _meeting_demands(self, tilings: Tilings) -> Tilings:
+        schedule, suited = self._schedule, tilings.ones > 0
+        if schedule.pipeline or schedule.turns:
+            suited &= tilings.is_asynchronous
+        if schedule.turns:
+            suited &= tilings.waves > WARPGROUP
+        return tilings.where(suited) if suited.any() else tilings
+
+    def _timings(self, tilings: Tilings, loops: Mapping[str, int]) -> Timings:
+        return time_schedules(tilings, {**self._whole, **loops}, self._splitting)
+
+    def _choices(self, tilings: Tilings, timings: Timings) -> list[Choice]:
+        would_pair, choices = paired_dims(tilings) >= 0, []
+        for number, splits, cluster in zip(timings.tiling.astype(int), timings.splits, timings.cluster):
+            options: dict[str, int] = {"cluster": 1} if would_pair[number] and cluster <= splits else {}
+            if splits > 1:
+                options |= {"splits": int(splits), "workspace": bool(cluster == 1)}
+            unset = tuple((name, value) for name, value in options.items() if getattr(self._schedule, name) is None)
+            choices.append(Choice(tuple((dim, int(tilings.tiles[dim][number])) for dim in self._open), unset))
+        return choices
+
+
+def _covering(cycles: Array, room: int) -> list[int]:
+    """A few schedules that between them come closest to each call's best. `cycles` is [call, schedule]."""
+    finalists = numpy.unique(cycles.argsort(axis=1, kind="stable")[:, :_FINALISTS])
+    best = cycles.min(axis=1, keepdims=True)
+    weights = numpy.sqrt(best) / numpy.sqrt(best).sum()  # a long call matters more
+    losses = numpy.log(cycles[:, finalists] / best) * weights
+
+    def best_beside(others: list[int]) -> tuple[float, int]:
+        totals = numpy.minimum(losses, losses[:, others].min(axis=1, keepdims=True, initial=math.inf)).sum(axis=0)
+        return totals.min(), int(totals.argmin())
+
+    chosen, loss = list[int](), math.inf
+    while len(chosen) < room and (found := best_beside(chosen))[0] < loss - _WORTH_A_VARIANT:
+        chosen.append(found[1])
+        for place in range(len(chosen)):  # an early one was a compromise, which may no longer be needed
+            loss, chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])
+    return finalists[chosen].tolist()
+
+
+def _primes() -> Iterable[int]:
+    """The multiples of their roots fill the unit cube evenly, with no random numbers."""
+    return (number for number in range(2, LONGEST) if all(number % other for other in range(2, number)))

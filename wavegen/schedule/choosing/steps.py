@@ -1,0 +1,93 @@
+"""How many cycles a step of a loop takes under each tiling, from the target's rates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy
+
+from wavegen.ir import Node
+from wavegen.ir.attributes import DIM
+from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for
+from wavegen.schedule.gpu.pressure import WARPGROUP
+
+from .tilings import Array, Tilings
+from .work import Phase, Transfer, operand_bytes
+
+_STALL = 100  # cycles that a step waits for its loads' barrier, for an MMA's result, or for a reduction's shuffles
+_HELD_STAGES = 1.5  # by MMAs: the one that they read, and part of the time the last one
+_OLDER_ATOM = 0.6  # of the best instruction's rate, as mma.sync reaches beside wgmma
+_SECTOR, _LINE = 32, 128  # bytes: the least that memory moves, and the least that it moves at full speed
+
+
+def overlapped(*times: Array | float) -> Array:
+    """Units that work side by side take a little longer than the slowest, and two equal ones a fifth longer."""
+    return numpy.sqrt(numpy.sqrt(sum(numpy.square(numpy.square(time)) for time in times)))
+
+
+def waste(tilings: Tilings, transfer: Transfer) -> Array:
+    """What short runs of contiguous bytes cost, as a factor."""
+    if not transfer.dims:
+        return tilings.ones
+    run = transfer.bytes * (tilings.elements((transfer.along,)) if transfer.along else tilings.ones)
+    if transfer.along and tilings.work.traced.leader(transfer.along) in tilings.work.traced.whole:
+        run = run * tilings.elements(transfer.dims) / tilings.elements((transfer.along,))  # rows lie end to end
+    return numpy.sqrt(_LINE / numpy.clip(run, _SECTOR, _LINE)) * numpy.maximum(_SECTOR / run, 1)
+
+
+def traffic_of(tilings: Tilings, transfers: Iterable[Transfer]) -> Array:
+    return sum((tilings.bytes([each]) * waste(tilings, each) for each in transfers), start=0 * tilings.ones)
+
+
+def _product_cycles(tilings: Tilings, node: Node) -> tuple[Array, Array]:
+    """On the matrix units, and on the vector units. Either also waits for its operands from shared memory."""
+    rates, (a, b), nothing = tilings.target.rates, node.inputs[:2], 0 * tilings.ones
+    area, depth = tilings.elements(node.result.dims), tilings.elements((node[DIM],))
+    if not (each := tilings.products.get(node)):
+        fetched = 0 if tilings.target.serial else numpy.sqrt(area * tilings.threads) * depth * a.dtype.bytes
+        return nothing, overlapped(area * depth / rates.vector, fetched / rates.shared)
+    best = atoms_for(node, tilings.target)[0]
+    width = a.dtype.bytes if a.dtype in best.dtypes else 2
+    rate = rates.matrix * 2 / width * a.dtype.bytes / operand_bytes(a)
+    if best.asynchronous:
+        rate = rate * numpy.where(each.is_asynchronous, 1, _OLDER_ATOM)
+    down = numpy.minimum(tilings.waves, each.rows / MMA_GRANULE)  # each of these waves loads the whole right operand
+    by_waves = down * each.columns + each.left_is_read * each.rows * tilings.waves / down
+    if all(dim in tilings.work.traced.grid for dim in node.result.dims):
+        by_waves = numpy.minimum(by_waves, 2 * numpy.sqrt(area * tilings.waves))
+    by_groups = each.rows / best.m * each.columns + each.left_is_read * each.rows * operand_bytes(a) / b.dtype.bytes
+    fetched = numpy.where(each.is_asynchronous, by_groups, by_waves) * depth * b.dtype.bytes
+    return overlapped(area * depth / rate, fetched / rates.shared), nothing
+
+
+def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, Array]:
+    """What a step adds to the time of a multiprocessor that is full, and how long it takes on one that is not."""
+    rates, nothing = tilings.target.rates, 0 * tilings.ones
+    costs = [_product_cycles(tilings, node) for node in phase.products]
+    matrix, vector = numpy.sum([(nothing, nothing), *costs], axis=0)
+    vector = vector + tilings.total(phase.vector.items()) / rates.vector
+    special, cache = tilings.total(phase.special.items()) / rates.special, traffic / rates.cache
+    if tilings.target.serial:
+        return (total := matrix + vector + special + cache + _STALL), total
+    reads = [each for each in phase.transfers if each.is_read and each.dims]
+    is_staged = bool(phase.products and phase.loops and phase.is_innermost)
+    elementwise = overlapped(vector, special)
+    busy = overlapped(matrix, elementwise, cache)
+
+    # Warpgroups fill each other's stalls, and so do the two halves of a rotated loop.
+    streams = numpy.maximum(tilings.waves / WARPGROUP, 1) if phase.loops or not phase.products else tilings.ones
+    awaited = sum(tilings.is_awaited(node, phase) for node in phase.products)
+    if is_staged and tilings.has_producer and tilings.products:
+        has_room = tilings.registers + tilings.rotation_registers(phase) <= tilings.register_limit
+        streams = streams + (has_room & tilings.is_asynchronous)
+    stalls = numpy.minimum(matrix, elementwise) + _STALL * (1 + awaited + phase.reductions)
+
+    # Loads must arrive within the steps by which they run ahead. Each MMA's operands are freed by themselves.
+    rings = max(len(phase.products), 1)
+    ahead = (tilings.stages - _HELD_STAGES / rings) if is_staged else 1 + bool(phase.loops and phase.is_innermost)
+    waiting = (rates.latency + cache / rings) / numpy.maximum(ahead, 1) if reads and phase.loops else 0
+
+    def among(workgroups: Array | int) -> Array:
+        return overlapped(busy, waiting / workgroups) + stalls / (streams * workgroups) ** 2
+
+    return among(tilings.resident), among(1)

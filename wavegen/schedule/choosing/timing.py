@@ -1,0 +1,174 @@
+"""How many cycles a call takes under each schedule: a tiling, with its splits and its cluster."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy
+
+from wavegen.schedule.gpu.pressure import WARPGROUP
+
+from .steps import overlapped, step_cycles, traffic_of, waste
+from .tilings import Array, Tilings
+from .work import Dims, Phase
+
+_LAUNCH = 4000  # cycles of any launch, which is about 2 microseconds
+_WORKGROUP = 100  # cycles in which a multiprocessor starts a workgroup
+_CLUSTER_BARRIERS = 2000  # cycles, for the two at which the parts of a split meet
+_MULTICAST = 0.75  # of the cost of a load of one's own, for one that two workgroups share
+_PAIRING_ONE_WAVE = 1.1  # there, all workgroups load in step anyway, and pairing them measured slower
+_BAYS = 8  # groups of multiprocessors. A cluster lies within one
+# The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
+# two, and an odd number of warpgroups.
+_DOUBT = 1.03
+_DOUBT_OF_OLDER_ATOM = 1.2  # whose loops are not pipelined
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """What a kernel's workgroups can share."""
+
+    dim: str
+    merges: list[list[Dims]]  # the values of each, at 4 bytes an element
+    counts: list[int]  # of parts, for a loop
+    whole: int | None = None  # the extent of a dim that is held whole, of which a tiling has one part
+    workspace: bool | None = None
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Schedules, each with its cycles for one workgroup. With those, the grid's lengths give a call's."""
+
+    tiling: Array  # its place among the tilings
+    splits: Array
+    cluster: Array  # the parts of a split, or two workgroups that share their loads
+    spans: Array  # of a cluster's work along each grid dim, as [schedule, dim]
+    busy: Array  # on a multiprocessor that is full
+    alone: Array  # on one that has no other work
+    resident: Array
+    ending: Array  # after the last step
+    memory: Array  # cycles for each position of the grid dims that a stream moves with, as [schedule, stream]
+    doubt: Array
+
+    def __getitem__(self, kept: Sequence[int]) -> Timings:
+        return Timings(*(getattr(self, each.name)[list(kept)] for each in fields(self)))
+
+    def cycles(self, lengths: Array, moves: Array, multiprocessors: int) -> Array:
+        """As [call, schedule], from `lengths` as [call, dim]. `moves` has a 1 where a stream moves with a dim."""
+        workgroups = numpy.ceil(lengths[:, None] / self.spans).prod(axis=2) * numpy.maximum(self.splits, self.cluster)
+        bay = multiprocessors // _BAYS * self.resident
+        in_bays = (bay - bay % self.cluster) * _BAYS / self.resident
+        usable = numpy.where((self.cluster > 2) & (self.cluster <= bay), in_bays, multiprocessors)
+        each = numpy.ceil(workgroups / usable)  # the last wave of workgroups takes as long as a full one
+        computing = numpy.maximum(each * self.busy, numpy.ceil(each / self.resident) * self.alone)
+        computing *= numpy.where((self.cluster > self.splits) & (each <= 1), _PAIRING_ONE_WAVE, 1)
+        moving = numpy.exp(numpy.log(lengths) @ moves) @ self.memory.T / multiprocessors
+        return (_LAUNCH + overlapped(computing, moving) + self.ending) * self.doubt
+
+
+def paired_dims(tilings: Tilings) -> Array:
+    """The place of the grid dim along which `order_tiles` pairs workgroups by default, or -1."""
+    work, traced = tilings.work, tilings.work.traced
+    tiled = [dim for dim in traced.grid if dim not in traced.units]
+    if len(tiled) < 2 or tilings.target.max_cluster < 2 or any(phase.diagonal for phase in work.phases):
+        return -tilings.ones
+    loads = [each for phase in work.phases[1:] for each in phase.transfers if each.is_operand]
+    shared = numpy.array([tilings.bytes(each for each in loads if dim not in each.moves_with) for dim in tiled])
+    places = numpy.array([traced.grid.index(dim) for dim in tiled], dtype=float)
+    return numpy.where(tilings.is_large & (shared.max(axis=0) > 0), places[shared.argmax(axis=0)], -1)
+
+
+def time_schedules(tilings: Tilings, lengths: Mapping[str, int], splitting: Splitting | None) -> Timings:
+    """`lengths` has those of the loop dims and the whole dims."""
+    parts = list(_Timer(tilings, lengths, splitting).schedules())
+    return Timings(*(numpy.concatenate([getattr(part, each.name) for part in parts]) for each in fields(Timings)))
+
+
+class _Timer:
+    def __init__(self, tilings: Tilings, lengths: Mapping[str, int], splitting: Splitting | None) -> None:
+        self.tilings, self.lengths, self.splitting, self.ones = tilings, lengths, splitting, tilings.ones
+        self.work, self.grid, self.rates = tilings.work, tilings.work.traced.grid, tilings.target.rates
+        self.phases, self.pairs = {phase.loops: phase for phase in self.work.phases}, paired_dims(tilings)
+        self.spans = self._columns(tilings.tiles[dim] for dim in self.grid)
+        self.memory = self._columns(
+            waste(tilings, each) * each.bytes * math.prod(lengths.get(dim, 1) for dim in each.moves_with)
+            for each in self.work.streams
+        )
+        unusual = [numpy.log2(tile) % 1 > 0 for tile in tilings.tiles.values()] + [tilings.waves == 3 * WARPGROUP]
+        self.doubt = _DOUBT ** numpy.sum(unusual, axis=0)
+        if tilings.products and tilings.target.atoms[0].asynchronous:
+            self.doubt *= numpy.where(tilings.is_asynchronous, 1, _DOUBT_OF_OLDER_ATOM)
+
+    def _columns(self, arrays: Iterable[Array]) -> Array:
+        return numpy.array(list(arrays)).reshape(-1, len(self.ones)).T
+
+    def schedules(self) -> Iterator[Timings]:
+        splitting, schedule = self.splitting, self.tilings.schedule
+        cycles = self._step_cycles(paired=False)
+        if splitting and splitting.whole:
+            yield self._timings(cycles, numpy.round(splitting.whole / self.tilings.tiles[splitting.dim]))
+            return
+        counts = splitting.counts if splitting else [1]
+        yield from (self._timings(cycles, count * self.ones) for count in counts)
+        if 1 in counts and schedule.cluster != 1 and (self.pairs >= 0).any():
+            paired = self._timings(self._step_cycles(paired=True), self.ones, paired=True)
+            yield paired[numpy.flatnonzero(self.pairs >= 0).tolist()]
+
+    def _step_cycles(self, paired: bool) -> list[Array]:
+        found = []
+        for phase in self.work.phases:
+            traffic = traffic_of(self.tilings, phase.transfers)
+            for place, dim in enumerate(self.grid if paired and phase.loops else ()):
+                shared = (each for each in phase.transfers if each.is_operand and dim not in each.moves_with)
+                traffic = traffic - (self.pairs == place) * traffic_of(self.tilings, shared) * (1 - _MULTICAST)
+            found.append(numpy.array(step_cycles(self.tilings, phase, traffic)))
+        return found
+
+    def _steps(self, phase: Phase, parts: Array) -> Array:
+        if not phase.loops:
+            return self.ones
+        tile, length = self.tilings.tiles[phase.dim], self.lengths[phase.dim]
+        count = numpy.ceil(length / tile)
+        if phase.diagonal:  # half of the steps, and those that the diagonal crosses
+            rows = self.tilings.tiles[phase.diagonal]
+            crossed = rows + tile - numpy.gcd(rows.astype(int), tile.astype(int))
+            count = numpy.minimum(count, (length + crossed) / 2 / tile)
+        if self.splitting and len(phase.loops) == 1 and phase.dim == self.splitting.dim:
+            count = numpy.where(parts > 1, numpy.ceil(count / parts), count)
+        return count * self._steps(self.phases[phase.loops[:-1]], parts)
+
+    def _merging(self, parts: Array) -> tuple[Array, Array, Array]:
+        """The cluster of a split, and the cycles that it adds to each workgroup and to the call's end."""
+        tilings, splitting, rates = self.tilings, self.splitting, self.rates
+        if not splitting:
+            return self.ones, 0 * self.ones, 0 * self.ones
+        merges, state = len(splitting.merges), tilings.total((dims, 4) for each in splitting.merges for dims in each)
+        has_room = tilings.shared_bytes + state <= tilings.target.shared_bytes
+        in_cluster = (parts <= tilings.target.max_cluster) & has_room
+        if splitting.whole or splitting.workspace is not None:
+            in_cluster = numpy.full(len(parts), not splitting.workspace)
+        # In a cluster, one workgroup reads all parts. Through a workspace they go out and back, in another launch.
+        own = numpy.where(in_cluster, merges * _CLUSTER_BARRIERS + parts * state / rates.cache, 2 * state / rates.cache)
+        ending = numpy.where(in_cluster, 0, merges * (_LAUNCH + rates.latency))
+        cluster = numpy.where(in_cluster, parts, 1)
+        return cluster, own * (parts > 1), numpy.where(has_room | ~in_cluster, ending, math.inf) * (parts > 1)
+
+    def _timings(self, cycles: list[Array], parts: Array, paired: bool = False) -> Timings:
+        tilings, latency = self.tilings, self.rates.latency
+        busy, alone = sum(each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles))
+        cluster, merge, ending = self._merging(parts)
+        start = numpy.where(tilings.is_large & (parts == 1), 0, latency)  # a persistent workgroup loads ahead
+        return Timings(
+            tiling=numpy.arange(len(self.ones)) * self.ones,
+            splits=parts,
+            cluster=cluster * (1 + paired),
+            spans=self.spans * (1 + paired * (self.pairs[:, None] == numpy.arange(len(self.grid)))),
+            busy=busy + _WORKGROUP + (start + merge) / tilings.resident**2,
+            alone=alone + _WORKGROUP + start + merge,
+            resident=tilings.resident,
+            ending=ending + merge + latency - start,
+            memory=self.memory / self.rates.memory,
+            doubt=self.doubt * numpy.where(parts > 1, _DOUBT, 1),
+        )
