@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from support import assert_equal, blank, whole_numbers
+from support import assert_close, assert_equal, blank, meta, normal, refused, whole_numbers
 
+import benchmarks.block_fp8
 import wavegen as wg
+from examples import block_fp8 as example
+from examples.block_fp8 import block_fp8
 
 M, N, K, P, J = wg.dims("M N K P J")
 
@@ -79,22 +82,6 @@ def test_reductions_within_groups(machine, kind, tile):
     assert_equal(out, x - spread(in_groups(x, 8, 0).amin(-1), 8, 165))
 
 
-@wg.kernel(grid={M: 128, N: 128}, loop={K: 128})
-def block_fp8(
-    a: wg.Memory[M, K],
-    b: wg.Memory[N, K],
-    a_scales: wg.Memory[M, K / 128],
-    b_scales: wg.Memory[N / 128, K / 128],
-    out: wg.Memory[M, N],
-):
-    @wg.iterate(K, init=0.0)
-    def product(acc):
-        parts = wg.mma(wg.read(a), wg.read(b), dim=K % 128) * wg.read(a_scales) * wg.read(b_scales)
-        return wg.sum(parts, acc, dim=K / 128)
-
-    wg.write(product, out)
-
-
 @pytest.mark.parametrize("tiles", [(64, 64, 128), sweep((128, 256, 256))])
 def test_a_product_within_groups(machine, tiles):
     a, b = (whole_numbers(rows, 272, dtype=torch.float8_e4m3fn, low=-2, high=3) for rows in (20, 140))
@@ -115,3 +102,153 @@ def test_each_groups_product_is_a_value(machine, kind, length):
     machine.run(parts, a, b, out := blank(11, 7, groups(41, length)))
     expected = torch.einsum("mgk,ngk->mng", in_groups(a.float(), length), in_groups(b.float(), length))
     assert_equal(out, expected + torch.arange(groups(41, length)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tile"), [("loop", 16), sweep("loop", 64), sweep("grid", 16), sweep("grid", 64), sweep("whole", 0)]
+)
+def test_a_group_is_valid_where_one_of_its_positions_is(machine, kind, tile):
+    @wg.kernel(**schedule(kind, tile))
+    def fold(x: wg.Memory[M, K], sums: wg.Memory[M, K / 16], counts: wg.Memory[M], end: int):
+        def body():
+            total = wg.sum(wg.read(x), dim=K % 16)
+            wg.write(total, sums)
+            wg.atomic_add(total * 0 + 1, counts)
+
+        over_k(kind, body, lambda: (wg.index(K) >= 7 * wg.index(M)) & (wg.index(K) < end))
+
+    x, sums, counts = whole_numbers(11, 101), blank(11, 7), blank(11).zero_()
+    machine.run(fold, x, sums, counts, 70)
+    valid = (torch.arange(101) >= 7 * torch.arange(11)[:, None]) & (torch.arange(101) < 70)
+    live = in_groups(valid, 16, False).any(-1)
+    assert_equal(sums, torch.where(live, in_groups(x * valid, 16).sum(-1), torch.nan))
+    assert_equal(counts, live.sum(1))
+
+
+@pytest.mark.parametrize("tile", [16, sweep(32), sweep(64)])
+def test_a_term_along_groups_masks_their_positions(machine, tile):
+    @wg.kernel(grid={M: 16}, loop={K: tile})
+    def fold(x: wg.Memory[M, K], y: wg.Memory[N, K], keep: wg.Memory[M / 4, K / 32], out: wg.Memory[M, N]):
+        @wg.iterate(K, init=(0.0, -9.0), where=lambda: wg.read(keep) & (wg.index(K / 32) != 1))
+        def state(acc, peak):
+            return wg.mma(wg.read(x), wg.read(y), acc), wg.max(wg.read(x), peak, dim=K)
+
+        wg.write(state[0] + state[1], out)
+
+    x, y = (whole_numbers(rows, 141, dtype=torch.float16) for rows in (19, 7))
+    machine.run(fold, x, y, keep := torch.rand(5, 5) > 0.4, out := blank(19, 7))
+    valid = spread(spread(keep & (torch.arange(5) != 1), 32, 141), 4, 19, 0)
+    assert_equal(out, (x * valid).float() @ y.float().T + torch.where(valid, x, -9).amax(1, keepdim=True))
+
+
+@pytest.mark.parametrize("tile", [8, sweep(64)])
+def test_atomics_sum_within_groups_and_repeat_over_them(machine, tile):
+    @wg.kernel(grid={K: tile})
+    def add(
+        x: wg.Memory[K], sums: wg.Memory[K / 8], counts: wg.Memory[K / 8], fine: wg.Memory[K], total: wg.Memory[()]
+    ):
+        wg.atomic_add(wg.read(x), sums)
+        wg.atomic_add(wg.max(wg.read(x), dim=K % 8), total)
+        wg.when(wg.read(x) > 0)(lambda: wg.atomic_add(1, counts))
+        wg.when(wg.index(K / 4) != 2)(lambda: wg.atomic_add(wg.index(K / 8), fine))
+
+    x, k = whole_numbers(101), torch.arange(101)
+    sums, counts, fine, total = (blank(*shape).zero_() for shape in ([13], [13], [101], []))
+    machine.run(add, x, sums, counts, fine, total)
+    assert_equal(sums, in_groups(x, 8).sum(1))
+    assert_equal(counts, in_groups(x > 0, 8, False).sum(1))
+    assert_equal(fine, k // 8 * (k // 4 != 2))
+    assert_equal(total, in_groups(x, 8, -9).amax(1).sum())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("tile", [4, 64])
+def test_groups_are_addressed_as_any_dim_is(machine, tile):
+    @wg.kernel(grid={K: tile})
+    def shift(scales: wg.Memory[K / 16], table: wg.Memory[P, J], rows: wg.Memory[K / 16], out: wg.Memory[K]):
+        next_scale = wg.read(scales, at={K / 16: wg.index(K / 16) + 1})
+        wg.write(next_scale * wg.read(table, at={P: wg.read(rows), J: wg.index(K) % 16}), out)
+
+    scales, table, rows, k = whole_numbers(7), whole_numbers(5, 16), torch.randint(5, [7]), torch.arange(101)
+    machine.run(shift, scales, table, rows, out := blank(101))
+    assert_equal(out, torch.cat([scales, torch.zeros(1)])[k // 16 + 1] * table[rows[k // 16], k % 16])
+
+
+@pytest.mark.parametrize(("columns", "length"), [sweep(64, 16), sweep(96, 32), sweep(384, 128)])
+def test_a_products_result_is_reduced_and_scaled_in_groups(machine, columns, length):
+    """Two or four waves share 96 columns, and then no digit of the layout ends where a group does."""
+
+    @wg.kernel(grid={M: 32, N: columns})
+    def project(a: wg.Memory[M, K], b: wg.Memory[N, K], scales: wg.Memory[N / length], out: wg.Memory[M, N]):
+        product = wg.mma(wg.read(a), wg.read(b)) * wg.read(scales)
+        wg.write(product - wg.max(product, dim=N % length), out)
+
+    a, b = (whole_numbers(rows, 16, dtype=torch.float16) for rows in (20, 410))
+    machine.run(project, a, b, scales := whole_numbers(groups(410, length)), out := blank(20, 410))
+    product = a.float() @ b.float().T * spread(scales, length, 410)
+    assert_equal(out, product - spread(in_groups(product, length, -1e9).amax(-1), length, 410))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x, half: wg.sum(wg.read(x), dim=K % 3), r"a power of two, as in K % 32, not 3"),
+        (lambda x, half: wg.sum(wg.read(x), dim=K % N), r"a power of two, as in K % 32, not N"),
+        (lambda x, half: wg.sum(wg.read(x), dim=K / 2), r"lies along K. Reduce within its groups first"),
+        (lambda x, half: wg.sum(wg.read(x), wg.read(half), dim=K % 4), r"cannot have the reduced dim K/2"),
+        (lambda x, half: wg.mma(wg.read(x), wg.read(x), wg.read(half), dim=K % 4), r"the contracted dim K/2"),
+        (lambda x, half: wg.max(wg.read(half), dim=K / 2), r"one workgroup's part"),
+        (lambda x, half: wg.write(wg.read(x), half), r"reduce each group first, with dim=K % 2"),
+        (lambda x, half: wg.index(K % 2), r"expected a dim"),
+    ],
+)
+def test_bad_groups_are_refused(body, message):
+    @wg.kernel(grid={K: 32})
+    def kernel(x: wg.Memory[K], half: wg.Memory[K / 2]):
+        body(x, half)
+
+    with refused(message, line="lambda x, half"):
+        kernel.compile(meta(100), meta(50), target="cpu")
+
+
+def test_a_configured_tile_cuts_no_group_that_is_reduced_and_straddles_none():
+    arguments = *[meta(256, 256, dtype=torch.float8_e4m3fn)] * 2, meta(256, 2), meta(2, 2), meta(256, 256)
+    with pytest.raises(ValueError, match="tile of K is 64, but its groups need a multiple of 128; 128 would work"):
+        block_fp8.configure(loop={K: 64}).compile(*arguments, target="sm_90a")
+    with pytest.raises(ValueError, match="tile of N is 96, but it must hold whole groups, or .*; 128 would work"):
+        block_fp8.configure(grid={N: 96}).compile(*arguments, target="sm_90a")
+    with pytest.raises(ValueError, match="K tile size 1 cannot be divided"):
+        block_fp8.configure(loop={K: 1}).compile(*arguments, target="cpu")
+
+
+# The example.
+
+
+def test_activations_are_quantised_as_torch_does(machine):
+    x = normal(11, 600, dtype=torch.bfloat16)
+    x[3, 128:256], x[4] = 0, x[4] * 1e30
+    values, scales = blank(11, 600, dtype=torch.float8_e4m3fn), blank(5, 11).T
+    machine.run(example.quantise, x, values, scales)
+    for actual, expected in zip((values, scales), example.plain_quantised(x)):
+        assert_equal(actual, expected)
+
+
+@pytest.mark.sweep
+def test_a_layer_takes_a_checkpoints_tensors(machine):
+    x, weight = normal(70, 320, dtype=torch.bfloat16), whole_numbers(136, 320, dtype=torch.float8_e4m3fn)
+    tensors = x, weight, torch.rand(2, 3) / 40
+    out = example.linear(*(tensor.to(machine.device) for tensor in tensors))
+    assert_close(out.cpu(), example.reference(*tensors), rtol=1e-2, atol=5e-3)
+
+
+@pytest.mark.sweep
+def test_the_example_runs(capsys):
+    example.main()
+    assert "matches torch" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("machine", ["cpu", "sm_90a"], indirect=True)
+@pytest.mark.parametrize("case", benchmarks.block_fp8.CASES, ids=lambda case: case.name.split()[0])
+def test_each_benchmark_matches_its_reference(case, machine):
+    case.build("cpu", True).check()
