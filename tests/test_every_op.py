@@ -17,6 +17,7 @@ M, N, K, P, S, L, T = wg.dims("M N K P S L T")
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32, torch.int64]
 FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float16, torch.bfloat16, torch.float32]
 ALL, NUMBERS, BITS = [torch.bool, *INTEGERS, *FLOATS], [*INTEGERS, *FLOATS], [torch.bool, *INTEGERS]
+NIBBLES = [wg.i4, wg.u4, wg.f4e2m1]
 SPARSE = [torch.int8, torch.float8_e4m3fn, torch.float16, torch.bfloat16]
 
 
@@ -32,6 +33,25 @@ def function(op, given):
 def bitcasts(op, given):
     alike = [dtype for dtype in NUMBERS if dtype.itemsize == given.x.dtype.bytes]
     return [op(value, dtype) for value in (given.x, given.scalar) for dtype in alike]
+
+
+def nibbles(op, given):
+    return [op(op(value, dtype), given.x.dtype) for value in (given.x, given.scalar) for dtype in NIBBLES]
+
+
+def casts(op, given):
+    return [op(value, dtype) for value in (given.x, given.scalar) for dtype in ALL] + nibbles(op, given)
+
+
+def unpacking(op, given):
+    words = wg.read(given.memory, at={P: wg.index(S / (2 * given.x.dtype.bytes))})
+    return [wg.max(op(words, dtype).to(wg.bf16), dim=S) for dtype in NIBBLES]
+
+
+def packing(op, given):
+    elements = wg.read(given.memory, at={P: wg.index(S)})
+    elements = elements.to(wg.f4e2m1) if given.x.dtype == wg.i64 else elements
+    return [wg.max(op(elements, wg.i64, dim=S), dim=S / (64 // elements.dtype.bits))]
 
 
 def on_tiles(op, given):
@@ -109,7 +129,9 @@ USES = [
     ("__pow__", ALL, lambda op, given: [op(given.x, 3), op(given.x, 1.5)]),
     ("__rpow__", ALL, lambda op, given: [op(given.scalar, 1.5)]),
     ("where", ALL, lambda op, given: [op(given.x < given.y, given.x, given.scalar)]),
-    ("to", ALL, lambda op, given: [op(value, dtype) for value in (given.x, given.scalar) for dtype in ALL]),
+    ("to", ALL, casts),
+    ("unpack", INTEGERS, unpacking),
+    ("pack", ALL, packing),
     ("full", ALL, lambda op, given: [op([P], 1, given.x.dtype), op([P], given.scalar)]),
     ("index size", ALL, lambda op, given: [op(P).to(given.x.dtype)]),
     ("sum max min", ALL, lambda op, given: [op(given.x, given.scalar, dim=P)]),
@@ -187,7 +209,7 @@ def test_every_public_op_and_dtype_is_covered():
     not_ops = {"BlockMask", "Error", "Memory", "Size", "Value", "autotune", "dims", "kernel", "load", "simulate"}
     only_simulated = {"print"}
     dtypes = {name for name in wg.__all__ if isinstance(getattr(wg, name), DType)}
-    assert all(getattr(wg, name) in ALL for name in dtypes)
+    assert all(getattr(wg, name) in ALL + NIBBLES for name in dtypes)
     methods = {
         name
         for name, method in vars(wg.Value).items()

@@ -1,12 +1,12 @@
 """wavegen: GPU and CPU kernels from a few lines of Python on named dimensions."""
 
-from .ir import Error, bf16, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i16, i32, i64, u8, u32
+from .ir import Error, bf16, f4e2m1, f8e4m3, f8e5m2, f8e8m0, f16, f32, i4, i8, i16, i32, i64, u4, u8, u32
 from .ir import boolean as bool
 from .language.dims import Size, dims
 from .language.kernel import kernel
 from .masks.tables import TileTables as _TileTables
 from .ops.atomic import atomic_add, atomic_max, atomic_min
-from .ops.bits import bitcast
+from .ops.bits import bitcast, pack, unpack
 from .ops.control import iterate, when
 from .ops.elementwise import (
     abs,
@@ -72,6 +72,7 @@ __all__ = [
     "expm1",
     "f16",
     "f32",
+    "f4e2m1",
     "f8e4m3",
     "f8e5m2",
     "f8e8m0",
@@ -79,6 +80,7 @@ __all__ = [
     "full",
     "i16",
     "i32",
+    "i4",
     "i64",
     "i8",
     "index",
@@ -93,6 +95,7 @@ __all__ = [
     "min",
     "minimum",
     "mma",
+    "pack",
     "print",
     "read",
     "rename",
@@ -109,7 +112,9 @@ __all__ = [
     "tanh",
     "topk",
     "u32",
+    "u4",
     "u8",
+    "unpack",
     "when",
     "where",
     "write",

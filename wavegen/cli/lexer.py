@@ -20,7 +20,7 @@ class StageLexer(RegexLexer):
             (r'"(\\.|[^"\\\n])*"', String),
             (r"%[\w.#]+|\b[vsa](\d+\b|\[\d+:\d+\])", Name.Variable),
             (r"!llvm\.struct<\([\w, ]*\)>|(vector|memref)<[^<>\n]*>|![\w.]+", Keyword.Type),
-            (r"\b(\d+x)?(bf16|f8e\dm\d|[ifu]\d+|bool)\b", Keyword.Type),
+            (r"\b(\d+x)?(bf16|f[48]e\dm\d|[ifu]\d+|bool)\b", Keyword.Type),
             (r"\b\w+(?==)", Name.Attribute),
             (r"-?\b(0[xfd][0-9A-Fa-f]+|\d+(\.\d+)?([eE][-+]?\d+)?|inf)\b", Number),
             (r"[\w.$]+|\n|[^\n]", Text),

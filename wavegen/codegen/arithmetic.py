@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from wavegen.ir import DType, Node, Value, boolean, f8e4m3, f8e5m2, f8e8m0, f16, f32
+from wavegen.ir import DType, Node, Value, boolean, f4e2m1, f8e4m3, f8e5m2, f8e8m0, f16, f32
 from wavegen.ir.attributes import INDEX, KIND, VALUE
 
 from .cpu_math import Lanes
-from .float8 import narrow_to_float8, widen_e4m3, widen_e8m0
+from .float8 import e2m1_in_f16, narrow_to_float8, widen_e4m3, widen_e8m0
 from .writer import Ssa, Writer, length_of, shaped
 
 _ON_INTEGERS = {
@@ -62,7 +62,7 @@ _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 
 def element_name(dtype: DType) -> str:
     """LLVM's integers have no sign, and it has no floats of one byte."""
-    return "i1" if dtype == boolean else dtype.name if dtype.is_float and dtype.bytes > 1 else f"i{dtype.bits}"
+    return "i1" if dtype == boolean else dtype.name if dtype.is_float and dtype.bytes > 1 else f"i{8 * dtype.bytes}"
 
 
 class ArithmeticEmitter:
@@ -102,7 +102,7 @@ class ArithmeticEmitter:
         dtype, number = node.result.dtype, node[VALUE]
         if dtype.is_float and dtype.bytes == 1:
             return self.narrow(self.writer.constant(number, shaped("f32", node.result.length)), dtype)
-        if dtype.is_unsigned and number >= 2 ** (dtype.bits - 1):
+        if dtype.is_unsigned and number >= 1 << dtype.bits - 1:
             number -= 2**dtype.bits
         return self.writer.constant(number, self.type_of(node.result))
 
@@ -134,10 +134,15 @@ class ArithmeticEmitter:
 
     def _e5m2_as_f16(self, value: Ssa) -> Ssa:
         """It is the high byte of one."""
-        bits = Lanes(self.writer, value).to("arith.extui", "i16") << 8
-        return self.writer.reinterpret(bits.value, shaped(self.element(f16), length_of(value)))
+        return self._as_f16(Lanes(self.writer, value).to("arith.extui", "i16") << 8)
+
+    def _as_f16(self, bits: Lanes) -> Ssa:
+        return self.writer.reinterpret(bits.value, shaped(self.element(f16), length_of(bits.value)))
 
     def widen(self, value: Ssa, dtype: DType) -> Ssa:
+        if dtype == f4e2m1:
+            small = self.widen(self._as_f16(e2m1_in_f16(Lanes(self.writer, value))), f16)
+            return (Lanes(self.writer, small) * 2**14).value
         if dtype == f8e5m2:
             return self.widen(self._e5m2_as_f16(value), f16)
         if dtype in (f8e4m3, f8e8m0):

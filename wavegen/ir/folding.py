@@ -10,7 +10,7 @@ from typing import Any
 
 from .attributes import INDEX
 from .graph import Value
-from .types import FLOAT8, DType, Type, bf16, f8e5m2, f8e8m0, f16, f32
+from .types import MINIFLOATS, DType, Type, bf16, f4e2m1, f8e5m2, f8e8m0, f16, f32
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -45,7 +45,9 @@ def as_dtype(number: float, dtype: DType) -> float:
         return (int(number) - low) % (1 << dtype.bits) + low
     if dtype == f8e8m0:
         return _power_of_two(abs(as_dtype(number, f32)))
-    if (format := FLOAT8.get(dtype)) and not math.isnan(number):
+    if dtype == f4e2m1 and math.isnan(number):
+        return MINIFLOATS[dtype].ceiling
+    if (format := MINIFLOATS.get(dtype)) and not math.isnan(number):
         magnitude = min(abs(as_dtype(number, f32)), format.ceiling)
         step = max(2.0 ** (math.frexp(magnitude)[1] - 1 - format.fraction_bits), format.smallest)
         magnitude = round(magnitude / step) * step

@@ -38,7 +38,7 @@ class DType:
 
     @property
     def bits(self) -> int:
-        return 4 if self in NIBBLES else 8 * self.bytes
+        return 1 if self.kind == "bool" else 4 if self in NIBBLES else 8 * self.bytes
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -65,7 +65,7 @@ f32 = DType("f32", "float", 4, "float32")
 INTEGERS = (i8, u8, i16, i32, u32, i64)  # the narrowest first
 DTYPES = {dtype.name: dtype for dtype in (boolean, *INTEGERS, f8e4m3, f8e5m2, f8e8m0, f16, bf16, f32)}
 
-# The *nibbles* have four bits. No tensor and no graph holds one: see ops/nibbles.py.
+# No tensor holds these: see ops/nibbles.py.
 i4 = DType("i4", "int", 1, "int4")
 u4 = DType("u4", "int", 1, "uint4", is_unsigned=True)
 f4e2m1 = DType("f4e2m1", "float", 1, "float4_e2m1fn")
@@ -73,8 +73,8 @@ NIBBLES = (i4, u4, f4e2m1)
 
 
 @dataclass(frozen=True)
-class Float8:
-    """A byte of a sign, an exponent and a fraction, with subnormals as in IEEE's formats."""
+class Minifloat:
+    """A sign, an exponent and a fraction in at most a byte, with subnormals as in IEEE's formats."""
 
     fraction_bits: int
     bias: int
@@ -85,7 +85,8 @@ class Float8:
         return 2.0 ** (1 - self.bias - self.fraction_bits)
 
 
-FLOAT8 = {f8e4m3: Float8(3, 7, 448.0), f8e5m2: Float8(2, 15, 2.0**16)}
+MINIFLOATS = {f8e4m3: Minifloat(3, 7, 448.0), f8e5m2: Minifloat(2, 15, 2.0**16), f4e2m1: Minifloat(1, 1, 6.0)}
+FLOAT8 = (f8e4m3, f8e5m2)  # those that matrix instructions take
 
 
 class Type:

@@ -17,6 +17,7 @@ from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import Divided, finest, undivided
 from wavegen.ir.repeating import RepeatingBuilder
+from wavegen.ir.types import NIBBLES
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FOLDERS = tuple(
@@ -60,10 +61,14 @@ def axis_name(axis: object) -> str:
     return Divided(dim_name(dim), share.q)
 
 
-def as_wavegen_dtype(dtype: object) -> DType:
-    for known in DTYPES.values():
+def as_wavegen_dtype(dtype: object, *, nibbles: bool = False) -> DType:
+    for known in (*DTYPES.values(), *NIBBLES * nibbles):
         if known == dtype:
             return known
+    if dtype in NIBBLES:
+        raise refuse(
+            f"only .to() and wg.unpack give {dtype}, which has four bits; a tensor holds it packed in integers"
+        )
     raise refuse(f"unsupported dtype {dtype!r}; the dtypes are {', '.join(DTYPES)}")
 
 

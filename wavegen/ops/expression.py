@@ -13,13 +13,14 @@ from wavegen.ir import DType, Error, Value, boolean, f32, i32, i64
 
 from . import arithmetic
 from .context import as_wavegen_dtype, current, refuse, user_location
-from .promotion import Operand, convert
+from .nibbles import cast
+from .promotion import Operand
 
 ValueLike: TypeAlias = "Expression | float"
 _Operator: TypeAlias = Callable[["Expression", Any], "Expression"]
 
 
-def operand(x: object) -> Operand:
+def operand(x: object, *, nibbles: bool = False) -> Operand:
     """What a user passed as a value."""
     trace = current()
     if isinstance(x, Expression):
@@ -27,6 +28,11 @@ def operand(x: object) -> Operand:
             raise refuse(
                 "this value was made inside a loop, a wg.when block or another kernel, and does not exist outside;"
                 " to use it after a loop, return it from the loop's function and give it an `init`"
+            )
+        if x._operand.nibble and not nibbles:
+            raise refuse(
+                f"{x.dtype} has four bits, and can only be cast or packed; cast it with .to() before you compute with"
+                " it, or join several with wg.pack to write them"
             )
         return x._operand
     if isinstance(x, bool | numpy.bool_):
@@ -69,13 +75,13 @@ class Expression:
 
     @property
     def dtype(self) -> DType:
-        return self._operand.value.dtype
+        return self._operand.dtype
 
     def to(self, dtype: object) -> Expression:
-        return Expression(convert(current().builder, operand(self).value, as_wavegen_dtype(dtype)))
+        return Expression(cast(operand(self, nibbles=True), as_wavegen_dtype(dtype, nibbles=True)))
 
     def __repr__(self) -> str:
-        return f"<traced {self._operand.value.type}>"
+        return f"<traced {self._operand.value.type.of(self.dtype)}>"
 
     __add__, __radd__ = _operators("add", arithmetic.binary)
     __sub__, __rsub__ = _operators("sub", arithmetic.binary)

@@ -22,6 +22,11 @@ class Operand:
     value: Value
     weak: bool = False
     is_python_int: bool = False
+    nibble: DType | None = None  # the dtype of four bits that the value stands for
+
+    @property
+    def dtype(self) -> DType:
+        return self.nibble or self.value.dtype
 
 
 def promote(a: DType, b: DType) -> DType:

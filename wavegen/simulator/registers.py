@@ -1,7 +1,7 @@
 """How values are held.
 
 A vector is an array of shape (length, lanes). A scalar is an array of shape (lanes,), or a NumPy scalar while all
-lanes are known to agree. NumPy has no bf16 or fp8, so those are held as their bits.
+lanes are known to agree. NumPy has no bf16, fp8 or fp4, so those are held as their bits.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from wavegen.ir import DType, bf16, boolean, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i16, i32, i64, u8, u32
+from wavegen.ir import DType, bf16, boolean, f4e2m1, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i16, i32, i64, u8, u32
 
 from .errors import Fault
 
@@ -31,15 +31,20 @@ STORAGE: dict[DType, Any] = {
     f8e4m3: np.uint8,
     f8e5m2: np.uint8,
     f8e8m0: np.uint8,
+    f4e2m1: np.uint8,
 }
 _FLOAT8_VALUES = {
     dtype: torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype.torch_name)).float().numpy()
     for dtype in (f8e4m3, f8e5m2, f8e8m0)
 }
+_FLOAT4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
+_EVEN_FIRST = np.array([0, 2, 4, 6, 1, 3, 5, 7], np.uint8)  # so that the first of two that are as near is the even one
 
 
 def widen(value: Register, dtype: DType) -> Register:
     """As f32."""
+    if dtype == f4e2m1:
+        return _FLOAT4_VALUES[value]
     if dtype in _FLOAT8_VALUES:
         return _FLOAT8_VALUES[dtype][value]
     return (value.astype(np.uint32) << np.uint32(16)).view(np.float32) if dtype == bf16 else value.astype(np.float32)
@@ -48,6 +53,9 @@ def widen(value: Register, dtype: DType) -> Register:
 def convert(value: Register, source: DType, result: DType) -> Register:
     if source.is_float or result.is_float:
         value = widen(value, source)
+    if result == f4e2m1:
+        distances = np.abs(np.subtract.outer(np.fmin(np.abs(value), 6), _FLOAT4_VALUES[_EVEN_FIRST]))
+        return _EVEN_FIRST[distances.argmin(-1)] + np.uint8(8) * (np.signbit(value) & ~np.isnan(value))
     if result in _FLOAT8_VALUES:
         wide = torch.from_numpy(np.array(value.clip(-448, 448) if result == f8e4m3 else value))
         return wide.to(getattr(torch, result.torch_name)).view(torch.uint8).numpy()
