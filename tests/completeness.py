@@ -30,8 +30,8 @@ ONLY_ON = {
     "sm_90a": """
         acquire clear cluster_barrier copy_arrive fill gather_before_loops merge_nests mma_commit mma_fence mma_start
         mma_wait multiply_where_exchanged pass_turn place_waits proxy_fence receive release renew_operands roles
-        rotate_loops send share share_prefixes shared_base split_leader split_loop split_roles stage_writes staged_write
-        take_turn wait wave_sync
+        rotate_loops send share share_prefixes shared_base split_leader split_roles stage_writes staged_write
+        merge merge_in_cluster part peer take_turn wait wave_sync
     """,
 }
 

@@ -175,7 +175,7 @@ def test_ops_outside_a_kernel():
         (lambda: gemm.configure(waves=0), r"waves must be a positive int"),
         (lambda: gemm.configure(stages=True), r"stages must be a positive int"),
         (lambda: gemm.configure(cluster=3), r"cluster must be one of 1, 2"),
-        (lambda: gemm.configure(splits=3), r"splits must be one of 1, 2, 4, 8"),
+        (lambda: gemm.configure(cluster=3), r"cluster must be one of 1, 2"),
         (lambda: gemm.configure(persistent=1), r"persistent must be True, False or None"),
     ],
 )

@@ -49,7 +49,7 @@ def test_atomics_on_vectors_can_be_left_out():
     assert [".add.v4.f32" in mlir_of(add, target, meta(1024), meta(1024)) for target in targets] == [True, False]
 
 
-@pytest.mark.parametrize(("largest", "option"), [(2, {"splits": 4}), (1, {"cluster": 2})])
+@pytest.mark.parametrize(("largest", "option"), [(2, {"splits": 4, "workspace": False}), (1, {"cluster": 2})])
 def test_a_cluster_larger_than_the_targets_is_refused(largest, option):
     x = meta(256, 256, dtype=torch.bfloat16)
     with pytest.raises(wg.Error, match="needs clusters.* which sm_90a lacks"):

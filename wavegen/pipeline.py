@@ -33,7 +33,7 @@ from .schedule.gpu.prefixes import share_prefixes
 from .schedule.gpu.read_ahead import read_ahead
 from .schedule.gpu.renewal import renew_operands
 from .schedule.gpu.roles import split_roles
-from .schedule.gpu.split import split_loop
+from .schedule.gpu.split import merge_in_cluster
 from .schedule.gpu.staging import stage_operands
 from .schedule.gpu.waits import place_waits
 from .schedule.gpu.writes import drop_regrouping, stage_writes
@@ -51,6 +51,8 @@ from .simplify.narrowing import narrow_integers
 from .simplify.repeats import read_repeats_once
 from .simplify.softmax import simplify_exponentials
 from .simplify.widening import widen_accesses
+from .splitting.attempts import fit_launch
+from .splitting.launch import Launch
 from .targets import Target
 
 
@@ -78,15 +80,25 @@ def lower(
             made[stage] = graph
         return graph
 
+    def fitted(launch: Launch) -> tuple[Job, Graph]:
+        verify(launch.traced.graph)
+        return fit(
+            launch.traced,
+            launch.signature,
+            launch.schedule,
+            target,
+            lambda job: keep("scheduled", _schedule_tiles(job)),
+        )
+
     verify(traced.graph)
     traced = narrow_integers(traced, signature)
     traced = one_group_a_step(traced, signature)
-    job, scheduled = fit(traced, signature, schedule, target, lambda job: keep("scheduled", _schedule_tiles(job)))
+    launch, (job, scheduled) = fit_launch(traced, signature, schedule, target, fitted)
     verify(keep("scheduled", scheduled))
     expanded = verify(keep("expanded", expand(scheduled, job)))
-    program = lower_to_machine(expanded, job)
+    program = launch.described(lower_to_machine(expanded, job))
     verify(keep("machine", program.graph))
-    return Stages(resolved_schedule(job, scheduled), scheduled, expanded, program, job)
+    return Stages(launch.reported(resolved_schedule(job, scheduled)), scheduled, expanded, program, job)
 
 
 def _simplify_arithmetic(graph: Graph, job: Job) -> Graph:
@@ -111,7 +123,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = reuse_masked_values(graph)
         graph = branch_around_choices(graph, job)
         graph = branch_around_masks(graph, job)
-        graph = split_loop(graph, job)
+        graph = merge_in_cluster(graph, job)
         graph = share_prefixes(graph, job)
         graph = stage_operands(graph, job)
         graph = widen_accesses(graph, job)

@@ -73,6 +73,8 @@ NAMES = Attribute[tuple[tuple[str, str], ...]]("names")  # pairs of an old dim a
 OVER = Attribute[Literal["tiles"]]("over")  # each step is another tile of the grid
 SCANS = Attribute[str]("scans")  # the loop looks for the steps along this dim that are not skipped
 RUNS = Attribute[str]("runs")  # each step is a batch of the steps along this dim
+PART_COUNT = Attribute[int]("parts")  # this many workgroups take a part of the loop's steps each
+BY_ALL = Attribute[bool]("by_all")  # every part needs the merge's results, and not only the first
 
 # Memory.
 TENSOR = Attribute[str]("tensor", "traced")  # a parameter's name

@@ -10,6 +10,9 @@ from typing import Literal
 from .graph import Graph
 from .types import DType
 
+# A workspace's first dim, in the launch that writes it and in those that merge it. Both sort behind a user's dims.
+PART, PARTS = "~part", "~parts"
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -56,6 +59,15 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
+class Workspace:
+    """A contiguous tensor that lasts for one call. It holds one carried value of each part of a split loop."""
+
+    name: str
+    dtype: DType
+    dims: tuple[str, ...]  # after the first, which counts the parts
+
+
+@dataclass(frozen=True)
 class Interface:
     tensors: tuple[TensorSlot, ...]
     scalars: tuple[ScalarSlot, ...]
@@ -65,9 +77,12 @@ class Interface:
     grid: tuple[tuple[str, int], ...]  # each grid dim, and how much of it makes one piece of work
     cluster: int = 1  # consecutive workgroups that share one piece of work
     persistent: bool = False  # one workgroup a multiprocessor, each looping over pieces of work
+    parts: int = 1  # of a split loop, unless they are a cluster's
+    launches: int = 1  # of the whole call
+    workspaces: tuple[Workspace, ...] = ()  # of the whole call
 
     def workgroups(self, sizes: Mapping[str, int], multiprocessors: int) -> int:
-        pieces = math.prod(-(-sizes[dim] // span) for dim, span in self.grid)
+        pieces = math.prod(self.parts if dim == PART else -(-sizes[dim] // span) for dim, span in self.grid)
         if self.persistent:
             pieces = min(pieces, max(1, multiprocessors // self.cluster))
         return pieces * self.cluster

@@ -11,6 +11,7 @@ from .graph import Graph
 from .types import DType, i32
 
 BITS_PER_BYTE = 8
+MOST_SPLITS = 1024  # a few workgroups for each multiprocessor of the largest device
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Traced:
     whole: tuple[str, ...]  # dims whose size is compiled in
     twins: dict[str, str]  # a dim that `rename` ties to another, and so shares that one's size, tile and position
     steps: dict[str, int] = field(default_factory=dict)  # tiles that the graph relies on; see `one_group_a_step`
+    spread: str | None = None  # a dim that was held whole, of which each workgroup of a cluster holds one tile
 
     def root(self, dim: str) -> str:
         return self.twins.get(dim, dim)
@@ -88,6 +90,7 @@ class Signature:
     index_dtype: DType = i32  # of positions and sizes; i64 if a dim is too long
     sizes_checked: bool = False  # the call's sizes keep more arithmetic within 32 bits than can be proved
     choice: Choice = Choice()
+    launch: int = 0  # which one, of a kernel whose parts merge through workspaces
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ class Schedule:
     waves: int | None = None  # that compute; a producer's are extra
     stages: int | None = None
     cluster: int | None = None  # 1 or 2 workgroups that share their loads
-    splits: int | None = None  # 1, 2, 4 or 8 workgroups that share a loop of MMAs
+    splits: int | None = None  # workgroups that share a reduction
+    workspace: bool | None = None  # their parts merge in another launch, and not within a cluster
     band: int | None = None  # tile rows that are walked together, for the sake of the L2 cache
     producer: bool | None = None
     pipeline: bool | None = None

@@ -18,7 +18,7 @@ class Compiled:
 
     def __init__(self, variant: Variant, arguments: Arguments, defaults: dict[str, Any]) -> None:
         self._variant, self._stages, self._defaults = variant, variant.stages(), defaults
-        self._parameters, self._sizes = arguments.parameters, arguments.sizes
+        self._arguments = arguments
 
     @delaying_forks()
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -27,13 +27,19 @@ class Compiled:
 
         variant = self._variant
         same_as = {name: each.same_as for name, each in variant.signature.tensors if each.same_as}
-        example = Example(self._parameters, self._sizes, same_as)
+        example = Example(self._arguments.parameters, self._arguments.sizes, same_as)
         save(path, variant.traced, variant.schedule, variant.target, example, self._defaults)
 
     @property
     def schedule(self) -> Schedule:
         """The schedule, with every choice that was left to the compiler filled in."""
         return self._stages.schedule
+
+    @property
+    def merges(self) -> list[Compiled]:
+        """The launches that follow this one, where the parts of a split loop merge through a workspace."""
+        later = self._variant.later_launches(self._stages.program.interface)
+        return [Compiled(variant, self._arguments, self._defaults) for variant in later]
 
     @property
     def graph(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 
 from wavegen.ir import ScheduleError
-from wavegen.ir.source import Schedule
+from wavegen.ir.source import MOST_SPLITS, Schedule
 from wavegen.ops.context import dim_name, user_location
 
 Tiles = Mapping[sympy.Symbol, int | None] | None
@@ -18,7 +18,7 @@ Tiles = Mapping[sympy.Symbol, int | None] | None
 _FIELDS = tuple(field.name for field in fields(Schedule))
 _OPTIONS = tuple(name for name in _FIELDS if name not in ("grid", "loop", "bound"))
 _SWITCHES = frozenset(field.name for field in fields(Schedule) if field.type == "bool | None")
-_CHOICES = {"cluster": (1, 2), "splits": (1, 2, 4, 8)}
+_CHOICES = {"cluster": (1, 2)}
 
 
 def with_tiles(schedule: Schedule, grid: Tiles, loop: Tiles) -> Schedule:
@@ -64,6 +64,8 @@ def _option(name: str, value: object) -> Any:
     count = _count(name, value)
     if name in _CHOICES and count not in _CHOICES[name]:
         raise _refuse(f"{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {count}")
+    if name == "splits" and count > MOST_SPLITS:
+        raise _refuse(f"splits must be at most {MOST_SPLITS}, not {count}")
     return count
 
 

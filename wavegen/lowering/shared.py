@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from wavegen.expansion.memory import SPOTS, Spots
-from wavegen.ir import Node, Value, Vector, boolean, i8, i32
+from wavegen.ir import Node, Value, Vector, boolean, f32, i8, i32
 from wavegen.ir.attributes import RANK
 from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.layout.buffer import BUFFER, Buffer
@@ -182,7 +182,9 @@ def lower_load(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> 
                 Vector(buffer.dtype, length),
             )
             if RANK in node:
-                parts += machine.instruction(LoadFromCluster(), [machine.add(offset, shift), node[RANK]], [type])
+                words = Vector(f32, length * buffer.dtype.bytes // 4)
+                (part,) = machine.instruction(LoadFromCluster(), [machine.add(offset, shift), node[RANK]], [words])
+                parts.append(part if words is type else machine.emit("reinterpret", [part], type))
             else:
                 parts.append(
                     machine.emit("load_shared", [offset], type, shift=shift, align=_alignment(machine, buffer, length))

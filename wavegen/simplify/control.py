@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
-from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.attributes import DIM, PART_COUNT, TENSOR
 from wavegen.job import Job
 
 from .access import clipped_dims
@@ -41,6 +41,12 @@ class Control(Positions):
 
     def on_iterate(self, node: Node) -> list[Value]:
         return _Loop(self, node).emit()
+
+    def on_merge(self, node: Node) -> list[Value]:
+        with self.builder.inside() as block:
+            block.results = self.inline(node.blocks[0])
+        types = [value.type for value in block.results]
+        return self.builder.node("merge", self.all(node.inputs), types, [block], **node.attrs).results
 
 
 class _Loop:
@@ -97,14 +103,24 @@ class _Loop:
             first, last = trim_steps(control, self.dim, first, last, trend, self._may_hold)
         if self.tiles:
             first, last = self.tiles.rank(first), self.tiles.rank(last)
+        stride = builder.constant(1, first.dtype)
+        if PART_COUNT in self.node:
+            first, last = self._own_part(first, last, self.node[PART_COUNT])
         if self._is_worth_scanning():
             scan = partial(scan_tiles, control, self.dim, enter=self._enter)
-        elif trend == Trend.ERRATIC and job.allows("skip") and not self.tiles and (job.schedule.splits or 1) == 1:
+        elif trend == Trend.ERRATIC and job.allows("skip") and not self.tiles:
             scan = partial(scan_bounds, builder, self.dim, may_hold=self._may_hold)
         else:
-            return builder.loop(first, last, 1, initial, self._step, dim=self.dim)
+            return builder.loop(first, last, stride, initial, self._step, dim=self.dim)
         control.decisions.skip = True
         return visit_live_steps(builder, self.dim, first, last, initial, scan, self._step)
+
+    def _own_part(self, first: Value, last: Value, parts: int) -> tuple[Value, Value]:
+        """The parts share the steps that ranges and lists have left, so that they have equal work."""
+        builder, part = self.builder, self.control.part()
+        share = builder.ceil_div(builder.apply("max", builder.sub(last, first), 0), parts)
+        first = builder.mad(builder.cast(part, first.dtype), share, first)
+        return first, builder.apply("min", builder.add(first, share), last)
 
     def _may_hold(self, first: Value, last: Value) -> Value:
         return self.builder.all([bounds.high for bounds in self.bounds.over(self.bounded, first, last)])

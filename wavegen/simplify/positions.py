@@ -10,6 +10,7 @@ from wavegen.ir import Tile, Value, boolean, i32, i64
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.divided import Within, divisor_of, finest, undivided
 from wavegen.ir.folding import identity
+from wavegen.ir.program import PART
 from wavegen.ir.repeating import RepeatingBuilder
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -64,6 +65,8 @@ class Positions(Rewriter):
         root = self.job.traced.leader(dim)
         if root in self.job.traced.grid:
             number = self.builder.emit("grid_tile", [], self.index_type, dim=root)
+        elif root == self.job.traced.spread:
+            number = self.builder.cast(self.part(), self.index_type.dtype)
         else:
             number = self.steps.get(root) or self.builder.constant(0, self.index_type)
         return self.start(number, dim)
@@ -82,6 +85,10 @@ class Positions(Rewriter):
         """The position after all those of so many tiles."""
         tiles = self._tiles_in_group(dim)
         return self.builder.ceil_div(count, tiles) if tiles > 1 else self.start(count, dim)
+
+    def part(self) -> Value:
+        """This workgroup's number among those that share a reduction."""
+        return self.origin(PART) if PART in self.job.traced.grid else self.builder.emit("part", [], Tile(i32))
 
     def before(self, position: Value, dim: str) -> Value:
         """Whether each index along a dim is below a position, which lies in [0, size]."""

@@ -26,6 +26,7 @@ from .overlap import pairs_at_risk, views_of
 from .signature import meaningful_strides
 from .tape import RECORDING, Tape
 from .variant import Variant
+from .workspaces import Workspaces, with_workspaces
 
 _REMEMBERED_PLACEMENTS = 64
 _REMEMBERED_SCALARS = 16
@@ -57,11 +58,18 @@ class Plan:
         self._variant, self._device, self._simulated = variant, arguments.device, simulation is not None
         self._written = [places[name] for name in variant.traced.written]
         self._prepared: Memo[Prepared] = Memo(_REMEMBERED_SCALARS)
-        self._to_mark = places if needs_gradient(*arguments.tensors.values()) else None
+        is_first = not variant.signature.launch
+        self._to_mark = places if is_first and needs_gradient(*arguments.tensors.values()) else None
         self._workgroups = 0
         if not all(arguments.sizes[dim] for dim in variant.traced.grid):
             return
         interface = variant.stages().program.interface if simulation else variant.built()[0]
+        self._workspaces = None
+        if is_first and interface.parts > 1:
+            arguments = with_workspaces(arguments, interface)
+            places = {parameter.name: place for place, parameter in enumerate(arguments.parameters)}
+            self._workspaces = Workspaces(arguments, interface)
+        self._later = [Plan(later, arguments, simulation) for later in variant.later_launches(interface)]
         _check_grid(interface, arguments)
         parallel = simulation.multiprocessors if simulation else multiprocessors(self._device)
         self._workgroups = interface.workgroups(arguments.sizes, parallel)
@@ -87,6 +95,8 @@ class Plan:
             mark_writes(traced.graph.name, given, traced.written, whole)
         if not self._workgroups:
             return
+        if self._workspaces:
+            args = (*args, *self._workspaces.new())
         tensors = [args[place] for place in self._tensors]
         if self._masks:
             masks = {tensors[number]: BlockMask._of(tensors[number]) for number, _ in self._masks}
@@ -98,6 +108,8 @@ class Plan:
             self._record(tape, args, prepared, tensors)
         # So that autograd notices if it had saved one of them.
         increment_version([args[place] for place in self._written])
+        for plan in self._later:
+            plan.launch(args, scalar_bits)
 
     def _record(self, tape: Tape, args: Sequence[Any], prepared: Prepared, tensors: list[torch.Tensor]) -> None:
         places = {

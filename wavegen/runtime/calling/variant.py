@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -39,6 +40,7 @@ class Variant:
         self._asm = ""
         self._launchers: dict[torch.device, Launcher] = {}
         self._dumped_to = ""
+        self._later: list[Variant] = []
 
     @delaying_forks()
     def stages(self) -> Stages:
@@ -74,6 +76,16 @@ class Variant:
                 interface, binary = self.built()
                 self._launchers[device] = load(binary, interface, self.target, self.launcher_name, device)
             return self._launchers[device]
+
+    def later_launches(self, interface: Interface) -> list[Variant]:
+        """Those that merge the parts of this one, whose interface is given."""
+        with self._lock:
+            schedule = replace(self.schedule, splits=interface.parts, workspace=True)
+            self._later = self._later or [
+                Variant(self.traced, replace(self.signature, launch=number), schedule, self.target, self.launcher_name)
+                for number in (() if self.signature.launch else range(1, interface.launches))
+            ]
+            return self._later
 
     def disk_key(self) -> list[str]:
         """A set's order changes from one process to the next."""

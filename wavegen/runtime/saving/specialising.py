@@ -33,6 +33,7 @@ _UNMET = {
     ("staged_writes", True): _NO_MAPS,
     ("cluster", 2): _NO_MAPS,
     ("persistent", True): "IREE does not tell how many multiprocessors a device has",
+    ("workspace", True): "its module makes one launch, and allocates nothing",
 }
 
 
@@ -100,7 +101,7 @@ def lowered(traced: Traced, signature: Signature, schedule: Schedule, target: Ta
 
 
 def _without_host(schedule: Schedule) -> Schedule:
-    return replace(schedule, producer=False, staged_writes=False, persistent=False)
+    return replace(schedule, producer=False, staged_writes=False, persistent=False, workspace=False)
 
 
 def _check_dispatch(program: Program) -> None:

@@ -1,83 +1,54 @@
-"""Split-K: the workgroups of a cluster each take part of a loop of MMAs, and the first adds up their results."""
+"""A cluster's merges: each workgroup leaves its part in its shared memory, where the others load it."""
 
 from __future__ import annotations
 
-from wavegen.ir import Block, Graph, Node, ScheduleError, Tile, Value, i32
-from wavegen.ir.analysis import carried_values
-from wavegen.ir.attributes import SCANS
+from dataclasses import replace
+
+from wavegen.ir import Graph, Node, Tile, Value, i32
+from wavegen.ir.attributes import BY_ALL, RANK
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
 
 
-def split_loop(graph: Graph, job: Job) -> Graph:
-    splits = job.schedule.splits or 1
-    if splits == 1:
-        return graph
-    loop = next((node for node in graph.body.nodes if node.op == "for" and SCANS not in node), None)
-    if splits > job.target.max_cluster:
-        raise ScheduleError(f"splits={splits} needs clusters of {splits} workgroups, which {job.target.name} lacks")
-    if loop is None or not _only_accumulates(loop, graph):
-        raise ScheduleError(
-            f"splits={splits} needs a first loop that only accumulates MMAs, with no write before its end"
-        )
-    return _Splitter(loop, splits).run(graph)
+def merge_in_cluster(graph: Graph, job: Job) -> Graph:
+    return _Merger(graph, splits).run(graph) if (splits := job.schedule.splits or 1) > 1 else graph
 
 
-def _only_accumulates(loop: Node, graph: Graph) -> bool:
-    users, earlier = graph.users(), graph.body.nodes[: graph.body.nodes.index(loop) + 1]
-    return not any(inner.op in ("write", "print") for node in earlier for inner in node.walk()) and all(
-        (mma := result.made_by("mma"))
-        and mma.inputs[2:] == [carried]
-        and users[carried] == [mma]
-        and users[result] == [loop]
-        and result.dims
-        and result.dtype.is_float
-        for carried, result in zip(carried_values(loop), loop.blocks[0].results)
-    )
-
-
-class _Splitter(Rewriter):
-    def __init__(self, loop: Node, splits: int) -> None:
+class _Merger(Rewriter):
+    def __init__(self, graph: Graph, splits: int) -> None:
         super().__init__()
-        self.loop, self.splits = loop, splits
-        self.decisions.splits = splits
+        self.splits = self.decisions.splits = splits
+        self.merges = [node for node in graph.body.nodes if node.op == "merge"]
+        self.buffers: dict[Value, Buffer] = {}
 
-    def emit_body(self, body: Block) -> None:
-        builder, loop, place = self.builder, self.loop, body.nodes.index(self.loop)
-        for node in body.nodes[:place]:
-            self.visit(node)
-        builder.location = loop.location
-        rank = builder.apply("urem", builder.emit("workgroup_id", [], Tile(i32)), self.splits)
-        is_first, zero = builder.apply("eq", rank, 0), builder.constant(0)
-        start, stop, step, *initial = self.all(loop.inputs)
-        share = builder.ceil_div(builder.apply("max", builder.sub(stop, start), 0), self.splits)
-        start = builder.mad(builder.cast(rank, start.dtype), share, start)
-        parts = builder.loop(
-            start,
-            builder.apply("min", builder.add(start, share), stop),
-            step,
-            [value if value.constant == 0 else builder.select(is_first, value, 0) for value in initial],
-            lambda *state: self.inline(loop.blocks[0], state),
-            **loop.attrs,
-        )
-        buffers = [Buffer.swizzled(f"part{number}", part.tile, part.dims[-1]) for number, part in enumerate(parts)]
-        for part, buffer in zip(parts, buffers):
-            builder.node("store", [part, zero], buffer=buffer)
+    def _rank(self) -> tuple[Value, Value]:
+        """This workgroup's in its cluster, and whether it is the first."""
+        rank = self.builder.apply("urem", self.builder.emit("workgroup_id", [], Tile(i32)), self.splits)
+        return rank, self.builder.apply("eq", rank, 0)
+
+    def on_part(self, node: Node) -> Value:
+        return self._rank()[0]
+
+    def on_merge(self, node: Node) -> list[Value]:
+        builder, (block,) = self.builder, node.blocks
+        for part in dict.fromkeys(inner.inputs[0] for inner in block.walk() if inner.op == "peer"):
+            self.buffers[part] = replace(_buffer_for(part.tile), name=f"part{len(self.buffers)}")
+            builder.node("store", [self[part], builder.constant(0)], buffer=self.buffers[part])
         builder.node("cluster_barrier")
+        if node[BY_ALL]:
+            merged = self.inline(block)
+        else:
+            unused = [next(self[part] for part in node.inputs if part.type == value.type) for value in node.results]
+            merged = builder.branch(self._rank()[1], lambda: self.inline(block), lambda: unused)
+        if node is self.merges[-1]:  # each one's memory must outlive the others' loads
+            builder.node("cluster_barrier")
+        return merged
 
-        def add_up() -> list[Value]:
-            totals = list(parts)
-            for other in range(1, self.splits):
-                for number, buffer in enumerate(buffers):
-                    theirs = builder.emit("load", [zero], parts[number].type, buffer=buffer, rank=other)
-                    totals[number] = builder.add(totals[number], theirs)
-            return totals
+    def on_peer(self, node: Node) -> Value:
+        stage, buffer = self.builder.constant(0), self.buffers[node.inputs[0]]
+        return self.builder.emit("load", [stage], node.result.type, buffer=buffer, rank=node[RANK])
 
-        def finish() -> None:
-            for node in body.nodes[place + 1 :]:
-                self.visit(node)
 
-        self.bind(loop.results, builder.branch(is_first, add_up, lambda: parts))
-        builder.node("cluster_barrier")  # the others' memory must outlive those loads
-        builder.branch(is_first, finish)
+def _buffer_for(tile: Tile) -> Buffer:
+    return Buffer.swizzled("", tile, tile.dims[-1]) if tile.dims else Buffer("", tile.dtype, ("word",), (1,), 1)
