@@ -201,11 +201,21 @@ def reduce(kind, x, axis, identity):
     return Bounded(value, np.where(np.isfinite(value), x.error.max(axis, initial=0), 0))
 
 
-def scan(x, axis):
+def scan(x, decay, axis, reverse):
+    """y[i] = decay[i] * y[i - 1] + x[i], for exact decays."""
+    factors = np.moveaxis(_certain(decay), axis, 0)[:: -1 if reverse else 1]
+
+    def recur(terms, factors):
+        steps = np.moveaxis(terms := np.array(terms), axis, 0)[:: -1 if reverse else 1]
+        for at in range(1, len(steps)):
+            steps[at] += factors[at] * steps[at - 1]
+        return terms
+
     if x.value.dtype.kind != "f":
-        return Bounded(x.value.cumsum(axis))
+        return Bounded(recur(x.value, factors))
     magnitude, grain = _terms(x)
-    return _total(*(part.cumsum(axis) for part in (x.value, magnitude, x.error)), grain).settled()
+    sizes = (recur(part.astype(np.float64), np.abs(factors)) for part in (magnitude, x.error))
+    return _total(recur(x.value, factors), *sizes, grain * (_grain(factors) == 1)).settled()
 
 
 def add_at(memory, places, x, dtype):

@@ -15,6 +15,7 @@ import torch
 
 from . import bounded, values
 from .bounded import FLOATS, NUMPY, Bounded, IllConditioned
+from .scans import EagerScans
 from .values import as_value, common_dtype, dims_of, made, promoted, select, terms_of
 
 
@@ -51,7 +52,7 @@ class _Size:
         return dim
 
 
-class _Eager:
+class _Eager(EagerScans):
     Memory, Size = _Memory, _Size
     where, abs = staticmethod(select), staticmethod(abs)
     maximum, minimum = (staticmethod(functools.partial(values.binary, op)) for op in ("max", "min"))
@@ -175,10 +176,6 @@ class _Eager:
     sum = functools.partialmethod(_reduce, "add")
     max = functools.partialmethod(_reduce, "max")
     min = functools.partialmethod(_reduce, "min")
-
-    def cumsum(self, x, *, dim):
-        x = self._masked(x.to("f32" if x.dtype in FLOATS else "i64"), self._terms_along(dim), 0)
-        return made(bounded.scan(x.data, x.dims.index(dim)), x.dims, x.dtype, [x])
 
     def mma(self, a, b, acc=None, dim=None, *, precision=None):
         (dim,) = [dim] if dim else {*a.dims} & {*b.dims}

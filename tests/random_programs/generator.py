@@ -6,7 +6,7 @@ folds into what it carries, and each term of its condition is a scalar or masks 
 both a tiled dim and one that divides it.
 """
 
-from . import accesses, formulas, products
+from . import accesses, formulas, products, scans
 from .bounded import FLOATS
 from .draft import Draft, undivided
 from .program import DTYPES
@@ -16,7 +16,7 @@ def generate(rng):
     return _Generator(Draft(rng)).program()
 
 
-class _Generator:
+class _Generator(scans.DrawnScans):
     def __init__(self, draft):
         self.draft = draft
         self.budget = draft.pick(1, 2, 2, 3, 4, 5)  # of reductions, products and loops
@@ -135,7 +135,7 @@ class _Generator:
         if depth > 0 and self.budget > 0 and dtype != "bool":
             heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
-            weights |= {self.scan: 5} if self.scannable(dims) else {}
+            weights |= {self.ranking: 2, self.best_of_loop: 1} | ({self.scan: 4} if self.scannable(dims) else {})
             weights |= {self.softmax: 3 * heavy} if not exact else {}
             weights |= {self.chained: 2 * heavy} if len(dims) == 2 and dtype in FLOATS else {}
         text = draft.weighted(weights)(dims, dtype, depth - 1, exact) or self.leaf(dims, dtype)
@@ -184,20 +184,6 @@ class _Generator:
         value = self.value(dims | {dim}, source, depth, exact)
         init = f", {self.start(dims, dtype, depth, exact)}" if draft.chance(0.5) else ""
         return f"wg.{draft.pick('sum', 'sum', 'max', 'min')}({value}{init}, dim={dim})"
-
-    def scannable(self, dims):
-        """The whole dims that `cumsum` may take. It holds its dim twice."""
-        draft = self.draft
-        return [
-            dim
-            for dim in sorted(dims & {*"DEF"})
-            if draft.fits([*dims, dim]) and all(term <= dims for term in draft.terms if dim in term)
-        ]
-
-    def scan(self, dims, dtype, depth, exact):
-        self.budget -= 1
-        source = "bool" if self.draft.chance(0.1) else dtype
-        return f"wg.cumsum({self.value(dims, source, depth, exact)}, dim={self.draft.pick(*self.scannable(dims))})"
 
     def product(self, dims, dtype, depth, exact):
         operands = products.split(self.draft, dims)
