@@ -56,7 +56,7 @@ def test_another_compiler_or_host_has_other_entries(changed, tmp_path, monkeypat
     source.parent.mkdir(parents=True)
     source.write_text("rule = 1")
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path / "package")
-    monkeypatch.setattr(cache, "_compiler_identity", cache._compiler_identity.__wrapped__)
+    monkeypatch.setattr(cache, "compiler_identity", cache.compiler_identity.__wrapped__)
     assert builds("key") and not builds("key")
     if changed == "source":
         source.write_text("rule = 2")

@@ -105,7 +105,7 @@ class Kernel(Definition):
         args, keywords = self._parameters.by_position(args, keywords)
         constants = self._parameters.constants(keywords)
         arguments = check_arguments(self._parameters.positional, args)
-        chosen = _default_target(arguments.device) if target is None else find_target(target)
+        chosen = default_target(arguments.device) if target is None else find_target(target)
         return Compiled(self._specialised(arguments, constants, chosen), arguments, self._parameters.plain_defaults())
 
     def as_op(
@@ -145,7 +145,7 @@ class Kernel(Definition):
         snapshot = self._parameters.snapshots.current(constants)
         traced = self._trace(arguments, constants)
         check_no_gradient(arguments, traced.written)
-        variant = self._variant_to_launch(args, arguments, constants, _default_target(arguments.device))
+        variant = self._variant_to_launch(args, arguments, constants, default_target(arguments.device))
         plan = Plan(variant, arguments, active_simulation() if arguments.device.type == "cpu" else None)
         key, addresses, scalar_bits = self._fingerprint(args, keywords)
         known = self._plans.get(key)
@@ -163,7 +163,7 @@ class Kernel(Definition):
         traced = self._trace_for(arguments, constants, target)
         signature = self._signature(arguments, traced, target)
         if self._schedule.open_dims:
-            choice = self._chooser(traced, signature, _machine(arguments.device, target)).choose(arguments.sizes)
+            choice = self._chooser(traced, signature, machine_for(arguments.device, target)).choose(arguments.sizes)
             traced = self._with_units(traced, arguments, constants, (dim for dim, tile in choice.tiles if tile == 1))
             signature = replace(self._signature(arguments, traced, target), choice=choice)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
@@ -200,7 +200,7 @@ def _configure_for_dynamo() -> str:
     return hand_to_dynamo(traced_local("kernel")._with_schedule(Schedule(**traced_local("options"))))
 
 
-def _default_target(device: torch.device) -> Target:
+def default_target(device: torch.device) -> Target:
     if device.type != "cuda" and (simulation := active_simulation()):
         return simulation.target
     if device.type == "meta":
@@ -208,7 +208,7 @@ def _default_target(device: torch.device) -> Target:
     return target_for(device)
 
 
-def _machine(device: torch.device, target: Target) -> Target:
+def machine_for(device: torch.device, target: Target) -> Target:
     """The target, with as many multiprocessors as the device or the simulation that stands for it."""
     if device.type != "cuda" and (simulation := active_simulation()) and simulation.target.name == target.name:
         return replace(target, multiprocessors=simulation.multiprocessors)

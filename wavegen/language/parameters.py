@@ -30,7 +30,7 @@ class Parameters:
         declared = inspect.signature(function).parameters.values()
         defined = inspect.unwrap(function)
         location = Location(defined.__code__.co_filename, defined.__code__.co_firstlineno)
-        names = _visible_names(defined)
+        names = visible_names(defined)
         self.positional = tuple(
             _parameter(each, names, location) for each in declared if each.kind != each.KEYWORD_ONLY
         )
@@ -82,7 +82,7 @@ class Parameters:
         return self._defaults[name]
 
 
-def _visible_names(function: Any) -> dict[str, Any]:
+def visible_names(function: Any) -> dict[str, Any]:
     """What an annotation could name. One kept as a string captures nothing, so enclosing frames are searched too."""
     names: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe()
@@ -104,16 +104,20 @@ def _encloses(outer: CodeType, inner: CodeType) -> bool:
     return any(code is inner or _encloses(code, inner) for code in outer.co_consts if isinstance(code, CodeType))
 
 
+def evaluated(annotation: Any, label: str, names: dict[str, Any], location: Location) -> Any:
+    """An annotation may have been kept as a string. `label` is what stands before it."""
+    try:
+        return eval(annotation, names) if isinstance(annotation, str) else annotation
+    except Exception as error:
+        reason = error.message if isinstance(error, Error) else error
+        raise Error(f"cannot evaluate `{label}{annotation}`: {reason}", location) from None
+
+
 def _parameter(declared: inspect.Parameter, names: dict[str, Any], location: Location) -> Parameter:
     name, annotation = declared.name, declared.annotation
     if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
         raise Error(f"a kernel names each of its parameters, so it cannot take {declared}", location)
-    if isinstance(annotation, str):
-        try:
-            annotation = eval(annotation, names)
-        except Exception as error:
-            reason = error.message if isinstance(error, Error) else error
-            raise Error(f"cannot evaluate `{name}: {declared.annotation}`: {reason}", location) from None
+    annotation = evaluated(annotation, f"{name}: ", names, location)
     if typing.get_origin(annotation) is typing.Union:
         options = [option for option in typing.get_args(annotation) if option is not type(None)]
         annotation = options[0] if len(options) == 1 and isinstance(options[0], MemoryType) else annotation

@@ -74,8 +74,8 @@ _REGISTERING = new_lock()
 def launch_as_op(kernel: Definition, args: Sequence[Any], given: dict[str, Any]) -> None:
     """Dynamo traces this function. Those that it runs instead read their variables from here."""
     parameters, keywords = kernel._parameters.positional, {**given}
-    args = [_plain_number(x) for x in args]
-    examples = tuple(_example(parameter, x) for parameter, x in zip(parameters, args))
+    args = [plain_number(x) for x in args]
+    examples = tuple(example_of(parameter, x) for parameter, x in zip(parameters, args))
     leaves = tuple(each.name for each, x in zip(parameters, args) if needs_gradient(x) and base_of(x).is_leaf)
     if is_dynamo_compiling():
         obstacle, handed, name, written = _op_in_graph()
@@ -96,12 +96,12 @@ def launch_as_op(kernel: Definition, args: Sequence[Any], given: dict[str, Any])
             mark_in_graph(what, args[place], sources)
 
 
-def _plain_number(x: Any) -> Any:
+def plain_number(x: Any) -> Any:
     """Dynamo makes an array of a numpy scalar."""
     return x.item() if isinstance(x, (numpy.generic, numpy.ndarray)) and x.ndim == 0 else x
 
 
-def _example(parameter: Parameter, x: Any) -> Any:
+def example_of(parameter: Parameter, x: Any) -> Any:
     """What a trace depends on: a tensor's dtype, or a number of the scalar's type. A bad argument stays as it is."""
     x = described(x)
     if parameter.kind == "memory":
@@ -114,6 +114,8 @@ def _example(parameter: Parameter, x: Any) -> Any:
 
 
 def _is_wide(x: Any) -> bool:
+    if not is_watched():
+        return not -(2**31) <= x < 2**31
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, but a tracer has done so
 
     return guard_or_false(x >= 2**31) or guard_or_false(x < -(2**31))
@@ -150,7 +152,7 @@ def _op_for(
     """With the call's name. `leaves` are the tensors that require a gradient, and are not computed from another."""
     parameters, constants = kernel._parameters.positional, kernel._parameters.constants(keywords)
     with without_dispatch_modes():
-        arguments = _arguments_like(parameters, examples)
+        arguments = arguments_like(parameters, examples)
         traced = kernel._trace(arguments, constants)
     for name in sorted(traced.written.intersection(leaves)):
         raise refuse(requires_grad_message(name))
@@ -172,7 +174,7 @@ def _op_for(
         return _op(roles), _NAMES[key], written
 
 
-def _arguments_like(parameters: Sequence[Parameter], examples: Sequence[Any]) -> Arguments:
+def arguments_like(parameters: Sequence[Parameter], examples: Sequence[Any]) -> Arguments:
     args = [
         torch.empty([1] * len(parameter.dims), dtype=x, device="meta") if isinstance(x, torch.dtype) else x
         for parameter, x in zip(parameters, examples)

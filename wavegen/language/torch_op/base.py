@@ -89,13 +89,13 @@ class Op:
             return self._export(args)
         if is_watched() or not all(map(has_elements, tensors)):
             return self._dispatch(args)
-        return self._apply(*map(_for_both_passes, args)) if tracked else self._launch(args)
+        return self._apply(*map(for_both_passes, args)) if tracked else self._launch(args)
 
     def _may_be_mask(self, name: str) -> bool:
         return True
 
     def _bits_of(self, mask: BlockMask) -> Tensor | None:
-        return mask._like.new_empty(0, dtype=_MARKER) if mask._bits is None else mask._bits
+        return bits_of(mask)
 
     def _with_bits(self, schema: str) -> str:
         given, results = schema[1:].split(") -> ")
@@ -122,7 +122,7 @@ class Op:
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
         bits = [self._bits_of(args[place]) if isinstance(args[place], BlockMask) else None for place in self._masks]
-        args = [_stand_in(x) if place in self._masks else unwrapped(x) for place, x in enumerate(args)]
+        args = [stand_in(x) if place in self._masks else unwrapped(x) for place, x in enumerate(args)]
         given = [(name, args[at]) for at, name, optional in self._tensors if args[at] is not None or not optional]
         for name, x in given:
             if not isinstance(x, Tensor):
@@ -143,8 +143,7 @@ class Op:
         own = list(args[: self._count])
         for place, bits in zip(self._masks, args[self._count :]):
             if bits is not None:
-                like = own[place]
-                own[place] = BlockMask._of(like) if bits.dtype == _MARKER else BlockMask._from_dispatcher(like, bits)
+                own[place] = mask_from(own[place], bits)
         return own
 
     def _received(self, x: Any) -> Any:
@@ -158,7 +157,7 @@ class Op:
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         wanted, args = ctx.needs_input_grad[: self._count], self._with_masks(inputs)
         kept = self._gradient.keep(wanted, args, output) if self._gradient else ()
-        saved = [_tensor_to_save(x) for x in kept]
+        saved = [tensor_to_save(x) for x in kept]
         ctx.others = [x if tensor is None else None for x, tensor in zip(kept, saved)]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
@@ -176,21 +175,30 @@ class Op:
         return *gradients, *[None] * (len(wanted) - len(gradients))
 
 
-def _stand_in(x: Any) -> Any:
+def bits_of(mask: BlockMask) -> Tensor:
+    return mask._like.new_empty(0, dtype=_MARKER) if mask._bits is None else mask._bits
+
+
+def mask_from(like: Tensor, bits: Tensor) -> BlockMask:
+    """From what `stand_in` and `bits_of` gave."""
+    return BlockMask._of(like) if bits.dtype == _MARKER else BlockMask._from_dispatcher(like, bits)
+
+
+def stand_in(x: Any) -> Any:
     """An exported program makes its own for a frozen mask, since torch does not save an expanded constant well."""
     if isinstance(x, BlockMask) and x._bits is not None and is_exporting():
         x = BlockMask._of_bits(x._bits, x.shape)
     return described(x)
 
 
-def _for_both_passes(x: Any) -> Any:
+def for_both_passes(x: Any) -> Any:
     """Autograd cannot tell when a tensor from `torch.inference_mode` has changed, so it gets a copy of such a mask."""
     if not isinstance(x, BlockMask):
         return x
     return BlockMask._of(x.frozen() if x._like.is_inference() else x)
 
 
-def _tensor_to_save(x: object) -> Tensor | None:
+def tensor_to_save(x: object) -> Tensor | None:
     """A BlockMask rides on its tensor, so autograd checks and frees it, and drops it where a hook replaces that.
 
     A frozen one cannot change, and is kept as it is.

@@ -54,7 +54,7 @@ def cached(key_parts: Sequence[str], make: Callable[[], tuple[Interface, Binary]
 
 
 def entry_key(parts: Sequence[str]) -> bytes:
-    return _digest([_compiler_identity(), *(part.encode(errors="surrogatepass") for part in parts)])
+    return _digest([compiler_identity(), *(part.encode(errors="surrogatepass") for part in parts)])
 
 
 def cache_folder() -> Path:
@@ -143,7 +143,7 @@ def _digest(parts: Iterable[bytes]) -> bytes:
 
 
 @cache
-def _compiler_identity() -> bytes:
+def compiler_identity() -> bytes:
     files = sorted(_PACKAGE.rglob("*.py"))
     source = [part for file in files for part in (file.relative_to(_PACKAGE).as_posix().encode(), file.read_bytes())]
     return _digest([*source, _iree_version(), _cpu_features().encode()])
