@@ -33,10 +33,12 @@ from .ops.elementwise import (
 from .ops.expression import Expression as Value
 from .ops.memory import Memory, print, read, write
 from .ops.mma import mma, sparse_mma
+from .ops.random import random
 from .ops.ranking import argmax, argmin, topk
 from .ops.reduce import max, min, sum
 from .ops.scan import cumsum, scan
 from .ops.shape import full, index, rename, size
+from .ops.take import take
 from .runtime.block_mask import BlockMask
 from .runtime.saving.saved_kernel import load
 from .simulator import simulate
@@ -97,6 +99,7 @@ __all__ = [
     "mma",
     "pack",
     "print",
+    "random",
     "read",
     "rename",
     "round",
@@ -109,6 +112,7 @@ __all__ = [
     "sparse_mma",
     "sqrt",
     "sum",
+    "take",
     "tanh",
     "topk",
     "u32",

@@ -48,6 +48,7 @@ from .simplify.groups import drop_single_groups, one_group_a_step
 from .simplify.hoist import hoist_invariants
 from .simplify.masked import reuse_masked_values
 from .simplify.narrowing import narrow_integers
+from .simplify.random import share_random_blocks
 from .simplify.repeats import read_repeats_once
 from .simplify.softmax import simplify_exponentials
 from .simplify.widening import widen_accesses
@@ -104,7 +105,8 @@ def lower(
 def _simplify_arithmetic(graph: Graph, job: Job) -> Graph:
     graph = simplify_exponentials(graph, job)
     graph = simplify_erf(graph)
-    return lower_division(graph)
+    graph = lower_division(graph)
+    return share_random_blocks(graph, job)
 
 
 def _schedule_tiles(job: Job) -> Graph:

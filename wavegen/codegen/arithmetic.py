@@ -81,7 +81,12 @@ class ArithmeticEmitter:
     def arithmetic(self, op: str, dtype: DType, operands: Sequence[Ssa]) -> Ssa:
         if dtype.is_float:
             return self.float_arithmetic(op, operands)
+        if op == "mulhi":
+            return self.high_product(*operands)
         return self.writer.value((_ON_BOOLS if dtype == boolean else _ON_INTEGERS)[op], operands)
+
+    def high_product(self, a: Ssa, b: Ssa) -> Ssa:
+        return self.writer.op("arith.mului_extended", [a, b], [a.type, a.type]).results[1]
 
     def comparison(self, op: str, dtype: DType, operands: Sequence[Ssa]) -> Ssa:
         return self.writer.compare((_FLOAT_PREDICATES if dtype.is_float else _INTEGER_PREDICATES)[op], *operands)

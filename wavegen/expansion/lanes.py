@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.ir import Value, Vector, boolean, f32, i32, i64
+from wavegen.ir import Value, Vector, boolean, f32, i8, i16, i32, i64
 from wavegen.targets import Target
 
 from .fragments import Element, FragmentBuilder
@@ -32,6 +32,9 @@ def _scalar_from_lane(builder: FragmentBuilder, scalar: Value, lane: Value) -> V
         words = (builder.cast(part, i32) for part in (scalar, builder.apply("shr", scalar, 32)))
         low, high = (builder.cast(_scalar_from_lane(builder, word, lane), i64) for word in words)
         return builder.apply("or", builder.apply("shl", high, 32), builder.apply("and", low, 2**32 - 1))
+    if dtype.is_float and dtype.is_narrow:  # a cast might change a NaN's bits
+        bits = builder.emit("bitcast", [scalar], Vector(i8 if dtype.bytes == 1 else i16))
+        return builder.emit("bitcast", [_scalar_from_lane(builder, bits, lane)], scalar.type)
     word = builder.cast(scalar, f32 if dtype.is_float else i32)
     word = builder.emit("permute", [word, lane], word.type)
     return builder.apply("ne", word, 0) if dtype == boolean else builder.cast(word, dtype)

@@ -35,7 +35,7 @@ class Spots:
 SPOTS = Attribute[Spots]("spots")
 
 
-def _runs(layout: Layout, dim: str | None, longest: int) -> list[list[Coordinate]]:
+def in_runs(layout: Layout, dim: str | None, longest: int) -> list[list[Coordinate]]:
     """A thread's registers, in pieces of neighbours along a dim."""
     fragment = ((dim, math.gcd(layout.run(dim), longest)),) if dim in layout.dims else ()
     return Layout(layout.dims, layout.digits, fragment).fragments
@@ -75,7 +75,7 @@ def _address(
 
 def expand_read(builder: FragmentBuilder, node: Node, bases: Sequence[Fragments]) -> Fragments:
     access, layout = node[ACCESS], layout_of(node.result.tile)
-    pieces, vectors = _runs(layout, access.along, access.width), []
+    pieces, vectors = in_runs(layout, access.along, access.width), []
     for piece in pieces:
         coordinates, shifts = _address(builder, access, bases, layout, piece[0])
         vectors.append(
@@ -110,7 +110,7 @@ def expand_write(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragment
     if BUFFER in node:
         return _expand_regrouped_write(builder, node, inputs, original)
     access, layout = node[ACCESS], layout_of(node.inputs[0].tile)
-    for piece in _runs(layout, access.along, access.width):
+    for piece in in_runs(layout, access.along, access.width):
         _write_piece(builder, node, inputs, layout, piece, original)
 
 
@@ -148,7 +148,7 @@ def _expand_regrouped_write(builder: FragmentBuilder, node: Node, inputs: Sequen
     wide = Layout.of({rows: layout[rows], columns: across}, [(rows, 2), (columns, width)])
     blocks, stage = _blocks(layout, buffer), builder.id_of("wave")
     to_store, to_load = (_lane_place(builder, buffer, each) for each in (layout, wide))
-    stored, loaded = _spots(buffer, layout, blocks[0]), _spots(buffer, wide, wide.fragments[0])
+    stored, loaded = spots_of(buffer, layout, blocks[0]), spots_of(buffer, wide, wide.fragments[0])
 
     def regroup(block: list[Coordinate], piece: list[Coordinate]) -> Fragments:
         vector = value.take(builder, layout.dims, block)
@@ -168,14 +168,14 @@ def expand_copy(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
     (stage, *bases), access, layout, buffer = inputs, node[ACCESS], node[LAYOUT], node[BUFFER]
 
     def copy() -> None:
-        for piece in _runs(layout, access.along, access.width):
+        for piece in in_runs(layout, access.along, access.width):
             coordinates, shifts = _address(builder, access, bases, layout, piece[0], buffer.packed)
             builder.node(
                 "copy",
                 [stage.take(builder), *_place(builder, buffer, layout), *coordinates],
                 **{name: attr for name, attr in node.attrs.items() if name != LAYOUT.name},
                 shifts=shifts,
-                spots=_spots(buffer, layout, piece),
+                spots=spots_of(buffer, layout, piece),
             )
 
     # A tile is at least 16 x 16 here, so whole waves, and never some of a wave's lanes, hold copies.
@@ -202,7 +202,7 @@ def expand_staged_write(builder: FragmentBuilder, node: Node, inputs: Sequence[F
             [value.take(builder, layout.dims, piece), *place, *corner],
             access=access,
             buffer=buffer,
-            spots=_spots(buffer, layout, blocks[0]),
+            spots=spots_of(buffer, layout, blocks[0]),
             number=number,
             **_atomic(node),
         )
@@ -216,7 +216,7 @@ def _place(builder: FragmentBuilder, buffer: Buffer, layout: Layout, offsets: Se
     return list(map(builder.add, place, offsets)) or place
 
 
-def _spots(buffer: Buffer, layout: Layout, piece: Sequence[Coordinate], shifts: Sequence[int] = ()) -> Spots:
+def spots_of(buffer: Buffer, layout: Layout, piece: Sequence[Coordinate], shifts: Sequence[int] = ()) -> Spots:
     columns = [
         [shift + offsets[place[layout.dims.index(dim)]] if offsets else shift for place in piece]
         for dim, shift in zip(buffer.dims, shifts or [0] * len(buffer.dims))
@@ -229,7 +229,7 @@ def _shared_pieces(buffer: Buffer, layout: Layout) -> list[list[Coordinate]]:
     """Fragments as they are, unless other pieces are contiguous in the buffer and they are not."""
     ends_along_inner = layout.fragment and layout.fragment[-1][0] == buffer.inner
     if buffer.inner in layout.dims and layout.run(buffer.inner) > 1 and not ends_along_inner:
-        return _runs(layout, buffer.inner, buffer.panel)
+        return in_runs(layout, buffer.inner, buffer.panel)
     return layout.fragments
 
 
@@ -238,7 +238,7 @@ def load_piece(
 ) -> Value:
     inputs = [stage, *_place(builder, buffer, layout)]
     return builder.emit(
-        "load", inputs, Vector(buffer.dtype, len(piece)), buffer=buffer, spots=_spots(buffer, layout, piece)
+        "load", inputs, Vector(buffer.dtype, len(piece)), buffer=buffer, spots=spots_of(buffer, layout, piece)
     )
 
 
@@ -253,7 +253,7 @@ def expand_load(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
             [stage, *place],
             Vector(buffer.dtype, len(piece)),
             buffer=buffer,
-            spots=_spots(buffer, layout, piece, node.get(SHIFTS, ())),
+            spots=spots_of(buffer, layout, piece, node.get(SHIFTS, ())),
             **rank,
         )
         for piece in pieces
@@ -267,4 +267,4 @@ def expand_store(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragment
     place = _place(builder, buffer, layout, offsets)
     for piece in _shared_pieces(buffer, layout):
         value = inputs[0].take(builder, layout.dims, piece)
-        builder.node("store", [value, stage, *place], buffer=buffer, spots=_spots(buffer, layout, piece))
+        builder.node("store", [value, stage, *place], buffer=buffer, spots=spots_of(buffer, layout, piece))

@@ -23,7 +23,9 @@ from .fragments import FragmentBuilder, Fragments
 from .handover import expand_receive, expand_send, send_between_links
 from .mma import expand_mma
 from .permute import expand_permute
+from .random import expand_random
 from .reduce import expand_reduce
+from .take import expand_load_at, expand_take
 
 
 def expand(graph: Graph, job: Job) -> Graph:
@@ -198,6 +200,15 @@ class _Expander(Walker[Fragments]):
 
     def on_permute(self, node: Node) -> Fragments:
         return expand_permute(self.builder, node, self[node.inputs[0]], self.job.target.lanes)
+
+    def on_take(self, node: Node) -> Fragments:
+        return expand_take(self.builder, node, self.all(node.inputs), self.job)
+
+    def on_load_at(self, node: Node) -> Fragments:
+        return expand_load_at(self.builder, node, self.all(node.inputs), self.job)
+
+    def on_random(self, node: Node) -> Fragments:
+        return expand_random(self.builder, node, self.all(node.inputs), self.job.target)
 
     def on_mma_chain(self, node: Node) -> Fragments:
         return expand_mma(self.builder, node, self.all(node.inputs))

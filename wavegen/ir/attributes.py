@@ -58,6 +58,8 @@ KIND = Attribute[str]("kind")  # the op that a reduction folds with: add, min, m
 EXACT = Attribute[bool]("exact")  # the result is known to fit its integer dtype, so nothing wraps
 UNDERFLOWS = Attribute[bool]("underflows")  # every user takes a result below 2^-40 to zero
 TF32 = Attribute[bool]("tf32")  # f32 operands may be rounded to tf32
+BITS = Attribute[int]("bits")
+STRETCH = Attribute[tuple[str, int]]("stretch")  # a dim, and how many neighbours along it share a random block
 NAME = Attribute[str]("name")  # of a scalar parameter
 OF = Attribute[str]("of")  # the function that made a partial sum, for errors
 
@@ -80,7 +82,6 @@ BY_ALL = Attribute[bool]("by_all")  # every part needs the merge's results, and 
 TENSOR = Attribute[str]("tensor", "traced")  # a parameter's name
 SLOT = Attribute[int]("tensor", "machine")  # a place among the interface's tensors
 ATOMIC = Attribute[Literal["add", "max", "min"]]("atomic")  # how a write combines with what the tensor holds
-ADD = ATOMIC
 APART = Attribute[bool]("apart")  # it needs no order with any other access to its tensor, nor with its own next run
 AHEAD = Attribute[tuple[str, int]]("ahead")  # a dim, and how far along it to prefetch
 SHIFTS = Attribute[tuple[int, ...]]("shifts")  # a constant to add along each axis

@@ -131,6 +131,8 @@ def exact_interval(node: Node, operands: list[Interval], size: Interval | None) 
         return node.result.constant, node.result.constant
     if op in ("cast", "broadcast", "rename", "repeat"):
         return operands[0]
+    if op == "take":
+        return min(operands[0][0], 0), max(operands[0][1], 0)
     if op == "select" or (op == "reduce" and node[KIND] in ("min", "max")):
         lows, highs = zip(*operands[op == "select" :])
         return min(lows), max(highs)

@@ -25,6 +25,7 @@ ARITHMETIC = {
     "add": Op("a, b", "exact?", "integers wrap"),
     "sub": Op("a, b", "exact?", "integers wrap"),
     "mul": Op("a, b", "exact?", "a float product may fuse with a sum"),
+    "mulhi": Op("a, b", "", "the high word of the product of two i32, taken as unsigned"),
     "fma": Op("a, b, c", "", "a * b + c, floats only"),
     "div": Op(
         "a, b", "underflows?", "IEEE division of floats; integers round toward zero, and the quotient must exist"
@@ -148,6 +149,16 @@ _ON_TILES = {
     "part": Op("", "", "i32, the number of this workgroup among those of a cluster that share a reduction"),
     "merge": Op("*parts", "by_all", "the block joins all workgroups' parts, in the first workgroup or in each"),
     "peer": Op("part", "rank", "within a `merge`, the same part in another workgroup"),
+    "take": Op(
+        "a, positions",
+        "dim, table?",
+        "a at these positions along the dim. At the traced level one that is out of range gives 0; later there is none",
+    ),
+    "random": Op(
+        "low, high, *counters",
+        "bits, stretch?",
+        "so many bits of Philox4x32-10, with zeros above them, for a seed of two i32 and one to four i32 counters",
+    ),
     "exp": Op("a", "", "e to the power of a"),
     "floordiv": Op("a, b", "", "Python's //; an integer divided by 0 gives 0"),
     "mod": Op("a, b", "", "Python's %; an integer modulo 0 gives 0"),
@@ -252,6 +263,9 @@ TILE = {
     "staged_write": Op("value, *bases", "access, buffer, atomic?", "a write through shared memory and TMA"),
     "print": Op("value, valid, *positions", "dims", "shows the valid elements, with their positions"),
     "load": Op("stage, *offsets", "buffer, shifts?, rank?", "the part of a buffer that starts at offsets + shifts"),
+    "load_at": Op(
+        "stage, positions, *offsets", "buffer, dim, table?", "a `take` of a buffer; offsets are along the rest"
+    ),
     "store": Op("value, stage, *offsets", "buffer", "stores the value in a stage of the buffer"),
     "copy": Op(
         "stage, *bases",
@@ -317,7 +331,19 @@ FRAGMENT = {
 LEVELS = {"traced": TRACED, "tile": TILE, "fragment": FRAGMENT, "machine": MACHINE}
 
 # Each element of the result comes from the same position of the inputs.
-POINTWISE = {*ELEMENTWISE, "broadcast", "exp", "floordiv", "mod", "index", "iota", "before", "mask", "rare_sub"}
+POINTWISE = {
+    *ELEMENTWISE,
+    "broadcast",
+    "exp",
+    "floordiv",
+    "mod",
+    "index",
+    "iota",
+    "before",
+    "mask",
+    "rare_sub",
+    "random",
+}
 
 # Equal inputs give equal results, wherever the node stands.
 PURE = {
@@ -327,6 +353,7 @@ PURE = {
     "grid_tile",
     "part",
     "rename",
+    "take",
     "repeat",
     "split",
     "convert",
@@ -356,6 +383,7 @@ REMOVABLE = {
     *PURE,
     "read",
     "load",
+    "load_at",
     "load_shared",
     *COMBINING,
     "cumsum",

@@ -46,6 +46,12 @@ def _check_scopes(traced: Traced, block: Block, sized: set[str], open_loops: set
         for dim in (*named, *held):
             if traced.leader(dim) not in sized:
                 raise Error(f"nothing gives {dim} a size: no wg.Memory or wg.Size parameter has it", node.location)
+        if node.op == "take" and (leader := traced.leader(node[DIM])) in (*traced.grid, *traced.loops):
+            raise Error(
+                f"wg.take works along a whole dim, but {leader} is split into tiles; leave it out of grid= and loop=,"
+                " or pick the positions from the tensor, with wg.read(memory, at=...)",
+                node.location,
+            )
         for dim in held:
             if traced.leader(dim) in traced.loops and traced.leader(dim) not in open_loops:
                 raise Error(

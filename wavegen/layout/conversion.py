@@ -20,6 +20,7 @@ from .buffer import Buffer
 from .layout import Digit, Layout, Owner, layout_of
 from .originals import original_id
 from .permutation import find_permutation
+from .routes import find_route
 
 
 def route_through_shared(graph: Graph, job: Job) -> Graph:
@@ -69,6 +70,15 @@ class _Router(Rewriter):
         if fills_words and find_permutation(source, layout, target.lanes):
             return self.builder.emit("permute", [value], node.result.type)
         return self._moved([value], layout)
+
+    def on_take(self, node: Node) -> Value | list[Value]:
+        (value, positions), source = self.all(node.inputs), layout_of(node.inputs[0].tile)
+        if find_route(node, source, layout_of(node.result.tile), self.job):
+            return self.default(node)
+        inner, stage = max(value.dims, key=lambda dim: (source.run(dim), source.extent(dim))), self.builder.constant(0)
+        buffer = Buffer.swizzled(f"taken{next(self.numbers)}", value.tile, inner)
+        self.builder.node("store", [value, stage], buffer=buffer)
+        return self.builder.emit("load_at", [stage, positions], node.result.type, buffer=buffer, **node.attrs)
 
     def on_write(self, node: Node) -> list[Value]:
         """Of the waves that hold the same elements, one makes an atomic and tells the others what it found."""

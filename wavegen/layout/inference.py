@@ -11,6 +11,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 from wavegen.ir import Block, Graph, Node, Tile, Value
 from wavegen.ir.analysis import derive
@@ -20,12 +21,14 @@ from wavegen.ir.opcodes import COMBINING, POINTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.simplify.access import ACCESS
+from wavegen.simplify.takes import TABLE
 
 from .coalesced import rank_by_contiguity
 from .groups import after_split, before_repeat
 from .layout import LAYOUT, SCALAR, Digit, Layout
 from .mma_plan import PLAN
 from .scanning import best_for_scan, scannable
+from .takes import after_take, before_take
 from .traffic import Traffic
 
 _SINKS = (*COMBINING, "split", "write", "store", "print")  # these work in the layout of their first input
@@ -64,7 +67,7 @@ class _Homes:
         self.of_value: dict[Value, Layout] = {}
         self.of_sink: dict[Node, Layout] = {}
         self.read_along: dict[Value, str | None] = {}
-        self.traffic = Traffic(graph, job)
+        self.traffic, self.taken_from = Traffic(graph, job), cache(self._taken_from)
         self.rules = [(node, place) for node in nodes for place in (range(len(node.results)) if node.blocks else [0])]
         self.watchers: dict[Value, list[int]] = defaultdict(list)  # the numbers of the rules that look at each value
         for number, (node, place) in enumerate(self.rules):
@@ -80,6 +83,8 @@ class _Homes:
                 layout = operands.get(node.inputs[0]) or self._coalesced(node.inputs[0], node)
                 self.of_sink[node] = best_for_scan(layout, node[DIM]) if node.op == "scan" else layout
                 self._spread([number])
+            elif node.op == "take":  # run-time positions have had their chance to bring a home
+                self._spread([watcher for value in self._follow_take(node) for watcher in self.watchers[value]])
         for node in (node for node in reversed(nodes) if node.blocks):
             for place, result in enumerate(node.results):
                 if result.dims and result not in self.of_value:
@@ -142,6 +147,17 @@ class _Homes:
             return layout if after_split(node, layout) else self._coalesced(node.inputs[0])
         return layout if before_repeat(node, layout) else self._coalesced(node.result)
 
+    def _follow_take(self, node: Node) -> list[Value]:
+        if node.inputs[0] not in self.of_value or node.result in self.of_value or not node.result.dims:
+            return []
+        source = self.of_value[node.inputs[0]]
+        return self._settle(node.result, after_take(node, source, self._coalesced(node.result), self.job))
+
+    def _taken_from(self, node: Node, layout: Layout) -> Layout:
+        """The layout of a take's source. It is cached, as a read may yet get a home between two questions."""
+        source = node.inputs[0]
+        return self.of_value.get(source) or before_take(node, layout, self._coalesced(source), self.job)
+
     def _spread(self, numbers: list[int]) -> None:
         """Apply these rules, and all that they set off: a later one in the same sweep, an earlier one in the next."""
         pending = [(0, number) for number in numbers]
@@ -179,6 +195,8 @@ class _Homes:
             )
         if node.op == "rename" and node.inputs[0] in homes:
             return self._settle(node.result, homes[node.inputs[0]].rename(dict(node[NAMES])))
+        if node.op == "take":
+            return self._follow_take(node) if TABLE in node else self._inherit(node.result, node.inputs[1:])
         if _follows_inputs(node):
             return self._inherit(node.result, node.inputs)
         if node.op == "scan":
@@ -224,6 +242,8 @@ class _Placer(Walker[dict[Layout, Value]]):
             return [SCALAR] * 3 + [self._home(result) for result in node.results]
         if node.op == "rename":
             return [layout.rename({new: old for old, new in node[NAMES]})]
+        if node.op == "take":
+            return [self.homes.taken_from(node, layout), layout.restrict(node.inputs[1].dims)]
         if node.op == "repeat":
             return [before_repeat(node, layout) or SCALAR]
         if node.op == "mma_chain":

@@ -69,6 +69,13 @@ class Memory:
     __truediv__ = __rtruediv__ = __neg__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_value
 
 
+def integer_position(dim: str, x: ValueLike) -> Value:
+    value = operand(x).value
+    if value.dtype.kind != "int":
+        raise refuse(f"the position along {dim} must be an integer, not {value.dtype}; use // or .to(wg.i32)")
+    return convert(current().builder, value, working_dtype(value.dtype))
+
+
 def coordinates_of(memory: object, at: At) -> list[Value]:
     """One integer value for each axis of the tensor."""
     if not isinstance(memory, Memory):
@@ -77,13 +84,10 @@ def coordinates_of(memory: object, at: At) -> list[Value]:
     if not isinstance(at, Mapping | None):
         raise refuse("`at` takes a dict from a tensor's dims to integer values")
     name, dims = memory._parameter.name, memory._parameter.dims
-    given = {axis_name(dim): operand(value).value for dim, value in (at or {}).items()}
-    for dim, value in given.items():
+    given = {axis_name(dim): integer_position(axis_name(dim), value) for dim, value in (at or {}).items()}
+    for dim in given:
         if dim not in dims:
             raise refuse(f"`at` names {dim}, but {name} has dims {listed(dims)}")
-        if value.dtype.kind != "int":
-            raise refuse(f"the position along {dim} must be an integer, not {value.dtype}; use // or .to(wg.i32)")
-        given[dim] = convert(current().builder, value, working_dtype(value.dtype))
     return aligned([given[dim] if dim in given else position(dim) for dim in dims])
 
 

@@ -16,6 +16,7 @@ from .combining import Combining
 from .packed import with_packed_width
 from .positions import Term, scalar_bounds, unbroadcast
 from .runs import RunFinder
+from .takes import make_take
 
 
 def make_explicit(graph: Graph, job: Job) -> Graph:
@@ -62,6 +63,9 @@ class _Explicit(Combining):
 
     def _iota(self, dim: str) -> Value:
         return self.builder.emit("iota", [], self.job.shaped(Tile(i32, (dim,))), dim=dim)
+
+    def on_take(self, node: Node) -> Value:
+        return make_take(self, node)
 
     # Validity.
 

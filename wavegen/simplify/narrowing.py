@@ -15,7 +15,7 @@ from wavegen.ir.source import Signature, Traced
 _IN_EITHER_WIDTH = {
     *COMPARISONS,
     *("add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "or", "xor", "shl", "shr"),
-    *("constant", "select", "broadcast", "rename", "repeat", "reduce", "cumsum"),
+    *("constant", "select", "broadcast", "rename", "take", "repeat", "reduce", "cumsum"),
 }
 
 

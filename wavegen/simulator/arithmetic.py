@@ -105,6 +105,7 @@ _ON_INTEGERS: dict[str, Function] = {
     "shr": operator.rshift,
     "div": lambda a, b: (a - _remainder(a, b)) // b,
     "rem": _remainder,
+    "mulhi": lambda a, b: (_unsigned(a).astype(np.uint64) * _unsigned(b) >> np.uint64(32)).astype(np.int32),
     "udiv": lambda a, b: (_unsigned(a) // _unsigned(_divisor(b))).astype(a.dtype),
     "urem": lambda a, b: (_unsigned(a) % _unsigned(_divisor(b))).astype(a.dtype),
     "ult": lambda a, b: _unsigned(a) < _unsigned(b),

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from wavegen.ir import Error, Location
-from wavegen.ir.attributes import ADD, DIM, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
 from wavegen.ir.source import Traced
 from wavegen.ops.context import refuse, user_location
 from wavegen.runtime.torch_link.eager import needs_gradient
@@ -66,7 +66,7 @@ def is_overwritten(traced: Traced, name: str) -> bool:
         return False
     first = accesses[0]
     places = [(node := coordinate.made_by("index")) and node[DIM] for coordinate in first.inputs[1:]]
-    return first.op == "write" and not first.get(ADD) and tuple(places) == dims
+    return first.op == "write" and not first.get(ATOMIC) and tuple(places) == dims
 
 
 def _is_only_marked(x: Tensor) -> bool:

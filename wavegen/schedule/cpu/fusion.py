@@ -42,9 +42,10 @@ class Fusion:
 
     def _consider(self, node: Node) -> None:
         value, users = node.result, self.users[node.result]
-        # An MMA's factors and a block's results are always in a buffer.
+        # An MMA's factors, a take's source and a block's results are always in a buffer.
         if any(
             (user.op in ("mma", "decompress") and value in user.inputs[:2])
+            or (user.op == "take" and value is user.inputs[0])
             or any(value in block.results for block in user.blocks)
             for user in users
         ):

@@ -73,6 +73,17 @@ class _Serialiser(CombiningNests):
         window = self._window(source.tile, self.fusion.contiguous_dims(source), vectors=4)
         return self._produce(node.result, self._ordered(node.result.tile, by_panels=True), window, compute)
 
+    def on_take(self, node: Node) -> list[Value]:
+        result, buffer, dim = node.result, self.stored[node.inputs[0]], node[DIM]
+
+        def compute(window: Window) -> Value:
+            offsets = [window.offsets[name] for name in buffer.dims if name != dim]
+            inputs = [self.builder.constant(0), self._evaluate(node.inputs[1], window), *offsets]
+            return self.builder.emit("load_at", inputs, window.tile(result.dtype, result.dims), buffer=buffer, dim=dim)
+
+        window = self._window(result.tile, []) if result.dims else Window({}, {}, None)
+        return self._produce(result, self._ordered(result.tile, by_panels=False), window, compute)
+
     def on_mma(self, node: Node) -> list[Value]:
         result, dim = node.result, node[DIM]
         buffers = [self.stored[factor] for factor in node.inputs[:2]]
