@@ -10,6 +10,7 @@ import pytest
 from random_programs.verifying import PASSES
 
 from wavegen import pipeline
+from wavegen.ir.combiner import COMBINER
 from wavegen.ir.opcodes import LEVELS
 from wavegen.runtime.calling.plans import Plan
 from wavegen.targets import TARGETS
@@ -42,7 +43,8 @@ def _required(target):
 
 
 def _outline(graph):
-    return [(node.op, [value.type for value in node.results]) for node in graph.walk()], list(graph.decisions.made())
+    nodes = [(node.op, [value.type for value in node.results], str(node.get(COMBINER))) for node in graph.walk()]
+    return nodes, list(graph.decisions.made())
 
 
 class Completeness:

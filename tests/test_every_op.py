@@ -90,7 +90,17 @@ def loop(op, given):
 
 
 def scan(op, given):
-    wg.write(op(wg.read(given.memory, at={P: wg.index(S)}), dim=S), given.out, at={P: wg.index(S)})
+    x = wg.read(given.memory, at={P: wg.index(S)})
+    wg.write(op(x, dim=S) + op(x, dim=S, reverse=True, decay=x), given.out, at={P: wg.index(S)})
+
+
+def combining(op, given):
+    x = wg.read(given.memory, at={P: wg.index(S)})
+    wg.write(op(lambda a, b: wg.where(b > a, b, a), x, dim=S), given.out, at={P: wg.index(S)})
+
+
+def top(op, given):
+    return [wg.max(part, dim=S / 2) for part in op(wg.read(given.memory, at={P: wg.index(S)}), dim=S, into=S / 2)]
 
 
 def renaming(op, given):
@@ -141,6 +151,9 @@ USES = [
     ("when", ALL, branches),
     ("iterate", ALL, loop),
     ("cumsum", ALL, scan),
+    ("scan", ALL, combining),
+    ("argmax argmin", ALL, lambda op, given: op(given.x, (given.scalar, -1), dim=P)),
+    ("topk", ALL, top),
     ("rename", ALL, renaming),
     ("mma", NUMBERS, products),
     ("sparse_mma", SPARSE, sparse_product),

@@ -198,7 +198,7 @@ def gated_linear_attention(
     @wg.iterate(Chunk, init=wg.full((D, E), 0.0))
     def _(state):
         gates = wg.read(log_gate)
-        # wg.cumsum(gates, dim=M) would hold 64 x 64 x D elements, so multiply by a triangle of ones.
+        # A product with a triangle of ones leaves the sums in the layout that the next products want.
         earlier = wg.rename(gates, {M: N})
         so_far = wg.mma(wg.where(wg.index(N) <= wg.index(M), 1.0, 0.0), earlier, precision="tf32")
         total = wg.sum(gates, dim=M)

@@ -30,7 +30,7 @@ _KINDS = {
     "load": "buffer",
     "store": "buffer",
     "mma": "matrix",
-    "reduce": "reduction",
+    **dict.fromkeys(("reduce", "argmax", "argmin", "topk", "cumsum", "scan"), "reduction"),
     "where": "control",
     "print": "control",
 }
