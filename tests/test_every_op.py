@@ -96,7 +96,7 @@ def scan(op, given):
 
 def combining(op, given):
     x = wg.read(given.memory, at={P: wg.index(S)})
-    wg.write(op(lambda a, b: wg.where(b > a, b, a), x, dim=S), given.out, at={P: wg.index(S)})
+    wg.write(op(lambda a, b: wg.where(b > a, b, a).to(a.dtype), x, dim=S), given.out, at={P: wg.index(S)})
 
 
 def top(op, given):
