@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from wavegen.ir.source import Schedule
 
 from .bounded import FLOATS
+from .dims import is_divided, relative, undivided
 from .program import DTYPES, POSITIONS, Program, Tensor
 
 _SWITCHES = [field.name for field in fields(Schedule) if field.type == "bool | None"]
@@ -16,14 +17,6 @@ _LARGEST_SLOW_TILE = 64 * 96  # off the fast paths, each element is an instructi
 _MOST_STEPS = 24
 _LARGEST_VALUE = 1 << 19
 _LARGE = (2**31, 2**32, -(2**32), 3 * 2**32, 2**40 + 2**31, 1_700_000_000 * 10**9)  # each is lost in 32 bits
-
-
-def undivided(dim):
-    return dim.partition("/")[0]
-
-
-def is_divided(dim):
-    return "/" in dim
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class Draft:
         self.half = self.pick("f16", "bf16")
         self.byte = self.pick("i8", "f8e4m3") if self.chance(0.25) else None  # a dtype that it favours
         self.sparse = self.matrices and self.chance(0.3)
-        self.divides = self.chance(0.25)
+        self.divides = self.chance(0.35)
         self.nonfinite = self.chance(0.2)  # whether floats may be NaN or infinite
         self.large = self.chance(0.25)  # whether integers may need all their bits
         self.sizes, self.tiles = {}, {}
@@ -134,20 +127,23 @@ class Draft:
         name = f"{dim}/{divisor}"
         self.sizes[name] = -(-self.sizes[dim] // divisor)
         if dim in self.tiles:
-            self.tiles[name] = max(self.tiles[dim] // divisor, 2)
+            self.tiles[name] = 1 if self.is_unit(dim) else max(self.tiles[dim] // divisor, 2)
         return name
 
     def perhaps_divided(self, dim):
         if not self.divides or self.is_unit(dim) or self.chance(0.5):
             return dim
-        return self.divided(dim, self.pick(*(n for n in (2, 2, 2, 4, 8, 32) if n <= self.tiles.get(dim, 32))))
+        return self.divided(dim, self.pick(*(n for n in (2, 2, 4, 8, 16, 32, 64) if n <= self.tiles.get(dim, 32))))
 
     def index(self, dim):
-        """A divided dim cannot be named, so its positions come from a tensor."""
-        return f"wg.read({self.tensor([dim], 'i64', POSITIONS)})" if is_divided(dim) else f"wg.index({dim})"
+        is_read = is_divided(dim) and self.chance(0.2)
+        return f"wg.read({self.tensor([dim], 'i64', POSITIONS)})" if is_read else f"wg.index({dim})"
 
     def size(self, dim):
-        return str(self.sizes[dim]) if is_divided(dim) else f"wg.size({dim})"
+        return f"wg.size({dim})"
+
+    def terms_on(self, dim):
+        return [term for term in self.terms if relative(dim, term)]
 
     def twin(self, dim):
         self.twins.append(f"{dim}{next(self.numbers)}")

@@ -15,8 +15,9 @@ import torch
 
 from . import bounded, values
 from .bounded import FLOATS, NUMPY, Bounded, IllConditioned
+from .dims import Dim, Sizes, Within, divisor_of, relative, undivided
 from .scans import EagerScans
-from .values import as_value, common_dtype, dims_of, made, promoted, select, terms_of
+from .values import as_value, common_dtype, dims_of, in_groups, made, promoted, select, terms_of
 
 
 def evaluate(source, arguments):
@@ -29,11 +30,6 @@ def evaluate(source, arguments):
 
 def as_array(tensor):
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
-
-
-class _Dim(str):
-    def __truediv__(self, divisor):
-        return _Dim(f"{self}/{divisor}")
 
 
 @dataclass
@@ -60,10 +56,10 @@ class _Eager(EagerScans):
     def __init__(self):
         vars(self).update({dtype: dtype for dtype in NUMPY})
         vars(self).update({name: functools.partial(values.function, name) for name in bounded.FUNCTIONS})
-        self.sizes, self.tiles, self.positions, self.terms, self.open_loops = {}, {}, {}, [], []
+        self.sizes, self.tiles, self.positions, self.terms, self.open_loops = Sizes(), {}, {}, [], []
 
     def dims(self, names):
-        return tuple(map(_Dim, names.split()))
+        return tuple(Dim(name, self.sizes) for name in names.split())
 
     def kernel(self, grid, loop):
         self.tiles = grid | loop
@@ -83,7 +79,7 @@ class _Eager(EagerScans):
         if isinstance(argument, torch.Tensor):
             self.sizes.update(zip(kind.dims, argument.shape))
             return replace(kind, data=Bounded(as_array(argument), np.zeros(argument.shape)))
-        if isinstance(kind, _Dim):
+        if isinstance(kind, Dim):
             self.sizes[kind] = argument
             return self.size(kind)
         return replace(as_value(argument), literal=False)
@@ -91,7 +87,7 @@ class _Eager(EagerScans):
     # Dims.
 
     def _is_unit(self, dim):
-        return self.tiles.get(dim) == 1
+        return self.tiles.get(undivided(dim)) == 1
 
     def _spread(self, x, dims):
         return Bounded(*(np.broadcast_to(part, [self.sizes[dim] for dim in dims]) for part in x.on(dims)))
@@ -101,12 +97,13 @@ class _Eager(EagerScans):
 
     def index(self, dim):
         if self._is_unit(dim):
-            return replace(made(Bounded(self.positions[dim]), (), "i64"), units=frozenset([dim]))
+            position = self.positions[undivided(dim)] // divisor_of(dim)
+            return replace(made(Bounded(position), (), "i64"), units=frozenset([undivided(dim)]))
         return made(Bounded(np.arange(self.sizes[dim])), [dim], "i64")
 
     def full(self, dims, value):
         value = as_value(value)
-        dims = sorted({*dims, *value.dims})
+        dims = dims_of([value], *dims)
         return made(self._spread(value, dims), dims, value.dtype, [value])
 
     def rename(self, x, names):
@@ -150,7 +147,28 @@ class _Eager(EagerScans):
     # Reductions and products, with the rule for invalid positions.
 
     def _terms_along(self, dim):
-        return [term for term in self.terms if term.dims and dim in (*term.dims, *term.units)]
+        """A group is valid where the terms along finer dims all hold at one of its positions."""
+        terms = [term for term in self.terms if term.dims and relative(dim, (*term.dims, *term.units))]
+        finer = [term for term in terms if divisor_of(relative(dim, term.dims) or dim) < divisor_of(dim)]
+        if not finer:
+            return terms
+        valid = functools.reduce(functools.partial(values.binary, "and"), finer)
+        valid = in_groups(valid, relative(dim, valid.dims), dim, False)
+        some = made(Bounded(valid.data.value.any(-1)), valid.dims[:-1], "bool")
+        return [some, *(term for term in terms if all(term is not other for other in finer))]
+
+    def _folded_dim(self, dim, *operands):
+        """The dim to fold along, and the groups to keep apart, if any."""
+        if not isinstance(dim, Within):
+            return dim, None
+        own = relative(dim.dim, dims_of(operands))
+        return own if own and divisor_of(own) < dim.length else dim.dim, dim.dim / dim.length
+
+    def _covering(self, x, dim, groups, fill):
+        """The value along all of a dim, or along its groups and `~`."""
+        dims = dims_of([x], dim)
+        x = made(self._spread(x, dims), dims, x.dtype, [x])
+        return in_groups(x, dim, groups, fill) if groups else x
 
     def _masked(self, x, terms, fill):
         fill = made(Bounded(fill), (), x.dtype)
@@ -158,18 +176,18 @@ class _Eager(EagerScans):
 
     def _along(self, dim, total):
         """The kernel adds up a tiled dim in parts, which it joins to other terms one by one."""
-        return total if dim.partition("/")[0] in self.tiles else _settled(total)
+        return total if undivided(dim) in self.tiles else _settled(total)
 
     def _reduce(self, kind, x, init=None, *, dim):
         dtype = common_dtype([x] if init is None else [x, as_value(init)])
         dtype = dtype if kind != "add" else "f32" if dtype in FLOATS else "i64"
-        low, high = bounded.limits(dtype)
+        (low, high), (dim, groups) = bounded.limits(dtype), self._folded_dim(dim, x)
         identity = {"add": 0, "max": low, "min": high}[kind]
         x = self._masked(x.to(dtype).to("f32" if dtype in FLOATS else dtype), self._terms_along(dim), identity)
         if not self._is_unit(dim):
-            dims = sorted({*x.dims, dim})
-            data = bounded.reduce(kind, self._spread(x, dims), dims.index(dim), identity)
-            x = made(data, [each for each in dims if each != dim], x.dtype, [x])
+            x, dim = self._covering(x, dim, groups, identity), "~" if groups else dim
+            data = bounded.reduce(kind, x.data, x.dims.index(dim), identity)
+            x = made(data, [each for each in x.dims if each != dim], x.dtype, [x])
         x = x if init is None else values.binary(kind, x, as_value(init).to(dtype).to(x.dtype))
         return self._along(dim, x).to(dtype)
 
@@ -178,11 +196,11 @@ class _Eager(EagerScans):
     min = functools.partialmethod(_reduce, "min")
 
     def mma(self, a, b, acc=None, dim=None, *, precision=None):
-        (dim,) = [dim] if dim else {*a.dims} & {*b.dims}
-        terms = [[term for term in self._terms_along(dim) if {*term.dims} <= {*x.dims}] for x in (a, b)]
+        dim, groups = self._folded_dim(dim, a, b)
+        terms = [[term for term in self._terms_along(dim) if dims_of([term, x]) == [*x.dims]] for x in (a, b)]
         if precision:
             a, b = (made(bounded.as_tf32(x.data), x.dims, "f32", [x]) for x in (a, b))
-        return self._product((a, b), terms, acc, dim)
+        return self._product((a, b), terms, acc, dim, groups)
 
     def sparse_mma(self, kept, metadata, b, acc=None):
         (dim,) = (dim for dim in b.dims if f"{dim}/2" in kept.dims)
@@ -194,7 +212,7 @@ class _Eager(EagerScans):
             raise IllConditioned  # the zeros that are not stored may or may not be multiplied
         return self._product((a, b), [[], self._terms_along(dim)], acc, dim)
 
-    def _product(self, factors, terms, acc, dim):
+    def _product(self, factors, terms, acc, dim, groups=None):
         """`terms` holds those that zero each factor."""
         dtype = "f32" if factors[0].dtype in FLOATS else promoted("i32", *(x.dtype for x in factors))
         a, b = (x.to(dtype) for x in factors)
@@ -204,6 +222,9 @@ class _Eager(EagerScans):
             a, b, dims = self._masked(a, terms[0], 0), self._masked(b, terms[1], 0), dims_of(factors)
             for term, other in [(term, other) for own, other in zip(terms, (b, a)) for term in own]:
                 bounded.check_skippable(term.on(dims).value, other.on(dims).value, dims.index(dim))
+            if groups:
+                a, b = (self._covering(x, dim, groups, 0) for x in (a, b))
+                dim, dims, self.sizes["~"] = "~", dims_of([a, b]), a.data.value.shape[-1]
             data = bounded.contract(a.on(dims), b.on(dims), dims.index(dim))
             product = made(data, [each for each in dims if each != dim], dtype, factors)
         total = product if acc is None else product + acc

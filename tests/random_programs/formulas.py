@@ -4,7 +4,6 @@ import math
 
 from . import accesses
 from .bounded import FLOATS
-from .draft import is_divided
 from .program import DTYPES
 
 ARITHMETIC = ("{0} + {1}", "{0} - {1}", "{0} * {1}", "wg.maximum({0}, {1})", "wg.minimum({0}, {1})", "{0} * 2 + {1}")
@@ -41,7 +40,7 @@ _INEXACT = (
 def leaf(draft, dims, dtype):
     if draft.chance(0.4) and (text := accesses.read_back(draft, dims, dtype)):
         return text
-    if draft.chance(0.05) and not any(map(is_divided, dims)):
+    if draft.chance(0.05):
         return f"wg.full([{', '.join(sorted(dims))}], {_number(draft, dtype)})"
     if draft.chance(0.08):
         total = " + ".join(map(draft.index, (*sorted(dims), *draft.open_units))) or "wg.size(D)"

@@ -2,13 +2,13 @@
 
 A value is asked for by its dims and dtype. Where it must be `exact`, it holds whole numbers or simple fractions, so
 that comparisons and casts come out the same on every machine. No program depends on its tiles: a tiled loop only
-folds into what it carries, and each term of its condition is a scalar or masks every fold. And no value has
-both a tiled dim and one that divides it.
+folds into what it carries, and each term of its condition is a scalar or masks every fold.
 """
 
-from . import accesses, formulas, products, scans
+from . import accesses, formulas, groups, products, scans
 from .bounded import FLOATS
-from .draft import Draft, undivided
+from .dims import is_divided, relative, undivided
+from .draft import Draft
 from .program import DTYPES
 
 
@@ -43,7 +43,7 @@ class _Generator(scans.DrawnScans):
     def statement(self, depth):
         draft = self.draft
         axes = {dim for term in draft.terms for dim in term}
-        tiled = [undivided(dim) for dim in axes if dim in draft.tiles]
+        tiled = [undivided(dim) for dim in axes]
         if len(tiled) > len({*tiled}):
             draft.emit("pass")
             return
@@ -57,7 +57,7 @@ class _Generator(scans.DrawnScans):
             return
         while len(draft.in_values(axes)) < (2 if draft.matrices else draft.pick(0, 1, 2, 2, 3)):
             dim = draft.perhaps_divided(draft.pick(*"DEF"))
-            if dim in axes or not draft.fits({*axes, dim}):
+            if relative(dim, axes) or not draft.fits({*axes, dim}):
                 break
             axes.add(dim)
         if draft.fits(axes):
@@ -131,7 +131,7 @@ class _Generator(scans.DrawnScans):
             return f"{draft.pick(*known).name}.to(wg.{dtype})"
         weights = {self.leaf: 1}
         if depth > 0:
-            weights |= {self.elementwise: 6, self.renamed: 1}
+            weights |= {self.elementwise: 6, self.renamed: 1} | groups.choices(self, dims, dtype)
         if depth > 0 and self.budget > 0 and dtype != "bool":
             heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
@@ -152,19 +152,19 @@ class _Generator(scans.DrawnScans):
 
     def renamed(self, dims, dtype, depth, exact):
         names = {old: new for old, new in ("DF", "FD") if new in dims}
-        if not names:
+        if not names or any(is_divided(dim) and undivided(dim) in "DF" for dim in dims):
             return None
         source = self.value((dims - {*names.values()}) | {*names}, dtype, depth, exact)
         return f"wg.rename({source}, {{{', '.join(f'{old}: {new}' for old, new in names.items())}}})"
 
-    def whole_dim(self, dims, *operands, divisible=False):
+    def whole_dim(self, dims, *operands):
         """One to reduce along, or None. Each term that mentions it lies within an operand."""
         draft = self.draft
         choices = [
             dim
-            for dim in (map(draft.perhaps_divided, "DEF") if divisible else "DEF")
-            if dim not in dims and all(draft.fits({*operand, dim}) for operand in operands)
-            if all(any(term <= {*operand, dim} for operand in operands) for term in draft.terms if dim in term)
+            for dim in map(draft.perhaps_divided, "DEF")
+            if not relative(dim, dims) and all(draft.fits({*operand, dim}) for operand in operands)
+            if all(any(term <= {*operand, dim} for operand in operands) for term in draft.terms_on(dim))
         ]
         return draft.pick(*choices) if choices else None
 
@@ -187,7 +187,7 @@ class _Generator(scans.DrawnScans):
 
     def product(self, dims, dtype, depth, exact):
         operands = products.split(self.draft, dims)
-        if not (dim := self.whole_dim(dims, *operands, divisible=products.may_divide(operands))):
+        if not (dim := self.whole_dim(dims, *operands)):
             return None
         self.budget -= 1
         acc = self.start(dims, dtype, depth, exact) if self.draft.chance(0.3) else None
@@ -208,7 +208,7 @@ class _Generator(scans.DrawnScans):
             return None
         self.budget -= 1
         dim, masked = draft.pick(*loops), frozenset.intersection(*(draft.pick(*operands) for _, operands in folds))
-        dim = draft.perhaps_divided(dim) if all(products.may_divide(operands) for _, operands in folds) else dim
+        dim = draft.perhaps_divided(dim)
         initial = [self.start(own, dtype, depth, exact) for own, _ in folds]
 
         def body(*carried):
@@ -235,7 +235,7 @@ class _Generator(scans.DrawnScans):
             return self.loop(other, dims, [acc], both)[0]
         source = dtype if draft.chance(0.7) else "i32"
         value = self.value(draft.in_values({*dims, dim}), source, depth, True)
-        if not draft.terms and not draft.is_unit(dim) and draft.chance(0.1):
+        if not draft.terms and not (draft.is_unit(dim) or is_divided(dim)) and draft.chance(0.1):
             twin = draft.twin(dim)
             value, dim = f"wg.rename({value}, {{{dim}: {twin}}})", twin
         outside = {"sum": "{1} + wg.sum({0}, dim={2})"}.get(kind, f"wg.{kind}imum({{1}}, wg.{kind}({{0}}, dim={{2}}))")

@@ -1,7 +1,7 @@
 """Random dense and sparse products."""
 
 from .bounded import FLOATS
-from .draft import is_divided
+from .dims import is_divided
 from .program import CODES
 
 _SPARSE_STEP = 64  # a multiple of every sparse instruction's K
@@ -16,16 +16,11 @@ def split(draft, dims):
     return left, (dims - left) | draft.some(left, 0.3)
 
 
-def may_divide(operands):
-    """A divided dim cannot be named, so it must be the only one that an MMA's operands share."""
-    return len(operands) == 2 and not operands[0] & operands[1]
-
-
 def _may_be_sparse(draft, operands, dim):
     left, right = operands
     if len(left) != 1 or len(right) != 1 or left == right or any(map(is_divided, {*left, *right, dim})):
         return False
-    only_masks_b = all(term <= {*right, dim} for term in draft.terms if dim in term)
+    only_masks_b = all(term <= {*right, dim} for term in draft.terms_on(dim))
     return only_masks_b and draft.tiles.get(dim, 0) % _SPARSE_STEP == 0
 
 
@@ -37,15 +32,15 @@ def _factor_dtype(draft, dtype, sparse):
     return "f32" if not sparse and draft.detour(0.1 if draft.matrices else 0.5) else draft.half
 
 
-def mma(draft, value, operands, dim, dtype, depth, exact):
+def mma(draft, value, operands, dim, dtype, depth, exact, within=None):
     """Makes the factors with `value`, and gives a function from an accumulator, or none, to the product's text."""
-    sparse = draft.sparse and _may_be_sparse(draft, operands, dim) and draft.chance(0.85)
+    sparse = draft.sparse and not within and _may_be_sparse(draft, operands, dim) and draft.chance(0.85)
     dtype, along = _factor_dtype(draft, dtype, sparse), [draft.divided(dim, 2) if sparse else dim, dim]
     depths = [depth if draft.detour(0.5) else 0 for _ in operands]
     a, b = (value(draft.in_values({*own, k}), dtype, deep, exact) for own, k, deep in zip(operands, along, depths))
     if sparse:
         metadata = draft.tensor({*operands[0], draft.divided(dim, 32), *draft.some(draft.open_units)}, "i32", CODES)
         return lambda acc=None: f"wg.sparse_mma({a}, wg.read({metadata}), {b}, {acc})"
-    options = "" if is_divided(dim) else f", dim={dim}"
+    options = f", dim={within or dim}"
     options += ", precision='tf32'" if dtype == "f32" and draft.chance(0.4) else ""
     return lambda acc=None: f"wg.mma({a}, {b}, {acc}{options})"

@@ -6,6 +6,7 @@ import numpy as np
 
 from . import bounded
 from .bounded import FLOATS, NUMPY, Bounded
+from .dims import divisor_of, relative, undivided
 
 _INTEGERS = ("bool", "i8", "i32", "i64")  # from the narrowest
 _ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
@@ -29,9 +30,14 @@ class Value:
     unrounded: "Value | None" = None  # of a product of 16-bit numbers, which may fuse with a sum
 
     def on(self, dims):
-        """The data, with an axis of length 1 for each other dim."""
+        """The data, with an axis of length 1 for each other dim, and repeated over the groups of finer ones."""
+        parts = self.data
+        for axis, own in enumerate(self.dims):
+            if (dim := relative(own, dims)) != own:
+                groups = np.arange(dim.sizes[dim]) * divisor_of(dim) // divisor_of(own)
+                parts = [part.take(groups, axis) for part in parts]
         return Bounded(
-            *(part[(*(slice(None) if dim in self.dims else None for dim in dims), ...)] for part in self.data)
+            *(part[(*(slice(None) if relative(dim, self.dims) else None for dim in dims), ...)] for part in parts)
         )
 
     def to(self, dtype):
@@ -94,8 +100,23 @@ def terms_of(condition):
     return as_value(condition).conjuncts or (as_value(condition),)
 
 
-def dims_of(values):
-    return sorted({dim for value in values for dim in value.dims})
+def dims_of(values, *others):
+    """Of a dim and its groups, only the finest."""
+    dims = sorted((*others, *(dim for value in values for dim in value.dims)), key=divisor_of, reverse=True)
+    return sorted({undivided(dim): dim for dim in dims}.values())
+
+
+def in_groups(x, dim, groups, fill):
+    """Along the groups in place of `dim`, and along a last dim `~` for the positions within each."""
+    length, axis = divisor_of(groups) // divisor_of(dim), x.dims.index(dim)
+
+    def folded(part, fill):
+        padding = [(0, -size % length * (place == axis)) for place, size in enumerate(part.shape)]
+        shape = (*part.shape[:axis], groups.sizes[groups], length, *part.shape[axis + 1 :])
+        return np.moveaxis(np.pad(part, padding, constant_values=fill).reshape(shape), axis + 1, -1)
+
+    dims = [*(groups if each == dim else each for each in x.dims), "~"]
+    return made(Bounded(*map(folded, x.data, (fill, 0, 0, 1))), dims, x.dtype, [x])
 
 
 def promoted(*dtypes):
