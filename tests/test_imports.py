@@ -13,9 +13,10 @@ PACKAGE = Path(wavegen.__file__).parent
 
 # Each imports only from those before it. A module belongs to the longest name that it starts with.
 LAYERS = """
-    forking ir layout.layout targets ops job splitting simplify layout schedule expansion lowering remarks pipeline
-    codegen simulator runtime runtime.torch_link runtime.launching runtime.block_mask runtime.calling runtime.saving
-    language tuning masks __init__ kernels functional nn transformers turbine lit cli __main__
+    forking ir layout.layout targets ops algebra job splitting simplify layout schedule expansion lowering remarks
+    pipeline codegen simulator runtime runtime.torch_link runtime.launching runtime.block_mask runtime.calling
+    runtime.saving language tuning formula planning functions masks __init__ kernels functional nn transformers turbine
+    lit cli __main__
 """.split()
 
 

@@ -7,6 +7,7 @@ from .language.kernel import kernel
 from .masks.tables import TileTables as _TileTables
 from .ops.atomic import atomic_add, atomic_max, atomic_min
 from .ops.bits import bitcast, pack, unpack
+from .ops.composed import detach, logsumexp, mean, softmax
 from .ops.control import iterate, when
 from .ops.elementwise import (
     abs,
@@ -67,6 +68,7 @@ __all__ = [
     "ceil",
     "cos",
     "cumsum",
+    "detach",
     "dims",
     "erf",
     "exp",
@@ -92,8 +94,10 @@ __all__ = [
     "log",
     "log1p",
     "log2",
+    "logsumexp",
     "max",
     "maximum",
+    "mean",
     "min",
     "minimum",
     "mma",
@@ -109,6 +113,7 @@ __all__ = [
     "simulate",
     "sin",
     "size",
+    "softmax",
     "sparse_mma",
     "sqrt",
     "sum",

@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
 Held = TypeVar("Held")
-Level = Literal["traced", "tile", "fragment", "machine"]
+Level = Literal["formula", "traced", "tile", "fragment", "machine"]
 
 DECLARED: dict[tuple[str, Level], Attribute[Any]] = {}
 
@@ -79,7 +79,7 @@ PART_COUNT = Attribute[int]("parts")  # this many workgroups take a part of the 
 BY_ALL = Attribute[bool]("by_all")  # every part needs the merge's results, and not only the first
 
 # Memory.
-TENSOR = Attribute[str]("tensor", "traced")  # a parameter's name
+TENSOR = Attribute[str]("tensor", "formula", "traced")  # a parameter's name
 SLOT = Attribute[int]("tensor", "machine")  # a place among the interface's tensors
 ATOMIC = Attribute[Literal["add", "max", "min"]]("atomic")  # how a write combines with what the tensor holds
 APART = Attribute[bool]("apart")  # it needs no order with any other access to its tensor, nor with its own next run

@@ -204,6 +204,20 @@ TRACED = {
     "print": Op("value, valid, *positions", "", "shows the valid elements, with their positions"),
 }
 
+# A formula speaks of whole tensors. Its reductions have no `init`.
+_OF_KERNELS = ("write", "partial", "iterate", "where", "when", "print", "rename", "take")
+FORMULA = {
+    **{name: op for name, op in TRACED.items() if name not in _OF_KERNELS},
+    "lookup": Op("a, *positions", "dims", "a at these positions along these of its dims, or 0 out of range"),
+    "scatter": Op(
+        "a, *positions",
+        "dims",
+        "the reverse: adds each element to zeros, at these positions along these of the result's dims",
+    ),
+    "detach": Op("a", "", "the same, with no gradient"),
+    "settled": Op("a", "", "the same, computed once, so that all its users see the same bits"),
+}
+
 # Shared by the tile and fragment levels. A `ring` guards the stages of its buffers; each op on it has its own cursor.
 _SCHEDULING = {
     "roles": Op("", "", "a block for the producer and one for the consumers"),
@@ -328,7 +342,7 @@ FRAGMENT = {
     "print": Op("values, valid, *positions", "dims", "shows the valid elements, with their positions"),
 }
 
-LEVELS = {"traced": TRACED, "tile": TILE, "fragment": FRAGMENT, "machine": MACHINE}
+LEVELS = {"formula": FORMULA, "traced": TRACED, "tile": TILE, "fragment": FRAGMENT, "machine": MACHINE}
 
 # Each element of the result comes from the same position of the inputs.
 POINTWISE = {

@@ -38,7 +38,7 @@ def trace_kernel(
     token = ACTIVE.set(trace)
     try:
         trace.builder.location = location
-        returned = function(*[_stand_in(trace, parameter) for parameter in parameters], **constants)
+        returned = function(*[stand_in(trace, parameter) for parameter in parameters], **constants)
     finally:
         ACTIVE.reset(token)
     if not is_nothing(returned):
@@ -68,7 +68,7 @@ def trace_kernel(
     return traced
 
 
-def _stand_in(trace: Trace, parameter: Parameter) -> Memory | Expression | None:
+def stand_in(trace: Trace, parameter: Parameter) -> Memory | Expression | None:
     builder = trace.builder
     if parameter.kind == "size":
         value = builder.emit("size", [], Tile(i64), dim=parameter.dims[0])

@@ -100,6 +100,8 @@ class Trace:
     nest: LoopMemory = field(default_factory=LoopMemory)  # of the innermost open loop, or of the kernel
     renaming: Callable[[str], str] = str  # from the dims of a function that is being inlined to its caller's
     autocast: DType | None = None  # of the float operands of MMAs, in a function that is called under torch.autocast
+    is_formula: bool = False
+    locates: bool = True  # whether each op gets the user's present line; else the builder's is left as it is set
 
     def tile(self, dtype: DType, dims: Sequence[str] | set[str]) -> Tile:
         return Tile(dtype, finest(dim for dim in dims if undivided(dim) not in self.units))
@@ -142,11 +144,12 @@ def current() -> Trace:
     """The trace in progress, with its builder set to the user's line."""
     trace = ACTIVE.get()
     if trace is None:
-        raise refuse("this works only inside a function under @wg.kernel, while it is being traced")
+        raise refuse("this works only inside a function under @wg.kernel or @wg.function, while it is being traced")
     if trace.ops_elsewhere + len(trace.builder.block.nodes) > _MOST_OPS:
         raise refuse(
             f"the kernel has more than {_MOST_OPS} ops. A Python loop is unrolled, so walk a dim with @wg.iterate"
             " instead, or split the kernel"
         )
-    trace.builder.location = user_location()
+    if trace.locates:
+        trace.builder.location = user_location()
     return trace

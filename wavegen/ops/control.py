@@ -40,6 +40,8 @@ def iterate(
     """
     trace, along = current(), dim_name(dim)
     location = trace.builder.location
+    if trace.is_formula:
+        raise refuse(f"a function has no loops, and so no wg.iterate; reduce or scan {along}, or write a @wg.kernel")
     if along not in trace.loops:
         raise refuse(f"{along} is not a loop dim; add it to the kernel's loop=, as in loop={{{along}: 64}}")
     if along in trace.open_loops:
@@ -107,6 +109,8 @@ def _conformed(values: Sequence[Value], types: Sequence[Tile]) -> list[Value]:
 def when(condition: ValueLike) -> Callable[[Callable[[], None]], None]:
     """Run the decorated function where the condition holds. It may write, and returns nothing."""
     trace = current()
+    if trace.is_formula:
+        raise refuse("wg.when guards writes, and a function has none; choose with wg.where, or write a @wg.kernel")
     location, terms = trace.builder.location, _terms(operand(condition).value)
 
     def decorate(body: Callable[[], Any]) -> None:

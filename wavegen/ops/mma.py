@@ -60,7 +60,7 @@ def mma(
     left, right = (repeated(convert(builder, factor, dtype), [along]) for factor in factors)
     if precision not in (None, "tf32") or (precision and dtype != f32):
         raise refuse(f'precision is None, or "tf32" for f32 operands; here it is {precision!r} for {dtype}')
-    return _product(left, right, acc, along, group, **({"tf32": True} if precision else {}))
+    return product(left, right, acc, along, group, **({"tf32": True} if precision else {}))
 
 
 def sparse_mma(values: ValueLike, metadata: ValueLike, b: ValueLike, acc: ValueLike | None = None) -> Expression:
@@ -86,10 +86,10 @@ def sparse_mma(values: ValueLike, metadata: ValueLike, b: ValueLike, acc: ValueL
         if not set(term.dims) <= set(right.dims):
             raise refuse(f"an enclosing condition varies along {listed(term.dims)}, but only b can be zeroed by one")
     left = trace.builder.emit("decompress", [kept, words], trace.tile(kept.dtype, {*rows, along}), dim=along)
-    return _product(left, right, acc, along)
+    return product(left, right, acc, along)
 
 
-def _product(left: Value, right: Value, acc: ValueLike | None, along: str, group: int = 0, **attrs: int) -> Expression:
+def product(left: Value, right: Value, acc: ValueLike | None, along: str, group: int = 0, **attrs: int) -> Expression:
     trace, dtype = current(), left.dtype
     builder, addend = trace.builder, None if acc is None else operand(acc).value
     if addend is not None:

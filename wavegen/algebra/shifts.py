@@ -1,0 +1,110 @@
+"""Proves that results do not depend on a value, as a softmax does not depend on the maximum that shifts it.
+
+Add a small `d` to that value. Each value after it then has a *response*: it stays, or gains `c * d`, or is scaled by
+`exp(c * d)`, where c is an expression in values that stay. Any other response ends the proof.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import sympy
+
+from wavegen.ir import Node, Value
+from wavegen.ir.attributes import DIM, KIND
+
+from .bounds import unrounded
+
+_TOLERANCE = 1e-6  # constants such as log2(e) and log(2) are rounded to f32
+_BASES = {"exp": 1, "exp2": math.log(2), "log": 1, "log2": math.log(2)}
+_ZERO = sympy.Integer(0)
+
+
+class _Response(NamedTuple):
+    gain: sympy.Expr = _ZERO
+    growth: sympy.Expr = _ZERO
+
+
+_STAYS = _Response()
+
+
+def are_independent(results: Sequence[Value], shift: Value, nodes: Iterable[Node]) -> bool:
+    """`nodes` are in program order, and all of them are needed."""
+    proof = _Proof()
+    proof.responses[shift] = _Response(gain=sympy.Integer(1))
+    for node in nodes:
+        inputs = [proof.responses.get(value, _STAYS) for value in node.inputs]
+        if any(each != _STAYS for each in inputs):
+            response = proof.follow(node, inputs) if len(node.results) == 1 else None
+            if response is None:
+                return False
+            proof.responses[node.result] = _Response(*map(_tidied, response))
+    return all(proof.responses.get(result, _STAYS) == _STAYS for result in results)
+
+
+def _tidied(expression: sympy.Expr) -> sympy.Expr:
+    terms = sympy.expand(expression).as_coefficients_dict()
+    return _ZERO if all(abs(factor) < _TOLERANCE for factor in terms.values()) else expression
+
+
+class _Proof:
+    def __init__(self) -> None:
+        self.responses: dict[Value, _Response] = {}
+        self._symbols: dict[Value, sympy.Symbol] = {}
+
+    def _expression(self, value: Value) -> sympy.Expr:
+        if value.constant is not None and math.isfinite(value.constant) and value.constant:
+            return sympy.Float(value.constant)
+        return self._symbols.setdefault(value, sympy.Symbol(f"v{len(self._symbols)}"))
+
+    def _varies(self, response: _Response, dim: str, shifted: Value) -> bool:
+        used = response.gain.free_symbols | response.growth.free_symbols
+        return any(dim in value.dims for value in (shifted, *(v for v, s in self._symbols.items() if s in used)))
+
+    def follow(self, node: Node, inputs: list[_Response]) -> _Response | None:
+        op, first, last = node.op, inputs[0], inputs[-1]
+        gains, grows = any(each.gain != 0 for each in inputs), any(each.growth != 0 for each in inputs)
+        sign = -1 if op in ("sub", "div") else 1
+        if gains and grows:
+            return None
+        if unrounded(node.result) is not node.result:
+            return first
+        if op == "neg":
+            return _Response(-first.gain, first.growth)
+        if op in ("exp", "exp2") and gains:
+            return _Response(growth=first.gain * _BASES[op])
+        if op in ("log", "log2") and grows:
+            return _Response(gain=first.growth / _BASES[op])
+        if op in ("add", "sub"):
+            return _Response(gain=first.gain + sign * last.gain) if gains else _common(node.inputs, inputs)
+        if op in ("mul", "div") and grows:
+            return _Response(growth=first.growth + sign * last.growth)
+        if op in ("mul", "div") and last == _STAYS:
+            return _Response(gain=first.gain * self._expression(node.inputs[1]) ** sign)
+        if op == "mul" and first == _STAYS:
+            return _Response(gain=last.gain * self._expression(node.inputs[0]))
+        if op in ("eq", "ne", "lt", "le"):
+            return _STAYS if _common(node.inputs, inputs) else None
+        if op == "select":
+            return _common(node.inputs[1:], inputs[1:]) or _under_guard(node, inputs)
+        if op in ("mma", "reduce") and grows and node.get(KIND, "add") == "add":
+            response = _Response(growth=sum(each.growth for each in inputs))
+            return None if self._varies(response, node[DIM], next(iter(self.responses))) else response
+        return None
+
+
+def _common(values: Sequence[Value], responses: Sequence[_Response]) -> _Response | None:
+    """The response that they share. An infinity has any, and 0 any growth."""
+    grows = any(each.growth != 0 for each in responses)
+    fixed = (math.inf, -math.inf, *([0] if grows else []))
+    first, *others = (response for value, response in zip(values, responses) if value.constant not in fixed)
+    return first if all(_tidied(a - b) == 0 for other in others for a, b in zip(first, other)) else None
+
+
+def _under_guard(node: Node, inputs: list[_Response]) -> _Response | None:
+    """`where(total == 0, 1, total)`. A total of weights is 0 only where they all are, whatever it is replaced by."""
+    test, (_, zero_side, total) = node.inputs[0].made_by("eq"), node.inputs
+    is_guard = test and test.inputs[0] is total and test.inputs[1].constant == 0 and zero_side.constant is not None
+    return inputs[2] if is_guard and inputs[2].gain == 0 else None

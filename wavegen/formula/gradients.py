@@ -1,0 +1,195 @@
+"""Reverse mode: from a formula, one that also gives what is kept, and one that gives the gradients."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from wavegen.algebra.bounds import unrounded
+from wavegen.algebra.shifts import are_independent
+from wavegen.ir import Error, Graph, Node, Value, f16, f32
+from wavegen.ir.analysis import backward_slice
+from wavegen.ir.attributes import KIND, NAME, TENSOR
+from wavegen.ir.divided import undivided
+from wavegen.ir.opcodes import POINTWISE
+from wavegen.ir.source import Parameter
+from wavegen.ir.verifier import verify
+from wavegen.ops.promotion import convert
+
+from .builder import FormulaRewriter, needed_nodes
+from .factored import Gradient, building, total
+from .formula import Formula, Sizes
+from .keeping import choose_kept
+from .normalising import normalised
+from .rules import RULES, scattered, sources
+from .tracing import unused_names
+
+_NAMES = {"decompress": "wg.sparse_mma's values", "scan": "wg.scan"}
+
+
+def differentiate(formula: Formula, wanted: Sequence[str], sizes: Mapping[str, int]) -> Differentiated:
+    """`wanted` names the tensors that need a gradient. The sizes only guide what is kept."""
+    return Differentiated(formula, wanted, formula.sizes(sizes))
+
+
+class Differentiated:
+    """`forward` gives the formula's results, and then what is kept. No gradient may flow back into those."""
+
+    def __init__(self, formula: Formula, wanted: Sequence[str], sizes: Sizes) -> None:
+        self._formula, self._wanted, self._sizes = formula, wanted, sizes
+        graph = normalised(formula.graph)
+        self._joint = _Detacher(_idle_shifts(graph))
+        self._results = self._joint.copy(graph.body.results, graph.body.nodes)
+        self._nodes = needed_nodes(self._results, self._joint.builder.block.nodes)
+        self._rounded = _maximised_products(self._nodes)
+        names = unused_names("upstream", formula.parameters)
+        self._upstream = [replace(result, name=next(names)) for result in formula.results]
+        self._scales_last = False
+        every = [True] * len(self._results)
+        choice = choose_kept(self._gradients(every), self._results, self._upstream, formula, sizes)
+        # A scalar's gradient only scales the others, so the forward pass can make those while it has the products.
+        # The scale is what keeps f16 gradients from underflowing, so there it must come first.
+        is_half = any(node.op == "mma" and node.inputs[0].dtype == f16 for node in self._nodes)
+        if choice.repeats_product and [result.dims for result in self._results] == [()] and not is_half:
+            self._scales_last = True
+            choice = choose_kept(self._gradients(every), self._results, self._upstream, formula, sizes)
+        self._stand_ins, names = choice.stand_ins, unused_names("kept", formula.parameters)
+        self._kept = {value: Parameter(next(names), "memory", value.dims, value.dtype) for value in choice.kept}
+        graph = _extracted(formula.graph.name, [*self._results, *self._kept], self._joint, FormulaRewriter())
+        self.forward = replace(formula, graph=graph, results=(*formula.results, *self._kept.values()))
+
+    def backward(self, got: Sequence[bool], *, from_inputs: bool = False) -> Formula:
+        """Its results are the wanted gradients, in their order. `got` says which results have a gradient.
+
+        Its parameters are those that it uses of the formula's own, of the results of `forward` and of `upstream`, by
+        their names, and a size for each dim. With `from_inputs` it uses no result, so it can be differentiated again.
+        """
+        formula, gradients, rewriter = self._formula, self._gradients(got), _Rounder(self._rounded)
+        saved = {value: formula.results[place] for value, place in self._stand_ins.items()} | self._kept
+        for value, tensor in () if from_inputs else saved.items():
+            rewriter.builder.location = value.node and value.node.location
+            rewriter.images[value] = convert(rewriter.builder, rewriter.builder.read(tensor), value.dtype)
+        graph = _extracted(f"{formula.graph.name}_backward", gradients, self._joint, rewriter)
+        used = {node[TENSOR if node.op == "read" else NAME] for node in graph.walk() if node.op in ("read", "argument")}
+        offered = (*formula.parameters, *self.forward.results, *self._upstream)
+        dims = {undivided(dim) for each in formula.parameters if each.dtype or each.kind == "size" for dim in each.dims}
+        sizes = zip(unused_names("size", offered), sorted({*dims, *dict(formula.twins)}))
+        parameters = (
+            *(each for each in offered if each.name in used),
+            *(Parameter(name, "size", (dim,)) for name, dim in sizes),
+        )
+        names = unused_names("gradient", offered)
+        results = tuple(replace(formula.tensors[name], name=next(names)) for name in self._wanted)
+        return Formula(graph, parameters, results, formula.twins)
+
+    @property
+    def upstream(self) -> list[str]:
+        """The name of each result's gradient."""
+        return [each.name for each in self._upstream]
+
+    def _gradients(self, got: Sequence[bool]) -> list[Value]:
+        builder, tensors = self._joint.builder, self._formula.tensors
+        with builder.tracing():
+            seeds = [
+                (result, convert(builder, builder.read(upstream), f32))
+                for result, upstream, has in zip(self._results, self._upstream, got)
+                if has and result.dtype.is_float
+            ]
+            one, scales = builder.constant(1, f32), [seed for _, seed in seeds if self._scales_last]
+            starts = [(result, Gradient(one if self._scales_last else seed)) for result, seed in seeds]
+            found, values = _reverse(self._nodes, starts, tensors, self._wanted, self._sizes), []
+            for tensor in map(tensors.__getitem__, self._wanted):
+                parts = found[tensor.name]
+                value = total(parts).times(*scales).value() if parts else builder.constant(0, f32)
+                assert tensor.dtype
+                values.append(builder.spread(convert(builder, value, tensor.dtype), tensor.dims))
+        return values
+
+
+def _extracted(name: str, values: Sequence[Value], source: FormulaRewriter, rewriter: FormulaRewriter) -> Graph:
+    return verify(rewriter.graph(name, rewriter.copy(values, source.builder.block.nodes)))
+
+
+def _reverse(
+    nodes: Sequence[Node],
+    starts: Sequence[tuple[Value, Gradient]],
+    tensors: Mapping[str, Parameter],
+    wanted: Collection[str],
+    sizes: Sizes,
+) -> dict[str, list[Gradient]]:
+    """The parts of each tensor's gradient."""
+    active: set[Value] = set()
+    for node in nodes:
+        if node[TENSOR] in wanted if node.op == "read" else node.op != "detach" and not active.isdisjoint(node.uses()):
+            active.update(result for result in node.results if result.dtype.is_float)
+    parts: dict[Value, list[Gradient]] = defaultdict(list)
+    for value, gradient in starts:
+        parts[value].append(gradient)
+    found: dict[str, list[Gradient]] = defaultdict(list)
+    for node in reversed(nodes):
+        if not any(result in active and parts[result] for result in node.results):
+            continue
+        building().location = node.location
+        if node.op != "read" and node.op not in RULES:
+            what = _NAMES.get(node.op, f"wg.{node.op}")
+            raise Error(f"no gradient flows through {what}; pass what it takes through wg.detach", node.location)
+        gradient = total(parts[node.results[0]])
+        if node.op == "read":
+            dims = tensors[node[TENSOR]].dims
+            found[node[TENSOR]].append(scattered(gradient, dict(zip(dims, node.inputs)), dims))
+            continue
+        for place, source in enumerate(sources(node)):
+            if source in active and (part := RULES[node.op](node, gradient, place, sizes)):
+                spread = set(node.result.dims) - set(source.dims) if node.op in POINTWISE else set()
+                for dim in sorted(spread, key=lambda dim: -sizes[dim]):
+                    part = part.summed(dim)
+                parts[source].append(part)
+    return found
+
+
+def _idle_shifts(graph: Graph) -> set[Value]:
+    """The extremes that no result depends on, as they only shift exponentials. A guard counts as part of one."""
+    users, idle = graph.users(), set()
+    for node in graph.body.nodes:
+        pending = [node.result] if node.op == "reduce" and node[KIND] in ("max", "min") else []
+        seen = set(pending)
+        while pending and (shift := pending.pop()).dtype.is_float:
+            if are_independent(graph.body.results, shift, graph.body.nodes):
+                idle.add(shift)
+            else:
+                later = {user.result for user in users[shift] if user.op in ("select", "max", "min")} - seen
+                later |= {user.result for user in users[shift] if user.op == "cast"} - seen
+                seen |= later
+                pending += [value for value in later if value.dims == shift.dims or value.made_by("max", "min")]
+    return idle
+
+
+class _Detacher(FormulaRewriter):
+    def __init__(self, idle: set[Value]) -> None:
+        super().__init__()
+        self._idle = idle
+
+    def visit(self, node: Node) -> None:
+        super().visit(node)
+        for value in self._idle.intersection(node.results):
+            self.images[value] = self.builder.emit("detach", [self[value]], value.type)
+
+
+def _maximised_products(nodes: Sequence[Node]) -> set[Value]:
+    operands = (node.inputs[0] for node in nodes if node.op == "reduce" and node[KIND] in ("max", "min"))
+    reached = backward_slice(operands, lambda node: node.op == "select" or unrounded(node.result) is not node.result)
+    return {value for value in reached if value.made_by("mul") and value.dtype == f32}
+
+
+class _Rounder(FormulaRewriter):
+    """A maximum saw its operand rounded. When that is computed again, it must not fuse with the subtraction."""
+
+    def __init__(self, rounded: set[Value]) -> None:
+        super().__init__()
+        self._rounded = rounded
+
+    def on_mul(self, node: Node) -> Value | list[Value]:
+        if node.result not in self._rounded:
+            return self.default(node)
+        return self.builder.emit("fma", [*self.all(node.inputs), self.builder.constant(-0.0, f32)], node.result.type)

@@ -1,0 +1,117 @@
+"""What the forward pass keeps for the backward pass. All else is computed again from the inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from wavegen.ir import Node, Value
+from wavegen.ir.analysis import backward_slice, derive
+from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.opcodes import POINTWISE
+from wavegen.ir.source import Parameter
+
+from .formula import Formula, Sizes
+
+SPARE_BYTES = 1 << 30  # that any call may take, however small its tensors
+# Writing and reading an f32 takes a GPU as long as a product of this depth: 800 TFLOP/s, beside 4 TB/s.
+_DEPTH_OF_A_TRIP = 800
+_SHRINKAGE = 16  # a product this many times smaller than an operand costs nothing to keep
+
+
+@dataclass
+class Choice:
+    kept: list[Value] = field(default_factory=list)
+    stand_ins: dict[Value, int] = field(default_factory=dict)  # the values that a result stands for, with its place
+    repeats_product: bool = False  # whether one that is worth keeping is too large
+
+
+def choose_kept(
+    gradients: Sequence[Value], results: Sequence[Value], upstream: Sequence[Parameter], formula: Formula, sizes: Sizes
+) -> Choice:
+    choice, stand_ins, names = Choice(), _stand_ins(results), {each.name for each in upstream}
+    room, early = max(SPARE_BYTES, 2 * formula.traffic(sizes)), dict[Value, bool]()
+
+    def is_early(value: Value) -> bool:
+        """Whether the forward pass can know it."""
+        return derive(value, _inputs, lambda each, inputs: all(inputs) and _tensor(each) not in names, early)
+
+    forward = set(backward_slice(results))
+    is_made_early = results[0].dims == () and len(results) == 1
+    users: dict[Value, set[Node]] = defaultdict(set)
+    pending, seen, found = list(gradients), set(gradients), []
+    while pending:
+        value = pending.pop()
+        assert value.node
+        if value in stand_ins:
+            choice.stand_ins[value] = stand_ins[value]
+            continue
+        if (value in forward or (is_made_early and is_early(value))) and _is_worth_keeping(value, sizes):
+            if sizes.bytes(value) <= room:
+                room -= sizes.bytes(value)
+                found.append(value)
+                continue
+            choice.repeats_product |= value.node.op == "mma"
+        for source in _inputs(value):
+            users[source].add(value.node)
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+    choice.kept = list(dict.fromkeys(_finished(value, users, is_early) for value in found))
+    return choice
+
+
+def _inputs(value: Value) -> list[Value]:
+    return value.node.inputs if value.node else []
+
+
+def _tensor(value: Value) -> str | None:
+    return node[TENSOR] if (node := value.made_by("read")) else None
+
+
+def _is_costly(value: Value) -> bool:
+    return any(each.made_by("mma", "reduce") for each in backward_slice([value]))
+
+
+def _stand_ins(results: Sequence[Value]) -> dict[Value, int]:
+    """A result stands for its value before the last cast too, unless the formula goes on with that."""
+    used = [source for value in backward_slice(results) for source in _inputs(value)]
+    found = {}
+    for place, result in enumerate(results):
+        if _is_costly(result):
+            found[result] = place
+            cast = result.made_by("cast")
+            if cast and result.dtype.is_float and result.dtype.bytes == 2 and used.count(cast.inputs[0]) == 1:
+                found.setdefault(cast.inputs[0], place)
+    return found
+
+
+def _is_worth_keeping(value: Value, sizes: Sizes) -> bool:
+    node = value.node
+    assert node
+    if node.op in POINTWISE or not node.inputs or node.op in ("read", "lookup", "detach", "settled"):
+        return False
+    count, largest = sizes.count(value.dims), max(sizes.count(each.dims) for each in node.inputs)
+    if node.op == "mma":
+        return sizes[node[DIM]] >= _DEPTH_OF_A_TRIP or count * _SHRINKAGE <= largest
+    return count < largest
+
+
+def _finished(value: Value, users: dict[Value, set[Node]], is_early: Callable[[Value], bool]) -> Value:
+    """The last and narrowest function of it through which all its uses go, as `1 / total` is for a total."""
+    best = value
+    while len(users[value]) == 1:
+        (user,) = users[value]
+        others = [each for each in user.inputs if each is not value]
+        if (user.op not in POINTWISE and user.op != "detach") or any(each.dims for each in others):
+            break
+        if user.result.dims != value.dims or not is_early(user.result):
+            break
+        value = user.result
+        best = value if value.dtype.bytes <= best.dtype.bytes and _can_be_stored(value) else best
+    return best
+
+
+def _can_be_stored(value: Value) -> bool:
+    return bool(value.dtype.torch_name)

@@ -1,0 +1,114 @@
+"""Rewrites that let a sum share a pass with the reductions that it depends on.
+
+A value is *late* if it comes from a reduction along the sum's own dim, and so is known only after a pass. A factor may
+leave a sum only where that changes no infinity and no NaN, so only late ones do: that is what saves a pass.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from wavegen.algebra.bounds import Bounds, addends, unrounded
+from wavegen.algebra.products import Factor, Product, as_product, magnitude
+from wavegen.algebra.rescaling import summed_operands
+from wavegen.ir import Graph, Node, Value, bf16, f32
+from wavegen.ir.analysis import backward_slice, derive
+from wavegen.ir.attributes import DIM, KIND
+
+from .builder import FormulaRewriter, dims_of, tile
+
+_LOGARITHMS = {"exp": "log", "exp2": "log2"}
+
+
+def normalised(graph: Graph, positive: frozenset[str] = frozenset()) -> Graph:
+    return _Normaliser(Bounds(positive)).rewritten(graph)
+
+
+class _Normaliser(FormulaRewriter):
+    def __init__(self, bounds: Bounds) -> None:
+        super().__init__()
+        self._bounds = bounds
+        self._reduced: dict[Value, frozenset[str]] = {}
+
+    def on_exp(self, node: Node) -> Value | list[Value]:
+        """`exp(x - (peak + log(total)))` is `exp(x - peak) / total`, and so is `exp(x - peak - log(total))`."""
+        builder = self.builder
+        if difference := self[node.inputs[0]].made_by("sub"):
+            x, shift = difference.inputs
+            parts = pair.inputs if (pair := shift.made_by("add")) else [shift]
+            for at, part in enumerate(parts):
+                logarithm = part.made_by(_LOGARITHMS[node.op])
+                if logarithm and self._bounds.of(logarithm.inputs[0])[0] >= 1:
+                    weight = builder.apply(node.op, builder.sub(x, parts[1 - at]) if pair else x)
+                    if self._bounds.magnitude(weight) <= 1:
+                        return builder.spread(builder.apply("div", weight, logarithm.inputs[0]), node.result.dims)
+        return self.default(node)
+
+    on_exp2 = on_exp
+
+    def on_reduce(self, node: Node) -> Value | list[Value]:
+        builder, dim, operands = self.builder, node[DIM], self.all(summed_operands(node))
+        product = as_product(operands, dim)
+        if not any(self._is_late(each.value, dim) for each in product.factors) or dim in node.result.dims:
+            return self.default(node)
+        moved = [each for each in product.factors if dim not in each.value.dims and self._is_late(each.value, dim)]
+        if not all(self._may_move(each, moved, product, dim) for each in moved):
+            moved = []
+        operands = [self._without(operand, {each.value for each in moved}, product) for operand in operands]
+        type = tile(f32, dims_of(operands) - set(dims_of(self.all(node.inputs)) - set(node.result.dims)))
+        result = builder.emit(node.op, operands, type, **node.attrs)
+        for factor in moved:
+            result = builder.apply("div" if factor.divides else "mul", result, builder.cast(factor.value, f32))
+        return builder.spread(self._zero_where_empty(result, product, dim), node.result.dims)
+
+    on_mma = on_reduce
+
+    def _is_late(self, value: Value, dim: str) -> bool:
+        def rule(each: Value, inputs: list[frozenset[str]]) -> frozenset[str]:
+            own = [node[DIM]] if (node := each.made_by("reduce", "mma")) else []
+            return frozenset(own).union(*inputs)
+
+        return dim in derive(value, lambda each: each.node.inputs if each.node else (), rule, self._reduced)
+
+    def _may_move(self, factor: Factor, moved: list[Factor], product: Product, dim: str) -> bool:
+        """What stays must be weighted by something in [0, 1], which the factor only makes smaller or normalises."""
+        bounds = self._bounds
+        staying = (each.value for each in product.factors if dim in each.value.dims and not each.divides)
+        weights = {value for value in staying if bounds.of(value)[0] >= 0 and bounds.magnitude(value) <= 1}
+        if weights and magnitude(factor, bounds) <= 1:
+            return product.tolerates_scaling(factor, moved, bounds)
+        parts = addends(unrounded(factor.value))
+        sums = (node for part in parts if (node := part.made_by("reduce")) and node[KIND] == "add" and node[DIM] == dim)
+        return (
+            factor.divides
+            and any(unrounded(node.inputs[0]) in weights for node in sums)
+            and all(bounds.of(part)[0] >= 0 for part in parts)
+            and all(cast.dtype == bf16 for cast in factor.casts)
+        )
+
+    def _without(self, operand: Value, moved: set[Value], product: Product) -> Value:
+        def rule(value: Value, inputs: list[Value]) -> Value:
+            if value in moved:
+                return self.builder.constant(1, value.dtype)
+            if not (value.node and inputs) or inputs == value.node.inputs:
+                return value
+            is_whole = value.node.op == "div" and inputs[1].constant == 1
+            return inputs[0] if is_whole else self.builder.pointwise(value.node, inputs)
+
+        def sources(value: Value) -> list[Value]:
+            return value.node.inputs if value.node and value in product.parts else []
+
+        return self.builder.spread(derive(operand, sources, rule), set(operand.dims) - dims_of(moved))
+
+    def _zero_where_empty(self, result: Value, product: Product, dim: str) -> Value:
+        """`where(mask, softmax(...), 0)` is how a row with nothing kept gets 0. Its NaN must not come back."""
+        builder = self.builder
+        kept = [
+            condition if holds else builder.negate(condition)
+            for condition, holds in product.conditions
+            if not any(value.made_by("random") for value in backward_slice([condition]))
+        ]
+        if not kept:
+            return result
+        anywhere = builder.reduce("or", reduce(lambda a, b: builder.apply("and", a, b), kept), dim)
+        return builder.select(anywhere, result, 0)

@@ -1,0 +1,117 @@
+"""How long a kernel takes, roughly. That decides what is stored and what is computed again.
+
+The rates are a Hopper GPU's on 16-bit operands, for every target and dtype. So a formula has one plan everywhere, and a
+slower unit never trades its own time for memory that grows with the square of a length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from wavegen.formula.formula import Sizes
+from wavegen.ir import Node, Value
+from wavegen.ir.attributes import DIM
+from wavegen.ir.divided import undivided
+
+from .nest import Scope
+from .nodes import leaders, node_of
+
+# Seconds for each.
+_LAUNCH = 3e-6
+_PRODUCT = 2 / 800e12  # a multiplication and an addition on the tensor cores
+_OPERATION = 1 / 30e12
+_BYTE = 1 / 4e12
+_CACHED_BYTE = 1 / 12e12
+_STEP = 1e-7  # of a loop, in one workgroup: a wait for the loads, and for the MMAs
+_MULTIPROCESSORS = 132
+
+_OPERATIONS = {
+    **dict.fromkeys(("constant", "argument", "size", "broadcast", "detach", "repeat", "index"), 0),
+    **dict.fromkeys(("exp", "exp2", "rsqrt", "sqrt", "reciprocal", "div", "log", "log2", "tanh"), 8),
+    **dict.fromkeys(("erf", "sin", "cos", "pow", "floordiv", "mod", "log1p", "expm1", "random"), 20),
+}
+_MATRIX_TILE, _LEAST_ROWS = 128, 64
+_PLAIN_TILE = 8192  # elements, in a kernel without MMAs
+_SHORTEST_PART, _MOST_PARTS = 512, 128  # of a loop that is split among workgroups
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A kernel's dims. All others are held whole."""
+
+    grid: tuple[str, ...]
+    loops: tuple[str, ...]
+    units: frozenset[str]  # those of them that are taken one position at a time
+
+
+def matrix_dims(node: Node, sizes: Sizes, whole: Collection[str]) -> list[str]:
+    """Of an MMA: the depth, and the longest of each operand's own dims. One that is held whole has to be among them."""
+    a, b = (leaders([operand]) for operand in node.inputs[:2])
+    owns = (own for own in (a - b, b - a) if own)
+    return [undivided(node[DIM]), *(max(own, key=lambda dim: (dim in whole, sizes[dim], dim)) for own in owns)]
+
+
+class _Estimate:
+    def __init__(self, roles: Roles, sizes: Sizes, whole: Collection[str], has_products: bool) -> None:
+        self.roles, self.sizes, self.whole, self.has_products = roles, sizes, whole, has_products
+        tiled = sorted({*roles.grid, *roles.loops} - roles.units, key=lambda dim: (sizes[dim], dim))
+        self.steps: dict[str, float] = {dim: sizes[dim] for dim in roles.units}
+        room = max(_PLAIN_TILE / max(sizes.count(whole), 1), 1)
+        for at, dim in enumerate(tiled):
+            tile = max(min(sizes[dim], _MATRIX_TILE if has_products else room ** (1 / (len(tiled) - at))), 1)
+            self.steps[dim], room = math.ceil(sizes[dim] / tile), room / tile
+
+    def elements(self, values: Sequence[Value], open: Iterable[str]) -> float:
+        """How many are computed in all, those that several workgroups or steps repeat included."""
+        present = leaders(values)
+        repeats = math.prod(self.steps[dim] for dim in (*self.roles.grid, *open) if dim not in present)
+        return self.sizes.count({dim for value in values for dim in value.dims}) * repeats
+
+    def work(self, node: Node, open: Iterable[str]) -> float:
+        if node.op != "mma":
+            return self.elements([*node.inputs, *node.results], open) * _OPERATIONS.get(node.op, 1) * _OPERATION
+        dims = matrix_dims(node, self.sizes, self.whole)
+        is_plain = len(dims) == 3 and leaders(node.inputs) - self.roles.units <= set(dims)
+        return self.elements(node.inputs, open) * (_PRODUCT if is_plain else _OPERATION)
+
+    def occupancy(self, top: Scope) -> float:
+        roles, sizes = self.roles, self.sizes
+        least = _LEAST_ROWS if self.has_products else 1
+        count = math.prod(sizes[dim] if dim in roles.units else math.ceil(sizes[dim] / least) for dim in roles.grid)
+        if len(top.passes) == 1 and not top.passes[0].writes:
+            count *= min(max(sizes[top.passes[0].dim] // _SHORTEST_PART, 1), _MOST_PARTS)
+        return min(max(count, 1) / _MULTIPROCESSORS, 1)
+
+
+def kernel_time(
+    top: Scope,
+    roles: Roles,
+    whole: Collection[str],
+    loaded: Collection[Value],
+    extents: Mapping[Value, int],
+    sizes: Sizes,
+) -> float:
+    """`extents` has the bytes of the tensor behind each read."""
+    scopes = list(top.walk())
+    has_products = any(value.made_by("mma") and value not in loaded for scope in scopes for value in scope.values)
+    estimate, fetched, time = _Estimate(roles, sizes, whole, has_products), {}, 0.0
+    for scope in scopes:
+        carried = {node: each.body.open for each in scope.passes for node in each.reductions}
+        for value in scope.values:
+            node = node_of(value)
+            if value in loaded or node.op == "read" or (node.op == "lookup" and node.inputs[0] in loaded):
+                fetched[value] = min(sizes.bytes(value), extents.get(value, math.inf))
+                time += estimate.elements([value], scope.open) * value.dtype.bytes * _CACHED_BYTE
+            elif value is node.results[0]:
+                time += estimate.work(node, carried.get(node, scope.open))
+        time += sum(sizes.bytes(value) * _BYTE for value in scope.writes)
+        if len(scope.open) > 1:  # the pipeline drains whenever an inner loop ends
+            time += math.prod(estimate.steps[dim] for dim in (*roles.grid, *scope.open[:-1])) * _STEP / _MULTIPROCESSORS
+    return _LAUNCH + (time + sum(fetched.values()) * _BYTE) / estimate.occupancy(top)
+
+
+def storage_time(count: int) -> float:
+    """What a temporary's bytes are worth, beyond the time that they take: of two equal plans, the smaller wins."""
+    return count * _BYTE

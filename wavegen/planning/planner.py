@@ -1,0 +1,146 @@
+"""The planner's steps, in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from wavegen.algebra.bounds import Bounds
+from wavegen.formula.builder import FormulaRewriter
+from wavegen.formula.formula import Formula, Sizes
+from wavegen.formula.keeping import SPARE_BYTES
+from wavegen.formula.normalising import normalised
+from wavegen.formula.tracing import unused_names
+from wavegen.ir import CompilerError, Node, Value, i32
+from wavegen.ir.attributes import DIMS, NAME, TENSOR
+from wavegen.ir.divided import undivided
+from wavegen.ir.source import Parameter
+from wavegen.ir.verifier import verify
+
+from .accesses import Slice, fresh
+from .costs import storage_time
+from .grouping import Storage, choose_storage, in_order, merged
+from .lookups import LookupResolver, exact_dims
+from .plan import Plan, Slices
+from .sketch import Limits, Sketch, Sketcher
+from .slicing import ROUND_LENGTH, Run, sliced
+from .step import Step
+
+
+def size_classes(formula: Formula, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Sizes that get one plan are rounded to the same. Where memory may run short, each size counts by itself."""
+    known, exact = formula.sizes(sizes), exact_dims(formula)
+    exact |= {dim for pair in formula.twins if not exact.isdisjoint(pair) for dim in pair}
+    exact |= {twin for twin, root in formula.twins if root in exact}
+    rounded = Sizes({dim: size if dim in exact else _rounded_up(size) for dim, size in known.items()})
+    return dict(rounded if formula.traffic(rounded) <= SPARE_BYTES else known)
+
+
+def _rounded_up(size: int) -> int:
+    """Up to 1024, to a power of two or a multiple of 64, as whole dims are padded. Beyond, by at most a half."""
+    power = 1 << max(size - 1, 0).bit_length()
+    step = 64 if 64 < size <= 1024 else power // 4 if size > 1024 else power
+    return math.ceil(size / step) * step
+
+
+def plan(
+    formula: Formula, sizes: Mapping[str, int], positive: Collection[str] = (), limits: Limits | None = None
+) -> Plan:
+    """`positive` names the float parameters within `algebra.bounds.POSITIVE`, which let more steps be skipped."""
+    known, facts = formula.sizes(sizes), frozenset(positive)
+    resolver = LookupResolver(formula, known)
+    prepared = replace(formula, graph=verify(normalised(resolver.rewritten(formula.graph), facts)))
+    sketcher = Sketcher(prepared, known, Bounds(facts), limits or Limits())
+    allowed = max(SPARE_BYTES, formula.traffic(known))
+    options = [_finish(storage, allowed) for storage in choose_storage(prepared.graph, sketcher)]
+    time, runs, kernels = min(options, key=lambda option: option[0])
+    if time == math.inf:
+        raise CompilerError(f"wavegen found no kernels for {formula.graph.name}")
+    steps, temporaries, zeroed = _Assembler(prepared, sketcher, facts, runs).assemble(kernels)
+    return Plan(formula, steps, temporaries, zeroed, tuple(resolver.members.items()))
+
+
+def _finish(storage: Storage, allowed: int) -> tuple[float, dict[Run, int], list[list[Sketch]]]:
+    storage, runs = sliced(storage, allowed, SPARE_BYTES)
+    phases = {root: run for run in runs for root in run.roots}
+    kernels = merged(storage, phases.get)
+    temporaries = [root for kernel in kernels for root in kernel.roots if root not in storage.results]
+    time = sum(kernel.time for kernel in kernels) + storage_time(sum(map(storage.sketcher.sizes.bytes, temporaries)))
+    return time, runs, in_order(kernels, phases.get)
+
+
+class _Extractor(FormulaRewriter):
+    """Copies one kernel's part of a formula. What other kernels store, it reads."""
+
+    def __init__(self, loads: Mapping[Value, Parameter]) -> None:
+        super().__init__()
+        self._loads = loads
+
+    def visit(self, node: Node) -> None:
+        if all(result in self._loads for result in node.results):
+            self.builder.location = node.location
+        else:
+            super().visit(node)
+        self.images.update(
+            {result: self.builder.read(self._loads[result]) for result in node.results if result in self._loads}
+        )
+
+    def on_lookup(self, node: Node) -> Value | list[Value]:
+        if node.inputs[0] not in self._loads:
+            return self.default(node)
+        return self.builder.read(self._loads[node.inputs[0]], dict(zip(node[DIMS], self.all(node.inputs[1:]))))
+
+
+class _Assembler:
+    def __init__(self, formula: Formula, sketcher: Sketcher, positive: frozenset[str], runs: Mapping[Run, int]) -> None:
+        self._formula, self._sketcher, self._positive, self._runs = formula, sketcher, positive, runs
+        self._names = unused_names("temporary", (*formula.parameters, *formula.results))
+        self._tensors: dict[Value, list[Parameter]] = {}
+        for result, value in zip(formula.results, formula.values):
+            self._tensors.setdefault(value, []).append(result)
+
+    def assemble(
+        self, groups: Sequence[Sequence[Sketch]]
+    ) -> tuple[tuple[Step | Slices, ...], tuple[Parameter, ...], frozenset[str]]:
+        kernels, name = [kernel for group in groups for kernel in group], self._formula.graph.name
+        roots = [root for kernel in kernels for root in kernel.roots]
+        temporaries = tuple(self._temporary(root) for root in roots if root not in self._tensors)
+        names = (f"{name}_{at}" if kernels[1:] else name for at in range(len(kernels)))
+        steps: list[Step | Slices] = []
+        for group in groups:
+            run = next((run for run in self._runs if group[0].roots[0] in run.roots), None)
+            made = tuple(self._step(next(names), kernel, run) for kernel in group)
+            local = frozenset(self._tensors[root][0].name for root in roots if run and root in run.local)
+            steps += [Slices(run.dim, self._runs[run], local, made)] if run else made
+        added = [root for root in roots if root.made_by("scatter") or any(root in run.sums for run in self._runs)]
+        return tuple(steps), temporaries, frozenset(each.name for root in added for each in self._tensors[root])
+
+    def _temporary(self, value: Value) -> Parameter:
+        """Its axes lie as they do in the formula's own tensors."""
+        depths, sizes = self._sketcher.depths, self._sketcher.sizes
+        dims = sorted(value.dims, key=lambda dim: (-depths.get(undivided(dim), math.inf), sizes[dim]))
+        self._tensors[value] = [Parameter(next(self._names), "memory", tuple(dims), value.dtype)]
+        return self._tensors[value][0]
+
+    def _step(self, name: str, kernel: Sketch, run: Run | None) -> Step:
+        formula, extractor = self._formula, _Extractor({value: self._tensors[value][0] for value in kernel.loads})
+        for node in formula.graph.body.nodes:
+            if not kernel.values.isdisjoint(node.results):
+                extractor.visit(node)
+        written = [(tensor, extractor[root]) for root in kernel.roots for tensor in self._tensors[root]]
+        graph = verify(extractor.graph(name, [value for _, value in written]))
+        used = {node[TENSOR if node.op == "read" else NAME] for node in graph.walk() if node.op in ("read", "argument")}
+        offered = (*formula.parameters, *(tensors[0] for tensors in self._tensors.values()))
+        parameters, slice = [each for each in offered if each.name in used], None
+        if run:
+            start = fresh("first", {each.name for each in offered})
+            unit = ROUND_LENGTH if self._runs[run] % ROUND_LENGTH == 0 else 1
+            slice = Slice(run.dim, start, unit, fresh(f"all_{run.dim}", set(self._sketcher.sizes)))
+            parameters.append(Parameter(start, "scalar", (), i32))
+        added = frozenset(
+            each.name for root in kernel.roots if run and root in run.sums for each in self._tensors[root]
+        )
+        part = Formula(graph, tuple(parameters), tuple(tensor for tensor, _ in written), formula.twins)
+        assert kernel.roles
+        return Step(part, kernel.roles, self._positive, added, slice)

@@ -1,0 +1,239 @@
+"""Writes a kernel's body in the language, from its formula and its loop nest. This runs while the kernel is traced."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+
+from wavegen.algebra.bounds import Bounds
+from wavegen.algebra.rescaling import Rescaling, Weight
+from wavegen.ir import Node, Tile, Value
+from wavegen.ir.analysis import derive
+from wavegen.ir.attributes import DIM, DIMS, GROUP, KIND, TF32
+from wavegen.ir.folding import identity
+from wavegen.ir.rewrite import Rewriter
+from wavegen.ops.context import current
+from wavegen.ops.control import iterate
+from wavegen.ops.expression import Expression, operand
+from wavegen.ops.mma import product
+from wavegen.ops.reduce import reduce_value
+
+from .accesses import Accessor
+from .nest import Pass, Scope, weight_needs
+from .nodes import node_of
+from .validity import Validity, Witness, find_validity
+
+_OPPOSITES = {"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}
+
+
+@dataclass
+class _Finish:
+    """What a carried value still needs once its loop has ended."""
+
+    carried: Value
+    rescaling: Rescaling | None = None
+    shift: Value | None = None
+    witnesses: Sequence[Witness] = ()
+
+    def needs(self) -> list[Value]:
+        weights = self.rescaling.weights if self.rescaling else ()
+        steps = ((before, node_of(made)) for each in weights for before, made in zip(each.path, each.path[1:]))
+        offsets = [value for before, node in steps for value in node.inputs if value is not before]
+        return [
+            *offsets,
+            *(value for witness in self.witnesses for value in witness.inputs if isinstance(value, Value)),
+        ]
+
+
+@dataclass
+class _Frame:
+    """What one scope knows."""
+
+    images: dict[Value, Value] = field(default_factory=dict)
+    finishes: dict[Value, _Finish] = field(default_factory=dict)
+    starts: dict[Node, Value] = field(default_factory=dict)  # of the sums that go on from an outer loop's
+
+
+class Replayer:
+    def __init__(self, top: Scope, accessor: Accessor, bounds: Bounds) -> None:
+        self._top, self._accessor, self._bounds = top, accessor, bounds
+        self._trace = current()
+        self._builder = self._trace.builder
+        values = {value for scope in top.walk() for value in scope.values}
+        roots = (root for scope in top.walk() for root in scope.writes)
+        self._uses = Counter([*roots, *(source for value in values for source in node_of(value).inputs)])
+
+    def run(self) -> None:
+        self._trace.locates = False
+        self._scope(self._top, _Frame())
+
+    def _scope(self, scope: Scope, frame: _Frame) -> None:
+        for each in scope.passes:
+            self._pass(each, frame)
+        for root in scope.writes:
+            self._accessor.write(root, lambda value: self._value(value, frame))
+
+    def _type(self, value: Value) -> Tile:
+        return self._trace.tile(value.dtype, value.dims)
+
+    def _value(self, value: Value, frame: _Frame) -> Value:
+        def sources(each: Value) -> Sequence[Value]:
+            node = node_of(each)
+            if each in frame.finishes:
+                return frame.finishes[each].needs()
+            return self._accessor.computed_coordinates(node) if node.op == "read" else node.inputs
+
+        def rule(each: Value, inputs: list[Value]) -> Value:
+            node = node_of(each)
+            self._builder.location = node.location
+            if each in frame.finishes:
+                return self._finished(frame.finishes[each], frame)
+            made = self._node(node, inputs)
+            frame.images.update(zip(node.results, made))
+            return frame.images[each]
+
+        return derive(value, sources, rule, frame.images)
+
+    def _node(self, node: Node, inputs: list[Value]) -> list[Value]:
+        builder, types = self._builder, [self._type(value) for value in node.results]
+        if node.op in ("read", "index", "size"):
+            return [self._accessor.replayed(node, inputs)]
+        if node.op in ("reduce", "mma"):
+            return [self._reduction(node, inputs, None)]
+        if node.op == "settled":
+            return inputs
+        if node.op == "lookup":
+            return [builder.emit("take", inputs, types[0], dim=node[DIMS][0])]
+        if node.op == "select" and inputs[0].constant is not None:
+            return [builder.broadcast(inputs[1 if inputs[0].constant else 2], types[0])]
+        if len(types) == 1 and not node.blocks:
+            return [builder.emit(node.op, inputs, types[0], **node.attrs)]
+        copier, blocks = Rewriter(), []
+        copier.builder = builder
+        for old in node.blocks:
+            with builder.inside([value.type for value in old.arguments]) as block:
+                block.results = copier.inline(old, block.arguments)
+            blocks.append(block)
+        return builder.node(node.op, inputs, types, blocks, **node.attrs).results
+
+    def _reduction(self, node: Node, inputs: Sequence[Value], start: Value | None) -> Value:
+        self._builder.location = node.location
+        if node.op == "reduce":
+            return reduce_value(node[KIND], inputs[0], start, node[DIM], node.get(GROUP, 0))
+        attrs = {"tf32": True} if TF32 in node else {}
+        accumulator = None if start is None else Expression(start)
+        return operand(product(inputs[0], inputs[1], accumulator, node[DIM], node.get(GROUP, 0), **attrs)).value
+
+    def _pass(self, each: Pass, outer: _Frame) -> None:
+        builder, validity = self._builder, find_validity(each, self._bounds)
+        imports = {value: self._value(value, outer) for value in each.body.imports}
+        nothing = (identity(node.get(KIND, "add"), node.result.dtype) for node in each.reductions)
+        starts = [
+            outer.starts.get(node) or builder.constant(number, self._type(node.result))
+            for node, number in zip(each.reductions, nothing)
+        ]
+
+        def where() -> Expression:
+            frame = _Frame(dict(imports))
+            return Expression(builder.all([self._term(*pair, frame) for pair in validity.terms.items()]))
+
+        def step(*carried: Any) -> list[Expression]:
+            earlier = dict(zip(each.reductions, (operand(value).value for value in carried)))
+            return [Expression(value) for value in self._step(each, validity, _Frame(dict(imports)), earlier)]
+
+        builder.location = (each.reductions or [node_of(root) for root in each.writes])[0].location
+        initial = [Expression(start) for start in starts]
+        results = iterate(sympy.Symbol(each.dim), initial, where if validity.terms else None)(step)
+        last = dict(zip(each.reductions, (operand(result).value for result in results or ())))
+        for node, carried in last.items():
+            rescaling = each.rescaled.get(node)
+            shift = self._guarded(last[node_of(rescaling.peak)]) if rescaling else None
+            outer.finishes[node.result] = _Finish(carried, rescaling, shift, validity.witnesses.get(node, ()))
+
+    def _term(self, term: Value, holds: bool, frame: _Frame) -> Value:
+        """A comparison is turned round and not negated, so that it can still bound the loop."""
+        node = node_of(term)
+        if holds or node.op not in _OPPOSITES or node.inputs[0].dtype.is_float:
+            return self._value(term, frame) if holds else self._builder.negate(self._value(term, frame))
+        return self._builder.apply(_OPPOSITES[node.op], *(self._value(side, frame) for side in reversed(node.inputs)))
+
+    def _step(self, each: Pass, validity: Validity, frame: _Frame, earlier: Mapping[Node, Value]) -> list[Value]:
+        builder, later = self._builder, dict[Node, Value]()
+        for term, holds in validity.terms.items():
+            frame.images[term] = builder.constant(holds, self._type(term))
+        continued = {node: inner for node in each.reductions if (inner := self._continued_by(node, each))}
+        frame.starts = {inner: earlier[node] for node, inner in continued.items()}
+        for inner in each.body.passes:
+            self._pass(inner, frame)
+        # MMAs go first, so that they run together.
+        for value in each.body.values:
+            if value.made_by("mma"):
+                self._value(value, frame)
+        for node in each.reductions:
+            start = earlier[node]
+            if rescaling := each.rescaled.get(node):
+                peak = node_of(rescaling.peak)
+                for weight in rescaling.weights:
+                    start = builder.mul(start, self._weigh(weight, rescaling, earlier[peak], later[peak], frame))
+            if node in continued:
+                later[node] = frame.finishes[continued[node].result].carried
+            else:
+                later[node] = self._reduction(node, [self._value(value, frame) for value in node.inputs], start)
+        for root in each.body.writes:
+            self._accessor.write(root, lambda value: self._value(value, frame))
+        return list(later.values())
+
+    def _continued_by(self, node: Node, each: Pass) -> Node | None:
+        """A sum of an inner loop's sums needs no accumulator of its own."""
+        inner = node_of(node.inputs[0])
+        if each.dim not in self._trace.units or node.op != "reduce" or self._uses[node.inputs[0]] > 1:
+            return None
+        is_plain = any(inner in other.reductions and not other.rescaled for other in each.body.passes)
+        return (
+            inner if is_plain and node[KIND] == inner.get(KIND, "add") == "add" and node not in each.rescaled else None
+        )
+
+    def _guarded(self, peak: Value) -> Value:
+        builder = self._builder
+        return builder.select(builder.apply("eq", builder.apply("abs", peak), math.inf), 0.0, peak)
+
+    def _weigh(self, weight: Weight, rescaling: Rescaling, old: Value, new: Value, frame: _Frame) -> Value:
+        """Puts the weight under the new peak into the frame, and gives the factor for what was summed before."""
+        builder, node = self._builder, node_of(weight.value)
+        x, *rates = (self._value(value, frame) for value in weight_needs(rescaling)[weight.value])
+        builder.location, shift = node.location, self._guarded(new)
+        slope = builder.constant(-1 if weight.negated else 1, x.dtype)
+        for (op, _), rate in zip(weight.rates, rates):
+            slope = builder.apply(op, slope, rate)
+
+        def power(value: Value) -> Value:
+            return builder.apply(node.op, builder.mul(builder.sub(value, shift), slope))
+
+        frame.images[weight.value] = builder.broadcast(power(x), self._type(weight.value))
+        if weight.falls:
+            return power(old)
+        return builder.select(builder.apply("eq", builder.apply("abs", old), math.inf), 1.0, power(old))
+
+    def _finished(self, finish: _Finish, frame: _Frame) -> Value:
+        builder, total = self._builder, finish.carried
+        for weight in finish.rescaling.weights if finish.rescaling else ():
+            assert finish.shift
+            exponent = finish.shift
+            for before, made in zip(weight.path, weight.path[1:]):
+                node = node_of(made)
+                inputs = [exponent if value is before else frame.images[value] for value in node.inputs]
+                if node.op == "mul":  # rounded, as the offset's own product was, so that the two cancel
+                    exponent = builder.apply("fma", *inputs, -0.0)
+                elif node.op != "broadcast":
+                    exponent = builder.emit(node.op, inputs, builder.joined_type(inputs).of(made.dtype), **node.attrs)
+            total = builder.mul(total, builder.apply(node_of(weight.value).op, exponent))
+        for op, given in finish.witnesses:
+            masked = builder.apply(op, *(frame.images[x] if isinstance(x, Value) else x for x in given))
+            is_lost = builder.all([builder.apply("ne", masked, masked), builder.apply("eq", total, 0)])
+            total = builder.select(is_lost, math.nan, total)
+        return total

@@ -1,0 +1,114 @@
+"""A temporary that would be huge is made in slices: its writer and its readers run once for each slice of one dim.
+
+Within that run, a kernel either keeps the dim, or ends in a sum along it, to which each slice adds.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from wavegen.ir import Node, Value
+from wavegen.ir.attributes import KIND
+from wavegen.ir.divided import undivided
+
+from .grouping import Storage
+from .nodes import crossed_dims, folded_dim, node_of
+from .sketch import Sketch
+
+ROUND_LENGTH = 128  # a slice starts at a multiple of this, if it is that long, so that tiles stay full and aligned
+_SHARE_OF_SLICES = 0.75  # of the memory allowed; the other temporaries get the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    dim: str
+    roots: frozenset[Value]
+    local: frozenset[Value]  # the temporaries that exist one slice at a time
+    sums: frozenset[Value]
+
+
+def sliced(storage: Storage, allowed: int, spare: int) -> tuple[Storage, dict[Run, int]]:
+    """The storage that slicing needs, and each run with the length of its slices, which take about `spare` bytes."""
+    sizes = storage.sketcher.sizes
+    runs: list[Run] = []
+    refused: set[Value] = set()
+
+    def whole_temporaries() -> list[Value]:
+        done = {*storage.results, *(value for run in runs for value in run.local)}
+        roots = sorted(storage.kernels.keys() - done, key=storage.sketcher.order.__getitem__)
+        return sorted(roots, key=lambda root: -sizes.bytes(root))
+
+    while sum(map(sizes.bytes, left := whole_temporaries())) > allowed - (_SHARE_OF_SLICES * spare if runs else 0):
+        taken = {root for run in runs for root in run.roots}
+        if not (largest := next((root for root in left if root not in refused | taken), None)):
+            break
+        options = [found for dim in largest.dims if (found := _run_along(storage, largest, dim, taken))]
+        if options:
+            storage, run = min(options, key=lambda option: _extra_bytes(option[1], option[0]))
+            runs.append(run)
+        refused.add(largest)
+    room = min(_SHARE_OF_SLICES * spare, max(allowed - sum(map(sizes.bytes, whole_temporaries())), spare / 8))
+    lengths = {}
+    for run in runs:
+        length = int(room / len(runs) * sizes[run.dim] / sum(map(sizes.bytes, run.local)))
+        count = math.ceil(sizes[run.dim] / max(length // ROUND_LENGTH * ROUND_LENGTH or length, 1))
+        unit = ROUND_LENGTH if length >= ROUND_LENGTH else 1
+        lengths[run] = math.ceil(sizes[run.dim] / count / unit) * unit
+    return storage, lengths
+
+
+def _extra_bytes(run: Run, storage: Storage) -> tuple[int, int]:
+    """Each slice adds to all of the sums. Without any, the longer dim gives finer slices."""
+    sizes = storage.sketcher.sizes
+    return sum(map(sizes.bytes, run.sums)), -sizes[run.dim]
+
+
+def _members(storage: Storage, first: Value, dim: str) -> tuple[set[Value], set[Value]]:
+    """The local temporaries, and the roots of the run: their writers, their readers, and all between those."""
+    sizes, kernels = storage.sketcher.sizes, storage.kernels
+    large = {
+        root
+        for root in kernels
+        if root not in storage.results and dim in root.dims and 8 * sizes.bytes(root) >= sizes.bytes(first)
+    }
+    local, roots = set(), {first}
+    while new := {value for root in roots for value in (root, *kernels[root].loads) if value in large} - local:
+        local |= new
+        roots |= new | {root for root, kernel in kernels.items() if not new.isdisjoint(kernel.loads)}
+    ordered, after, before = sorted(kernels, key=storage.sketcher.order.__getitem__), set(roots), set(roots)
+    for root in ordered:
+        if not after.isdisjoint(kernels[root].loads):
+            after.add(root)
+    for root in reversed(ordered):
+        if root in before:
+            before |= kernels[root].loads
+    return local, after & before
+
+
+def _crossing(kernel: Sketch, dim: str) -> set[Node]:
+    return {node_of(value) for value in kernel.values - kernel.loads if dim in crossed_dims(node_of(value))}
+
+
+def _run_along(storage: Storage, first: Value, dim: str, taken: set[Value]) -> tuple[Storage, Run] | None:
+    if undivided(dim) != dim:
+        return None
+    while first in storage.kernels and storage.time() < math.inf:
+        local, roots = _members(storage, first, dim)
+        crossing = {node for root in roots for node in _crossing(storage.kernels[root], dim)}
+        # A reduction along the dim moves into a kernel of its own, so that what follows it can wait for all slices.
+        if inner := {value for node in crossing for value in node.results} - storage.kernels.keys():
+            storage = Storage(storage.sketcher, storage.results, {*storage.kernels, *inner})
+            continue
+        sums = {node.result for node in crossing if folded_dim(node) and node.get(KIND, "add") == "add"}
+        kernels = [storage.kernels[root] for root in roots]
+        dims = {each for kernel in kernels for value in kernel.values for each in value.dims if undivided(each) == dim}
+        is_legal = (
+            len(sums) == len(crossing)
+            and dims == {dim}
+            and roots.isdisjoint(taken)
+            and all(root in sums or (dim in root.dims and not root.made_by("scatter")) for root in roots)
+            and all(sums.isdisjoint(kernel.loads) for kernel in kernels)
+        )
+        return (storage, Run(dim, frozenset(roots), frozenset(local), frozenset(sums))) if is_legal else None
+    return None
