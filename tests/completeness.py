@@ -24,7 +24,7 @@ ONLY_ON = {
     "sm_90a sm_80 gfx942": """
         assign_layouts barrier branch_around_choices convert deinterleave fma_chain insert_barriers instruction
         interleave join_strided_accesses keep_sums_per_lane lane pin_narrow_loads
-        mma_chain pin print rare_sub read_ahead read_repeats_once repeat reuse_masked_values route_through_shared
+        mma_chain pin print rare_sub read_ahead read_repeats_once reuse_masked_values route_through_shared
         shuffle stage_operands thread_id uniform vote wave widen_accesses workgroup_count
     """,
     "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed permute pick_bytes reinterpret",

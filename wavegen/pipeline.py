@@ -50,6 +50,7 @@ from .simplify.masked import reuse_masked_values
 from .simplify.narrowing import narrow_integers
 from .simplify.random import share_random_blocks
 from .simplify.repeats import read_repeats_once
+from .simplify.scales import join_scales
 from .simplify.softmax import simplify_exponentials
 from .simplify.widening import widen_accesses
 from .splitting.attempts import fit_launch
@@ -110,11 +111,12 @@ def _simplify_arithmetic(graph: Graph, job: Job) -> Graph:
 
 
 def _schedule_tiles(job: Job) -> Graph:
-    graph = drop_single_groups(job)
+    graph = drop_single_groups(job.traced.graph, job)
     graph = hoist_invariants(graph, job)
     graph = read_repeats_once(graph, job)
     graph = make_explicit(graph, job)
     graph = fuse_accumulators(graph)
+    graph = join_scales(graph)
     graph = _simplify_arithmetic(graph, job)
     graph = simplify_combiners(graph, partial(_simplify_arithmetic, job=job))
     graph = widen_fma_operands(graph, job)

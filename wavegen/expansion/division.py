@@ -15,6 +15,7 @@ from wavegen.job import Job
 from wavegen.layout.layout import layout_of
 
 from .fragments import FragmentBuilder, Fragments
+from .groups import expand_repeat
 
 _LARGEST_DIVISOR = 2.0**60  # and its reciprocal the least, so a dividend below 2^-100 has a quotient below 2^-40
 _LEAST_DIVIDEND = 2.0**-100  # the remainder lies up to 47 bits below it
@@ -22,22 +23,34 @@ _QUOTIENTS = 2.0**-124, 2.0**66  # normal numbers, and finite ones even times th
 _WORTH_A_RECIPROCAL = 4  # of a thread's quotients for each divisor
 
 
+def unrepeated_divisor(node: Node) -> tuple[Value, list[Node]]:
+    """With the `repeat` nodes that lead from it to the division."""
+    divisor, repeats = node.inputs[1], list[Node]()
+    while repeat := divisor.made_by("repeat"):
+        divisor, repeats = repeat.inputs[0], [repeat, *repeats]
+    return divisor, repeats
+
+
 def shares_divisors(node: Node, job: Job) -> bool:
     """The CPU divides a whole vector at once, and LLVM multiplies in place of dividing by a power of two."""
     known = node.inputs[1].constant
     if job.target.serial or not node.result.dtype.is_float or (known and abs(math.frexp(known)[0]) == 0.5):
         return False
-    quotients, divisors = (sum(map(len, layout_of(value.tile).fragments)) for value in (node.result, node.inputs[1]))
+    quotients, divisors = (layout_of(value.tile).registers for value in (node.result, unrepeated_divisor(node)[0]))
     return quotients >= _WORTH_A_RECIPROCAL * divisors
 
 
 def divide_by_reciprocal(builder: FragmentBuilder, node: Node, a: Fragments, b: Fragments) -> Fragments:
-    layout, rows = layout_of(node.result.tile), layout_of(node.inputs[1].tile)
+    unrepeated, repeats = unrepeated_divisor(node)
+    layout, rows = layout_of(node.result.tile), layout_of(unrepeated.tile)
     dividends, divisors = a.vectors(builder, layout), b.vectors(builder, rows)
     sizes = [builder.apply("abs", divisor) for divisor in divisors]
 
     def spread(vectors: list[Value]) -> list[Value]:
-        return Fragments.of(rows.dims, rows.fragments, vectors).vectors(builder, layout)
+        fragments = Fragments.of(rows.dims, rows.fragments, vectors)
+        for repeat in repeats:
+            fragments = expand_repeat(repeat, fragments)
+        return fragments.vectors(builder, layout)
 
     def scalars(vectors: list[Value]) -> list[Value]:
         return [builder.gather([(vector, index)]) for vector in vectors for index in range(vector.length)]

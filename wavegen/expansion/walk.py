@@ -11,15 +11,15 @@ from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.layout.buffer import RING
-from wavegen.layout.groups import dim_within
 from wavegen.layout.layout import LAYOUT, Coordinate, Layout, layout_of
 from wavegen.schedule.gpu.pressure import producer_waves
 
 from . import memory
 from .combining import expand_fold, expand_scan
-from .division import divide_by_reciprocal, shares_divisors
+from .division import divide_by_reciprocal, shares_divisors, unrepeated_divisor
 from .fma import expand_fmas
 from .fragments import FragmentBuilder, Fragments
+from .groups import expand_repeat, expand_split
 from .handover import expand_receive, expand_send, send_between_links
 from .mma import expand_mma
 from .permute import expand_permute
@@ -82,7 +82,7 @@ class _Expander(Walker[Fragments]):
 
     def on_div(self, node: Node) -> Fragments | list[Fragments]:
         if shares_divisors(node, self.job):
-            return divide_by_reciprocal(self.builder, node, *self.all(node.inputs))
+            return divide_by_reciprocal(self.builder, node, self[node.inputs[0]], self[unrepeated_divisor(node)[0]])
         return self.default(node)
 
     def on_rare_sub(self, node: Node) -> list[Fragments]:
@@ -136,26 +136,10 @@ class _Expander(Walker[Fragments]):
         return Fragments(node.result.dims, elements)
 
     def on_repeat(self, node: Node) -> Fragments:
-        ((coarse, dim),), source = node[NAMES], self[node.inputs[0]]
-        layout, held = layout_of(node.result.tile), layout_of(node.inputs[0].tile)
-        axes = [layout.dims.index(dim if name == coarse else name) for name in source.dims]
-        factors = [layout.box[axis] // side for axis, side in zip(axes, held.box)]
-        elements = {
-            place: source.elements[tuple(place[axis] // factor for axis, factor in zip(axes, factors))]
-            for place in itertools.product(*map(range, layout.box))
-        }
-        return Fragments(layout.dims, elements)
+        return expand_repeat(node, self[node.inputs[0]])
 
     def on_split(self, node: Node) -> Fragments:
-        source, layout, within = self[node.inputs[0]], layout_of(node.result.tile), dim_within(node)
-
-        def before(place: Coordinate) -> Coordinate:
-            at = dict(zip(layout.dims, place))
-            at[within.along] = at[within.groups] * len(layout.offsets(within)) + at[within]
-            return tuple(at[dim] for dim in source.dims)
-
-        places = itertools.product(*map(range, layout.box))
-        return Fragments(layout.dims, {place: source.elements[before(place)] for place in places})
+        return expand_split(node, self[node.inputs[0]])
 
     # Positions.
 

@@ -75,10 +75,10 @@ def one_group_a_step(traced: Traced, signature: Signature) -> Traced:
     return replace(traced, graph=graph, steps=steps)
 
 
-def drop_single_groups(job: Job) -> Graph:
-    single = {dim for dim in held_groups(job.traced.graph) if job.extents[dim] == 1 and job.size(dim) != 0}
+def drop_single_groups(graph: Graph, job: Job) -> Graph:
+    single = {dim for dim in held_groups(graph) if job.extents[dim] == 1 and job.size(dim) != 0}
     dims = _droppable(job.traced, single)
-    return _Dropper(job.traced, dims, job.index_dtype).run(job.traced.graph) if dims else job.traced.graph
+    return _Dropper(job.traced, dims, job.index_dtype).run(graph) if dims else graph
 
 
 class _Dropper(Rewriter):
