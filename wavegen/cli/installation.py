@@ -69,7 +69,8 @@ def clear_cache() -> str:
 
 
 def _own_files() -> dict[str, list[Path]]:
-    return {kind: own_files(kind) for kind in FILE_KINDS}
+    """Plans are mentioned only to those who have used a function."""
+    return {kind: files for kind in FILE_KINDS if (files := own_files(kind)) or kind != "plan"}
 
 
 def _size(paths: Sequence[Path]) -> str:

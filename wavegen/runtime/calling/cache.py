@@ -36,6 +36,7 @@ _ABANDONED_SECONDS = 3600  # a draft that is younger may still have its writer
 # Patterns for the name of each kind of file in the folder, and for its start.
 FILE_KINDS = {
     "kernel": (r"[0-9a-f]{64}\.kernel", rb"wavegen kernel \d+\n"),
+    "plan": (r"[0-9a-f]{64}\.plan", rb"wavegen plan \d+\n"),
     "tuning result": (r"[0-9a-f]{64}\.json", rb'\{"format": \d+, "call": ".*", "winner": \{"grid": '),
     "temporary file": (r"wavegen-\w{8}\.draft", b""),
 }
@@ -43,14 +44,19 @@ FILE_KINDS = {
 
 def cached(key_parts: Sequence[str], make: Callable[[], tuple[Interface, Binary]]) -> tuple[Interface, Binary]:
     """What `make` gives, or gave to any earlier call with these parts, this compiler and this kind of CPU."""
+    return _decode(cached_bytes(key_parts, "kernel", _FORMAT, lambda: _encode(*make())))
+
+
+def cached_bytes(key_parts: Sequence[str], suffix: str, format_line: bytes, make: Callable[[], bytes]) -> bytes:
+    """The same for any kind of entry."""
     key = entry_key(key_parts)
-    path = cache_folder() / f"{key.hex()}.kernel"
-    entry = _read(path, key)
-    if entry is None:
-        entry = make()
-        payload = _encode(*entry)
-        write_whole(path, _FORMAT + _digest([key, payload]) + payload)
-    return entry
+    path = cache_folder() / f"{key.hex()}.{suffix}"
+    content = read_whole(path)
+    payload = content[len(format_line) + _DIGEST_BYTES :]
+    if not content.startswith(format_line + _digest([key, payload])):
+        payload = make()
+        write_whole(path, format_line + _digest([key, payload]) + payload)
+    return payload
 
 
 def entry_key(parts: Sequence[str]) -> bytes:
@@ -163,12 +169,6 @@ def _cpu_features() -> str:
             return features + next((line for line in lines if re.match(r"(flags|Features)\s*:", line)), "")
     except OSError:
         return features + platform.processor()
-
-
-def _read(path: Path, key: bytes) -> tuple[Interface, Binary] | None:
-    content = read_whole(path)
-    payload = content[len(_FORMAT) + _DIGEST_BYTES :]
-    return _decode(payload) if content.startswith(_FORMAT + _digest([key, payload])) else None
 
 
 def _encode(interface: Interface, binary: Binary) -> bytes:
