@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from . import (
     attention,
     backward,
+    block_fp8,
     compile_time,
     decode,
     everyday,
@@ -47,6 +48,7 @@ GROUPS = {
     "sparse": Group("2:4 and 8-bit products against dense cuBLAS of the same dtype", sparse.CASES),
     "rows": Group("softmax and rms_norm against a device copy", rows.CASES),
     "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
+    "block_fp8": Group("block-scaled fp8 against torch._scaled_mm, and its quantiser against a copy", block_fp8.CASES),
     "scans": Group("a gated recurrence against a device copy, and a mixture-of-experts layer", scans.CASES),
     "spellings": Group("a user's attention, written in several ways, against SDPA on cuDNN", spellings.CASES),
     "everyday": Group("kernels as a newcomer writes them, each against the peer that it names", everyday.CASES),

@@ -46,8 +46,8 @@ class DrawnScans:
     """The part of the generator that draws them."""
 
     def scannable(self, dims):
-        terms = self.draft.terms
-        return [dim for dim in sorted(dims & {*"DEF"}) if all(term <= dims for term in terms if dim in term)]
+        terms_on = self.draft.terms_on
+        return [dim for dim in sorted(dims & {*"DEF"}) if all(term <= dims for term in terms_on(dim))]
 
     def scan(self, dims, dtype, depth, exact):
         self.budget -= 1
@@ -63,7 +63,7 @@ class DrawnScans:
         if not into:
             return _best_position(draft, self.value, dims, dim, dtype, depth)
         dim = dim if draft.sizes[dim] >= draft.sizes[into] else into
-        if not all(term <= rest | {dim} for term in draft.terms if dim in term):
+        if not all(term <= rest | {dim} for term in draft.terms_on(dim)):
             return None
         return f"wg.topk({self.value(rest | {dim}, dtype, depth, True)}, dim={dim}, into={into})[{draft.pick(0, 1)}]"
 
@@ -91,7 +91,7 @@ class EagerScans:
         valid = self._masked(as_value(True).to("bool"), terms, False)
         if self._is_unit(dim):
             return dims_of([valid, *operands]), [(int(self.positions[dim]), valid, *operands)]
-        dims = sorted({dim, *dims_of([valid, *operands])})
+        dims = dims_of([valid, *operands], dim)
         rest, wholes = [each for each in dims if each != dim], [(x, self._spread(x, dims)) for x in (valid, *operands)]
 
         def column(x, whole, at):
@@ -124,7 +124,7 @@ class EagerScans:
         operands = [x, as_value(1 if decay is None else decay)]
         dtype, terms = "f32" if any(each.dtype in FLOATS for each in operands) else "i64", self._terms_along(dim)
         operands = [self._masked(each.to(dtype), terms, fill) for each, fill in zip(operands, (0, 1))]
-        dims = sorted({dim, *dims_of(operands)})
+        dims = dims_of(operands, dim)
         data = bounded.scan(*(self._spread(each, dims) for each in operands), dims.index(dim), reverse)
         return made(data, dims, dtype, operands)
 
@@ -149,7 +149,7 @@ class EagerScans:
 
     def topk(self, x, *, dim, into):
         valid = self._masked(as_value(True).to("bool"), self._terms_along(dim), False)
-        dims = sorted({dim, *dims_of([x, valid])})
+        dims = dims_of([x, valid], dim)
         (values, errors), kept = self._spread(x, dims)[:2], self._spread(valid, dims).value
         if errors.any():
             raise IllConditioned
