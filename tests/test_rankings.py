@@ -87,7 +87,7 @@ def top(x: wg.Memory[M, N], values: wg.Memory[M, K], places: wg.Memory[M, K]):
 
 
 @pytest.mark.thinned
-@pytest.mark.parametrize("length, count", [(1100, 3), (21, 21), (200, 150), (64, 8)])
+@pytest.mark.parametrize("length, count", [(1100, 3), (21, 21), (600, 150), (64, 8)])
 def test_topk_is_the_start_of_a_stable_sort(machine, length, count):
     x, values, places = with_ties_and_extremes(5, length), blank(5, count), positions(5, count)
     machine.run(top, x, values, places)
@@ -97,7 +97,7 @@ def test_topk_is_the_start_of_a_stable_sort(machine, length, count):
 
 
 @pytest.mark.thinned
-@pytest.mark.parametrize("count", [6, 40])
+@pytest.mark.parametrize("count", [6, 70])
 def test_topk_of_too_few_valid_elements_ends_in_nothing(machine, count):
     @wg.kernel()
     def masked(x: wg.Memory[N], valid: wg.Memory[N], values: wg.Memory[K], places: wg.Memory[K]):
@@ -107,7 +107,7 @@ def test_topk_of_too_few_valid_elements_ends_in_nothing(machine, count):
             wg.atomic_add(best[0], values)
             wg.atomic_add(best[1], places)
 
-    x, valid = torch.full([40], 100, dtype=torch.int8), torch.zeros(40, dtype=torch.bool)
+    x, valid = torch.full([70], 100, dtype=torch.int8), torch.zeros(70, dtype=torch.bool)
     x[[3, 9, 30, 31]], valid[[3, 9, 30, 31]] = torch.tensor([-128, 5, -128, 7], dtype=torch.int8), True
     values, places = torch.zeros(2, count, dtype=torch.int32)
     machine.run(masked, x, valid, values, places)

@@ -39,6 +39,7 @@ from .schedule.gpu.waits import place_waits
 from .schedule.gpu.writes import drop_regrouping, stage_writes
 from .schedule.interior import branch_around_masks
 from .schedule.order import order_tiles
+from .schedule.rankings import loop_over_ranks
 from .simplify.accumulators import fuse_accumulators
 from .simplify.combining import simplify_combiners
 from .simplify.division import lower_division
@@ -121,6 +122,7 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = simplify_combiners(graph, partial(_simplify_arithmetic, job=job))
     graph = widen_fma_operands(graph, job)
     if job.target.serial:
+        graph = loop_over_ranks(graph, job)
         graph = walk_serially(graph, job)
         graph = branch_around_masks(graph, job)
     else:
@@ -134,6 +136,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = assign_layouts(graph, job)
         graph = join_strided_accesses(graph, job)
         graph = keep_sums_per_lane(graph, job)
+        graph = loop_over_ranks(graph, job)
         graph = route_through_shared(graph, job)
         graph = multiply_where_exchanged(graph)
         graph = stage_writes(graph, job)

@@ -18,6 +18,8 @@ from .types import DType, Tile, boolean
 State = Sequence[Value]
 Combine = Callable[[State, State], State]
 
+NOWHERE = -1  # the position of no element
+
 
 @dataclass(frozen=True, eq=False)
 class Combiner:
@@ -110,7 +112,7 @@ def decaying(dtype: DType) -> Combiner:
 def best_of(op: str, dtype: DType, position: DType, *, in_order: bool = False) -> Combiner:
     """For `argmax` or `argmin`, on states (value, position). NaN is the best value, and the lower position wins a tie.
 
-    Positions compare as unsigned, so -1, which stands for none, loses every tie.
+    Positions compare as unsigned, so `NOWHERE` loses every tie.
     """
 
     def combine(builder: Builder, given: State) -> State:

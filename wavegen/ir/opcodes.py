@@ -296,6 +296,9 @@ TILE = {
     "reduce": Op(
         "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
     ),
+    "topk": Op(
+        "values, positions", "dim, into", "the best of these pairs by `argmax`'s order, descending along `into`"
+    ),
     "fold": Op(
         "*values",
         "dim, combiner, in_order?",

@@ -55,7 +55,7 @@ def _variants(digits: Sequence[Digit]) -> Iterator[Sequence[Digit]]:
     yield [digit for digit in digits if digit.owner == "lane"]
 
 
-def _dealt(layout: Layout, old: Sequence[str], new: Mapping[str, int]) -> Iterator[Layout]:
+def dealt(layout: Layout, old: Sequence[str], new: Mapping[str, int]) -> Iterator[Layout]:
     """Layouts in which new dims, with these extents, have the old ones' digits. Both go from low digits to high."""
     kept = {dim: layout[dim] for dim in layout.dims if dim not in old}
     for left in _variants([digit for dim in reversed(old) for digit in layout[dim]]):
@@ -87,10 +87,10 @@ def _within_reason(layouts: Iterable[Layout], usual: Layout, other: Layout) -> l
 
 def after_take(node: Node, source: Layout, usual: Layout, job: Job) -> Layout:
     fresh = {dim: node.result.tile.shape[dim] for dim in _fresh_dims(node)}
-    layouts = _within_reason(_dealt(source, [node[DIM]], fresh), usual, source)
+    layouts = _within_reason(dealt(source, [node[DIM]], fresh), usual, source)
     return _cheapest(node, ((source, layout) for layout in layouts), job)[1]
 
 
 def before_take(node: Node, result: Layout, usual: Layout, job: Job) -> Layout:
-    layouts = _dealt(result, _fresh_dims(node), {node[DIM]: node.inputs[0].tile.shape[node[DIM]]})
+    layouts = dealt(result, _fresh_dims(node), {node[DIM]: node.inputs[0].tile.shape[node[DIM]]})
     return _cheapest(node, ((layout, result) for layout in _within_reason(layouts, usual, result)), job)[0]

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 
 from wavegen.ir import DType, Value, boolean, i32, i64
-from wavegen.ir.combiner import best_of, chosen
+from wavegen.ir.combiner import NOWHERE, best_of, chosen
 from wavegen.ir.divided import relative_among
 from wavegen.ir.folding import identity
 
@@ -32,7 +32,10 @@ def _along_unit(op: str, value: Value, init: Sequence[Value], dim: str) -> Seque
     """The dim has one position at a time."""
     trace = current()
     builder = trace.builder
-    nothing = builder.constant(identity(op.removeprefix("arg"), value.dtype), value.dtype), builder.constant(-1, i64)
+    nothing = (
+        builder.constant(identity(op.removeprefix("arg"), value.dtype), value.dtype),
+        builder.constant(NOWHERE, i64),
+    )
     found = chosen(builder, builder.all(trace.terms_along(dim)), (value, position(dim)), nothing)
     return best_of(op, value.dtype, i64)(builder, init, found) if init else found
 

@@ -1,4 +1,4 @@
-"""The language's scans and rankings become two general ops, `scan` and `fold`, with their masks made explicit."""
+"""The language's scans and rankings become `scan`, `fold` and a `topk` of pairs, with their masks made explicit."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ from collections.abc import Callable, Sequence
 
 from wavegen.ir import Error, Graph, Node, Tile, Value, boolean, i32
 from wavegen.ir.attributes import DIM, GROUP, INTO, MASKED, REVERSE
-from wavegen.ir.combiner import COMBINER, Combiner, best_of, chosen, decaying, skipping_absent, summing
+from wavegen.ir.combiner import COMBINER, NOWHERE, Combiner, best_of, decaying, skipping_absent, summing
 from wavegen.ir.divided import grouped
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
 
 from .control import Control
 from .positions import Term
-
-_NOWHERE = -1  # the position of no element
 
 
 def simplify_combiners(graph: Graph, simplify: Callable[[Graph], Graph]) -> Graph:
@@ -74,7 +72,7 @@ class Combining(Control):
     # Rankings.
 
     def _candidates(self, node: Node, kind: str) -> tuple[Value, Value, bool]:
-        """The values, their positions in the tile, and whether some of those may be `_NOWHERE`.
+        """The values, their positions in the tile, and whether some of those may be `NOWHERE`.
 
         Past the end the worst value is enough, since a valid element has a lower position.
         """
@@ -82,7 +80,7 @@ class Combining(Control):
         terms, positions = [*self._conditions(node), *self.tail(dim)], self._iota_along(dim)
         has_gaps = bool(self._conditions(node)) or self.job.size(dim) == 0
         values = self.masked(value, terms, identity(kind, value.dtype), [dim])
-        return values, self.masked(positions, terms, _NOWHERE) if has_gaps else positions, has_gaps
+        return values, self.masked(positions, terms, NOWHERE) if has_gaps else positions, has_gaps
 
     def _best(self, op: str, values: Value, positions: Value, dim: str, has_gaps: bool) -> list[Value]:
         kept = {name: extent for name, extent in values.tile.shape.items() if name != dim}
@@ -102,7 +100,7 @@ class Combining(Control):
             first = builder.add(builder.cast(starts, dtype), first)
         value, within = self._best(node.op, values, positions, along, has_gaps)
         position = builder.add(builder.cast(within, dtype), first)
-        found = [value, builder.select(builder.apply("lt", within, 0), _NOWHERE, position) if has_gaps else position]
+        found = [value, builder.select(builder.apply("lt", within, 0), NOWHERE, position) if has_gaps else position]
         if init := self._operands(node)[1:]:
             found = best_of(node.op, value.dtype, dtype)(builder, init, found)
         return [builder.broadcast(each, self.job.shaped(result.tile)) for each, result in zip(found, node.results)]
@@ -110,20 +108,10 @@ class Combining(Control):
     on_argmin = on_argmax
 
     def on_topk(self, node: Node) -> list[Value]:
-        """Each round of a loop takes the best of the elements that are left."""
-        builder, dim, into = self.builder, node[DIM], node[INTO]
+        dim, into, tile = node[DIM], node[INTO], self.job.shaped(node.results[0].tile)
         count, length = self.size(into).constant, self.size(dim).constant
         if count > length:
             raise Error(f"wg.topk cannot fill {into}, of size {count}, from {dim}, of size {length}", node.location)
         values, positions, _ = self._candidates(node, "max")
-        worst, tile = identity("max", values.dtype), self.job.shaped(node.results[0].tile)
-
-        def take_best(rank: Value, left: Value, *found: Value) -> list[Value]:
-            rest = builder.select(builder.apply("lt", left, 0), worst, values)
-            best = self._best("argmax", rest, left, dim, has_gaps=True)
-            found = (*chosen(builder, builder.apply("eq", self._iota_along(into), rank), best, found),)
-            return [builder.select(builder.apply("eq", left, best[1]), _NOWHERE, left), *found]
-
-        nothing = builder.constant(worst, tile), builder.constant(_NOWHERE, tile.of(i32))
-        _, best, places = builder.loop(0, count, 1, [builder.broadcast(positions, values.tile), *nothing], take_best)
-        return [best, builder.cast(places, node.results[1].dtype)]
+        best, places = self.builder.node("topk", [values, positions], [tile, tile.of(i32)], dim=dim, into=into).results
+        return [best, self.builder.cast(places, node.results[1].dtype)]
