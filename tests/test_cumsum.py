@@ -46,6 +46,45 @@ def test_invalid_positions_count_as_zero_and_scans_nest(machine):
     assert_equal(out, x.where(x > 0, 0).cumsum(1).where(x > 0, 0).cumsum(0).where(x > 0, torch.nan))
 
 
+@wg.kernel(grid={M: 64})
+def decayed(x: wg.Memory[M, N], decay: wg.Memory[M, N], out: wg.Memory[M, N], *, reverse):
+    wg.write(wg.cumsum(wg.read(x), dim=N, decay=wg.read(decay), reverse=reverse), out)
+
+
+def recurrence(x, decay, reverse):
+    if reverse:
+        return recurrence(x.flip(1), decay.flip(1), False).flip(1)
+    y = x.double().numpy().copy()
+    for at in range(1, x.shape[1]):
+        y[:, at] += decay[:, at].numpy() * y[:, at - 1]
+    return torch.from_numpy(y)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("rows, length", [(64, 128), (1, 4096), (2, 700)])
+def test_decays_in_both_directions(machine, rows, length, reverse):
+    x, decay, out = whole_numbers(rows + 1, length), torch.randn(rows + 1, length).sign(), blank(rows + 1, length)
+    decay[0, length // 3], decay[:, -1 if reverse else 0] = 0, torch.nan  # the first has nothing to scale
+    machine.run(decayed.configure(grid={M: rows}), x, decay, out, reverse=reverse)
+    assert_equal(out, recurrence(x, decay, reverse))
+
+
+@pytest.mark.thinned
+def test_groups_are_scanned_under_a_condition_on_their_elements(machine):
+    @wg.kernel(grid={M: 4})
+    def by_groups(x: wg.Memory[M, N / 4], valid: wg.Memory[M, N], rate: wg.Memory[M], out: wg.Memory[M, N]):
+        @wg.when(wg.read(valid))
+        def _():
+            wg.write(wg.cumsum(wg.read(x), dim=N / 4, decay=wg.read(rate), reverse=True), out)
+
+    x, valid, rate, out = whole_numbers(5, 10), torch.rand(5, 38) < 0.3, torch.tensor([1, -1, 2, 0, 1.0]), blank(5, 38)
+    machine.run(by_groups, x, valid, rate, out)
+    counts = torch.nn.functional.pad(valid, (0, 2)).view(5, 10, 4).any(2)
+    expected = recurrence(x.where(counts, 0), rate[:, None].where(counts, 1), True)
+    assert_equal(out, expected.repeat_interleave(4, 1)[:, :38].where(valid, torch.nan))
+
+
 @pytest.mark.parametrize("dim, pattern", [(M, "M is split into tiles"), (None, "name the dim")])
 def test_only_a_whole_dim_is_scanned(dim, pattern):
     @wg.kernel(grid={M: 8})

@@ -65,6 +65,38 @@ def test_a_loop_carries_the_pair_past_invalid_positions(machine, tile):
 
 
 @pytest.mark.thinned
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("group, tile", [(8, 64), (32, 32)])
+def test_the_best_of_each_group_of_a_grid_dim(machine, group, tile, masked):
+    @wg.kernel(grid={M: 4, N: tile})
+    def in_groups(x: wg.Memory[M, N], out: wg.Memory[M, N / group]):
+        @wg.when((wg.index(N) % 3 > 0) if masked else True)
+        def _():
+            wg.write(wg.argmax(wg.read(x), dim=N % group), out)
+
+    x, out = with_ties_and_extremes(6, 75), positions(6, -(-75 // group))
+    machine.run(in_groups, x, out)
+    for number, places in enumerate(torch.arange(75).split(group)):
+        places = places[places % 3 > 0] if masked else places
+        assert_equal(out[:, number], places[x[:, places].argmax(1)])
+
+
+@pytest.mark.thinned
+def test_the_best_group_among_those_with_a_valid_element(machine):
+    @wg.kernel(grid={M: 4}, loop={N: 32})
+    def best_group(x: wg.Memory[M, N / 4], valid: wg.Memory[M, N], out: wg.Memory[M]):
+        @wg.iterate(N, init=(torch.inf, -1), where=lambda: wg.read(valid))
+        def best(*pair):
+            return wg.argmin(wg.read(x), pair, dim=N / 4)
+
+        wg.write(best[1], out)
+
+    x, valid, out = whole_numbers(5, 20), torch.rand(5, 80) < 0.2, positions(5)
+    machine.run(best_group, x, valid, out)
+    assert_equal(out, x.where(valid.view(5, 20, 4).any(2), 100).argmin(1))
+
+
+@pytest.mark.thinned
 def test_nearest_centroids(machine):
     @wg.kernel(grid={M: 128}, loop={N: 64})
     def nearest(points: wg.Memory[M, D], centroids: wg.Memory[N, D], lengths: wg.Memory[N], out: wg.Memory[M]):
