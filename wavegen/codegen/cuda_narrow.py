@@ -28,9 +28,10 @@ class NarrowEmitter(GpuEmitter):
     def emit_packed(self, node: Node, a: Ssa, b: Ssa) -> Ssa:
         return self.writer.value(f"llvm.f{node[KIND]}", [a, b])  # with no leave to fuse
 
-    def emit_pick_bytes(self, node: Node, a: Ssa, b: Ssa) -> Ssa:
-        selector = sum(number << 4 * place for place, number in enumerate(node[BYTES]))
-        return self.writer.intrinsic("llvm.nvvm.prmt", [a, b, self.writer.constant(selector, "i32")], ["i32"])[0]
+    def emit_pick_bytes(self, node: Node, a: Ssa, b: Ssa, step: Ssa = None) -> Ssa:
+        selector = self.writer.constant(sum(number << 4 * place for place, number in enumerate(node[BYTES])), "i32")
+        selector = selector if step is None else self.writer.value("arith.addi", [selector, step])
+        return self.writer.intrinsic("llvm.nvvm.prmt", [a, b, selector], ["i32"])[0]
 
     def emit_and_xor(self, node: Node, a: Ssa, b: Ssa, c: Ssa) -> Ssa:
         """Left to itself, ptxas takes an instruction for each constant."""

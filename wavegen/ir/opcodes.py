@@ -105,7 +105,11 @@ MACHINE = {
     "build": Op("*scalars", "", "a vector of them"),
     "splat": Op("scalar", "", "a vector of it"),
     "reinterpret": Op("a", "", "the same bytes under the result's type, cut short or filled up with zeros"),
-    "pick_bytes": Op("a, b", "bytes", "an i32 of four of the eight bytes of two others, which count from a's lowest"),
+    "pick_bytes": Op(
+        "a, b, step?",
+        "bytes",
+        "an i32 of four of two others' bytes, from a's lowest on. `step` adds to the first number",
+    ),
     "and_xor": Op("a, b, c", "", "(a & b) ^ c of i32 scalars, in one instruction"),
     "packed": Op("a, b", "kind", "add, sub or mul of 16-bit floats, rounded to nearest even; it never fuses"),
     "reduce": Op("vector", "kind", "add, min, max, and, or over its elements, in any order"),

@@ -8,24 +8,28 @@ themselves wherever that gives the same bits:
 - Masks and shifts of bytes, which work on whole words.
 - A small integer as a float. Written into the last digits of a *carrier*, a float whose last digit is worth 1, it
   gives the carrier plus that integer. In bf16, 128 is 0x4300 and 128 + 5 is 0x4305.
+  Taking another small integer off costs nothing, since the carrier is taken off with it.
+- An f4e2m1 as a 16-bit float, whose bits it is moved into.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
 
-from wavegen.ir import DType, Value, Vector, bf16, f8e4m3, f16, f32, i8, i32
+from wavegen.ir import DType, Value, Vector, bf16, f4e2m1, f8e8m0, f16, f32, i8, i32
+from wavegen.ir.analysis import derive
 from wavegen.ir.folding import as_dtype
+from wavegen.ir.types import FLOAT8
 
 from .machine import MachineBuilder
-from .provenance import WORD_BITS, Bit, Field, Place, Provenance, field_of
+from .provenance import WORD_BITS, Field, Place, field_of
+from .words import Words
 
 _CARRIERS = {bf16: (2**7, 0x4300), f16: (2**10, 0x6400), f32: (2**23, 0x4B000000)}  # each one's value and bits
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
-_MOST_MOVES = 5  # masked shifts for one word, as a signed `>> 4` takes; with more, single bytes are as quick
+_BIASES = {bf16: 127, f16: 15}
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,23 @@ class _SmallIntegers:
     bias: int
 
 
+def _rearranged(value: Value) -> list[Value]:
+    node = value.made_by("extract", "build", "splat")
+    return node.inputs if node else []
+
+
+def _reach(value: Value, of_parts: list[float]) -> float:
+    if value.constant is not None and float(value.constant).is_integer():
+        return abs(value.constant)
+    return max(of_parts, default=math.inf)
+
+
 class NarrowArithmetic:
     def __init__(self, machine: MachineBuilder) -> None:
-        self.machine, self.bits = machine, Provenance()
-        self.integers: dict[Value, Value] = {}  # behind each f32 that was cast from one
+        self.machine, self.words = machine, Words(machine)
+        self.sources: dict[Value, Value] = {}  # the integer or the f4e2m1 behind each f32 that was cast from one
+        self.carried: dict[Value, tuple[Value, float]] = {}  # halves that are carriers less a number
+        self.reach: dict[Value, float] = {}  # of halves that are whole, the greatest magnitude; else infinity
 
     def cast(self, value: Value, dtype: DType) -> Value | None:
         """The value in that dtype, if there is a quicker way to it than the plain cast."""
@@ -49,12 +66,17 @@ class NarrowArithmetic:
             return self._exactly(value, dtype) or self._packed(value, dtype)
         if value.dtype.kind == "int" and dtype == f32:
             # Wider integers have an instruction of their own, which is quick.
-            small = self._small_integers(value) if value.dtype == i8 else None
-            in_bytes = small and all(field.start.value.dtype == i8 for field in small.fields)
+            small = self._small_integers(value) if value.dtype.bytes == 1 else None
+            in_bytes = small and all(field.start.value.dtype.bytes == 1 for field in small.fields)
             result = self._floats(small, f32) if small and in_bytes else self.machine.cast(value, f32)
-            self.integers[result] = value
+            self.sources[result] = value
             return result
-        return self._bytes(value) if value.dtype.kind == "int" and dtype == i8 and value.length % 4 == 0 else None
+        if value.dtype == f4e2m1:
+            result = self.machine.cast(self._from_e2m1(value, f16) or value, f32)
+            self.sources[result] = value
+            return result
+        is_cut = value.dtype.kind == dtype.kind == "int" and dtype.bytes == 1
+        return self._bytes(value, dtype) if is_cut and value.length % 4 == 0 else None
 
     # Floats of 16 bits.
 
@@ -63,12 +85,16 @@ class NarrowArithmetic:
         machine, type = self.machine, value.type.of(dtype)
         if value.constant is not None:
             return machine.constant(value.constant, type) if as_dtype(value.constant, dtype) == value.constant else None
-        if value in self.integers:
-            small = self._small_integers(self.integers[value])
+        if source := self.sources.get(value):
+            if source.dtype == f4e2m1:
+                return self._from_e2m1(source, dtype)
+            small = self._small_integers(source)
             return self._floats(small, dtype) if small else None
         if cast := value.made_by("cast"):
             (source,) = cast.inputs
-            is_direct = (source.dtype, dtype) == (f8e4m3, f16) and machine.job.target.float8_casts
+            if (source.dtype, dtype) == (f8e8m0, bf16):
+                return machine.cast(value, dtype)
+            is_direct = source.dtype in FLOAT8 and dtype == f16 and machine.job.target.float8_casts
             return machine.cast(source, dtype) if is_direct or source.dtype == dtype else None
         node = value.made_by("extract", "build", "splat")
         parts = self._all_exactly(node.inputs, dtype) if node else None
@@ -85,9 +111,30 @@ class NarrowArithmetic:
     def _packed(self, value: Value, dtype: DType) -> Value | None:
         node = value.made_by("add", "sub", "mul")
         operands = self._all_exactly(node.inputs, dtype) if node else None
-        return self._compute(node.op, *operands) if node and operands else None
+        if not (node and operands):
+            return None
+        return (node.op != "mul" and self._with_carrier(node.op, *operands)) or self._compute(node.op, *operands)
 
-    def _compute(self, op: str, a: Value, b: Value | int) -> Value:
+    def _with_carrier(self, op: str, a: Value, b: Value) -> Value | None:
+        """A sum or a difference of small integers, where `b` and the number that `a` lacks have an exact sum."""
+        if a not in self.carried:
+            return None
+        (carriers, number), limit = self.carried[a], 2 * _CARRIERS[a.dtype][0]
+        reach = derive(b, _rearranged, _reach, self.reach)
+        if abs(number) + reach > limit or self.reach[a] + reach > limit:
+            return None
+        if b.constant is not None:
+            total = number + (b.constant if op == "sub" else -b.constant)
+            return self._less(carriers, total, self.reach[a] + reach)
+        offset = self._compute("add" if op == "sub" else "sub", self.machine.constant(number, b.type), b)
+        return self._compute("sub", carriers, offset)
+
+    def _less(self, carriers: Value, number: float, reach: float) -> Value:
+        result = self._compute("sub", carriers, number)
+        self.carried[result], self.reach[result] = (carriers, number), reach
+        return result
+
+    def _compute(self, op: str, a: Value, b: Value | float) -> Value:
         machine = self.machine
         if not b:
             return a
@@ -111,22 +158,23 @@ class NarrowArithmetic:
 
     def _fields(self, value: Value) -> list[Field] | None:
         unsigned = value.dtype.is_unsigned
-        fields = [field for bits in self.bits[value] if (field := field_of(bits, unsigned)) and field.width <= 8]
+        fields = [field for bits in self.words.bits[value] if (field := field_of(bits, unsigned)) and field.width <= 8]
         alike = len(fields) == value.length and len({field.limits for field in fields}) == 1
         return fields if alike else None
 
     def _floats(self, integers: _SmallIntegers, dtype: DType) -> Value:
-        machine, fields, (carrier, _) = self.machine, integers.fields, _CARRIERS[dtype]
+        fields, (carrier, _) = integers.fields, _CARRIERS[dtype]
         least, greatest = fields[0].limits
 
         def carried(mask: int, flip: int) -> Value:
             """The carrier plus `(field & mask) ^ flip`."""
             count, starts = 4 // dtype.bytes, [field.start for field in fields]
             words = [self._carrying(starts[at : at + count], dtype, mask, flip) for at in range(0, len(starts), count)]
-            return machine.emit("reinterpret", [machine.build(words)], Vector(dtype, len(fields)))
+            return self.words.vector(words, dtype, len(fields))
 
         if (mask := greatest - least) < carrier:  # with its sign bit flipped, a field counts from its least value
-            return self._compute("sub", carried(mask, -least), carrier - least - integers.bias)
+            reach = max(abs(least + integers.bias), abs(greatest + integers.bias))
+            return self._less(carried(mask, -least), carrier - least - integers.bias, reach)
         # bf16 has seven digits. An eighth doubles the carrier, so it can be taken off as a sign bit would be.
         top, flip = (mask + 1) // 2, 0 if least else (mask + 1) // 2
         return self._compute("add", self._compute("sub", carried(top - 1, 0), carried(top, flip)), flip + integers.bias)
@@ -136,58 +184,33 @@ class NarrowArithmetic:
         machine, (_, pattern) = self.machine, _CARRIERS[dtype]
         if dtype != f32:
             numbers = (machine.constant(half * _EACH_HALF) for half in (mask, pattern | flip))
-            return machine.emit("and_xor", [self._in_halves(*starts), *numbers], Vector(i32))
-        word, number = self._byte_at(starts[0])  # its other bytes share the mask
+            halves = self.words.in_halves(starts[0], starts[-1], mask.bit_length())
+            return machine.emit("and_xor", [halves, *numbers], Vector(i32))
+        word, number = self.words.byte_at(starts[0])  # its other bytes share the mask
         word = word if mask == 0xFF else machine.apply("and", word, mask * _EACH_BYTE)
-        return self._pick(machine.apply("xor", word, flip * _EACH_BYTE), machine.constant(pattern), number, 5, 6, 7)
-
-    def _in_halves(self, first: Place, last: Place | None = None) -> Value:
-        """A word whose halves start with these bits. Shifts come last, so that a byte's fields share what is before."""
-        machine, last = self.machine, last or first
-        shift, other_shift = first.position % 8, last.position % 8
-        if shift == other_shift:
-            low, high = (place.position % WORD_BITS // 8 for place in (first, last))
-            pair = self._pick(self._word(first), self._word(last), low, low + 1, 4 + high, min(5 + high, 7))
-        elif first.value is last.value and first.value.type == Vector(i8):  # one product makes both copies
-            pair = machine.mul(self._word(first), 1 + (1 << 16 + shift - other_shift))
-        else:
-            (word, low), (other, high) = self._byte_at(first), self._byte_at(last)
-            return self._pick(word, other, low, low, 4 + high, 4 + high)
-        return machine.apply("shr", pair, shift)
-
-    def _pick(self, a: Value, b: Value, *numbers: int) -> Value:
-        return self.machine.emit("pick_bytes", [a, b], Vector(i32), bytes=numbers)
+        return self.words.pick(
+            machine.apply("xor", word, flip * _EACH_BYTE), machine.constant(pattern), number, 5, 6, 7
+        )
 
     # Bytes.
 
-    def _word(self, place: Place) -> Value:
-        """The one that holds a bit."""
-        machine, value = self.machine, place.value
-        type = Vector(i32, -(-value.length * value.dtype.bytes // 4))
-        words = value if value.type == type else machine.emit("reinterpret", [value], type)
-        return machine.extract(words, place.position // WORD_BITS)
+    def _bytes(self, value: Value, dtype: DType) -> Value | None:
+        bits = [bit for element in self.words.bits[value] for bit in element[:8]]
+        words = [self.words.assembled(bits[first : first + WORD_BITS]) for first in range(0, len(bits), WORD_BITS)]
+        return self.words.vector(list(filter(None, words)), dtype, value.length) if all(words) else None
 
-    def _byte_at(self, place: Place) -> tuple[Value, int]:
-        """A word in which a byte starts with that bit, and the byte's number."""
-        number, shift = divmod(place.position % WORD_BITS, 8)
-        return self.machine.apply("shr", self._word(place), shift), number
+    # Floats of four bits.
 
-    def _bytes(self, value: Value) -> Value | None:
-        bits = [bit for element in self.bits[value] for bit in element[:8]]
-        words = [self._assembled(bits[first : first + WORD_BITS]) for first in range(0, len(bits), WORD_BITS)]
+    def _from_e2m1(self, value: Value, dtype: DType) -> Value | None:
+        """As the last bits of a half's exponent and the first of its fraction, they are too small by its bias."""
+        fraction, words = _CARRIERS[dtype][0].bit_length() - 1, []
+        halves = [
+            [*[0] * (fraction - 1), *code[:3], *[0] * (13 - fraction), code[3]] for code in self.words.bits[value]
+        ]
+        for first in range(0, len(halves), 2):
+            bits = [bit for half in halves[first : first + 2] for bit in half]
+            words.append(self.words.spread(bits) or self.words.assembled(bits))
         if not all(words):
             return None
-        return self.machine.emit("reinterpret", [self.machine.build(list(filter(None, words)))], value.type.of(i8))
-
-    def _assembled(self, bits: Sequence[Bit]) -> Value | None:
-        """A word with these bits. Those that move equally far from one word take one shift and one mask."""
-        machine = self.machine
-        masks: dict[tuple[Value, int], int] = defaultdict(int)
-        for position, bit in enumerate(bits):
-            if isinstance(bit, Place):
-                masks[self._word(bit), position - bit.position % WORD_BITS] |= 1 << position
-        if len(masks) > _MOST_MOVES or len({word for word, _ in masks}) > 2:
-            return None
-        ones = machine.constant(sum(1 << position for position, bit in enumerate(bits) if bit == 1))
-        moved = (machine.apply("shl" if distance > 0 else "shr", word, abs(distance)) for word, distance in masks)
-        return reduce(partial(machine.apply, "or"), map(partial(machine.apply, "and"), moved, masks.values()), ones)
+        small = self.words.vector(list(filter(None, words)), dtype, value.length)
+        return self._compute("mul", small, 2 ** (_BIASES[dtype] - 1))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from wavegen.ir import DType, Node, Value
+from wavegen.ir import DType, Node, Value, f4e2m1
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import INDEX
 
@@ -142,6 +142,7 @@ _ELEMENTWISE: dict[str, _Rule] = {
     "shl": _shl,
     "shr": _shr,
     "ult": _ult,
+    "bitcast": lambda a: a,
     "select": lambda condition, a, b: a if condition[0] == 1 else [],
 }
 
@@ -152,10 +153,14 @@ def _width(value: Value) -> int:
 
 def _operands(value: Value) -> list[Value]:
     node = value.made_by(*_ELEMENTWISE, "cast", "extract", "build", "splat", "reinterpret")
+    if node and node.op in ("extract", "build", "splat") and value.dtype == f4e2m1:
+        return node.inputs
     return node.inputs if node and not any(operand.dtype.is_float for operand in node.inputs) else []
 
 
 def _known(node: Node, operands: list[list[Bits]]) -> Sequence[Sequence[Bit | None]]:
+    if node.op == "cast" and node.result.dtype.is_float:
+        return [[]] * node.result.length
     if node.op == "cast":
         return [_cast(element, node.inputs[0].dtype) for element in operands[0]]
     if node.op == "extract":
@@ -170,7 +175,7 @@ def _known(node: Node, operands: list[list[Bits]]) -> Sequence[Sequence[Bit | No
 
 def _elements(value: Value, operands: list[list[Bits]]) -> list[Bits]:
     width = _width(value)
-    if value.constant is not None:
+    if value.constant is not None and not value.dtype.is_float:
         return [_from_number(int(value.constant), width)] * value.length
     elements: list[Bits] = []
     for index, known in enumerate(_known(value.node, operands) if value.node and operands else [[]] * value.length):

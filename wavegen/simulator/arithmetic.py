@@ -71,6 +71,15 @@ def _reinterpret(node: Node, lanes: int, *operands: Register) -> Register:
     return elements if length > 1 else elements[0]
 
 
+def _pick_by_lane(node: Node, lanes: int, a: Register, b: Register, step: Register) -> Register:
+    numbers = np.tile(node[BYTES], (lanes, 1))
+    numbers[:, 0] += step
+    if ((numbers < 0) | (numbers > 7)).any():
+        raise Fault("picks a byte beyond the eight of its inputs")
+    rows = np.hstack([_bytes_of(word, node.result, lanes) for word in (a, b)])
+    return np.ascontiguousarray(np.take_along_axis(rows, numbers, 1)).view(np.int32)[:, 0]
+
+
 def _packed(kind: str, dtype: DType, a: Register, b: Register) -> Register:
     return convert(ON_ANY[kind](widen(a, dtype), widen(b, dtype)), f32, dtype)
 
@@ -160,6 +169,8 @@ def function_of(node: Node, lanes: int) -> Function | None:
             return partial(_build, lanes)
         case "splat":
             return lambda scalar: spread(scalar, length, lanes)
+        case "pick_bytes" if len(node.inputs) == 3:
+            return partial(_pick_by_lane, node, lanes)
         case "reinterpret" | "pick_bytes":
             return partial(_reinterpret, node, lanes)
         case "and_xor":
