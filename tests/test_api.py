@@ -11,6 +11,8 @@ import pytest
 
 import wavegen as wg
 from wavegen.cli.main import _parser
+from wavegen.functions.compiled import CompiledFunction
+from wavegen.functions.function import Function
 from wavegen.ir.source import Schedule
 from wavegen.language.compiled import Compiled
 from wavegen.language.kernel import Kernel
@@ -64,6 +66,7 @@ def test_modules(name):
 
 def test_what_functions_give():
     assert "\n".join([*members("kernel", Kernel), *members("compiled", Compiled)]) == LISTED["Kernels"]
+    assert "\n".join([*members("function", Function), *members("planned", CompiledFunction)]) == LISTED["Functions"]
 
 
 def test_the_options_of_configure():

@@ -220,6 +220,7 @@ def test_all_other_ops_are_refused_at_the_users_line():
 
 def test_every_public_op_and_dtype_is_covered():
     not_ops = {"BlockMask", "Error", "Memory", "Size", "Value", "autotune", "dims", "kernel", "load", "simulate"}
+    not_ops.add("function")
     only_simulated = {"print"}
     dtypes = {name for name in wg.__all__ if isinstance(getattr(wg, name), DType)}
     assert all(getattr(wg, name) in ALL + NIBBLES for name in dtypes)

@@ -23,7 +23,7 @@ from random_programs.worker import Worker
 import wavegen as wg
 
 # `print` has no result to compare, and runs in the simulator alone. Whatever else joins the API must be drawn.
-_NOT_FOR_DRAWING = {"Error", "Value", "autotune", "load", "print", "simulate"}
+_NOT_FOR_DRAWING = {"Error", "Value", "autotune", "function", "load", "print", "simulate"}
 
 
 @pytest.mark.parametrize("name", [*MACHINES, pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -1,5 +1,6 @@
 """wavegen: GPU and CPU kernels from a few lines of Python on named dimensions."""
 
+from .functions.function import function
 from .ir import Error, bf16, f4e2m1, f8e4m3, f8e5m2, f8e8m0, f16, f32, i4, i8, i16, i32, i64, u4, u8, u32
 from .ir import boolean as bool
 from .language.dims import Size, dims
@@ -82,6 +83,7 @@ __all__ = [
     "f8e8m0",
     "floor",
     "full",
+    "function",
     "i16",
     "i32",
     "i4",

@@ -1,0 +1,198 @@
+"""A routine's call, through whatever must see it: DTensor, torch.func, autograd, and torch's tracers and modes.
+
+Tracers see one op for all functions, whose first argument is the routine's text. So torch's caches cannot confuse two
+functions, and an exported program needs none of the Python that it was traced from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch.func import debug_unwrap
+
+from wavegen.ir import Error, boolean, f32
+from wavegen.ir.source import Parameter
+from wavegen.language.kernel import default_target
+from wavegen.language.torch_op.base import bits_of, for_both_passes, mask_from, stand_in, tensor_to_save
+from wavegen.ops.context import refuse
+from wavegen.runtime.block_mask import BlockMask, described
+from wavegen.runtime.saving.exporting import EXPORTER
+from wavegen.runtime.torch_link.eager import has_elements, is_watched
+from wavegen.runtime.torch_link.internals import (
+    are_transforms_active,
+    below_autograd,
+    is_batched_now,
+    is_dual_level_open,
+)
+
+from .routine import Gradients, Routine
+from .shapes import first_tensor, likely_sizes, new_results, sizes_of
+from .sharding import run_sharded
+
+Tensor = torch.Tensor
+Results = tuple[Tensor, ...]
+
+_OP = "wavegen::function"
+
+
+def run(routine: Routine, args: Sequence[Any]) -> Results:
+    formula, transformed = routine.formula, are_transforms_active()
+    tensors = {each.name: x for each, x in zip(formula.parameters, map(described, args)) if isinstance(x, Tensor)}
+    if any(hasattr(x, "device_mesh") for x in tensors.values() if type(x) is not Tensor):
+        return run_sharded(formula, partial(run, routine), args)
+    wanted: tuple[str, ...] = ()
+    # vmap's rule calls again, with the batched routine, and it is that one which is then differentiated.
+    if torch.is_grad_enabled() and not (transformed and any(map(is_batched_now, tensors.values()))):
+        wanted = tuple(name for name, x in tensors.items() if x.requires_grad or (transformed and _is_tracked_below(x)))
+    if not (wanted or transformed or is_dual_level_open()):
+        return _untracked(routine, args)
+    gradients = routine.gradients(wanted, likely_sizes(formula, args)) if wanted else None
+    apply = TransformedFormula.apply if transformed else Formula.apply
+    results = apply(gradients.forward if gradients else routine, gradients, *map(for_both_passes, args))
+    return tuple(results[: len(formula.results)])
+
+
+def dispatch(text: str, kinds: str, args: Sequence[Any]) -> Results:
+    """Calls the op. Dynamo traces this function. `kinds` has a letter for each argument: see `kind_of`."""
+    given = [x for kind, x in zip(kinds, args) if kind == "t"]
+    masks = [place for place, x in enumerate(given) if isinstance(x, BlockMask)]
+    integers = [x if kind == "i" else int(x) for kind, x in zip(kinds, args) if kind in "ib"]
+    floats = [float(x) for kind, x in zip(kinds, args) if kind == "f"]
+    tensors, bits = [stand_in(x) for x in given], [bits_of(given[place]) for place in masks]
+    return tuple(torch.ops.wavegen.function.default(text, tensors, integers, floats, masks, bits))
+
+
+def kind_of(parameter: Parameter) -> str:
+    """A tensor, None, a float, a bool or an integer."""
+    if parameter.kind == "memory":
+        return "t" if parameter.dtype else "n"
+    return "f" if parameter.dtype is f32 else "b" if parameter.dtype is boolean else "i"
+
+
+def _untracked(routine: Routine, args: Sequence[Any]) -> Results:
+    if EXPORTER.get():
+        return _exported(routine, args)
+    if not is_watched() and all(has_elements(x) for x in map(described, args) if isinstance(x, Tensor)):
+        return routine.launch(args)
+    with below_autograd():
+        return dispatch(routine.text, "".join(map(kind_of, routine.formula.parameters)), args)
+
+
+def _exported(routine: Routine, args: Sequence[Any]) -> Results:
+    """IREE knows no op of ours, so the exporter is shown the kernels."""
+    sizes = sizes_of(routine.formula, args)
+    if not all(isinstance(size, int) for size in sizes.values()):
+        raise refuse(
+            f"{routine.formula.graph.name} is planned by shape, so it exports to IREE only with static lengths"
+        )
+    # torch leaves a global's tensor real until an op takes it, but the module will not run on that address.
+    traced = [x.detach() if isinstance(x, Tensor) and has_elements(x) else x for x in args]
+    like = first_tensor(traced)
+    return routine.plans.attempt(args, sizes, default_target(like.device), lambda plan: plan.run(traced, sizes, like))
+
+
+def _is_tracked_below(x: Tensor) -> bool:
+    """One node serves all levels of torch.func's transforms, so it keeps what any of them needs."""
+    inner = debug_unwrap(x, recurse=False)
+    return inner is not x and (inner.requires_grad or _is_tracked_below(inner))
+
+
+class Formula(torch.autograd.Function):
+    """It takes the routine of the forward pass and the gradients, and gives the results and then what is kept."""
+
+    @staticmethod
+    def forward(context: Any, routine: Routine, gradients: Gradients | None, *args: Any) -> Results:
+        results = _untracked(routine, args)
+        _keep(context, (routine, gradients, *args), results)
+        return results
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients: Gradients = context.gradients
+        got = tuple(each is not None for each in upstream[: len(gradients.upstream)])
+        if not (backward := gradients.backward(got, differentiable=torch.is_grad_enabled())):
+            return (None,) * len(context.needs_input_grad)
+        known = {name: x.resolve_neg() for name, x in zip(gradients.upstream, upstream) if x is not None}
+        for place, x, other in zip(gradients.saved, context.saved_tensors, context.others):
+            known[gradients.names[place]] = other if x is None else getattr(x, "_block_mask", x)
+        found = dict(zip(backward.reached, run(backward.routine, backward.arguments(known, context.sizes))))
+        return None, None, *[found.get(each.name) for each in gradients.routine.formula.parameters]
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Tensor | None) -> NoReturn:
+        raise Error("a wg.function has no forward-mode AD; use reverse mode, as torch.func.grad and jacrev do")
+
+
+class TransformedFormula(Formula):
+    """The same in the form that torch.func needs, whose every call takes torch longer than a launch."""
+
+    @staticmethod
+    def forward(routine: Routine, gradients: Gradients | None, *args: Any) -> Results:  # type: ignore[override]
+        return _untracked(routine, args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Results) -> None:
+        _keep(ctx, inputs, output)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], routine: Routine, _: object, *args: Any) -> Any:
+        given = list(zip(routine.formula.parameters, args, axes[2:]))
+        batched = routine.batched(tuple(each.name for each, _, axis in given if axis is not None))
+        results = run(batched, [x if axis is None else x.movedim(axis, 0) for _, x, axis in given])
+        grew = zip(batched.formula.results, routine.formula.results)
+        return results, tuple(None if new.dims == old.dims else 0 for new, old in grew)
+
+
+def _keep(context: Any, inputs: Sequence[Any], results: Results) -> None:
+    routine, gradients, *args = inputs
+    if gradients:
+        values = *args, *results
+        saved = [tensor_to_save(values[place]) for place in gradients.saved]
+        context.others = [values[place] if x is None else None for place, x in zip(gradients.saved, saved)]
+        context.gradients, context.sizes = gradients, routine.formula.sizes(sizes_of(routine.formula, args))
+        context.save_for_backward(*saved)
+        context.mark_non_differentiable(*[results[place] for place in gradients.constant])
+        context.set_materialize_grads(False)
+
+
+def _received(
+    text: str, tensors: list[Any], integers: list[int], floats: list[float], masks: list[int], bits: list[Tensor]
+) -> tuple[Routine, list[Any]]:
+    """The reverse of `dispatch`."""
+    routine, tensors = Routine.named(text), list(tensors)
+    for place, own in zip(masks, bits):
+        tensors[place] = mask_from(tensors[place], own)
+    whole = iter(integers)
+    sources = {"t": iter(tensors), "i": whole, "b": map(bool, whole), "f": iter(floats), "n": iter(())}
+    return routine, [next(sources[kind_of(each)], None) for each in routine.formula.parameters]
+
+
+def _from_dispatcher(*received: Any) -> list[Tensor]:
+    return list(run(*_received(*received)))
+
+
+def _launch(*received: Any) -> list[Tensor]:
+    routine, args = _received(*received)
+    return list(routine.launch(args))
+
+
+def _fake(*received: Any) -> list[Tensor]:
+    routine, args = _received(*received)
+    like = first_tensor(args)
+    for each, x in zip(routine.formula.parameters, map(described, args)):
+        if isinstance(x, Tensor) and x.device != like.device:  # one meta tensor is enough to get here
+            raise refuse(f"{each.name} is on {x.device}, but another on {like.device}; tensors must share a device")
+    return new_results(routine.formula, args, like)
+
+
+torch.library.define(
+    _OP,
+    "(str formula, Tensor[] tensors, SymInt[] integers, float[] floats, int[] masks, Tensor[] bits) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl(_OP, ["Autograd", "FuncTorchDynamicLayerFrontMode"], _from_dispatcher)
+torch.library.impl(_OP, "default", _launch)
+torch.library.register_fake(_OP, _fake)
