@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from wavegen.ir import Value, boolean
 from wavegen.ir.analysis import backward_slice, derive
-from wavegen.ir.attributes import DIM, KIND, NAME
+from wavegen.ir.attributes import DIM, GROUP, KIND, NAME
 
 Interval = tuple[float, float]
 
@@ -84,8 +84,8 @@ def addends(value: Value) -> list[Value]:
     return [part for part in backward_slice([value], lambda node: node.op == "add") if not part.made_by("add")]
 
 
-def _contenders(peak: Value) -> Iterator[tuple[Value, str | None]]:
-    """What a peak is the greatest of, each with the dim along which it is reduced."""
+def _contenders(peak: Value) -> Iterator[tuple[Value, Hashable]]:
+    """What a peak is the greatest of, each with what it is reduced along."""
     pending, seen = [unguarded(peak)], set()
     while pending:
         if (value := unrounded(pending.pop())) in seen:
@@ -94,7 +94,7 @@ def _contenders(peak: Value) -> Iterator[tuple[Value, str | None]]:
         if node := value.made_by("max"):
             pending += node.inputs
         elif (node := value.made_by("reduce")) and node[KIND] == "max":
-            yield unrounded(node.inputs[0]), node[DIM]
+            yield unrounded(node.inputs[0]), (node[DIM], node.get(GROUP))
             pending += node.inputs[1:]
         else:
             yield value, None
@@ -128,12 +128,14 @@ class Bounds:
 
         Under a guard they may all be 0 instead. Whatever is then divided by their total is 0 too.
         """
-        weighed: dict[Value, set[tuple[Value, str | None]]] = {}
+        weighed: dict[Value, set[tuple[Value, Hashable]]] = {}
         for part in addends(value):
             if part is not value and self._known[part][0] < 0:
                 return False
             node = part.made_by("reduce")
-            weight, dim = (node.inputs[0], node[DIM]) if node and node[KIND] == "add" else (part, None)
+            weight, dim = (
+                (node.inputs[0], (node[DIM], node.get(GROUP))) if node and node[KIND] == "add" else (part, None)
+            )
             power = unrounded(weight).made_by("exp", "exp2")
             if power and (difference := as_difference(power.inputs[0])):
                 weighed.setdefault(difference.shift, set()).add((difference.x, dim))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from wavegen.ir import Block, DType, Graph, Node, Tile, Type, Value, i64
 from wavegen.ir.attributes import DIM
-from wavegen.ir.opcodes import FORMULA, PURE
+from wavegen.ir.combiner import best_of
+from wavegen.ir.divided import finest
+from wavegen.ir.opcodes import FORMULA
 from wavegen.ir.repeating import RepeatingBuilder
 from wavegen.ir.rewrite import Rewriter
 from wavegen.ir.source import Parameter
 from wavegen.ops.context import ACTIVE, Trace, refuse
+from wavegen.ops.groups import folded_dims
 
 _ONLY_IN_KERNELS = {
     "write": "wg.write and the atomics store into a tensor, which a function only reads; return the value",
@@ -20,7 +23,7 @@ _ONLY_IN_KERNELS = {
 
 
 def tile(dtype: DType, dims: Iterable[str]) -> Tile:
-    return Tile(dtype, tuple(sorted(set(dims))))
+    return Tile(dtype, finest(dims))
 
 
 def dims_of(values: Iterable[Value]) -> set[str]:
@@ -39,6 +42,7 @@ class FormulaBuilder(RepeatingBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.renames: list[Node] = []
+        self._made: dict[Hashable, Node] = {}  # of those that are not pure in a kernel
 
     def node(
         self,
@@ -51,7 +55,14 @@ class FormulaBuilder(RepeatingBuilder):
     ) -> Node:
         if op not in FORMULA:
             raise refuse(f"{_ONLY_IN_KERNELS[op]}, or write a @wg.kernel")
-        return super().node(op, inputs, types, blocks, **attrs)
+        if op in ("argmax", "argmin") and inputs[1:]:
+            found = self.node(op, inputs[:1], types, **attrs).results
+            best = best_of(op, found[0].dtype, i64)(self, inputs[1:], found)
+            return Node(op, [], results=[self.broadcast(value, like.tile) for value, like in zip(best, found)])
+        key = op, *inputs, *types, *attrs.items()
+        if key not in self._made:
+            self._made[key] = super().node(op, inputs, types, blocks, **attrs)
+        return self._made[key]
 
     def emit(self, op: str, inputs: Sequence[Value], type: Type, /, **attrs: object) -> Value:
         if op == "rename":
@@ -62,12 +73,16 @@ class FormulaBuilder(RepeatingBuilder):
             return self.lookup(inputs[0], {str(attrs["dim"]): inputs[1]})
         if (op, len(inputs)) in (("reduce", 2), ("mma", 3)):
             return self.apply(str(attrs.get("kind", "add")), inputs[-1], self.emit(op, inputs[:-1], type, **attrs))
-        if op == "reduce" and "group" not in attrs:
+        if op == "reduce":
             inputs = [self.spread(inputs[0], [attrs["dim"]])]  # type: ignore[list-item]
-        emit = super().emit
-        if op in PURE:
-            return emit(op, inputs, type, **attrs)
-        return self.once((op, *inputs, type, *attrs.items()), lambda: emit(op, inputs, type, **attrs))
+        return super().emit(op, inputs, type, **attrs)
+
+    @contextmanager
+    def inside(self, argument_types: Sequence[Type] = ()) -> Iterator[Block]:
+        made = dict(self._made)
+        with super().inside(argument_types) as block:
+            yield block
+        self._made = made
 
     def index(self, dim: str) -> Value:
         return self.emit("index", [], tile(i64, [dim]), dim=dim)
@@ -83,8 +98,9 @@ class FormulaBuilder(RepeatingBuilder):
         coordinates = [(at or {}).get(dim) or self.index(dim) for dim in tensor.dims]
         return self.emit("read", coordinates, tile(tensor.dtype, dims_of(coordinates)), tensor=tensor.name)
 
-    def reduce(self, kind: str, value: Value, dim: str) -> Value:
-        return self.emit("reduce", [value], tile(value.dtype, set(value.dims) - {dim}), kind=kind, dim=dim)
+    def reduce(self, kind: str, value: Value, dim: str, group: int = 0) -> Value:
+        dims, attrs = folded_dims(value.dims, dim, group), {"group": group} if group else {}
+        return self.emit("reduce", [value], tile(value.dtype, dims), kind=kind, dim=dim, **attrs)
 
     def lookup(self, value: Value, at: Mapping[str, Value]) -> Value:
         at = {dim: position for dim, position in at.items() if indexed(position) != dim}

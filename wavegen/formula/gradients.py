@@ -25,8 +25,6 @@ from .normalising import normalised
 from .rules import RULES, scattered, sources
 from .tracing import unused_names
 
-_NAMES = {"decompress": "wg.sparse_mma's values", "scan": "wg.scan"}
-
 
 def differentiate(formula: Formula, wanted: Sequence[str], sizes: Mapping[str, int]) -> Differentiated:
     """`wanted` names the tensors that need a gradient. The sizes only guide what is kept."""
@@ -132,7 +130,7 @@ def _reverse(
             continue
         building().location = node.location
         if node.op != "read" and node.op not in RULES:
-            what = _NAMES.get(node.op, f"wg.{node.op}")
+            what = "wg.sparse_mma" if node.op == "decompress" else f"wg.{node.op}"
             raise Error(f"no gradient flows through {what}; pass what it takes through wg.detach", node.location)
         gradient = total(parts[node.results[0]])
         if node.op == "read":

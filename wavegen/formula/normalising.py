@@ -13,7 +13,7 @@ from wavegen.algebra.products import Factor, Product, as_product, magnitude
 from wavegen.algebra.rescaling import summed_operands
 from wavegen.ir import Graph, Node, Value, bf16, f32
 from wavegen.ir.analysis import backward_slice, derive
-from wavegen.ir.attributes import DIM, KIND
+from wavegen.ir.attributes import DIM, GROUP, KIND
 
 from .builder import FormulaRewriter, dims_of, tile
 
@@ -49,13 +49,13 @@ class _Normaliser(FormulaRewriter):
     def on_reduce(self, node: Node) -> Value | list[Value]:
         builder, dim, operands = self.builder, node[DIM], self.all(summed_operands(node))
         product = as_product(operands, dim)
-        if not any(self._is_late(each.value, dim) for each in product.factors) or dim in node.result.dims:
+        if not any(self._is_late(each.value, dim) for each in product.factors) or GROUP in node:
             return self.default(node)
         moved = [each for each in product.factors if dim not in each.value.dims and self._is_late(each.value, dim)]
         if not all(self._may_move(each, moved, product, dim) for each in moved):
             moved = []
         operands = [self._without(operand, {each.value for each in moved}, product) for operand in operands]
-        type = tile(f32, dims_of(operands) - set(dims_of(self.all(node.inputs)) - set(node.result.dims)))
+        type = tile(f32, dims_of(operands) - {dim})
         result = builder.emit(node.op, operands, type, **node.attrs)
         for factor in moved:
             result = builder.apply("div" if factor.divides else "mul", result, builder.cast(factor.value, f32))

@@ -8,9 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from wavegen.ir import Node, Value, bf16, f32
+from wavegen.ir import Error, Node, Value, bf16, f32
 from wavegen.ir.analysis import backward_slice
-from wavegen.ir.attributes import DIM, DIMS, KIND
+from wavegen.ir.attributes import DIM, DIMS, GROUP, KIND, NAMES, REVERSE, TF32
+from wavegen.ir.divided import divisor_of
 from wavegen.ops.elementwise import cos, exp, log, sin, where
 from wavegen.ops.expression import Expression, ValueLike, operand
 from wavegen.ops.promotion import convert
@@ -20,6 +21,8 @@ from .factored import Gradient, building, product_of
 from .formula import Sizes
 
 Rule = Callable[[Node, Gradient, int, Sizes], Gradient | None]
+
+_ROUNDED_IN_ANY_WAY = ("mul", "fma", "mma", "reduce", "cumsum", "scan")  # they may fuse, or add in another order
 
 # The derivative of y = f(x), as factors.
 _DERIVATIVES: dict[str, Callable[[Expression, Expression], Sequence[ValueLike]]] = {
@@ -85,19 +88,67 @@ def _extreme(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradie
 
 def _reduce(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
     """Ties share the gradient of an extreme. To find them, all must compare the very same bits."""
+    builder, x, peak, group = building(), node.inputs[0], node.result, node.get(GROUP, 0)
+    gradient = _ungrouped(gradient, node)
     if node[KIND] == "add":
         return gradient
-    builder, x, peak = building(), node.inputs[0], node.result
-    if any(value.made_by("mul", "fma", "mma", "reduce") for value in backward_slice([x]) if value.dtype.is_float):
+    if any(value.made_by(*_ROUNDED_IN_ANY_WAY) for value in backward_slice([x]) if value.dtype.is_float):
         x = builder.emit("settled", [x], x.type)
-        peak = builder.reduce(node[KIND], x, node[DIM])
+        peak = builder.reduce(node[KIND], x, node[DIM], group)
     ties = builder.cast(builder.apply("eq", x, peak), f32)
-    return gradient.times(ties, builder.apply("div", 1, builder.reduce("add", ties, node[DIM])))
+    share = builder.apply("div", 1, builder.reduce("add", ties, node[DIM], group))
+    return gradient.times(ties, builder.repeat(share, x.tile))
+
+
+def _ungrouped(gradient: Gradient, node: Node) -> Gradient:
+    """Each position gets the gradient of its group."""
+    return Gradient(building().repeat(gradient.value(), tile(f32, [node[DIM]]))) if GROUP in node else gradient
+
+
+def _repeat(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
+    builder, ((coarse, fine),) = building(), node[NAMES]
+    inside, outside = gradient.split([fine])
+    members = builder.spread(builder.mul(gradient.core, product_of(inside)), [fine])
+    return Gradient(
+        builder.reduce("add", members, fine, divisor_of(coarse) // divisor_of(fine)), outside, gradient.negated
+    )
+
+
+def _best(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
+    builder = building()
+    return _ungrouped(gradient, node).where(builder.apply("eq", builder.index(node[DIM]), node.results[1]))
+
+
+def _topk(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
+    return scattered(gradient, {node[DIM]: node.results[1]}, node.inputs[0].dims)
+
+
+def _cumsum(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
+    """The scan the other way. There, a position's decay is that of the one after it."""
+    builder, dim, step = building(), node[DIM], -1 if node.get(REVERSE) else 1
+
+    def shifted(value: Value, by: int) -> Value:
+        return builder.lookup(value, {dim: builder.add(builder.index(dim), by)}) if dim in value.dims else value
+
+    inside, outside = gradient.split([dim])
+    inputs = [builder.spread(builder.mul(gradient.core, product_of(inside)), [dim])]
+    inputs += [shifted(decay, step) for decay in node.inputs[1:]]
+    attrs = {"reverse": True} if step > 0 else {}
+    scanned = Gradient(
+        builder.emit("cumsum", inputs, tile(f32, dims_of(inputs)), dim=dim, **attrs), outside, gradient.negated
+    )
+    if place:
+        scanned = scanned.times(shifted(node.result, -step))
+    for other in sorted(set(node.result.dims) - set(node.inputs[place].dims)):
+        scanned = scanned.summed(other)
+    return scanned
 
 
 def _mma(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
     """Another MMA, with operands of the same dtype. 8 bits are too few for a gradient, so those take bf16."""
-    builder, other = building(), node.inputs[1 - place]
+    builder, other, gradient = building(), node.inputs[1 - place], _ungrouped(gradient, node)
+    if other.made_by("decompress"):
+        raise Error("no gradient flows through wg.sparse_mma; pass what it takes through wg.detach", node.location)
     dtype = other.dtype if other.dtype.bytes > 1 else bf16
     summed = sorted(set(other.dims) - set(node.inputs[place].dims), key=sizes.__getitem__)
     depths = [dim for dim in summed if dim in gradient.dims]
@@ -113,8 +164,9 @@ def _mma(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
             other = builder.mul(product_of(inside), wide) if inside else other
         else:
             core = builder.mul(core, product_of(inside))
+        attrs = {"tf32": True} if TF32 in node else {}
         operands = [convert(builder, each, dtype) for each in (core, other)]
-        product = builder.emit("mma", operands, tile(f32, dims_of(operands) - {dim}), **{**node.attrs, "dim": dim})
+        product = builder.emit("mma", operands, tile(f32, dims_of(operands) - {dim}), dim=dim, **attrs)
         gradient = Gradient(product, outside, gradient.negated)
     for dim in summed:
         gradient = gradient.summed(dim)
@@ -160,6 +212,11 @@ RULES: dict[str, Rule] = {
     "min": _extreme,
     "reduce": _reduce,
     "mma": _mma,
+    "repeat": _repeat,
+    "argmax": _best,
+    "argmin": _best,
+    "topk": _topk,
+    "cumsum": _cumsum,
     "lookup": _lookup,
     "scatter": _scatter,
 }

@@ -219,6 +219,7 @@ FORMULA = {
         "the reverse: adds each element to zeros, at these positions along these of the result's dims",
     ),
     "detach": Op("a", "", "the same, with no gradient"),
+    "dot": Op("a, b", "dim", "the sum of a * b along the dim, added in the order in which an MMA adds"),
     "settled": Op("a", "", "the same, computed once, so that all its users see the same bits"),
 }
 

@@ -28,7 +28,7 @@ def _comparable(value: Value, dtype: DType) -> Value:
     return convert(builder, convert(builder, value, dtype), i32 if dtype == boolean else working_dtype(dtype))
 
 
-def _along_unit(op: str, value: Value, init: Sequence[Value], dim: str) -> Sequence[Value]:
+def best_along_unit(op: str, value: Value, init: Sequence[Value], dim: str) -> Sequence[Value]:
     """The dim has one position at a time."""
     trace = current()
     builder = trace.builder
@@ -59,7 +59,7 @@ def _best(op: str, x: ValueLike, init: Best | None, dim: sympy.Expr | None) -> A
             raise refuse(f"the position in `init` must be an integer, not {each.value.dtype}")
         first.append(convert(builder, each.value, i64))
     if along in trace.units:
-        best, place = _along_unit(op, value, first, along)
+        best, place = best_along_unit(op, value, first, along)
     else:
         kept = folded_dims(dims := dims_along(along, [value, *first]), along, group)
         inputs = repeated(value, dims), *(repeated(each, kept) for each in first)

@@ -9,6 +9,7 @@ from wavegen.ir.divided import undivided
 
 from .context import axis_name, current, listed, refuse
 from .expression import Expression, ValueLike, operand
+from .groups import aligned
 from .memory import At, integer_position
 from .shape import renamed
 
@@ -24,6 +25,10 @@ def take(x: ValueLike, at: At) -> Expression:
         if dim not in tile.dims and undivided(dim) not in trace.units:
             raise refuse(f"`at` names {dim}, but the value has dims {listed(tile.dims)}")
     value, brought = trace.builder.broadcast(value, tile), set[str]()
+    if trace.is_formula and len(given) > 1:
+        dims = set(tile.dims) - given.keys() | {dim for positions in given.values() for dim in positions.dims}
+        inputs = [value, *aligned(list(given.values()))]
+        return Expression(trace.builder.emit("lookup", inputs, trace.tile(value.dtype, dims), dims=tuple(given)))
     apart = {}  # a dim that an earlier position brings in must not meet the one that is still to be taken along
     for dim, positions in given.items():
         apart |= {dim: f"{dim}'"} if undivided(dim) in brought and dim in tile.dims else {}

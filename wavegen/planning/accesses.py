@@ -1,4 +1,4 @@
-"""A planned kernel's tensor parameters, and its reads and writes of them.
+"""A planned kernel's parameters, and its reads and writes of them.
 
 An axis that is taken at a dim's plain index gets that dim's name, so that the compiler sees what it would in a kernel
 written by hand. Any other axis gets a name of its own, and an `at`.
@@ -20,9 +20,13 @@ from wavegen.ops.atomic import atomic_add
 from wavegen.ops.context import current
 from wavegen.ops.expression import Expression, operand
 from wavegen.ops.memory import At, Memory, read, write
-from wavegen.ops.shape import position
+from wavegen.ops.mma import product
+from wavegen.ops.shape import position, renamed
 
+from .costs import Roles
 from .nodes import leaders, node_of
+
+ImageOf = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
@@ -40,38 +44,7 @@ class Slice:
     dim: str
     start: str  # in units of `unit`
     unit: int
-    size: str  # of the whole dim
-
-
-def view_of(tensor: Parameter, coordinates: Sequence[Value], twins: Mapping[str, str]) -> View:
-    dims: list[str | None] = []
-    for axis, coordinate in zip(tensor.dims, coordinates):
-        dim = indexed(coordinate)
-        is_plain = dim is not None and dim not in dims and twins.get(dim, dim) == twins.get(axis, axis)
-        dims.append(dim if is_plain else None)
-    return View(tensor.name, tuple(dims))
-
-
-def written_view(result: Parameter, value: Value) -> View:
-    scattered = node[DIMS] if (node := value.made_by("scatter")) else ()
-    return View(result.name, tuple(None if dim in scattered else dim for dim in result.dims))
-
-
-def views_of(formula: Formula) -> dict[View, Parameter]:
-    """Each is a parameter of the kernel."""
-    twins, nodes = dict(formula.twins), formula.graph.body.nodes
-    views = [view_of(formula.tensors[node[TENSOR]], node.inputs, twins) for node in nodes if node.op == "read"]
-    views += map(written_view, formula.results, formula.values)
-    names = {each.name for each in formula.parameters if each.kind != "memory"}
-    dims = leaders(value for node in nodes for value in node.results) | {
-        node[DIM] for node in nodes if node.op == "size"
-    }
-    parameters = {}
-    for view in dict.fromkeys(views):
-        name = fresh(view.tensor, names)
-        axes = tuple(dim or fresh(f"{name}_{at}", dims) for at, dim in enumerate(view.dims))
-        parameters[view] = Parameter(name, "memory", axes)
-    return parameters
+    size: str  # a dim as long as all the slices
 
 
 def fresh(name: str, taken: set[str]) -> str:
@@ -81,54 +54,125 @@ def fresh(name: str, taken: set[str]) -> str:
     return name
 
 
+class Interface:
+    """Where a loop walks a dim backwards or in wide steps, that dim's axes are `walked`, and the loop's dim `steps`."""
+
+    def __init__(self, formula: Formula, roles: Roles, slice: Slice | None) -> None:
+        self.formula, self.roles, self.slice, self._twins = formula, roles, slice, dict(formula.twins)
+        nodes, walk = formula.graph.body.nodes, roles.walk
+        self.dims = leaders(value for node in nodes for value in node.results)
+        sized = self.dims | {node[DIM] for node in nodes if node.op == "size"} | ({slice.size} if slice else set())
+        taken, self.walked, self.steps = set(sized), "", ""
+        if walk and (walk.reverse or walk.width > 1):
+            self.walked = fresh(f"{walk.dim}_all", taken)
+            self.steps = fresh(f"{walk.dim}_step", taken) if walk.width > 1 else walk.dim
+            sized |= {self.walked, self.steps}
+        self.column = fresh("column", taken)
+        scalars = [each for each in formula.parameters if each.kind == "scalar"]
+        names = {each.name for each in scalars}
+        views = [self.read_view(node) for node in nodes if node.op == "read"]
+        self.memories: dict[View, Parameter] = {}
+        for view in dict.fromkeys([*views, *map(self.written_view, formula.results, formula.values)]):
+            name = fresh(view.tensor, names)
+            axes = (self._axis(dim) if dim else fresh(f"{name}_{at}", taken) for at, dim in enumerate(view.dims))
+            self.memories[view] = Parameter(name, "memory", tuple(axes))
+        sized -= {dim for each in self.memories.values() for dim in each.dims}
+        self.others = [*scalars, *(Parameter(fresh(f"size_{dim}", names), "size", (dim,)) for dim in sorted(sized))]
+
+    def is_walked(self, dim: str | None) -> bool:
+        return bool(self.walked and self.roles.walk and dim == self.roles.walk.dim)
+
+    def loop_dim(self, dim: str) -> str:
+        return self.steps if self.is_walked(dim) else dim
+
+    def _axis(self, dim: str) -> str:
+        return self.walked if self.is_walked(dim) else dim
+
+    def sizes(self, given: Mapping[str, int]) -> dict[str, int]:
+        """Of the dims that no tensor gives one."""
+        walk, own = self.roles.walk, dict[str, int]()
+        if walk and self.walked:
+            own = {walk.dim: walk.width, self.steps: -(-given[walk.dim] // walk.width), self.walked: given[walk.dim]}
+        return {each.name: own.get(each.dims[0]) or given.get(each.dims[0], 0) for each in self.others if each.dims}
+
+    def read_view(self, node: Node) -> View:
+        dims: list[str | None] = []
+        for axis, coordinate in zip(self.formula.tensors[node[TENSOR]].dims, node.inputs):
+            dim = indexed(coordinate)
+            is_plain = dim and dim not in dims and self._twins.get(dim, dim) == self._twins.get(axis, axis)
+            dims.append(dim if is_plain else None)
+        return View(node[TENSOR], tuple(dims))
+
+    def written_view(self, result: Parameter, value: Value) -> View:
+        scattered = node[DIMS] if (node := value.made_by("scatter")) else ()
+        placed = set(self.roles.grid) - self.roles.units if value.made_by("dot") else scattered
+        return View(result.name, tuple(None if dim in placed else dim for dim in result.dims))
+
+
 class Accessor:
-    def __init__(
-        self, formula: Formula, memories: Mapping[View, Memory], added: Collection[str], slice: Slice | None
-    ) -> None:
-        self._formula, self._memories, self._added, self._slice = formula, memories, added, slice
+    def __init__(self, interface: Interface, memories: Sequence[Memory], added: Collection[str]) -> None:
+        self.interface, self._memories, self._added = interface, dict(zip(interface.memories, memories)), added
         self._builder = current().builder
 
-    def _view(self, node: Node) -> View:
-        return view_of(self._formula.tensors[node[TENSOR]], node.inputs, dict(self._formula.twins))
-
     def _at(self, view: View, positions: Sequence[Value]) -> At:
-        axes = (axis for axis, dim in zip(self._memories[view]._parameter.dims, view.dims) if dim is None)
-        return {sympy.Symbol(axis): Expression(each) for axis, each in zip(axes, positions)}
+        computed, at = iter(positions), {}
+        for axis, dim in zip(self.interface.memories[view].dims, view.dims):
+            if dim is None or self.interface.is_walked(dim):
+                at[sympy.Symbol(axis)] = Expression(self._index(dim) if dim else next(computed))
+        return at
 
     def computed_coordinates(self, node: Node) -> list[Value]:
-        return [coordinate for coordinate, dim in zip(node.inputs, self._view(node).dims) if dim is None]
+        return [coordinate for coordinate, dim in zip(node.inputs, self.interface.read_view(node).dims) if dim is None]
 
     def replayed(self, node: Node, inputs: Sequence[Value]) -> Value:
         """Of a read, an index or a size."""
-        builder, slice = self._builder, self._slice
         if node.op == "read":
-            view = self._view(node)
+            view = self.interface.read_view(node)
             return operand(read(self._memories[view], self._at(view, inputs))).value
-        if slice is None or node[DIM] != slice.dim:
-            return position(node[DIM]) if node.op == "index" else builder.emit("size", [], Tile(i64), dim=node[DIM])
-        if node.op == "size":
-            return builder.emit("size", [], Tile(i64), dim=slice.size)
-        start = builder.cast(builder.emit("argument", [], Tile(i32), name=slice.start), i64)
-        return builder.mad(start, slice.unit, position(slice.dim))
+        return self._index(node[DIM]) if node.op == "index" else self._size(node[DIM])
 
-    def write(self, root: Value, image_of: Callable[[Value], Value]) -> None:
-        node = node_of(root)
-        for result, value in zip(self._formula.results, self._formula.values):
-            if value is not root:
-                continue
-            view = written_view(result, root)
+    def _size(self, dim: str) -> Value:
+        interface, slice = self.interface, self.interface.slice
+        dim = interface.walked if interface.is_walked(dim) else slice.size if slice and dim == slice.dim else dim
+        return self._builder.emit("size", [], Tile(i64), dim=dim)
+
+    def _index(self, dim: str) -> Value:
+        builder, slice, walk = self._builder, self.interface.slice, self.interface.roles.walk
+        if slice and dim == slice.dim:
+            start = builder.cast(builder.emit("argument", [], Tile(i32), name=slice.start), i64)
+            return builder.mad(start, slice.unit, position(dim))
+        if not (walk and self.interface.is_walked(dim)):
+            return position(dim)
+        # Backwards, steps are counted from the end, so that the positions outside come last in the scan.
+        start = builder.mul(position(self.interface.steps), walk.width)
+        start = builder.sub(builder.sub(self._size(dim), walk.width), start) if walk.reverse else start
+        return builder.add(start, position(dim)) if walk.width > 1 else start
+
+    def write(self, root: Value, image_of: ImageOf) -> None:
+        node, formula = node_of(root), self.interface.formula
+        for result in (result for result, value in zip(formula.results, formula.values) if value is root):
+            view = self.interface.written_view(result, root)
             if node.op == "scatter":
                 at = dict(zip(node[DIMS], node.inputs[1:]))
-                self._scatter(node, view, [at[dim] for dim in result.dims if dim in at], image_of)
+                self._scatter(node, view, [image_of(at[dim]) for dim in result.dims if dim in at], image_of)
+            elif node.op == "dot":
+                self._write_diagonal(node, view, image_of)
             else:
                 stored = Expression(image_of(root))
                 self._builder.location = node.location
-                (atomic_add if result.name in self._added else write)(stored, self._memories[view])
+                (atomic_add if result.name in self._added else write)(stored, self._memories[view], self._at(view, []))
 
-    def _scatter(self, node: Node, view: View, at: Sequence[Value], image_of: Callable[[Value], Value]) -> None:
+    def _write_diagonal(self, node: Node, view: View, image_of: ImageOf) -> None:
+        builder, roles, column = self._builder, self.interface.roles, self.interface.column
+        (row,), (left, right) = set(roles.grid) - roles.units, map(image_of, node.inputs)
+        builder.location = node.location
+        products = product(left, renamed(right, {row: column}), None, node[DIM])
+        diagonal = builder.select(builder.apply("eq", position(row), position(column)), position(row), -1)
+        write(products, self._memories[view], self._at(view, [diagonal]))
+
+    def _scatter(self, node: Node, view: View, positions: Sequence[Value], image_of: ImageOf) -> None:
         """Most elements may land on the limit of a clamped position, so those are summed before they are added."""
         builder, memory, value = self._builder, self._memories[view], image_of(node.inputs[0])
-        positions = [image_of(each) for each in at]
         builder.location = node.location
         for end in self._limits(positions[0]) if len(positions) == 1 else ():
             is_end = builder.apply("eq", positions[0], end)
@@ -142,6 +186,5 @@ class Accessor:
         if not (node and position.dims) or all(each.dims for each in node.inputs):
             return []
         scalar, inner = sorted(node.inputs, key=lambda each: len(each.dims))
-        return [self._builder.apply(node.op, limit, scalar) for limit in self._limits(inner)] + [scalar] * (
-            node.op != "add"
-        )
+        earlier = [self._builder.apply(node.op, limit, scalar) for limit in self._limits(inner)]
+        return earlier if node.op == "add" else [*earlier, scalar]

@@ -38,17 +38,27 @@ _SHORTEST_PART, _MOST_PARTS = 512, 128  # of a loop that is split among workgrou
 
 
 @dataclass(frozen=True)
+class Walk:
+    """How a loop goes along the dim of a scan."""
+
+    dim: str
+    width: int  # of a step. It is fixed, since a scan within a step needs a whole dim
+    reverse: bool
+
+
+@dataclass(frozen=True)
 class Roles:
     """A kernel's dims. All others are held whole."""
 
     grid: tuple[str, ...]
     loops: tuple[str, ...]
     units: frozenset[str]  # those of them that are taken one position at a time
+    walk: Walk | None = None
 
 
-def matrix_dims(node: Node, sizes: Sizes, whole: Collection[str]) -> list[str]:
+def matrix_dims(node: Node, sizes: Sizes, whole: Collection[str], units: Collection[str] = ()) -> list[str]:
     """Of an MMA: the depth, and the longest of each operand's own dims. One that is held whole has to be among them."""
-    a, b = (leaders([operand]) for operand in node.inputs[:2])
+    a, b = (leaders([operand]).difference(units) for operand in node.inputs[:2])
     owns = (own for own in (a - b, b - a) if own)
     return [undivided(node[DIM]), *(max(own, key=lambda dim: (dim in whole, sizes[dim], dim)) for own in owns)]
 
@@ -56,8 +66,12 @@ def matrix_dims(node: Node, sizes: Sizes, whole: Collection[str]) -> list[str]:
 class _Estimate:
     def __init__(self, roles: Roles, sizes: Sizes, whole: Collection[str], has_products: bool) -> None:
         self.roles, self.sizes, self.whole, self.has_products = roles, sizes, whole, has_products
-        tiled = sorted({*roles.grid, *roles.loops} - roles.units, key=lambda dim: (sizes[dim], dim))
+        tiled = sorted(
+            {*roles.grid, *roles.loops} - roles.units - {roles.walk and roles.walk.dim},
+            key=lambda dim: (sizes[dim], dim),
+        )
         self.steps: dict[str, float] = {dim: sizes[dim] for dim in roles.units}
+        self.steps |= {roles.walk.dim: math.ceil(sizes[roles.walk.dim] / roles.walk.width)} if roles.walk else {}
         room = max(_PLAIN_TILE / max(sizes.count(whole), 1), 1)
         for at, dim in enumerate(tiled):
             tile = max(min(sizes[dim], _MATRIX_TILE if has_products else room ** (1 / (len(tiled) - at))), 1)
@@ -72,7 +86,7 @@ class _Estimate:
     def work(self, node: Node, open: Iterable[str]) -> float:
         if node.op != "mma":
             return self.elements([*node.inputs, *node.results], open) * _OPERATIONS.get(node.op, 1) * _OPERATION
-        dims = matrix_dims(node, self.sizes, self.whole)
+        dims = matrix_dims(node, self.sizes, self.whole, self.roles.units)
         is_plain = len(dims) == 3 and leaders(node.inputs) - self.roles.units <= set(dims)
         return self.elements(node.inputs, open) * (_PRODUCT if is_plain else _OPERATION)
 
@@ -80,7 +94,7 @@ class _Estimate:
         roles, sizes = self.roles, self.sizes
         least = _LEAST_ROWS if self.has_products else 1
         count = math.prod(sizes[dim] if dim in roles.units else math.ceil(sizes[dim] / least) for dim in roles.grid)
-        if len(top.passes) == 1 and not top.passes[0].writes:
+        if len(top.passes) == 1 and not (top.passes[0].writes or roles.walk):
             count *= min(max(sizes[top.passes[0].dim] // _SHORTEST_PART, 1), _MOST_PARTS)
         return min(max(count, 1) / _MULTIPROCESSORS, 1)
 

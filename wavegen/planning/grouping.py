@@ -11,7 +11,7 @@ from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import derive
 
 from .costs import storage_time
-from .nodes import ALWAYS_STORED, is_anchor, node_of
+from .nodes import ALWAYS_STORED, SCANS, is_anchor, node_of
 from .sketch import Sketch, Sketcher
 
 _MOST_ROUNDS = 4
@@ -33,15 +33,16 @@ def _candidates(graph: Graph) -> list[Value]:
 
     for node in graph.body.nodes:
         for value in node.results:
-            takers, is_read = users[value], node.op in ("read", "constant", "index", "argument", "size", "decompress")
-            if (
+            takers, is_read = users[value], node.op in ("read", "constant", "index", "argument", "size")
+            is_looked_up = any(user.op == "lookup" and user.inputs[0] is value for user in takers)
+            if node.op != "decompress" and (
                 is_anchor(node)
-                or any(user.op == "lookup" and user.inputs[0] is value for user in takers)
-                or (not is_read and any(user.op == "mma" for user in takers))
+                or is_looked_up
+                or (not is_read and any(user.op in ("mma", *SCANS) for user in takers))
                 or (is_costly(value) and any(is_anchor(user) or user.results[0].dims != value.dims for user in takers))
                 or (is_costly(value) and len(takers) > 1)
             ):
-                is_final = value in graph.body.results or node.op in ALWAYS_STORED
+                is_final = value in graph.body.results or node.op in ALWAYS_STORED or is_looked_up
                 found.append(value if is_final else _narrowest(value, users))
     return list(dict.fromkeys(found))
 

@@ -11,14 +11,15 @@ from collections.abc import Mapping
 
 from wavegen.formula.builder import FormulaRewriter, dims_of, indexed
 from wavegen.formula.formula import Formula, Sizes
-from wavegen.ir import Node, Value, boolean, i64
+from wavegen.ir import Error, Node, Value, boolean, i64
 from wavegen.ir.analysis import backward_slice, derive
-from wavegen.ir.attributes import DIM, DIMS, KIND, TENSOR
-from wavegen.ir.divided import undivided
+from wavegen.ir.attributes import DIM, DIMS, INTO, KIND, TENSOR
+from wavegen.ir.divided import divisor_of, undivided
 from wavegen.ir.folding import identity
 from wavegen.ops.promotion import convert, working_dtype
 
-from .nodes import folded_dim, leaders, node_of
+from .nodes import SCANS, folded_dim, leaders, node_of
+from .ranks import LONGEST_RANKED, Ranker
 from .substitution import Substitution, varies
 
 _LONGEST_SHUFFLED = 256  # up to here, a fixed permutation of a row is quicker in registers than as a second read
@@ -26,12 +27,14 @@ _MOST_COMPARED = 16  # positions that are each compared with a whole row, in pla
 _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv}
 
 
-def exact_dims(formula: Formula) -> set[str]:
-    """Those whose very size decides how a scatter is made."""
+def exact_dims(formula: Formula, sizes: Sizes) -> set[str]:
+    """Those whose very size decides how a scatter or a `topk` is made."""
     scatters = [node for node in formula.graph.body.nodes if node.op == "scatter"]
     positions = backward_slice(position for node in scatters for position in node.inputs[1:])
     named = (node[DIM] for value in positions if (node := value.made_by("size", "index")))
-    return set(map(undivided, (*named, *(dim for node in scatters for dim in node[DIMS]))))
+    ranked = (node for node in formula.graph.body.nodes if node.op == "topk")
+    long = [dim for node in ranked if sizes[node[DIM]] > LONGEST_RANKED for dim in (node[DIM], node[INTO])]
+    return set(map(undivided, (*named, *long, *(dim for node in scatters for dim in node[DIMS]))))
 
 
 class LookupResolver(FormulaRewriter):
@@ -52,6 +55,14 @@ class LookupResolver(FormulaRewriter):
 
     on_mma = on_reduce
 
+    def on_topk(self, node: Node) -> list[Value]:
+        dim, into = node[DIM], node[INTO]
+        if self._sizes[into] > self._sizes[dim]:
+            raise Error(
+                f"wg.topk cannot take {self._sizes[into]} ({into}) of {self._sizes[dim]} ({dim})", node.location
+            )
+        return Ranker(self.builder, self._sizes, self._new_dim, self._looked_up).topk(self[node.inputs[0]], dim, into)
+
     def on_lookup(self, node: Node) -> Value:
         source, *positions = self.all(node.inputs)
         return self._looked_up(source, dict(zip(node[DIMS], positions)))
@@ -62,6 +73,9 @@ class LookupResolver(FormulaRewriter):
         dims, substitution = set(source.dims) - at.keys() | dims_of(at.values()), Substitution(builder, at)
         inner = backward_slice([source], lambda node: node.op != "lookup" and varies(node.results[0], at))
         (dim, position), *others = at.items()
+        if (cast := source.made_by("cast")) and node_of(cast.inputs[0]).op in ("cast", *SCANS) and dim in position.dims:
+            if all(each.dtype.is_float and each.dtype.bytes > 1 for each in (source, *cast.inputs)):
+                return builder.cast(self._looked_up(cast.inputs[0], at), source.dtype)  # where a loop may have it
         if not others and position.dims == (dim,) and self._sizes[dim] <= _LONGEST_SHUFFLED and _is_fixed(position):
             return builder.lookup(source, at)
         if all(substitution.enters(value) for value in inner if varies(value, at)):
@@ -92,7 +106,7 @@ class LookupResolver(FormulaRewriter):
         builder = self.builder
         for dim, position in at.items():
             if not self._same_size(indexed(position), dim):
-                first = builder.mul(builder.cast(position, i64), getattr(dim, "divisor", 1))
+                first = builder.mul(builder.cast(position, i64), divisor_of(dim))
                 inside = builder.all(
                     [builder.apply("le", 0, first), builder.apply("lt", first, builder.size(undivided(dim)))]
                 )
@@ -153,7 +167,7 @@ class LookupResolver(FormulaRewriter):
                 count = self._number(other)
                 if varying != [0] or indexed(position) != dim or not count or not 0 < count <= sizes[dim]:
                     return None
-                member = builder.index(self._member_dim(dim, count)) if count > 1 else 0
+                member = builder.index(self._new_dim(f"{dim}_member", count)) if count > 1 else 0
                 return builder.mad(target, count, member), is_plain and sizes[axis] * count <= sizes[dim]
             if node.op == "sub":
                 target = builder.sub(other, target) if varying[0] else builder.add(target, other)
@@ -162,9 +176,7 @@ class LookupResolver(FormulaRewriter):
             is_plain = False
         return target, is_plain and sizes[axis] <= sizes[dim]
 
-    def _member_dim(self, dim: str, count: int) -> str:
-        """Along the positions that `// count` takes to one."""
-        name = f"{dim}_member"
+    def _new_dim(self, name: str, count: int) -> str:
         while self.members.get(name) != count and name in self._sizes:
             name += "_"
         self.members[name] = self._sizes[name] = count

@@ -17,7 +17,7 @@ from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import DIM, GROUP, KIND
 from wavegen.ir.divided import undivided
 
-from .nodes import folded_dim, node_of
+from .nodes import SCANS, folded_dim, node_of
 
 Needs = Mapping[Value, Sequence[Value]]
 
@@ -35,6 +35,7 @@ class Scope:
     imports: list[Value] = field(default_factory=list)  # that it takes from the scopes around it
     writes: list[Value] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
+    scans: dict[Node, None] = field(default_factory=dict)  # along its own loop, which carries their states
 
     def walk(self) -> Iterator[Scope]:
         yield self
@@ -80,7 +81,7 @@ def inputs_of(value: Value, loaded: Collection[Value]) -> Sequence[Value]:
 
 def written_values(root: Value) -> Sequence[Value]:
     node = node_of(root)
-    return node.inputs if node.op == "scatter" else [root]
+    return node.inputs if node.op in ("scatter", "dot") else [root]
 
 
 class Nester:
@@ -158,6 +159,10 @@ class Nester:
                 scope.imports.append(value)
                 return -1
             scope.values.append(value)
+            if node.op in SCANS and node[DIM] in self._loops and value not in self._loaded:
+                if node[DIM] != scope.open[-1]:
+                    raise Infeasible
+                scope.scans[node] = None
             if not (dim := loop_of(value)):
                 return latest
             if node not in places:

@@ -19,6 +19,7 @@ from wavegen.ir.source import Parameter
 from wavegen.ir.verifier import verify
 
 from .accesses import Slice, fresh
+from .cancelling import with_dots
 from .costs import storage_time
 from .grouping import Storage, choose_storage, in_order, merged
 from .lookups import LookupResolver, exact_dims
@@ -30,7 +31,8 @@ from .step import Step
 
 def size_classes(formula: Formula, sizes: Mapping[str, int]) -> dict[str, int]:
     """Sizes that get one plan are rounded to the same. Where memory may run short, each size counts by itself."""
-    known, exact = formula.sizes(sizes), exact_dims(formula)
+    known = formula.sizes(sizes)
+    exact = exact_dims(formula, known)
     exact |= {dim for pair in formula.twins if not exact.isdisjoint(pair) for dim in pair}
     exact |= {twin for twin, root in formula.twins if root in exact}
     rounded = Sizes({dim: size if dim in exact else _rounded_up(size) for dim, size in known.items()})
@@ -48,10 +50,11 @@ def plan(
     formula: Formula, sizes: Mapping[str, int], positive: Collection[str] = (), limits: Limits | None = None
 ) -> Plan:
     """`positive` names the float parameters within `algebra.bounds.POSITIVE`, which let more steps be skipped."""
-    known, facts = formula.sizes(sizes), frozenset(positive)
+    known, facts, limits = formula.sizes(sizes), frozenset(positive), limits or Limits()
     resolver = LookupResolver(formula, known)
-    prepared = replace(formula, graph=verify(normalised(resolver.rewritten(formula.graph), facts)))
-    sketcher = Sketcher(prepared, known, Bounds(facts), limits or Limits())
+    graph = with_dots(normalised(resolver.rewritten(formula.graph), facts), known, limits.side)
+    prepared = replace(formula, graph=verify(graph))
+    sketcher = Sketcher(prepared, known, Bounds(facts), limits)
     allowed = max(SPARE_BYTES, formula.traffic(known))
     options = [_finish(storage, allowed) for storage in choose_storage(prepared.graph, sketcher)]
     time, runs, kernels = min(options, key=lambda option: option[0])
@@ -77,14 +80,12 @@ class _Extractor(FormulaRewriter):
         super().__init__()
         self._loads = loads
 
-    def visit(self, node: Node) -> None:
-        if all(result in self._loads for result in node.results):
+    def extract(self, nodes: Sequence[Node], values: Collection[Value]) -> None:
+        for node in nodes:
+            if any(result in values and result not in self._loads for result in node.results):
+                self.visit(node)
             self.builder.location = node.location
-        else:
-            super().visit(node)
-        self.images.update(
-            {result: self.builder.read(self._loads[result]) for result in node.results if result in self._loads}
-        )
+            self.images |= {each: self.builder.read(self._loads[each]) for each in node.results if each in self._loads}
 
     def on_lookup(self, node: Node) -> Value | list[Value]:
         if node.inputs[0] not in self._loads:
@@ -125,9 +126,7 @@ class _Assembler:
 
     def _step(self, name: str, kernel: Sketch, run: Run | None) -> Step:
         formula, extractor = self._formula, _Extractor({value: self._tensors[value][0] for value in kernel.loads})
-        for node in formula.graph.body.nodes:
-            if not kernel.values.isdisjoint(node.results):
-                extractor.visit(node)
+        extractor.extract(formula.graph.body.nodes, kernel.values)
         written = [(tensor, extractor[root]) for root in kernel.roots for tensor in self._tensors[root]]
         graph = verify(extractor.graph(name, [value for _, value in written]))
         used = {node[TENSOR if node.op == "read" else NAME] for node in graph.walk() if node.op in ("read", "argument")}
@@ -136,7 +135,7 @@ class _Assembler:
         if run:
             start = fresh("first", {each.name for each in offered})
             unit = ROUND_LENGTH if self._runs[run] % ROUND_LENGTH == 0 else 1
-            slice = Slice(run.dim, start, unit, fresh(f"all_{run.dim}", set(self._sketcher.sizes)))
+            slice = Slice(run.dim, start, unit, fresh(f"{run.dim}_all", set(self._sketcher.sizes)))
             parameters.append(Parameter(start, "scalar", (), i32))
         added = frozenset(
             each.name for root in kernel.roots if run and root in run.sums for each in self._tensors[root]

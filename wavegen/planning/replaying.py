@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,17 +16,21 @@ from wavegen.ir import Node, Tile, Value
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import DIM, DIMS, GROUP, KIND, TF32
 from wavegen.ir.folding import identity
-from wavegen.ir.rewrite import Rewriter
 from wavegen.ops.context import current
 from wavegen.ops.control import iterate
 from wavegen.ops.expression import Expression, operand
 from wavegen.ops.mma import product
+from wavegen.ops.ranking import best_along_unit
 from wavegen.ops.reduce import reduce_value
+from wavegen.ops.shape import position
 
 from .accesses import Accessor
 from .nest import Pass, Scope, weight_needs
-from .nodes import node_of
+from .nodes import FOLDS, node_of, scan_before
+from .scans import scan_step
 from .validity import Validity, Witness, find_validity
+
+Carried = dict[Node, list[Value]]
 
 _OPPOSITES = {"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}
 
@@ -57,6 +61,8 @@ class _Frame:
     images: dict[Value, Value] = field(default_factory=dict)
     finishes: dict[Value, _Finish] = field(default_factory=dict)
     starts: dict[Node, Value] = field(default_factory=dict)  # of the sums that go on from an outer loop's
+    states: dict[Node | None, list[Value]] = field(default_factory=dict)  # of the scans, before this step
+    next_states: dict[Node, list[Value]] = field(default_factory=dict)
 
 
 class Replayer:
@@ -86,6 +92,8 @@ class Replayer:
             node = node_of(each)
             if each in frame.finishes:
                 return frame.finishes[each].needs()
+            if scan_before(node) in frame.states:
+                return ()
             return self._accessor.computed_coordinates(node) if node.op == "read" else node.inputs
 
         def rule(each: Value, inputs: list[Value]) -> Value:
@@ -93,67 +101,84 @@ class Replayer:
             self._builder.location = node.location
             if each in frame.finishes:
                 return self._finished(frame.finishes[each], frame)
-            made = self._node(node, inputs)
+            if (scan := scan_before(node)) in frame.states:
+                return frame.states[scan][0]
+            made = self._scan(node, inputs, frame) if node in frame.states else self._node(node, inputs)
             frame.images.update(zip(node.results, made))
             return frame.images[each]
 
         return derive(value, sources, rule, frame.images)
 
+    def _scan(self, node: Node, inputs: list[Value], frame: _Frame) -> list[Value]:
+        interface = self._accessor.interface
+        assert interface.roles.walk
+        is_first = self._builder.apply("eq", position(interface.loop_dim(node[DIM])), 0)
+        results, frame.next_states[node] = scan_step(node, inputs, frame.states[node], is_first, interface.roles.walk)
+        return results
+
     def _node(self, node: Node, inputs: list[Value]) -> list[Value]:
         builder, types = self._builder, [self._type(value) for value in node.results]
         if node.op in ("read", "index", "size"):
             return [self._accessor.replayed(node, inputs)]
-        if node.op in ("reduce", "mma"):
-            return [self._reduction(node, inputs, None)]
+        if node.op in FOLDS:
+            return self._reduction(node, inputs, [])
         if node.op == "settled":
             return inputs
         if node.op == "lookup":
             return [builder.emit("take", inputs, types[0], dim=node[DIMS][0])]
         if node.op == "select" and inputs[0].constant is not None:
             return [builder.broadcast(inputs[1 if inputs[0].constant else 2], types[0])]
-        if len(types) == 1 and not node.blocks:
+        if len(types) == 1:
             return [builder.emit(node.op, inputs, types[0], **node.attrs)]
-        copier, blocks = Rewriter(), []
-        copier.builder = builder
-        for old in node.blocks:
-            with builder.inside([value.type for value in old.arguments]) as block:
-                block.results = copier.inline(old, block.arguments)
-            blocks.append(block)
-        return builder.node(node.op, inputs, types, blocks, **node.attrs).results
+        return builder.node(node.op, inputs, types, **node.attrs).results
 
-    def _reduction(self, node: Node, inputs: Sequence[Value], start: Value | None) -> Value:
-        self._builder.location = node.location
+    def _reduction(self, node: Node, inputs: Sequence[Value], start: Sequence[Value]) -> list[Value]:
+        self._builder.location, dim, group = node.location, node[DIM], node.get(GROUP, 0)
         if node.op == "reduce":
-            return reduce_value(node[KIND], inputs[0], start, node[DIM], node.get(GROUP, 0))
-        attrs = {"tf32": True} if TF32 in node else {}
-        accumulator = None if start is None else Expression(start)
-        return operand(product(inputs[0], inputs[1], accumulator, node[DIM], node.get(GROUP, 0), **attrs)).value
+            return [reduce_value(node[KIND], inputs[0], start[0] if start else None, dim, group)]
+        if node.op == "mma":
+            accumulator, attrs = Expression(start[0]) if start else None, {"tf32": True} if TF32 in node else {}
+            return [operand(product(inputs[0], inputs[1], accumulator, dim, group, **attrs)).value]
+        if dim in self._trace.units:
+            return list(best_along_unit(node.op, inputs[0], start, dim))
+        return self._builder.node(node.op, [*inputs, *start], list(map(self._type, node.results)), **node.attrs).results
+
+    def _start(self, node: Node, outer: _Frame) -> list[Value]:
+        """What a loop first carries for a reduction or a scan."""
+        if node in outer.starts:
+            return [outer.starts[node]]
+        kind = node.get(KIND, node.op.removeprefix("arg") if node.op.startswith("arg") else "add")
+        numbers = [identity(kind, node.results[0].dtype), *[-1 if node.op in FOLDS else 0] * len(node.results[1:])]
+        types = (self._trace.tile(value.dtype, set(value.dims) - {node[DIM]}) for value in node.results)
+        return list(map(self._builder.constant, numbers, types))
 
     def _pass(self, each: Pass, outer: _Frame) -> None:
         builder, validity = self._builder, find_validity(each, self._bounds)
         imports = {value: self._value(value, outer) for value in each.body.imports}
-        nothing = (identity(node.get(KIND, "add"), node.result.dtype) for node in each.reductions)
-        starts = [
-            outer.starts.get(node) or builder.constant(number, self._type(node.result))
-            for node, number in zip(each.reductions, nothing)
-        ]
+        carriers = [*each.reductions, *each.body.scans]
+
+        def by_node(values: Sequence[Any]) -> dict[Node, list[Value]]:
+            flat = (operand(value).value for value in values)
+            return {node: [next(flat) for _ in node.results] for node in carriers}
 
         def where() -> Expression:
             frame = _Frame(dict(imports))
             return Expression(builder.all([self._term(*pair, frame) for pair in validity.terms.items()]))
 
         def step(*carried: Any) -> list[Expression]:
-            earlier = dict(zip(each.reductions, (operand(value).value for value in carried)))
-            return [Expression(value) for value in self._step(each, validity, _Frame(dict(imports)), earlier)]
+            later = self._step(each, validity, _Frame(dict(imports)), by_node(carried))
+            return [Expression(value) for node in carriers for value in later[node]]
 
-        builder.location = (each.reductions or [node_of(root) for root in each.writes])[0].location
-        initial = [Expression(start) for start in starts]
-        results = iterate(sympy.Symbol(each.dim), initial, where if validity.terms else None)(step)
-        last = dict(zip(each.reductions, (operand(result).value for result in results or ())))
-        for node, carried in last.items():
-            rescaling = each.rescaled.get(node)
-            shift = self._guarded(last[node_of(rescaling.peak)]) if rescaling else None
-            outer.finishes[node.result] = _Finish(carried, rescaling, shift, validity.witnesses.get(node, ()))
+        builder.location = (carriers or [node_of(root) for root in each.writes])[0].location
+        initial = [Expression(value) for node in carriers for value in self._start(node, outer)]
+        dim = sympy.Symbol(self._accessor.interface.loop_dim(each.dim))
+        last = by_node(iterate(dim, initial, where if validity.terms else None)(step) or ())
+        for node in each.reductions:
+            rescaling, witnesses = each.rescaled.get(node), validity.witnesses.get(node, ())
+            shift = self._guarded(*last[node_of(rescaling.peak)]) if rescaling else None
+            outer.finishes |= {
+                result: _Finish(value, rescaling, shift, witnesses) for result, value in zip(node.results, last[node])
+            }
 
     def _term(self, term: Value, holds: bool, frame: _Frame) -> Value:
         """A comparison is turned round and not negated, so that it can still bound the loop."""
@@ -162,31 +187,33 @@ class Replayer:
             return self._value(term, frame) if holds else self._builder.negate(self._value(term, frame))
         return self._builder.apply(_OPPOSITES[node.op], *(self._value(side, frame) for side in reversed(node.inputs)))
 
-    def _step(self, each: Pass, validity: Validity, frame: _Frame, earlier: Mapping[Node, Value]) -> list[Value]:
-        builder, later = self._builder, dict[Node, Value]()
+    def _step(self, each: Pass, validity: Validity, frame: _Frame, earlier: Carried) -> Carried:
+        builder, later = self._builder, dict[Node, list[Value]]()
         for term, holds in validity.terms.items():
             frame.images[term] = builder.constant(holds, self._type(term))
         continued = {node: inner for node in each.reductions if (inner := self._continued_by(node, each))}
-        frame.starts = {inner: earlier[node] for node, inner in continued.items()}
+        frame.starts = {inner: earlier[node][0] for node, inner in continued.items()}
+        frame.states = {node: earlier[node] for node in each.body.scans}
         for inner in each.body.passes:
             self._pass(inner, frame)
-        # MMAs go first, so that they run together.
-        for value in each.body.values:
-            if value.made_by("mma"):
+        for value in () if each.body.scans else each.body.values:
+            if value.made_by("mma"):  # these go first, so that they run together
                 self._value(value, frame)
         for node in each.reductions:
             start = earlier[node]
             if rescaling := each.rescaled.get(node):
-                peak = node_of(rescaling.peak)
+                peaks = *earlier[node_of(rescaling.peak)], *later[node_of(rescaling.peak)]
                 for weight in rescaling.weights:
-                    start = builder.mul(start, self._weigh(weight, rescaling, earlier[peak], later[peak], frame))
+                    start = [builder.mul(start[0], self._weigh(weight, rescaling, frame, *peaks))]
             if node in continued:
-                later[node] = frame.finishes[continued[node].result].carried
+                later[node] = [frame.finishes[continued[node].result].carried]
             else:
                 later[node] = self._reduction(node, [self._value(value, frame) for value in node.inputs], start)
         for root in each.body.writes:
             self._accessor.write(root, lambda value: self._value(value, frame))
-        return list(later.values())
+        for node in each.body.scans:
+            self._value(node.results[0], frame)
+        return later | frame.next_states
 
     def _continued_by(self, node: Node, each: Pass) -> Node | None:
         """A sum of an inner loop's sums needs no accumulator of its own."""
@@ -202,7 +229,7 @@ class Replayer:
         builder = self._builder
         return builder.select(builder.apply("eq", builder.apply("abs", peak), math.inf), 0.0, peak)
 
-    def _weigh(self, weight: Weight, rescaling: Rescaling, old: Value, new: Value, frame: _Frame) -> Value:
+    def _weigh(self, weight: Weight, rescaling: Rescaling, frame: _Frame, old: Value, new: Value) -> Value:
         """Puts the weight under the new peak into the frame, and gives the factor for what was summed before."""
         builder, node = self._builder, node_of(weight.value)
         x, *rates = (self._value(value, frame) for value in weight_needs(rescaling)[weight.value])

@@ -9,12 +9,22 @@ from dataclasses import dataclass
 from wavegen.algebra.bounds import Bounds
 from wavegen.formula.formula import Formula, Sizes
 from wavegen.ir import Node, Value
-from wavegen.ir.attributes import DIM, GROUP, TENSOR
+from wavegen.ir.attributes import DIM, GROUP, REVERSE, TENSOR
 from wavegen.ir.divided import undivided
 
-from .costs import Roles, kernel_time, matrix_dims
+from .costs import Roles, Walk, kernel_time, matrix_dims
 from .nest import Infeasible, Nester, Scope, inputs_of, rescalings, written_values
-from .nodes import ALWAYS_STORED, dims_needed_whole, folded_dim, is_anchor, leaders, node_of
+from .nodes import (
+    ALWAYS_STORED,
+    SCANS,
+    crossed_dims,
+    dims_needed_whole,
+    folded_dim,
+    is_anchor,
+    leaders,
+    node_of,
+    scan_before,
+)
 
 
 @dataclass(frozen=True)
@@ -77,11 +87,12 @@ class Sketcher:
                 pending += inputs_of(value, loads)
         nodes = list(dict.fromkeys(node_of(value) for value in sorted(values - loads, key=self.order.__getitem__)))
         anchors = [node for node in nodes if is_anchor(node) and not (node.op == "lookup" and node.inputs[0] in loads)]
-        if not all(map(_can_be_inlined, anchors, [roots] * len(anchors))) or (roots[1:] and any(map(_scatter, roots))):
+        is_alone = len(roots) == 1 and not (anchors and roots[0].made_by("dot"))
+        if not all(_can_be_inlined(node, roots) for node in anchors) or (not is_alone and any(map(_is_placed, roots))):
             return
-        kernel = _Kernel(roots, values, anchors, self.sizes, self._limits)
-        for whole in kernel.choices_of_whole():
-            roles = kernel.roles(whole, self.depths)
+        kernel = _Kernel(roots, values, anchors, self.sizes, self._limits, self.depths)
+        for whole, walk in kernel.choices():
+            roles = kernel.roles(whole, walk)
             try:
                 top = Nester(roles.loops, loads, self._rescalings).nest(roots)
             except Infeasible:
@@ -92,8 +103,9 @@ class Sketcher:
                 yield bias * kernel_time(top, roles, whole, loads, self._extents, self.sizes), roles
 
 
-def _scatter(value: Value) -> Node | None:
-    return value.made_by("scatter")
+def _is_placed(value: Value) -> bool:
+    """Whether its write computes where each element goes. It then needs a grid of its own."""
+    return value.made_by("scatter", "dot") is not None
 
 
 def _can_be_inlined(node: Node, roots: Sequence[Value]) -> bool:
@@ -114,26 +126,56 @@ def _depths(formula: Formula) -> dict[str, float]:
 
 class _Kernel:
     def __init__(
-        self, roots: Sequence[Value], values: set[Value], anchors: list[Node], sizes: Sizes, limits: Limits
+        self,
+        roots: Sequence[Value],
+        values: set[Value],
+        anchors: list[Node],
+        sizes: Sizes,
+        limits: Limits,
+        depths: dict[str, float],
     ) -> None:
         self.values, self.anchors, self.sizes, self.limits = values, anchors, sizes, limits
+        self.depths, self.dot = depths, roots[0].made_by("dot")
         self.products = [node for node in anchors if node.op == "mma"]
         self.dims = leaders(values)
         self.free = leaders(value for root in roots for value in written_values(root))
         self.folded = {dim for node in anchors if (dim := folded_dim(node))}
         self.shapes = {value.dims for value in values}
 
-    def choices_of_whole(self) -> Iterator[frozenset[str]]:
-        """All that are worth holding and fit, and that without each in turn."""
-        needed = {dim for node in self.anchors for dim in dims_needed_whole(node)}
-        needed |= self.dims - self.free - self.folded
-        whole = set(needed)
-        for dim in sorted(self._worth_holding() - needed, key=lambda dim: (self.sizes[dim], dim)):
-            if self._fit(whole | {dim}):
-                whole.add(dim)
-        if self._fit(whole) or len(self.anchors) == 1 and self.anchors[0].op != "lookup":
-            fewer = [needed, *(whole - {dim} for dim in sorted(whole - needed)), whole]
-            yield from dict.fromkeys(map(frozenset, fewer))
+    def choices(self) -> Iterator[tuple[frozenset[str], Walk | None]]:
+        """The dims to hold whole: all that are worth it and fit, and that without each in turn."""
+        for walk in (None, *self._walks()):
+            walked = {walk.dim} if walk else set()
+            needed = {dim for node in self.anchors for dim in dims_needed_whole(node)} - walked
+            needed |= dims_needed_whole(self.dot) if self.dot else set()
+            needed |= self.dims - self.free - self.folded - walked
+            whole = set(needed)
+            for dim in sorted(self._worth_holding() - needed - walked, key=lambda dim: (self.sizes[dim], dim)):
+                if self._fit(whole | {dim}, walk):
+                    whole.add(dim)
+            is_last_resort = [node.op != "lookup" for node in self.anchors] in ([], [True]) and not any(self._walks())
+            if self._fit(whole, walk) or is_last_resort:
+                fewer = [needed, *(whole - {dim} for dim in sorted(whole - needed)), whole]
+                yield from ((each, walk) for each in dict.fromkeys(map(frozenset, fewer)))
+
+    def _walks(self) -> Iterator[Walk]:
+        """Beside MMAs, a scan takes one position a step. Without any, it takes many."""
+        for dim in sorted({node[DIM] for node in self.anchors if node.op in SCANS}):
+            along = [node for node in self.anchors if dim in crossed_dims(node)]
+            directions = {REVERSE in node for node in along if node.op in SCANS}
+            others = [node for node in along if node.op not in SCANS]
+            is_divided = any(undivided(each) == undivided(dim) != each for dims in self.shapes for each in dims)
+            if len(directions) > 1 or is_divided:
+                continue
+            if self.products and all(node.op == "reduce" or scan_before(node) in along for node in others):
+                yield Walk(dim, 1, *directions)
+            elif not others and not self.products and self.sizes[dim] > self._step_width(dim):
+                yield Walk(dim, self._step_width(dim), *directions)
+
+    def _step_width(self, dim: str) -> int:
+        """Along the contiguous axis, a step takes a long run. Along any other, it leaves room for that one."""
+        is_contiguous = all(self.depths.get(each, 0) >= self.depths.get(dim, 0) for each in self.dims)
+        return max(self.limits.row // (8 if is_contiguous else 256), 2)
 
     def _worth_holding(self) -> set[str]:
         """Whole, a dim saves a pass, an inner loop, or work that each of its tiles would repeat."""
@@ -153,11 +195,16 @@ class _Kernel:
     def _held(self, dims: Sequence[str], whole: Collection[str]) -> int:
         return self.sizes.count(dim for dim in dims if undivided(dim) in whole)
 
-    def _fit(self, whole: Collection[str]) -> bool:
+    def _fit(self, whole: Collection[str], walk: Walk | None) -> bool:
         if not self.products:
-            return all(self._held(dims, whole) <= self.limits.row for dims in self.shapes)
+            # A scan that is held whole along a strided axis would leave no room for the contiguous one.
+            long = (node[DIM] for node in self.anchors if node.op in SCANS and node[DIM] in whole)
+            if walk is None and any(self._walks()) and any(self.sizes[dim] > 8 * self._step_width(dim) for dim in long):
+                return False
+            room = self.limits.row // (walk.width if walk else 1)
+            return all(self._held(dims, whole) <= room for dims in self.shapes)
         for node in self.products:
-            sides = matrix_dims(node, self.sizes, whole)
+            sides = matrix_dims(node, self.sizes, whole, [walk.dim] if walk else [])
             for value in (*node.inputs, node.result):
                 has_rows = any(dim in sides and dim not in whole for dim in leaders([value]))
                 if self._held(value.dims, whole) > (self.limits.side if has_rows else self.limits.tile // 2):
@@ -171,14 +218,17 @@ class _Kernel:
                 return False
         return True
 
-    def roles(self, whole: Collection[str], depths: dict[str, float]) -> Roles:
-        tiled = sorted(self.dims - set(whole), key=lambda dim: (-depths.get(dim, math.inf), dim))
-        sides = [matrix_dims(node, self.sizes, whole) for node in self.products]
+    def roles(self, whole: Collection[str], walk: Walk | None) -> Roles:
+        tiled = sorted(self.dims - set(whole), key=lambda dim: (-self.depths.get(dim, math.inf), dim))
+        stepped = [walk.dim] if walk and walk.width == 1 else []
+        sides = [matrix_dims(node, self.sizes, whole, stepped) for node in self.products]
         kept = {dim for dims in sides for dim in dims}
         kept |= {undivided(node[DIM]) for node in self.anchors if GROUP in node}
         kept |= {undivided(dim) for dims in self.shapes for dim in dims if undivided(dim) != dim}
         batches = leaders(value for node, dims in zip(self.products, sides) if len(dims) == 3 for value in node.inputs)
-        units = frozenset(batches - kept).intersection(tiled)
+        if self.dot:
+            batches, kept = set(tiled), {max(self.dot.result.dims, key=self.sizes.__getitem__)}
+        units = frozenset(batches - kept | set(stepped)).intersection(tiled)
         tiled.sort(key=lambda dim: dim not in units)
-        loops = tuple(dim for dim in tiled if dim in self.folded)
-        return Roles(tuple(dim for dim in tiled if dim not in loops), loops, units)
+        loops = tuple(dim for dim in tiled if dim in self.folded or (walk and dim == walk.dim))
+        return Roles(tuple(dim for dim in tiled if dim not in loops), loops, units, walk)

@@ -107,7 +107,7 @@ def _run_along(storage: Storage, first: Value, dim: str, taken: set[Value]) -> t
             len(sums) == len(crossing)
             and dims == {dim}
             and roots.isdisjoint(taken)
-            and all(root in sums or (dim in root.dims and not root.made_by("scatter")) for root in roots)
+            and all(root in sums or (dim in root.dims and not root.made_by("scatter", "dot")) for root in roots)
             and all(sums.isdisjoint(kernel.loads) for kernel in kernels)
         )
         return (storage, Run(dim, frozenset(roots), frozenset(local), frozenset(sums))) if is_legal else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,21 +11,24 @@ from typing import Any
 import sympy
 
 from wavegen.algebra.bounds import Bounds
+from wavegen.algebra.rescaling import Rescaling
 from wavegen.formula.formula import Formula
 from wavegen.ir import boolean, f32
-from wavegen.ir.attributes import DIM, KIND
+from wavegen.ir.attributes import KIND
 from wavegen.ir.source import Parameter, Schedule
 from wavegen.language.dims import Size
 from wavegen.language.kernel import Kernel
 from wavegen.language.parameters import Parameters
 from wavegen.ops.memory import MemoryType
 
-from .accesses import Accessor, Slice, View, fresh, views_of
+from .accesses import Accessor, Interface, Slice, View
 from .costs import Roles
 from .nest import Nester, Scope, rescalings
-from .nodes import leaders, node_of
+from .nodes import node_of
 from .replaying import Replayer
 from .validity import find_validity
+
+_DIAGONAL_TILE = 64  # the least for every MMA. All but the diagonal of its result is wasted
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +40,8 @@ class Step:
     slice: Slice | None = None
 
     @cached_property
-    def _views(self) -> dict[View, Parameter]:
-        return views_of(self.formula)
-
-    @cached_property
-    def _others(self) -> list[Parameter]:
-        """The scalars, and a size for each dim that no tensor gives one."""
-        nodes, slice = self.formula.graph.body.nodes, self.slice
-        dims = leaders(value for node in nodes for value in node.results)
-        dims |= {node[DIM] for node in nodes if node.op == "size"} | ({slice.size} if slice else set())
-        dims -= {dim for each in self._views.values() for dim in each.dims}
-        scalars = [each for each in self.formula.parameters if each.kind == "scalar"]
-        names = {each.name for each in (*scalars, *self._views.values())}
-        return [*scalars, *(Parameter(fresh(f"size_{dim}", names), "size", (dim,)) for dim in sorted(dims))]
+    def _interface(self) -> Interface:
+        return Interface(self.formula, self.roles, self.slice)
 
     @cached_property
     def _nest(self) -> Scope:
@@ -58,66 +50,64 @@ class Step:
 
     @cached_property
     def kernel(self) -> Kernel:
+        interface, roles = self._interface, self.roles
+
         def body(*args: Any) -> None:
-            accessor = Accessor(self.formula, dict(zip(self._views, args)), self.added, self.slice)
-            Replayer(self._nest, accessor, Bounds(self.positive)).run()
+            Replayer(self._nest, Accessor(interface, args, self.added), Bounds(self.positive)).run()
 
         declared = [
             inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_ONLY, annotation=_annotation(each))
-            for each in (*self._views.values(), *self._others)
+            for each in (*interface.memories.values(), *interface.others)
         ]
         body.__name__ = body.__qualname__ = self.formula.graph.name
         vars(body)["__signature__"] = inspect.Signature(declared)
-        roles = self.roles
-        grid, loop = (
-            tuple((dim, 1 if dim in roles.units else None) for dim in dims) for dims in (roles.grid, roles.loops)
+        tile = _DIAGONAL_TILE if self.formula.values[0].made_by("dot") else None
+        grid = tuple((dim, 1 if dim in roles.units else tile) for dim in roles.grid)
+        loop = tuple(
+            (interface.loop_dim(dim), 1 if dim in roles.units or interface.is_walked(dim) else None)
+            for dim in roles.loops
         )
         return Kernel(body, Parameters(body), Schedule(grid, loop))
 
     def arguments(
         self, tensor_of: Callable[[View], Any], scalars: Mapping[str, Any], sizes: Mapping[str, int]
     ) -> list[Any]:
-        others = (sizes[each.dims[0]] if each.kind == "size" else scalars[each.name] for each in self._others)
-        return [*map(tensor_of, self._views), *others]
+        given = {**scalars, **self._interface.sizes(sizes)}
+        return [*map(tensor_of, self._interface.memories), *(given[each.name] for each in self._interface.others)]
 
     def describe(self) -> list[str]:
         formula, roles = self.formula, self.roles
-        whole = leaders(value for node in formula.graph.body.nodes for value in node.results) - {
-            *roles.grid,
-            *roles.loops,
-        }
-        dims = {"grid": roles.grid, "loop": roles.loops, "whole": sorted(whole)}
-        lines = [
-            f"kernel {formula.graph.name}: " + "; ".join(f"{role} [{', '.join(each)}]" for role, each in dims.items()),
-            f"  reads {', '.join(formula.tensors) or 'nothing'}",
-        ]
+        whole = sorted(self._interface.dims - {*roles.grid, *roles.loops})
+        dims = zip(("grid", "loop", "whole"), (roles.grid, roles.loops, whole))
+        written = {"writes": list[str](), "adds to": list[str]()}
         for result, value in zip(formula.results, formula.values):
-            lines.append(
-                f"  {'adds to' if result.name in self.added or value.made_by('scatter') else 'writes'} {result.name}"
+            written["adds to" if result.name in self.added or value.made_by("scatter") else "writes"].append(
+                result.name
             )
-        return lines + self._describe_passes(self._nest, "  ")
+        return [
+            f"kernel {formula.graph.name}: " + "; ".join(f"{role} [{', '.join(each)}]" for role, each in dims),
+            *(f"  {verb} {', '.join(names)}" for verb, names in {"reads": formula.tensors, **written}.items() if names),
+            *self._describe_passes(self._nest, "  "),
+        ]
 
-    def _describe_passes(self, scope: Scope, indent: str) -> list[str]:
-        lines = []
+    def _describe_passes(self, scope: Scope, indent: str) -> Iterator[str]:
         for each in scope.passes:
-            terms = len(find_validity(each, Bounds(self.positive)).terms)
-            lines.append(
-                f"{indent}pass over {each.dim}"
-                + (f", where {terms} term{'s' * (terms > 1)} hold{'s' * (terms == 1)}" if terms else "")
-            )
-            for node in each.reductions:
+            terms = find_validity(each, Bounds(self.positive)).terms
+            yield f"{indent}pass over {each.dim}" + "".join(f", where {term.type}" for term in terms)
+            for node in (*each.reductions, *each.body.scans):
                 kind = node.get(KIND, node.op).replace("add", "sum")
-                scaled = ""
-                if rescaling := each.rescaled.get(node):
-                    peak = node_of(rescaling.peak)[KIND]
-                    factors = (
-                        f"{node_of(w.value).op}({'-' * w.negated}{'rate * ' * bool(w.rates)}(old {peak} - new {peak}))"
-                        for w in rescaling.weights
-                    )
-                    scaled = f", scaled by {' * '.join(factors)}"
-                lines.append(f"{indent}  carries {kind} {node.results[0].type}{scaled}")
-            lines += self._describe_passes(each.body, indent + "  ")
-        return lines
+                yield f"{indent}  carries {kind} {node.results[0].type}{_scaling(each.rescaled.get(node))}"
+            yield from self._describe_passes(each.body, indent + "  ")
+
+
+def _scaling(rescaling: Rescaling | None) -> str:
+    if rescaling is None:
+        return ""
+    peak, factors = node_of(rescaling.peak)[KIND], []
+    for weight in rescaling.weights:
+        change = f"new {peak} - old {peak}" if weight.negated else f"old {peak} - new {peak}"
+        factors.append(f"{node_of(weight.value).op}({f'rate * ({change})' if weight.rates else change})")
+    return f", scaled by {' * '.join(factors)}"
 
 
 def _annotation(parameter: Parameter) -> object:

@@ -58,7 +58,7 @@ class Validity:
 
 def find_validity(each: Pass, bounds: Bounds) -> Validity:
     validity = Validity()
-    if each.writes:
+    if each.writes or each.body.scans:
         return validity
     inside = [value for scope in each.body.walk() for value in scope.values]
     crossed = {dim for value in inside for dim in crossed_dims(node_of(value))}
@@ -111,7 +111,7 @@ class _Follower:
         self._dim, self._bounds, self._known = dim, bounds, known
 
     def as_identity(self, reduction: Node) -> _Known | None:
-        if reduction.op not in ("reduce", "mma"):
+        if reduction.op not in ("reduce", "mma"):  # a position at the identity can still be an argmax
             return None
         for operand in reduction.inputs:
             known = derive(operand, self._sources, self._rule, self._known)
