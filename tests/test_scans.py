@@ -111,6 +111,15 @@ def test_combiners_that_differ_in_a_constant_are_different_kernels():
         assert_equal(out, x.cumsum(0) % modulus)
 
 
+def test_a_long_combiner_counts_against_the_limit_on_a_threads_code():
+    @wg.kernel()
+    def endless(x: wg.Memory[N]):
+        wg.write(wg.scan(lambda a, b: sum([a] * 500, b), wg.read(x), dim=N), x)
+
+    with pytest.raises(wg.Error, match="unrolls to"):
+        endless.configure(waves=1).compile(meta(16384), target="sm_80")
+
+
 BAD_SCANS = {
     "takes f16 and returns f32": lambda x, out: wg.scan(lambda a, b: a.to(wg.f32) + b, x, dim=N),
     "takes i32 and returns f32": lambda x, out: wg.scan(lambda a, b: 0.5, x.to(wg.i32), dim=N),

@@ -57,6 +57,13 @@ COMBINER = Attribute[Combiner]("combiner")
 IN_ORDER = Attribute[Combiner]("in_order")  # a cheaper one, for when the first state is known to be the earlier
 
 
+def ops_per_element(node: Node) -> int:
+    """About how many a traced node becomes. A scan combines on the way up, between lanes and on the way down."""
+    if COMBINER in node:
+        return 3 * len(node[COMBINER].body.nodes)
+    return {"cumsum": 9, "argmax": 4, "argmin": 4, "topk": 11}.get(node.op, 1)  # as counted in their PTX; of one round
+
+
 def replay(builder: Builder, nodes: Sequence[Node], images: dict[Value, Value], results: State) -> list[Value]:
     """Emit elementwise nodes again, on the images of their inputs, which may have any shape."""
     for node in nodes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from wavegen.ir import Block, Node, Value
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
 from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.combiner import ops_per_element
 from wavegen.ir.divided import COLUMNS_PER_VALUE
 from wavegen.ir.opcodes import POINTWISE, PURE
 from wavegen.ir.source import Signature, Traced
@@ -115,7 +116,7 @@ class Work:
             phase.diagonal = phase.diagonal or self._diagonal(node, phase)
         elif node.op not in _FREE and widest and self._from_memory.intersection(node.results):
             # Arithmetic on positions alone is mostly for masks, which only tiles at an edge compute.
-            phase.vector[widest.dims] += _OPS_IN_A_FORMULA if node.op in _LONG_FORMULAS else 1
+            phase.vector[widest.dims] += _OPS_IN_A_FORMULA if node.op in _LONG_FORMULAS else ops_per_element(node)
             if node.op in _SPECIAL or node.op in _DIVISIONS:
                 phase.special[node.inputs[-1].dims] += 1
             phase.reductions += node.op not in POINTWISE
@@ -169,5 +170,5 @@ class Work:
             for child in node.blocks:
                 self._hold(child, outer | live | taken.difference(node.inputs))
             live |= taken
-            if counts and node.op != "reduce":
+            if counts and node.op not in ("reduce", "argmax", "argmin"):
                 note()

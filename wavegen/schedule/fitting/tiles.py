@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from wavegen.ir import Error, Node, ScheduleError
 from wavegen.ir.attributes import DIM, NAMES
+from wavegen.ir.combiner import ops_per_element
 from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Schedule, TensorSignature, Traced
 from wavegen.job import Job
@@ -132,6 +133,8 @@ def unrolled_ops(job: Job) -> int:
     """About how long a thread's code is on a GPU, where each op is repeated for each element that the thread holds."""
     tiles = Counter(node.results[0].dims for node in job.traced.graph.walk() if node.results and not node.blocks)
     tiles.update(node.inputs[0].dims for node in job.traced.graph.walk() if node.op in ("write", "reduce"))
+    for node in (node for node in job.traced.graph.walk() if ops_per_element(node) > 1):
+        tiles[max((node.inputs[0].dims, node.results[0].dims), key=len)] += ops_per_element(node)
     threads = job.waves * job.target.lanes
     return sum(count * -(-math.prod(job.extents[dim] for dim in dims) // threads) for dims, count in tiles.items())
 
