@@ -22,6 +22,7 @@ from . import (
     sparse,
     spellings,
     switches,
+    takes,
     topk,
     varlen,
 )
@@ -50,6 +51,7 @@ GROUPS = {
     "examples": Group("fused GEMMs against torch.compile, sigmoid attention against our attention", fused.CASES),
     "block_fp8": Group("block-scaled fp8 against torch._scaled_mm, and its quantiser against a copy", block_fp8.CASES),
     "scans": Group("a gated recurrence against a device copy, and a mixture-of-experts layer", scans.CASES),
+    "takes": Group("RoPE by take, and dropout by random, against a device copy", takes.CASES),
     "spellings": Group("a user's attention, written in several ways, against SDPA on cuDNN", spellings.CASES),
     "everyday": Group("kernels as a newcomer writes them, each against the peer that it names", everyday.CASES),
     "switches": Group("a transformation switched off, against the same kernel with it on", switches.CASES),

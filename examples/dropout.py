@@ -10,8 +10,9 @@ import wavegen as wg
 @wg.kernel(grid={N: 4096})
 def drop(x: wg.Memory[N], out: wg.Memory[N], seed: int, dropped: int):
     """Of every 256 elements, about `dropped` become 0. A byte for each lets sixteen share one block of random bits."""
-    kept = wg.random(seed, wg.index(N) >> 32, wg.index(N), dtype=wg.u8) >= dropped
-    wg.write(wg.where(kept, wg.read(x) * (256 / (256 - dropped)), 0), out)
+    scaled, n = wg.read(x).to(wg.f32) * (256 / (256 - dropped)), wg.index(N)
+    kept = wg.random(seed, n >> 32, n, dtype=wg.u8) >= dropped  # a counter has 32 bits
+    wg.write(wg.where(kept, scaled, 0), out)
 
 
 class Dropout(torch.autograd.Function):

@@ -24,10 +24,10 @@ ONLY_ON = {
     "sm_90a sm_80 gfx942": """
         assign_layouts barrier branch_around_choices convert deinterleave fma_chain insert_barriers instruction
         interleave join_strided_accesses keep_sums_per_lane lane pin_narrow_loads
-        mma_chain pin print rare_sub read_ahead read_repeats_once reuse_masked_values route_through_shared
+        mma_chain permute pin print rare_sub read_ahead read_repeats_once reuse_masked_values route_through_shared
         shuffle stage_operands thread_id uniform vote wave widen_accesses workgroup_count
     """,
-    "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed permute pick_bytes reinterpret",
+    "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed pick_bytes reinterpret",
     "sm_90a": """
         acquire clear cluster_barrier copy_arrive fill gather_before_loops merge_nests mma_commit mma_fence mma_start
         mma_wait multiply_where_exchanged pass_turn place_waits proxy_fence receive release renew_operands roles

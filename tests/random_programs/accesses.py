@@ -1,6 +1,6 @@
 """Random reads, writes and conditions. Each function gives source text."""
 
-_BEFORE_WRITING = range(-9, 10)  # no input has these values, so `read` never takes an output
+BEFORE_WRITING = range(-9, 10)  # no input has these values, so `read` never takes an output
 
 
 def read(draft, dims, dtype, values=range(-3, 4), units=()):
@@ -31,7 +31,7 @@ def _at(at):
     return ", at={" + ", ".join(f"{dim}: {position}" for dim, position in at.items()) + "}" if at else ""
 
 
-def _indices(draft, dims, size):
+def indices(draft, dims, size):
     dtype = "i8" if draft.byte and size < 120 else "i64" if draft.large else draft.pick("i32", "i32", "i64")
     return f"wg.read({draft.tensor(dims, dtype, range(-2, size + 3))})"
 
@@ -64,7 +64,7 @@ def _position(draft, dim, dims):
         case "scalar":
             return f"{index} + {draft.scalar(draft.pick(0, 3, -8, 16))}"
         case "start":
-            return f"{index} + {_indices(draft, draft.some(draft.open_units), 4)}"
+            return f"{index} + {indices(draft, draft.some(draft.open_units), 4)}"
         case "group":
             return f"{index} // {draft.pick(2, 3, 4)}"
         case "wrap":
@@ -74,7 +74,7 @@ def _position(draft, dim, dims):
         case "stride":
             return f"2 * {index} - 3"
         case "gather":
-            return _indices(draft, {dim, *draft.some(dims, 0.2)}, size)
+            return indices(draft, {dim, *draft.some(dims, 0.2)}, size)
     return f"{index} {draft.pick('+', '-')} {draft.index(draft.pick(*sorted(dims | {dim})))}"
 
 
@@ -110,7 +110,7 @@ def write(draft, value, axes, dtype, exact):
             f"{index} + {draft.scalar(draft.pick(0, 2, -1))}",
             *([_through_large(draft, index)] * 6 if draft.large else []),
         )
-    name = draft.tensor({*plain, *at}, dtype, _BEFORE_WRITING, written=True)
+    name = draft.tensor({*plain, *at}, dtype, BEFORE_WRITING, written=True)
     if at or not exact:
         return f"wg.write({value}, {name}{_at(at)})"
     draft.written.append(name)
@@ -119,13 +119,13 @@ def write(draft, value, axes, dtype, exact):
     return f"wg.write({value}, {name})"
 
 
-def atomic_add(draft, value, axes, dtype):
+def atomic(draft, value, axes, dtype, kind="add"):
     """Positions may meet, and the destination may lack any of `axes`."""
     plain, at = set(draft.some(axes, 0.7)), {}
     for dim in sorted(draft.some(plain, 0.2)):
         plain.remove(dim)
         at[draft.new_dim(draft.sizes[dim])] = _position(draft, dim, draft.in_values(axes))
-    return f"wg.atomic_add({value}, {draft.tensor({*plain, *at}, dtype, _BEFORE_WRITING, written=True)}{_at(at)})"
+    return f"wg.atomic_{kind}({value}, {draft.tensor({*plain, *at}, dtype, BEFORE_WRITING, written=True)}{_at(at)})"
 
 
 def scalar_condition(draft):
@@ -148,7 +148,7 @@ def term(draft, dim, others):
         return read(draft, dims, "bool", draft.pick(range(-1, 2), range(-8, 2), range(0, 4)), {dim} - dims), dims
     index = draft.index(dim)
     if kind == "lengths":
-        lengths = _indices(draft, {*others, *draft.some(set(draft.open_units) - {dim})}, size)
+        lengths = indices(draft, {*others, *draft.some(set(draft.open_units) - {dim})}, size)
         return f"({index} {draft.pick('<', '<', '>=', '<=')} {lengths})", dims
     slope = draft.pick(1, 1, 1, 1, 2, 3, -1, -2)
     parts = [_multiple(draft, other, slope) for other in sorted(others)]

@@ -17,6 +17,7 @@ from . import bounded, values
 from .bounded import FLOATS, NUMPY, Bounded, IllConditioned
 from .dims import Dim, Sizes, Within, divisor_of, relative, undivided
 from .scans import EagerScans
+from .takes import EagerTakes
 from .values import as_value, common_dtype, dims_of, in_groups, made, promoted, select, terms_of
 
 
@@ -48,7 +49,7 @@ class _Size:
         return dim
 
 
-class _Eager(EagerScans):
+class _Eager(EagerTakes, EagerScans):
     Memory, Size = _Memory, _Size
     where, abs = staticmethod(select), staticmethod(abs)
     maximum, minimum = (staticmethod(functools.partial(values.binary, op)) for op in ("max", "min"))
@@ -261,10 +262,6 @@ class _Eager(EagerScans):
         places, elements = self._valid_elements(x.to(memory.dtype), memory, at)
         for stored, part in zip(memory.data[:2], elements):
             stored.reshape(-1)[places] = part
-
-    def atomic_add(self, x, memory, at=()):
-        x = x if x.dtype in FLOATS else x.to(memory.dtype)
-        bounded.add_at(memory.data, *self._valid_elements(x, memory, at), memory.dtype)
 
 
 def _settled(x):

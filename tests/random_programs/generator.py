@@ -5,7 +5,7 @@ that comparisons and casts come out the same on every machine. No program depend
 folds into what it carries, and each term of its condition is a scalar or masks every fold.
 """
 
-from . import accesses, formulas, groups, products, scans
+from . import accesses, formulas, groups, products, scans, takes
 from .bounded import FLOATS
 from .dims import is_divided, relative, undivided
 from .draft import Draft
@@ -78,6 +78,8 @@ class _Generator(scans.DrawnScans):
             return
         exact = dtype not in FLOATS or draft.chance(0.5)
         value = self.value(draft.some(dims) if draft.chance(0.08) else dims, dtype, depth, exact)
+        if exact and dtype != "bool" and draft.chance(0.1):
+            value = takes.found(draft, value, axes, dtype)
         draft.emit(accesses.write(draft, value, axes, dtype, exact))
 
     def add(self, axes, dtype, depth):
@@ -85,14 +87,15 @@ class _Generator(scans.DrawnScans):
         draft, dims = self.draft, self.draft.in_values(axes)
         split = [dim for dim in draft.grid if dim in dims and not draft.terms]
         if not split or draft.chance(0.5):
-            draft.emit(accesses.atomic_add(draft, self.value(dims, dtype, depth), axes, dtype))
+            kind = draft.pick("add", "add", "max", "min")
+            draft.emit(accesses.atomic(draft, self.value(dims, dtype, depth), axes, dtype, kind))
             return
         dim = draft.pick(*split)
         if draft.chance(0.6) and (extra := self.whole_dim(dims, [dim], dims - {dim})):
             part, axes = self.mma([dims - {dim}, {extra}], dim, dtype, depth, True)(), {*axes, extra}
         else:
             part = f"wg.sum({self.value(dims, dtype, depth)}, dim={dim})"
-        draft.emit(accesses.atomic_add(draft, part, axes - {dim}, dtype))
+        draft.emit(accesses.atomic(draft, part, axes - {dim}, dtype))
 
     def scalar_terms(self):
         return [(accesses.scalar_condition(self.draft), frozenset())]
@@ -131,7 +134,7 @@ class _Generator(scans.DrawnScans):
             return f"{draft.pick(*known).name}.to(wg.{dtype})"
         weights = {self.leaf: 1}
         if depth > 0:
-            weights |= {self.elementwise: 6, self.renamed: 1} | groups.choices(self, dims, dtype)
+            weights |= {self.elementwise: 6, self.renamed: 1} | groups.choices(self, dims, dtype) | takes.choices(self)
         if depth > 0 and self.budget > 0 and dtype != "bool":
             heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}

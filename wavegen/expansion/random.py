@@ -62,8 +62,8 @@ def _low_bits(layout: Layout, dim: str, length: int) -> tuple[list[int], dict[in
 
 
 class _Drawer:
-    def __init__(self, builder: FragmentBuilder, node: Node) -> None:
-        self.builder, self.layout, self.bits = builder, layout_of(node.result.tile), node[BITS]
+    def __init__(self, builder: FragmentBuilder, node: Node, target: Target) -> None:
+        self.builder, self.target, self.layout, self.bits = builder, target, layout_of(node.result.tile), node[BITS]
         self.piece_bits = (BLOCK_BITS // self.bits).bit_length() - 1
         self.dim, length = node.get(STRETCH, ("", 1))
         self.in_registers, in_lanes = _low_bits(self.layout, self.dim, length) if self.dim else ([], {})
@@ -119,12 +119,20 @@ class _Drawer:
                 words[at], words[at | step] = builder.select(is_second, taken, a), builder.select(is_second, b, taken)
             return words
         lower = _WORD // (2**distance + 1)  # 0x0000FFFF or 0x00FF00FF
-        given, up = builder.select(is_second, lower, ~lower), builder.select(is_second, 0, distance)
+        given = builder.select(is_second, lower, ~lower)
         for at, word in enumerate(words):
-            taken = builder.emit("permute", [word, partner], word.type)
-            taken = builder.apply("shr", builder.apply("shl", taken, up), builder.sub(distance, up))
+            taken = self._swapped(builder.emit("permute", [word, partner], word.type), distance, lower)
             words[at] = builder.apply("xor", builder.apply("and", builder.apply("xor", word, taken), given), word)
         return words
+
+    def _swapped(self, word: Value, distance: int, lower: int) -> Value:
+        """Each piece in the place of the one that is `distance` bits away."""
+        builder = self.builder
+        if self.target.packed_arithmetic:
+            order = tuple(byte ^ distance // 8 for byte in range(4))
+            return builder.emit("pick_bytes", [word, word], word.type, bytes=order)
+        down, up = builder.apply("shr", word, distance), builder.apply("and", word, lower)
+        return builder.apply("or", builder.apply("and", down, lower), builder.apply("shl", up, distance))
 
     def piece(self, words: Words, block: int, place: Coordinate) -> Value:
         """`block` counts within the bundle."""
@@ -140,7 +148,7 @@ class _Drawer:
 
 def expand_random(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], target: Target) -> Fragments:
     abreast = max(target.vector_bytes // 4 // target.lanes, 1)  # a thread that is alone computes vectors of blocks
-    drawer, elements = _Drawer(builder, node), {}
+    drawer, elements = _Drawer(builder, node, target), {}
     for start in range(0, len(drawer.bundles), abreast):
         bundles = drawer.bundles[start : start + abreast]
         vectors = drawer.blocks(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Node, Value, boolean
+from wavegen.ir import Node, Value, boolean, f8e8m0
 from wavegen.ir.attributes import ATOMIC, DIM
 from wavegen.ir.divided import divisor_of, finest, relative_among
 from wavegen.ir.folding import identity
@@ -60,6 +60,8 @@ def _atomic(kind: str, x: ValueLike, memory: Memory, at: At) -> Found:
     name, builder = memory._parameter.name, trace.builder
     if memory.dtype == boolean:
         raise refuse(f"{name} holds bools, which wg.atomic_{kind} does not take; use an i32 tensor")
+    if memory.dtype == f8e8m0:
+        raise refuse(f"{name} holds f8e8m0, which wg.atomic_{kind} does not take; use an f32 tensor, and cast that")
     kept = {dim for coordinate in coordinates for dim in coordinate.dims}
     summed = _summed_dims(value, kept)
     if kind != "add":  # a cast that wraps changes which is the greatest
