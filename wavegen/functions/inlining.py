@@ -14,7 +14,7 @@ from wavegen.ir import DType, Location, boolean, f32, i32, i64
 from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import divisor_of, grouped, undivided
 from wavegen.ir.source import Parameter
-from wavegen.ops.context import current, listed, refuse
+from wavegen.ops.context import current, listed, refuse, user_location
 from wavegen.ops.expression import Expression, operand
 from wavegen.ops.memory import Memory, MemoryType
 from wavegen.ops.promotion import Operand, convert
@@ -74,11 +74,23 @@ def trace_with_aliases(
             try:
                 body = _Body(function, len(parameters), autocast)
                 formula = trace_formula(body, (*parameters, *caller.aliases), constants, returns)
-                return formula, tuple(caller.aliases.values())
+                return _without_the_call(formula, function), tuple(caller.aliases.values())
             except _NewAlias:
                 caller.calls = 0
     finally:
         _CALLER.reset(token)
+
+
+def _without_the_call(formula: Formula, function: Callable[..., Any]) -> Formula:
+    """The nodes of scalar parameters have the line of whichever call came first, and a formula's text has its lines."""
+    call = user_location()
+    for node in formula.graph.walk():
+        node.location = _location_of(function) if node.location == call else node.location
+    return formula
+
+
+def _location_of(function: Callable[..., Any]) -> Location:
+    return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
 def inline(
@@ -99,7 +111,7 @@ def inline(
     renaming = _Renaming(name, _matched_dims(name, parameters, args), shown, caller, trace.renaming)
     given = [_passed(each, x, renaming, caller) for each, x in zip(parameters, args)]
     renamed = tuple(replace(type, dims=tuple(map(renaming, type.dims))) for type in types)
-    location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+    location = _location_of(function)
     outer, trace.renaming = trace.renaming, renaming
     caller.depth += 1
     try:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 import sympy
+import torch
 
 from wavegen.ir import DTYPES, Block, DType, Error, Location, Tile, Type, Value
 from wavegen.ir.analysis import backward_slice
@@ -24,7 +25,7 @@ _OWN_FOLDERS = tuple(
     os.path.join(_PACKAGE, folder, "")
     for folder in ("ops", "language", "runtime", "tuning", "formula", "planning", "functions", "functional")
 )
-_NOT_THE_USERS = (*_OWN_FOLDERS, contextlib.__file__)
+_NOT_THE_USERS = (*_OWN_FOLDERS, os.path.join(os.path.dirname(torch.__file__), ""), contextlib.__file__)
 
 _MOST_OPS = 1 << 15  # about what is traced in a second; the library's kernels take a few hundred at most
 # Passes recurse into blocks, and a loop may become three. These keep them within Python's 1,000 frames.

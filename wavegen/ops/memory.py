@@ -68,6 +68,12 @@ class Memory:
     __getitem__ = __setitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _not_a_value
     __truediv__ = __rtruediv__ = __neg__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_value
 
+    @classmethod
+    def __torch_function__(cls, function: object, *_: object, **__: object) -> NoReturn:
+        raise refuse(
+            "torch's functions cannot be traced; read a wg.Memory with wg.read, and use wg's functions on that"
+        )
+
 
 def integer_position(dim: str, x: ValueLike) -> Value:
     value = operand(x).value
