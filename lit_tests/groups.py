@@ -63,6 +63,16 @@ show("of a product", peaks.asm, only=r"shfl.sync.bfly|(ld|st)\.shared")
 # CHECK-NEXT: in all: 16 lines
 # CHECK-COUNT-16: shfl.sync.bfly
 
+
+@wg.kernel(grid={M: 16, N: 16})
+def whole_parts(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M, N]):
+    wg.write(wg.max(wg.mma(wg.read(a), wg.read(b), dim=K % 32), dim=K / 32), out)
+
+
+show("of a whole dim", whole_parts.compile(meta(64, 64), meta(64, 64), meta(64, 64), target="sm_90a").remarks)
+# CHECK-LABEL: [of a whole dim]
+# CHECK: it keeps the groups of K apart, and K is held whole; loop over K
+
 values, scales = meta(4096, 4096, dtype=FP8), meta(32, 4096, dtype=F32).T
 
 # A thread has eight elements of each of four groups, and 16 lanes share a group.

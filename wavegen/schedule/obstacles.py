@@ -6,6 +6,8 @@ Each function gives None where it finds nothing in the way. They only explain: t
 from __future__ import annotations
 
 from wavegen.ir import Node, f32, i32
+from wavegen.ir.attributes import DIM, GROUP
+from wavegen.ir.divided import undivided
 from wavegen.job import Job
 from wavegen.layout.mma_plan import MmaPlan, atoms_for
 from wavegen.simplify.access import Access
@@ -52,6 +54,11 @@ def against_tensor_cores(product: Node, job: Job) -> str | None:
         return f"{job.target.name} has no matrix instruction for {a.dtype}"
     if set(a.dims) <= set(b.dims) or set(b.dims) <= set(a.dims):
         return "an operand has no dim of its own, so this is no product of two matrices"
+    if GROUP in product:
+        dim = undivided(product[DIM])
+        if job.size(dim) is not None:
+            return f"it keeps the groups of {dim} apart, and {dim} is held whole; loop over {dim}"
+        return f"its groups are shorter than one instruction, or larger groups of {dim} are reduced or written"
     if len(dims := product.result.dims) > 2:
         shared = [dim for dim in dims if dim in a.dims and dim in b.dims]
         extra = shared or [

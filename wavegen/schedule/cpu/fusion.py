@@ -63,7 +63,7 @@ class Fusion:
 
     def by_rank(self, dims: Sequence[str]) -> list[str]:
         """Positions within groups rank as their dim does. The groups come last, so that a window lies in one."""
-        along = {dim: dim.along for dim in dims if isinstance(dim, Within)}
+        along: dict[str, str] = {dim: dim.along for dim in dims if isinstance(dim, Within)}
         last = {dim.groups for dim in dims if isinstance(dim, Within)}
         return sorted(dims, key=lambda dim: (dim in last, self.ranking.index(along.get(dim, dim))))
 
