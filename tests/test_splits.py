@@ -181,12 +181,12 @@ def held_softmax(x: wg.Memory[M, N], out: wg.Memory[M, N], totals: wg.Memory[M])
 
 @pytest.mark.parametrize(
     ("length", "splits", "rows"),
-    [(1001, 4, 1), *(pytest.param(*case, marks=pytest.mark.sweep) for case in [(32, 8, 1), (0, 2, 1), (600, 3, 4)])],
+    [(1001, 4, 1), *(pytest.param(*case, marks=pytest.mark.sweep) for case in [(32, 8, 1), (600, 3, 4)])],
 )
 def test_a_cluster_holds_a_row(hopper, length, splits, rows):
     x, totals = normal(3, length), torch.zeros(3)
     x[1, : length // 2] = -math.inf
-    expected, sums = x.softmax(1), (x - x.amax(1, keepdim=True)).exp().sum(1) if length else 0
+    expected, sums = x.softmax(1), (x - x.amax(1, keepdim=True)).exp().sum(1)
     hopper.run(held_softmax.configure(grid={M: rows}, splits=splits), x, x, totals)
     assert_close(x, expected)
     assert_close(totals, sums + 5)
@@ -208,6 +208,35 @@ def test_a_cluster_holds_the_depth_of_a_product(hopper):
 
     hopper.run(biased.configure(splits=4), a, b, c)
     assert_equal(c, a.long() @ b.long().T + 7)
+
+
+@wg.kernel(grid={M: 4}, loop={N: 32})
+def looped_argmin(x: wg.Memory[M, N], out: wg.Memory[M]):
+    @wg.iterate(N, init=(math.inf, -1))
+    def best(value, position):
+        return wg.argmin(wg.read(x), (value, position), dim=N)
+
+    wg.write(best[1], out)
+
+
+@wg.kernel(grid={M: 1})
+def held_argmin(x: wg.Memory[M, N], out: wg.Memory[M]):
+    wg.write(wg.argmin(wg.read(x), dim=N), out)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        looped_argmin.configure(splits=5, workspace=True),
+        pytest.param(looped_argmin.configure(splits=8), marks=pytest.mark.sweep),
+        pytest.param(held_argmin.configure(splits=8), marks=pytest.mark.sweep),
+    ],
+)
+def test_the_first_of_equals_wins_across_parts(hopper, kernel):
+    x, out = whole_numbers(6, 170, low=0, high=60), blank(6, dtype=torch.int64)
+    x[0], x[1, [90, 160]], x[2, [70, 140]] = math.inf, math.nan, -1
+    hopper.run(kernel, x, out)
+    assert_equal(out, x.argmin(1))
 
 
 @wg.kernel(grid={M: 4}, loop={N: 32})

@@ -244,8 +244,10 @@ class Draft:
         options += [f"{switch}=False" for switch in _SWITCHES if switch != "persistent" and self.chance(0.07)]
         if self.chance(0.3):
             options.append(f"grid={self._tiles_of(self.grid)}, loop={self._tiles_of(loops)}")
-        if self.matrices and self.chance(0.5):
-            demands.append(self.pick("cluster=2", "cluster=2", "splits=2", "splits=4"))
+        if self.matrices and self.chance(0.25):
+            demands.append("cluster=2")
+        if self.chance(0.5):
+            demands.append(f"splits={self.pick(2, 3, 4, 8, 11)}, workspace={self.pick(None, None, True)}")
         return tuple(dict.fromkeys(", ".join(parts) for parts in (options + demands, options, [])))
 
     def finish(self):

@@ -7,7 +7,7 @@ Add a small `d` to that value. Each value after it then has a *response*: it sta
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -32,16 +32,23 @@ _STAYS = _Response()
 
 def are_independent(results: Sequence[Value], shift: Value, nodes: Iterable[Node]) -> bool:
     """`nodes` are in program order, and all of them are needed."""
-    proof = _Proof()
-    proof.responses[shift] = _Response(gain=sympy.Integer(1))
-    for node in nodes:
-        inputs = [proof.responses.get(value, _STAYS) for value in node.inputs]
-        if any(each != _STAYS for each in inputs):
-            response = proof.follow(node, inputs) if len(node.results) == 1 else None
-            if response is None:
-                return False
-            proof.responses[node.result] = _Response(*map(_tidied, response))
-    return all(proof.responses.get(result, _STAYS) == _STAYS for result in results)
+    proof = _Proof([shift])
+    return proof.follow_all(nodes, {}) and all(proof.responses.get(result, _STAYS) == _STAYS for result in results)
+
+
+def cancels(
+    factors: Sequence[tuple[str, Value]], shifts: Sequence[Value], nodes: Iterable[Node], same: Mapping[Node, Value]
+) -> bool:
+    """Whether a product stays when all the shifts gain alike. Each factor comes with `mul` or `div`.
+
+    A node in `same` counts as that one of its inputs.
+    """
+    proof = _Proof(shifts)
+    if not proof.follow_all(nodes, same):
+        return False
+    responses = [(1 if op == "mul" else -1, proof.responses.get(value, _STAYS)) for op, value in factors]
+    growth = sum(sign * response.growth for sign, response in responses)
+    return all(response.gain == 0 for _, response in responses) and _tidied(growth) == 0
 
 
 def _tidied(expression: sympy.Expr) -> sympy.Expr:
@@ -50,8 +57,8 @@ def _tidied(expression: sympy.Expr) -> sympy.Expr:
 
 
 class _Proof:
-    def __init__(self) -> None:
-        self.responses: dict[Value, _Response] = {}
+    def __init__(self, shifts: Sequence[Value]) -> None:
+        self.responses = dict.fromkeys(shifts, _Response(gain=sympy.Integer(1)))
         self._symbols: dict[Value, sympy.Symbol] = {}
 
     def _expression(self, value: Value) -> sympy.Expr:
@@ -62,6 +69,19 @@ class _Proof:
     def _varies(self, response: _Response, dim: str, shifted: Value) -> bool:
         used = response.gain.free_symbols | response.growth.free_symbols
         return any(dim in value.dims for value in (shifted, *(v for v, s in self._symbols.items() if s in used)))
+
+    def follow_all(self, nodes: Iterable[Node], same: Mapping[Node, Value]) -> bool:
+        """Whether each node has a response."""
+        for node in nodes:
+            inputs = [self.responses.get(value, _STAYS) for value in node.inputs]
+            if node in same:
+                self.responses[node.result] = self.responses.get(same[node], _STAYS)
+            elif any(each != _STAYS for each in inputs):
+                response = self.follow(node, inputs) if len(node.results) == 1 else None
+                if response is None:
+                    return False
+                self.responses[node.result] = _Response(*map(_tidied, response))
+        return True
 
     def follow(self, node: Node, inputs: list[_Response]) -> _Response | None:
         op, first, last = node.op, inputs[0], inputs[-1]
@@ -90,8 +110,11 @@ class _Proof:
         if op == "select":
             return _common(node.inputs[1:], inputs[1:]) or _under_guard(node, inputs)
         if op in ("mma", "reduce") and grows and node.get(KIND, "add") == "add":
-            response = _Response(growth=sum(each.growth for each in inputs))
-            return None if self._varies(response, node[DIM], next(iter(self.responses))) else response
+            count = 2 if op == "mma" else 1
+            response = _Response(growth=sum(each.growth for each in inputs[:count]))
+            if self._varies(response, node[DIM], next(iter(self.responses))):
+                return None
+            return _common([node.result, *node.inputs[count:]], [response, *inputs[count:]])
         return None
 
 

@@ -77,12 +77,13 @@ class Interface:
     grid: tuple[tuple[str, int], ...]  # each grid dim, and how much of it makes one piece of work
     cluster: int = 1  # consecutive workgroups that share one piece of work
     persistent: bool = False  # one workgroup a multiprocessor, each looping over pieces of work
-    parts: int = 1  # of a split loop, unless they are a cluster's
+    parts: int = 1  # of a split loop, unless they are a cluster's. A call may give `PART` another size
     launches: int = 1  # of the whole call
     workspaces: tuple[Workspace, ...] = ()  # of the whole call
 
     def workgroups(self, sizes: Mapping[str, int], multiprocessors: int) -> int:
-        pieces = math.prod(self.parts if dim == PART else -(-sizes[dim] // span) for dim, span in self.grid)
+        sizes = {PART: self.parts, **sizes}
+        pieces = math.prod(-(-sizes[dim] // span) for dim, span in self.grid)
         if self.persistent:
             pieces = min(pieces, max(1, multiprocessors // self.cluster))
         return pieces * self.cluster

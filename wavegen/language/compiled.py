@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from wavegen.codegen import emit_mlir
 from wavegen.forking import delaying_forks
 from wavegen.ir import print_graph
+from wavegen.ir.program import PART
 from wavegen.ir.source import Schedule
 from wavegen.runtime.calling.arguments import Arguments
 from wavegen.runtime.calling.variant import Variant
@@ -33,7 +35,8 @@ class Compiled:
     @property
     def schedule(self) -> Schedule:
         """The schedule, with every choice that was left to the compiler filled in."""
-        return self._stages.schedule
+        schedule, parts = self._stages.schedule, self._arguments.sizes.get(PART)
+        return replace(schedule, splits=parts) if parts and schedule.workspace else schedule
 
     @property
     def merges(self) -> list[Compiled]:

@@ -95,7 +95,7 @@ class Kernel(Definition):
 
         `grid` and `loop` change the tiles of the dims that they name. `waves`, `stages`, `cluster`, `splits` and `band`
         take an int. `producer`, `pipeline`, `turns`, `persistent`, `balance`, `staged_writes`, `ranges`, `skip`,
-        `interior` and `lane_sums` take a bool. None hands a choice back to the compiler.
+        `interior`, `lane_sums` and `workspace` take a bool. None hands a choice back to the compiler.
         """
         schedule = configured(self._schedule, grid, loop, options)
         return _in_graph(self, chosen_options(schedule)) if is_dynamo_compiling() else self._with_schedule(schedule)

@@ -78,7 +78,7 @@ class _Orderer(Rewriter):
     def _choose_persistence(self) -> bool:
         job = self.job
         if job.schedule.persistent and self.splits > 1:
-            raise ScheduleError("persistent=True cannot be combined with splits")
+            raise ScheduleError("persistent=True cannot be combined with splits, unless they have a workspace")
         if job.schedule.persistent is not None:
             return job.schedule.persistent
         # Fixed shares would be unfair where a batch's own length decides the work.

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
 from wavegen.ir.attributes import DIM, PART_COUNT, TENSOR
+from wavegen.ir.program import PART
 from wavegen.job import Job
 
 from .access import clipped_dims
@@ -105,7 +106,7 @@ class _Loop:
             first, last = self.tiles.rank(first), self.tiles.rank(last)
         stride = builder.constant(1, first.dtype)
         if PART_COUNT in self.node:
-            first, last = self._own_part(first, last, self.node[PART_COUNT])
+            first, last = self._own_part(first, last)
         if self._is_worth_scanning():
             scan = partial(scan_tiles, control, self.dim, enter=self._enter)
         elif trend == Trend.ERRATIC and job.allows("skip") and not self.tiles:
@@ -115,10 +116,15 @@ class _Loop:
         control.decisions.skip = True
         return visit_live_steps(builder, self.dim, first, last, initial, scan, self._step)
 
-    def _own_part(self, first: Value, last: Value, parts: int) -> tuple[Value, Value]:
+    def _own_part(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The parts share the steps that ranges and lists have left, so that they have equal work."""
         builder, part = self.builder, self.control.part()
-        share = builder.ceil_div(builder.apply("max", builder.sub(last, first), 0), parts)
+        steps = builder.apply("max", builder.sub(last, first), 0)
+        if PART in self.control.job.traced.grid:  # so one binary serves any number of them
+            parts = builder.cast(self.control.size(PART), steps.dtype)
+            share = builder.apply("udiv", builder.add(steps, builder.sub(parts, 1)), parts)
+        else:
+            share = builder.ceil_div(steps, self.node[PART_COUNT])
         first = builder.mad(builder.cast(part, first.dtype), share, first)
         return first, builder.apply("min", builder.add(first, share), last)
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from wavegen.ir import Block, Node, Value, bf16, boolean, f16, f32
 from wavegen.ir.analysis import carried_values, defined_in
 from wavegen.ir.attributes import EXACT, KIND
 from wavegen.ir.rewrite import has_effect
 
-from .scaling import Scaling, find_scaling
+from .scaling import Factor, Scaling, find_scaling
 
 _KINDS = {"add": "add", "sub": "add", "mma": "add", "max": "max", "min": "min"}
-_KINDS_OF_BOOLS = {"or": "max", "and": "min"}
+RANKINGS = {"argmax": "max", "argmin": "min"}
+KINDS_OF_BOOLS = {"or": "max", "and": "min"}
 
 
 class Obstacle(Exception):
@@ -26,8 +27,14 @@ class Obstacle(Exception):
 
 @dataclass(frozen=True)
 class Fold:
-    kind: str  # add, max or min
+    kind: str  # add, max or min; or position, for the second of an argmax's pair
     scaling: Scaling | None = None  # of a sum
+    best: int = 0  # of a position, the place of the pair's value
+
+    @property
+    def peak(self) -> int | None:
+        """The place of the maximum or minimum that this one's merge needs."""
+        return self.scaling.place if self.scaling else self.best if self.kind == "position" else None
 
 
 def find_folds(loop: Node) -> list[Fold]:
@@ -41,8 +48,14 @@ class _Path:
 
     kinds: set[str] = field(default_factory=set)
     terms: list[Value] = field(default_factory=list)  # what they fold in
-    factors: list[tuple[str, Value]] = field(default_factory=list)  # what they first multiply or divide it by
+    factors: list[Factor] = field(default_factory=list)  # what they first multiply or divide it by
     inner: list[tuple[Node, int]] = field(default_factory=list)  # the loops that carry it meanwhile, and in which place
+    rankings: list[Node] = field(default_factory=list)
+
+    def only_passes(self, node: Node) -> bool:
+        """Whether it is this inner loop or this argmax, and nothing else."""
+        passed = [*(loop for loop, _ in self.inner), *self.rankings]
+        return passed == [node] and not self.terms and not self.factors
 
 
 class _Step:
@@ -63,12 +76,14 @@ class _Step:
         if node.op == "iterate" and not self._sources(inside):
             self.inner[node] = folds = find_folds(node)
             for fold, first, result in zip(folds, node.inputs, node.results):
-                peak = [node.inputs[fold.scaling.place]] if fold.scaling else []
+                peak = [] if fold.peak is None else [node.inputs[fold.peak]]
                 self.sources[result] = self._sources([first, *peak])
             return
         if any(map(has_effect, node.walk())):
             raise Obstacle("this depends on what the loop carries, and a part lacks the earlier steps", node)
         self.sources.update(dict.fromkeys(node.results, sources))
+        if node.op in RANKINGS:  # the best value does not depend on where the last one was
+            self.sources[node.results[0]] = self._sources([*node.inputs[:2], *node.inputs[3:]])
 
     def folds(self) -> list[Fold]:
         paths = [self._path(place) for place in range(len(self.carried))]
@@ -93,6 +108,10 @@ class _Step:
             path.inner.append((node, number := node.results.index(value)))
             path.kinds.add(self.inner[node][number].kind)
             return [node.inputs[number]]
+        if node.op in RANKINGS and len(node.inputs) > 2 and not self._sources([node.inputs[0], *node.inputs[3:]]):
+            path.rankings.append(node)
+            path.kinds.add("position" if (number := node.results.index(value)) else RANKINGS[node.op])
+            return [node.inputs[1 + number]]
         own = [x for x in node.inputs if place in self.sources.get(x, ())]
         others = [x for x in node.inputs if x not in own]
         if node.op == "select" and not self._sources(node.inputs[:1]) and len(own) == 2:
@@ -100,11 +119,7 @@ class _Step:
             return own
         if node.op == "broadcast" or (node.op == "cast" and _keeps_order(node)):
             return own
-        if (
-            len(own) == 1
-            and node.op in ("mul", "div")
-            and own[0] is node.inputs[node.op == "mul" and own[0] is not node.inputs[0]]
-        ):
+        if len(own) == 1 and (node.op == "mul" or (node.op == "div" and own[0] is node.inputs[0])):
             if _uncast(own[0]) is self.carried[place] or _uncast(own[0]).made_by("mul", "div"):
                 path.factors.append((node.op, others[0]))
                 return own
@@ -125,9 +140,8 @@ class _Step:
         kind = next(iter(path.kinds), "max")  # which keeps a value that never changes
         terms = [self._folded_in(term, place) for term in path.terms]
         others = self._sources([*(x for term in terms for x in term), *(factor for _, factor in path.factors)])
-        scalings = [scaling for loop, number in path.inner if (scaling := self.inner[loop][number].scaling)]
-        if scalings:
-            return Fold(kind, self._inner_scaling(place, paths, scalings[0]))
+        if kind == "position" or any(self.inner[loop][number].scaling for loop, number in path.inner):
+            return self._paired_fold(path, paths)
         if not others and not path.factors:
             return Fold(kind)
         if not others:
@@ -138,8 +152,9 @@ class _Step:
             raise Obstacle(
                 "a carried value depends on another, and not as a sum does on its running maximum", self.loop
             )
-        if not self._is_scaled_on_every_way(place, path) or not (
-            scaling := find_scaling(self.loop, min(others), next(iter(peak.kinds)), place, path.factors, terms)
+        may_pass_by = any(term.dtype == boolean for term in path.terms)  # a `where` might lead around the factors
+        if may_pass_by or not (
+            scaling := find_scaling(self.loop, min(others), min(peak.kinds), place, path.factors, terms)
         ):
             raise Obstacle(
                 "a carried sum depends on a running maximum, and its factor is not shown to turn the terms under one"
@@ -148,22 +163,19 @@ class _Step:
             )
         return Fold(kind, scaling)
 
-    def _is_scaled_on_every_way(self, place: int, path: _Path) -> bool:
-        """A `where` might lead around the factors."""
-        return all(term.dtype != boolean for term in path.terms)
-
-    def _inner_scaling(self, place: int, paths: list[_Path], scaling: Scaling) -> Scaling:
-        """The inner loop's serves for this one, if this one only hands the sum and its peak to it."""
-        loop, _ = paths[place].inner[0]
-        peak = loop.inputs[scaling.place]
-        if peak in self.carried and defined_in(self.loop).isdisjoint(scaling.constants):
-            outer = self.carried.index(peak)
-            is_handed_over = all(
-                not (path.terms or path.factors) and len(path.inner) == 1 for path in (paths[place], paths[outer])
-            )
-            if is_handed_over and paths[outer].inner == [(loop, scaling.place)]:
-                return scaling.carried_in(outer)
-        raise Obstacle("an inner loop scales a carried sum, and this loop changes that sum or its factor", self.loop)
+    def _paired_fold(self, path: _Path, paths: list[_Path]) -> Fold:
+        """That of an argmax or an inner loop serves here, if this loop only hands it both values of the pair."""
+        if path.inner:
+            node, number = path.inner[0]
+            fold = self.inner[node][number]
+            first = node.inputs[fold.peak or 0]
+        else:
+            node, fold, first = path.rankings[0], Fold("position"), path.rankings[0].inputs[1]
+        peak = next((place for place, value in enumerate(self.carried) if value is _uncast(first)), None)
+        is_steady = not fold.scaling or defined_in(self.loop).isdisjoint(fold.scaling.constants)
+        if peak is None or not (is_steady and path.only_passes(node) and paths[peak].only_passes(node)):
+            raise Obstacle("this changes two carried values together, and the loop around it changes them too", node)
+        return Fold(fold.kind, fold.scaling and replace(fold.scaling, place=peak), peak)
 
 
 def _uses(block: Block) -> Iterable[Value]:
@@ -174,7 +186,7 @@ def _kind(node: Node, carried: Value) -> str | None:
     """Of the fold, if the node takes the carried value where a fold does."""
     op = node[KIND] if node.op == "reduce" else node.op
     expected = {"sub": node.inputs[:1], "reduce": node.inputs[1:], "mma": node.inputs[2:]}.get(node.op, node.inputs)
-    return (_KINDS_OF_BOOLS if carried.dtype == boolean else _KINDS).get(op) if carried in expected else None
+    return (KINDS_OF_BOOLS if carried.dtype == boolean else _KINDS).get(op) if carried in expected else None
 
 
 def _keeps_order(cast: Node) -> bool:

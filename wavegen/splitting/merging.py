@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from itertools import chain
 
 from wavegen.ir import Node, Tile, Value, boolean, f32, i32
 from wavegen.ir.attributes import DIM
@@ -53,15 +55,15 @@ class Sharer(Rewriter):
         """The results of a shared loop or reduction, over this part alone. A sum's `init` counts in the first."""
         builder, folds, inputs = self.builder, self.split.shared[node], self.all(node.inputs)
         builder.location = node.location
-        for place, fold in enumerate(folds, {"iterate": 0, "reduce": 1, "mma": 2}[node.op]):
+        for place, fold in enumerate(folds, {"iterate": 0, "mma": 2}.get(node.op, 1)):
             if fold.kind == "add" and place < len(inputs) and inputs[place].constant != 0:
                 inputs[place] = builder.select(self.is_first(), inputs[place], 0)
             if scaling := fold.scaling:
-                self.old_guards |= dict.fromkeys(scaling.old_guards, scaling.old)
+                self.old_guards |= dict(scaling.old_guards)
                 if (start := inputs[scaling.place].constant) is None or math.isinf(start):
                     self.unguarded[scaling.new] = scaling
         if node.op != "iterate":
-            return [builder.emit(node.op, inputs, node.result.type, **node.attrs)]
+            return builder.node(node.op, inputs, [value.type for value in node.results], **node.attrs).results
         types, outer, self.writes_once = [value.type for value in inputs], self.writes_once, False
         with builder.inside(types) as block:
             block.results = self.inline(node.blocks[0], block.arguments)
@@ -99,22 +101,35 @@ class Sharer(Rewriter):
     ) -> list[Value]:
         """Folds other parts into a state. `others` gives those of one place, singly or along a dim of their own."""
         builder, merged = self.builder, list(state)
-        peaks = {scaling.place: list(others(scaling.place)) for fold in folds if (scaling := fold.scaling)}
+        peaks = {peak: [state[peak], *others(peak)] for fold in folds if (peak := fold.peak) is not None}
         for place, fold in sorted(enumerate(folds), key=lambda each: each[0] not in peaks):
-            total, parts = state[place], peaks.get(place) or others(place)
+            parts: Iterable[Value] = peaks.get(place) or chain([state[place]], others(place))
             if scaling := fold.scaling:
-                own, *weights = (
-                    self._weight(scaling, peak, merged[scaling.place])
-                    for peak in (state[scaling.place], *peaks[scaling.place])
-                )
-                total, parts = builder.mul(total, own), map(builder.mul, parts, weights)
-            for part in parts:
-                if along := set(part.dims) - set(total.dims):
-                    total = builder.emit("reduce", [part, total], total.type, kind=fold.kind, dim=min(along))
-                else:
-                    total = builder.apply(fold.kind, total, part)
-            merged[place] = total
+                weights = [self._weight(scaling, peak, merged[scaling.place]) for peak in peaks[scaling.place]]
+                parts = map(builder.mul, parts, weights)
+            if fold.kind == "position":
+                merged[place] = self._first_best(parts, peaks[fold.best], merged[fold.best])
+            else:
+                merged[place] = reduce(partial(self._folded, fold.kind), parts)
         return merged
+
+    def _folded(self, kind: str, total: Value, part: Value) -> Value:
+        if along := set(part.dims) - set(total.dims):
+            return self.builder.emit("reduce", [part, total], total.type, kind=kind, dim=min(along))
+        return self.builder.apply(kind, total, part)
+
+    def _first_best(self, positions: Iterable[Value], values: Sequence[Value], best: Value) -> Value:
+        """With its sign bit flipped, -1, which stands for none, comes after every position."""
+        builder = self.builder
+
+        def flipped(position: Value) -> Value:
+            return builder.apply("xor", position, position.dtype.limits[0])
+
+        def candidate(position: Value, value: Value) -> Value:
+            is_best = builder.apply("or", builder.apply("eq", value, best), builder.apply("ne", value, value))
+            return flipped(builder.select(is_best, position, -1))
+
+        return flipped(reduce(partial(self._folded, "min"), map(candidate, positions, values)))
 
     def _weight(self, scaling: Scaling, own: Value, joint: Value) -> Value:
         """The loop's own factor, from a part's peak to that of all. It is 1 if they are equal, even if infinite."""
@@ -123,9 +138,8 @@ class Sharer(Rewriter):
             inputs = [images.get(value) or self[value] for value in node.inputs]
             dims = {*node.result.dims, *(dim for value in inputs for dim in value.dims)}
             type = Tile(node.result.dtype, tuple(sorted(dims)))
-            images[node.result] = (
-                own if node in scaling.old_guards else builder.emit(node.op, inputs, type, **node.attrs)
-            )
+            guarded = dict(scaling.old_guards).get(node)
+            images[node.result] = images[guarded] if guarded else builder.emit(node.op, inputs, type, **node.attrs)
         weight = builder.constant(1, f32)
         for op, factor in scaling.factors:
             weight = builder.apply(op, weight, images.get(factor) or self[factor])

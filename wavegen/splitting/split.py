@@ -15,11 +15,12 @@ from wavegen.ir.rewrite import has_effect
 from wavegen.ir.source import MOST_SPLITS, Schedule, Signature, Traced
 from wavegen.targets import Target
 
-from .folds import Fold, Obstacle, find_folds
+from .folds import KINDS_OF_BOOLS, RANKINGS, Fold, Obstacle, find_folds
 from .opening import with_loop_at_top
 
+_REDUCTIONS = {"reduce", "mma", *RANKINGS}
 # These take the positions along a dim one by one, unless that dim is their own.
-_LOCAL = {*POINTWISE, "read", "write", "when", "where", "iterate", "reduce", "mma", "rename", "partial"}
+_LOCAL = {*POINTWISE, *_REDUCTIONS, *"read write when where iterate rename repeat partial cumsum scan".split()}
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def _check_states(traced: Traced, loop: Node) -> None:
     """Tiles that differ only along a dim which a carried value lacks must take the same steps for it."""
     terms = (term for node in loop.walk() if node.op == "where" for term in node.inputs)
     steering = {traced.leader(dim) for term in terms for dim in term.dims} & set(traced.grid)
+    if grouped := set(traced.steps) & set(traced.grid):
+        raise Obstacle(f"an MMA keeps the groups of the grid dim {min(grouped)} apart", loop)
     for value in loop.results:
         if lacking := steering - set(map(traced.leader, value.dims)):
             raise Obstacle(f"the loop's `where` varies along {min(lacking)}, which a carried value lacks", loop)
@@ -84,11 +87,11 @@ def _check_states(traced: Traced, loop: Node) -> None:
 
 def _split_row(traced: Traced, signature: Signature) -> Split:
     sizes, body = dict(signature.sizes), traced.graph.body
-    reductions = [node for node in body.walk() if node.op in ("reduce", "mma") and node[DIM] in sizes]
+    reductions = [node for node in body.walk() if node.op in _REDUCTIONS and sizes.get(node[DIM])]
     if not reductions:
-        raise Obstacle("the kernel has no loop outside a condition, and reduces no whole dim")
+        raise Obstacle("the kernel has no loop outside a condition, and reduces no whole dim that has elements")
     dim = max((node[DIM] for node in reductions), key=sizes.__getitem__)
-    shared = {node: [Fold(_merged_by(node))] for node in body.nodes if node in reductions and node[DIM] == dim}
+    shared = {node: _folds_of(node) for node in body.nodes if node in reductions and node[DIM] == dim}
     for node in body.walk():
         dims = {name for value in (*node.inputs, *node.results) for name in value.dims}
         if {name for name in dims if traced.leader(name) == traced.leader(dim)} - {dim}:
@@ -103,9 +106,11 @@ def _split_row(traced: Traced, signature: Signature) -> Split:
     return split
 
 
-def _merged_by(reduction: Node) -> str:
+def _folds_of(reduction: Node) -> list[Fold]:
+    if reduction.op in RANKINGS:
+        return [Fold(RANKINGS[reduction.op]), Fold("position")]
     kind = reduction.get(KIND, "add")
-    return {"or": "max", "and": "min"}.get(kind, kind)
+    return [Fold(KINDS_OF_BOOLS.get(kind, kind))]
 
 
 def _check_effects(split: Split, signature: Signature) -> None:

@@ -102,7 +102,12 @@ def _merging_schedule(
     tiles = dict.fromkeys(asked.open_dims, 1) | asked.tiles | dict(signature.choice.tiles)
     tiles[PARTS] = min(1 << (count - 1).bit_length(), _MOST_PARTS_A_STEP)
     held = {dim for node in traced.graph.walk() for value in node.results for dim in value.dims}
-    if not (is_shared or any(divisor_of(dim) > 1 for dim in held) or any(x.op == "mma" for x in traced.graph.walk())):
+    if not (
+        is_shared
+        or traced.steps
+        or any(divisor_of(dim) > 1 for dim in held)
+        or any(x.op == "mma" for x in traced.graph.walk())
+    ):
         sizes = dict(signature.sizes)
         largest = max(
             states, key=lambda tile: math.prod(sizes.get(traced.root(x)) or tiles.get(x, 1) for x in tile.dims)

@@ -17,11 +17,12 @@ from .tape import new_tensor
 def with_workspaces(arguments: Arguments, interface: Interface) -> Arguments:
     """As further arguments, for which meta tensors stand."""
     parameters, tensors = list(arguments.parameters), dict(arguments.tensors)
+    parts = arguments.sizes.get(PART, interface.parts)
     for space in interface.workspaces:
-        shape = interface.parts, *(arguments.sizes[dim] for dim in space.dims)
+        shape = parts, *(arguments.sizes[dim] for dim in space.dims)
         parameters.append(Parameter(space.name, "memory", (PART, *space.dims), space.dtype))
         tensors[space.name] = torch.empty(shape, dtype=getattr(torch, space.dtype.torch_name), device="meta")
-    sizes = arguments.sizes | dict.fromkeys((PART, PARTS), interface.parts)
+    sizes = arguments.sizes | dict.fromkeys((PART, PARTS), parts)
     return replace(arguments, parameters=tuple(parameters), tensors=tensors, sizes=sizes)
 
 

@@ -97,7 +97,7 @@ def _turns(job: Job, graph: Graph) -> Causes:
 
 def _cluster(job: Job, graph: Graph) -> Causes:
     if graph.decisions.splits > 1:
-        yield "it does not combine with splits", None
+        yield "with splits, it needs a workspace", None
     if not graph.decisions.producer:
         yield from _producer(job, graph)
     if not (loops := [loop for loop in _nodes(graph, "for") if DIM in loop]):
