@@ -11,6 +11,7 @@ import wavegen as wg
 from wavegen.functional import attention_decode
 from wavegen.kernels.attention import B, G, M, N, Scoring
 from wavegen.kernels.attention_decode import Part, decode
+from wavegen.kernels.kv_cache import Entry
 
 from .case import Contest, Function, normal
 
@@ -52,22 +53,12 @@ def _against_copy(batch: int, keys: int, page: int | None) -> Contest:
 
 
 def _in_one_part(kernel: Function, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
-    out, page, groups = torch.empty_like(q), k.shape[2], (len(q), _KV_HEADS)
+    out, page, members = torch.empty_like(q), k.shape[2], _HEADS // _KV_HEADS
     kernel(
-        q.view(*groups, -1, 1, _DIM),
-        k,
-        v,
-        lengths,
-        table,
-        page * table.shape[1],
-        out.view(*groups, 1, -1, _DIM),
-        None,
-        None,
-        None,
-        _DIM**-0.5,
-        1.0,
-        0,
-        0,
+        *(q.view(len(q), _KV_HEADS, members, 1, _DIM), k, v, None, lengths, None, table, None, None),
+        *(out.view(len(q), _KV_HEADS, members, 1, _DIM), None, None, None, None),
+        *(len(q), 1, members, 1, page * table.shape[1]),
+        *(_DIM**-0.5, 1.0, 0, 0, None),
         scoring=Scoring(False, False, False, late_scale=True),
         page=page,
     )
@@ -76,7 +67,7 @@ def _in_one_part(kernel: Function, q: Tensor, k: Tensor, v: Tensor, lengths: Ten
 
 def _tma_against_copies(page: int) -> Contest:
     """The library's kernel and tiles, with the choice between the two taken from the compiler."""
-    kernel = wg.kernel(decode, grid={B: 1, Part: 1, G: 1, M: 16}, loop={N: 64})
+    kernel = wg.kernel(decode, grid={B: 1, Part: 1, G: 1, M: 16}, loop={N: 64, Entry: 512})
     ours, peer = (partial(_in_one_part, kernel.configure(stages=3, producer=tma)) for tma in (True, False))
     case = _against_copy(64, 4096, page)
     return replace(case, name=f"{case.name}, producer=True against False", ours=ours, peer=peer)

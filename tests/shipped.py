@@ -12,7 +12,7 @@ from support import meta
 import examples
 import wavegen as wg
 from examples import linear_attention
-from wavegen import functional
+from wavegen import flash_attn, functional
 from wavegen.language.kernel import Kernel
 from wavegen.nn import SparseLinear
 
@@ -81,6 +81,17 @@ def _decode():
         functional.attention_decode(q, *[cache.view(-1, 4, 16, dim)] * 2, lengths, block_table=table)
         functional.attention_decode(q, *[cache.view(-1, 4, 64, dim)] * 2, lengths, block_table=table)
     functional.attention(q, cache, cache)
+
+
+def _drop_ins():
+    """torch's causal alignment, and then what only `wavegen.flash_attn` reaches."""
+    q, x, slopes = _empty(1, 2, 512, 128), _empty(1, 2, 1024, 128), _empty(2, dtype=torch.float32)
+    functional.scaled_dot_product_attention(q, x, x, is_causal=True)
+    lengths, offsets, table = (_empty(*shape, dtype=torch.int32) for shape in ([1], [2], [1, 4]))
+    q, new, pages = q.transpose(1, 2), _empty(1, 1, 2, 128), _empty(4, 256, 2, 128)
+    flash_attn.flash_attn_varlen_func(q[0], pages, pages, offsets, offsets, 512, 1024, causal=True, block_table=table)
+    flash_attn.flash_attn_with_kvcache(q, pages, pages, cache_seqlens=lengths, causal=True)
+    flash_attn.flash_attn_with_kvcache(new, pages, pages, new, new, *_empty(2, 256, 64), lengths, alibi_slopes=slopes)
 
 
 def _softmax():
@@ -153,6 +164,7 @@ CALLS = {
     "attention": _attention,
     "attention_varlen": _varlen,
     "attention_decode": _decode,
+    "scaled_dot_product_attention": _drop_ins,
     "softmax": _softmax,
     "rms_norm": _rms_norm,
     "BlockMask": _masks,

@@ -19,7 +19,7 @@ from wavegen.language.kernel import Kernel
 
 ROOT = Path(__file__).parents[1]
 LISTED = dict(re.findall(r"^### `?(.+?)`?\n\n```text\n((?s:.*?))\n```$", (ROOT / "docs/api.md").read_text(), re.M))
-MODULES = ["wavegen", *(f"wavegen.{name}" for name in ("functional", "nn", "kernels", "turbine", "lit"))]
+MODULES = ["wavegen", *(f"wavegen.{name}" for name in ("functional", "flash_attn", "nn", "kernels", "turbine", "lit"))]
 MADE_BY_THE_TRACER = wg.Memory, wg.Size, wg.Value, wg.Error
 
 

@@ -17,7 +17,7 @@ def test_shapes_that_are_refused_name_both():
         (2, 3, QUERIES, KEYS),
         (2, 8, QUERIES, KEYS),
         (2, 4, 2, KEYS),
-        (2, 4, QUERIES, 1),
+        (2, 4, QUERIES, 2),
         (KEYS, QUERIES),
         (2, KEYS),
         (KEYS + 1,),

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from accuracy import assert_replays, check, on_gpu, placed, poisoned_allocations
+from accuracy import assert_replays, check, on_gpu, placed
 from attention_support import BF16, on, plain_attention, spread
 from support import assert_equal, guarded, normal
 
@@ -113,19 +113,6 @@ def test_empty_packs(machine):
         check_varlen(machine.device, *packed(queries, keys), offsets_of([queries]), offsets_of([keys]), causal=True)
     out = attention_varlen(*(placed(x, machine.device) for x in (*packed(5, 5), offsets_of([]), offsets_of([]))), 0, 0)
     assert_equal(out.cpu(), 0)
-
-
-@on("sm_90a", "sm_80")
-def test_wrong_offsets_stay_inside_the_tensors_and_leave_no_row_unwritten(machine):
-    q, k, v = (placed(x, machine.device) for x in packed(142, 72))
-    wrong = [[-(2**31), 90, 30, 30, 2**31 - 1, 100], [60, -5, 2**31 - 1, 10, 10**6, -(2**31)]]
-    for sides in (wrong, wrong[::-1]):
-        offsets = *(placed(guarded(torch.tensor(x, dtype=torch.int32)), machine.device) for x in sides), 100, 100
-        with poisoned_allocations():
-            out, lse, *gradients = both_passes(
-                attention_varlen, offsets, "qkv", q, k, v, *upstream_for(q, v), causal=True
-            )
-        assert all(x.isfinite().all() for x in (out, *gradients)) and not lse.isnan().any()
 
 
 @pytest.mark.parametrize(

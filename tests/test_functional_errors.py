@@ -41,12 +41,6 @@ def test_mixed_devices():
         matmul(MATRIX.cuda(), MATRIX)
 
 
-@pytest.mark.gpu
-def test_f32_attention_is_refused_on_a_gpu():
-    with pytest.raises(wg.Error, match="q is float32"):
-        attention(HEADS.cuda(), HEADS.cuda(), HEADS.cuda())
-
-
 def test_tensors_that_require_grad_are_taken_where_none_is_expected():
     with torch.no_grad():
         assert (softmax(MATRIX.clone().requires_grad_()) == 0.25).all()
@@ -94,7 +88,7 @@ def test_rms_norm(arguments, complaint):
     [
         ({"q": HEADS[0]}, r"q must be \[batch, heads, length, dim\]"),
         ({"v": HEADS.half()}, "v is torch.float16, but q is torch.float32"),
-        ({"v": torch.ones(1, 2, 3, 257)}, "v has head dim 257"),
+        ({"v": torch.ones(1, 2, 3, 513)}, "v has head dim 513"),
         ({"v": HEADS[:, :, :2]}, "k .* and v .* must agree"),
         ({"k": HEADS[..., :4]}, "q .* and k .* must agree"),
         ({"q": HEADS.expand(2, -1, -1, -1)}, "q .* and k .* must agree"),

@@ -4,6 +4,7 @@ from wavegen.runtime.block_mask import BlockMask
 
 from ._attention.decode import attention_decode
 from ._attention.dense import attention
+from ._attention.sdpa import scaled_dot_product_attention
 from ._attention.varlen import attention_varlen
 from ._matmul.dense import matmul
 from ._matmul.sparse import sparse_matmul
@@ -23,6 +24,7 @@ __all__ = [
     "prepare_dynamic_mask",
     "prune_2_4",
     "rms_norm",
+    "scaled_dot_product_attention",
     "softmax",
     "sparse_matmul",
     "topk_attention",

@@ -28,7 +28,7 @@ _REMEMBERED_GEOMETRIES = 1024
 
 
 class LibraryOp(Op):
-    """It writes to none of its arguments, and what it launches follows from their geometry and never their elements.
+    """It writes only to its `mutated` arguments, and what it launches follows from geometry and never from elements.
 
     Its first argument is a tensor, a bool tensor is a mask, and the caller has checked the types of the other values.
     """
@@ -40,9 +40,10 @@ class LibraryOp(Op):
         fake: Callable[..., Any],
         gradient: Gradient | None = None,
         autocast: Autocast | None = None,
+        mutated: Sequence[str] = (),
     ) -> None:
         name, schema = signature.split("(", 1)
-        super().__init__(f"wavegen::{name}", f"({schema}", run, fake, gradient)
+        super().__init__(f"wavegen::{name}", f"({schema}", run, fake, gradient, mutated)
         self._replays: Memo[Replay] = Memo(_REMEMBERED_GEOMETRIES)
         self._autocast, self._names = autocast, [argument.name for argument in schema_arguments(self.overload)]
         for key in ("AutocastCPU", "AutocastCUDA") if autocast else ():

@@ -22,6 +22,27 @@ class Scoring:
     limit_right: bool
     # With no bias and a mild positive scale, the scale can wait until after the max, and join the exponential's own.
     late_scale: bool
+    sloped: bool = False  # ALiBi: in the place of a bias, each head's scores fall with the distance from the diagonal
+    drops: bool = False
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """One head's. Whether a weight stays follows from the seed, its query and its key, so each pass draws the same."""
+
+    seed: wg.Value | None  # None drops nothing
+    p: float
+
+    def thinning(self, query: wg.Value, key: wg.Value) -> Callable[[wg.Value], wg.Value]:
+        """A function that zeroes the dropped elements of a tile."""
+        if self.seed is None:
+            return unchanged
+        stays = wg.random(self.seed, query, key) >= self.p
+        return lambda x: wg.where(stays, x, 0.0)
+
+    def restored(self, x: Any) -> Any:
+        """Scaled up by what is dropped on average."""
+        return x if self.seed is None else x * wg.where(self.p < 1, 1 / (1 - self.p), 0.0)
 
 
 @dataclass(frozen=True)
@@ -35,6 +56,7 @@ class Scores:
     softcap: float
     left: int
     right: int
+    slopes: wg.Memory | None = None
 
     @property
     def factor(self) -> float:
@@ -65,7 +87,14 @@ class Scores:
         return lse, wg.where(mild | (total == 0), 0.0, peak), shift
 
     def read_bias(self, member: wg.Value) -> wg.Value | None:
+        if self.scoring.sloped:
+            return self.slope_bias(_ahead(), {R: member})
         return None if self.bias is None else wg.read(self.bias, at={BiasHead: head_of(BiasHead, member)})
+
+    def slope_bias(self, ahead: wg.Value, at: Any) -> wg.Value | None:
+        if self.slopes is None or not self.scoring.sloped:
+            return None
+        return wg.abs(ahead.to(wg.i32).to(wg.f32)) * -wg.read(self.slopes, at=at)
 
     def in_window(self, ahead: wg.Value) -> wg.Value | bool:
         """A row keeps the keys from `left` before its diagonal to `right` after it, on the sides that are limited."""
@@ -75,10 +104,23 @@ class Scores:
 
     def kept(self, member: wg.Value) -> Callable[[], wg.Value | bool]:
         def condition() -> wg.Value | bool:
-            kept = self.in_window(wg.index(N) - (wg.index(M) + wg.size(N) - wg.size(M)))
+            kept = self.in_window(_ahead())
             return kept if self.mask is None else kept & wg.read(self.mask, at={MaskHead: head_of(MaskHead, member)})
 
         return condition
+
+
+def _ahead() -> wg.Value:
+    """How far a key lies past its row's diagonal."""
+    return wg.index(N) - (wg.index(M) + wg.size(N) - wg.size(M))
+
+
+def unchanged(x: wg.Value) -> wg.Value:
+    return x
+
+
+def dropout_of(scoring: Scoring, seeds: wg.Memory, p: float, at: Any = None) -> Dropout:
+    return Dropout(wg.read(seeds, at=at) if scoring.drops else None, p)
 
 
 def head_of(heads: object, member: wg.Value | int) -> wg.Value:
@@ -92,6 +134,7 @@ def online_softmax(
     values: Callable[[], wg.Value],
     kept: Callable[[], wg.Value | bool],
     rate: wg.Value | float,
+    thinned: Callable[[wg.Value], wg.Value] = unchanged,
 ) -> tuple[wg.Value, wg.Value, wg.Value]:
     """Each row's peak score, the sum of its weights `exp(rate * (score - peak))`, and the weighted sum of values."""
 
@@ -101,7 +144,7 @@ def online_softmax(
         s = scores()
         new_peak = wg.max(s, peak, dim=keys)
         p, alpha, v = wg.exp((s - new_peak) * rate), wg.exp((peak - new_peak) * rate), values()
-        return new_peak, wg.sum(p, total * alpha, dim=keys), wg.mma(p.to(v.dtype), v, acc * alpha)
+        return new_peak, wg.sum(p, total * alpha, dim=keys), wg.mma(thinned(p).to(v.dtype), v, acc * alpha)
 
     return state
 
@@ -130,15 +173,22 @@ def attention(
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
+    seeds: wg.Memory[B, G, R],
+    dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
     """`lse` may be None. So may `peaks` and `shifts`, which are for the gradients."""
-    scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q)
+    scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right, slopes), wg.read(q)
+    dropout = dropout_of(scoring, seeds, dropout_p)
 
     def scored() -> wg.Value:
         return scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
 
-    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), scores.kept(wg.index(R)), scores.rate)
-    wg.write(normalised(acc, total), out)
+    def thinned(p: wg.Value) -> wg.Value:
+        return dropout.thinning(wg.index(M), wg.index(N))(p)
+
+    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), scores.kept(wg.index(R)), scores.rate, thinned)
+    wg.write(dropout.restored(normalised(acc, total)), out)
     write_each(scores.statistics(peak, total, q.dtype), (lse, peaks, shifts))

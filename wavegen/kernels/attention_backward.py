@@ -9,7 +9,7 @@ from typing import Any
 
 import wavegen as wg
 
-from .attention import LOG2_E, B, BiasHead, D, E, G, M, MaskHead, N, R, Scores, Scoring, head_of
+from .attention import LOG2_E, B, BiasHead, D, E, G, M, MaskHead, N, R, Scores, Scoring, dropout_of, head_of
 
 Outer, Inner, BiasBatch, Column = wg.dims("Outer Inner BiasBatch Column")
 
@@ -82,10 +82,14 @@ def query_gradients(
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
+    seeds: wg.Memory[B, G, R],
+    dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
-    scores, queries, d_rows = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(q), wg.read(d_out)
+    scores = Scores(scoring, mask, bias, scale, softcap, left, right, slopes)
+    queries, d_rows, dropout = wg.read(q), wg.read(d_out), dropout_of(scoring, seeds, dropout_p)
     peak, shift, delta, has_peaks = wg.read(peaks), wg.read(shifts), wg.read(deltas), any_peak(peaked)
 
     @wg.iterate(N, init=0.0, where=scores.kept(wg.index(R)))
@@ -94,6 +98,7 @@ def query_gradients(
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
         p = probabilities(scores, scores.biased(capped, scores.read_bias(wg.index(R))), peak, shift, has_peaks)
+        d_p = dropout.restored(dropout.thinning(wg.index(M), wg.index(N))(d_p))
         return wg.mma(through_cap(scores, capped, score_gradients(p, d_p, delta, d_lse)).to(k.dtype), keys, acc)
 
     wg.write(total * scale, d_q)
@@ -121,6 +126,9 @@ def key_gradients(
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
+    seeds: wg.Memory[B, G, R],
+    dropout_p: float,
     *,
     scoring: Scoring,
     heads_inside: bool,
@@ -131,7 +139,7 @@ def key_gradients(
     Heads that share their mask and bias can go inside, where they sum the bias' gradient in registers. `adds_bias`
     says that others still add to the same elements.
     """
-    scores, keys, values = Scores(scoring, mask, bias, scale, softcap, left, right), wg.read(k), wg.read(v)
+    scores, keys, values = Scores(scoring, mask, bias, scale, softcap, left, right, slopes), wg.read(k), wg.read(v)
     has_peaks = any_peak(peaked)
 
     def step(
@@ -144,8 +152,10 @@ def key_gradients(
         biases = biases if heads_inside else scores.read_bias(member)
         s = scores.biased(capped, biases)
         p = probabilities(scores, s, wg.read(peaks, at=at), wg.read(shifts, at=at), has_peaks)
-        d_scores = score_gradients(p, d_p, wg.read(deltas, at=at), d_lse, at)
-        weights, d_products = p.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
+        dropout = dropout_of(scoring, seeds, dropout_p, at)
+        thinned = dropout.thinning(wg.index(M), wg.index(N))
+        d_scores = score_gradients(p, dropout.restored(thinned(d_p)), wg.read(deltas, at=at), d_lse, at)
+        weights, d_products = thinned(p).to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
         return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc), d_scores
 
     @wg.iterate(Outer, init=(0.0, 0.0))
@@ -177,4 +187,4 @@ def key_gradients(
     if d_k is not None:
         wg.write(totals[0] * scale, d_k)
     if d_v is not None:
-        wg.write(totals[1], d_v)
+        wg.write(dropout_of(scoring, seeds, dropout_p, {R: 0}).restored(totals[1]), d_v)

@@ -4,75 +4,106 @@ The queries of all heads in a group share one tile, along M, so each key is load
 keys each, and a second kernel merges their results.
 """
 
+from typing import Any
+
 import wavegen as wg
 
 from .attention import LEAST_FINITE, B, D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax, write_each
+from .kv_cache import Entry, Page, Pages, Query, Slot, key_span
+from .pieces import Offset, Row
 
-Part, Query, Page, Slot, Entry = wg.dims("Part Query Page Slot Entry")
+Part, Pack = wg.dims("Part Pack")
 
 _PART_GRANULE = 64  # parts that start at a tile's edge waste no step
 
 
-def _by_head() -> dict[object, wg.Value]:
-    return {R: wg.index(M) // wg.size(Query), Query: wg.index(M) % wg.size(Query)}
+def _own_queries(offsets: wg.Memory | None) -> tuple[dict[Any, Any], wg.Value]:
+    """Where the rows along M lie, and how many queries the sequence has.
+
+    Without offsets, each sequence is a pack of its own. With them, one of over `Query` rows is left to another kernel.
+    """
+    count, head = wg.size(Query), {R: wg.index(M) // wg.size(Query)}
+    if offsets is None:
+        return head | {Pack: wg.index(B), Row: wg.index(M) % count}, count
+    first, end = (wg.read(offsets, at={Offset: wg.index(B) + step}).to(wg.i64) for step in (0, 1))
+    own, before_end = wg.where(end - first <= count, wg.maximum(end - first, 0), 0), count - wg.index(M) % count
+    return head | {Pack: 0, Row: wg.where(before_end <= own, end - before_end, -1)}, own
 
 
 def decode(
-    q: wg.Memory[B, G, R, Query, D],
+    q: wg.Memory[Pack, G, R, Row, D],
     k: wg.Memory[Page, G, Slot, D],
     v: wg.Memory[Page, G, Slot, E],
+    offsets: wg.Memory[Offset],
     lengths: wg.Memory[B],
+    starts: wg.Memory[B],
     table: wg.Memory[B, Entry],
-    capacity: wg.Size[N],
-    out: wg.Memory[B, G, Part, M, E],
-    lse: wg.Memory[B, G, Part, M],
+    k_scales: wg.Memory[B, G],
+    v_scales: wg.Memory[B, G],
+    out: wg.Memory[Pack, G, R, Row, E],
+    lse: wg.Memory[Pack, G, R, Row],
+    sums: wg.Memory[B, G, Part, M, E],
     peaks: wg.Memory[B, G, Part, M],
     totals: wg.Memory[B, G, Part, M],
+    batch: wg.Size[B],
+    parts: wg.Size[Part],
+    rows: wg.Size[M],
+    most_queries: wg.Size[Query],
+    capacity: wg.Size[N],
     scale: float,
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
     *,
     scoring: Scoring,
     page: int | None,
 ) -> None:
-    """Without a table, a batch is one page. With `peaks` and `totals`, `out` is left for `merge_parts` to normalise."""
-    scores, count = Scores(scoring, None, None, scale, softcap, left, right), wg.size(Query)
-    queries, rate = wg.read(q, at=_by_head()), scores.rate
-    length = wg.size(N) if lengths is None else wg.minimum(wg.maximum(wg.read(lengths), 0), wg.size(N))
-    first = wg.maximum(length - count - left, 0) // _PART_GRANULE * _PART_GRANULE if scoring.limit_left else 0
+    """A single part may write `out` and `lse`. Several write `sums`, `peaks` and `totals`, for `merge_parts`."""
+    scale = scale if k_scales is None else scale * wg.read(k_scales)
+    scores, count = Scores(scoring, None, None, scale, softcap, left, right, slopes), wg.size(Query)
+    (places, own), pages = _own_queries(offsets), Pages(table, page, wg.index(B))
+    queries, rate = wg.read(q, at=places), scores.rate
+    begin, length, wrong = key_span(lengths, starts, wg.index(B), wg.size(N))
+    length = length if offsets is None else wg.where(own > 0, length, 0)
+    begin = wg.maximum(length - own - left, begin) if scoring.limit_left else begin
+    first = begin // _PART_GRANULE * _PART_GRANULE
     share = -((first - length) // (wg.size(Part) * _PART_GRANULE)) * _PART_GRANULE
     start = first + wg.index(Part) * share
+    start, end = start if isinstance(begin, int) else wg.maximum(start, begin), wg.minimum(start + share, length)
+    wrong = wrong | pages.any_missing(start, end, wg.size(Page))
+
+    def ahead() -> wg.Value:
+        return wg.index(N) - (wg.index(M) % count + length - count)
 
     def kept() -> wg.Value:
-        in_part = (wg.index(N) >= start) & (wg.index(N) < wg.minimum(start + share, length))
-        return in_part & scores.in_window(wg.index(N) - (wg.index(M) % count + length - count))
+        return (wg.index(N) >= start) & (wg.index(N) < end) & scores.in_window(ahead())
 
     def cached(memory: wg.Memory) -> wg.Value:
         """As a gather, even from a flat cache: what lies past the length is then never loaded."""
         key = wg.index(N)
-        if page is None:
-            return wg.read(memory, at={Page: wg.index(B), Slot: wg.where(key < length, key, -1)})
-        return wg.read(memory, at={Page: wg.read(table, at={Entry: key // page}), Slot: key % page})
+        return wg.read(memory, at=pages.place(wg.where(key < length, key, -1) if page is None else key)).to(q.dtype)
 
     def scored() -> wg.Value:
-        return scores.biased(scores.capped(wg.mma(queries, cached(k))), None)
+        return scores.biased(scores.capped(wg.mma(queries, cached(k))), scores.slope_bias(ahead(), {R: places[R]}))
 
     peak, total, acc = online_softmax(N, scored, lambda: cached(v), kept, rate)
-    if peaks is None:
-        write_each((normalised(acc, total), scores.statistics(peak, total, q.dtype)[0]), (out, lse))
-    else:
-        write_each((acc, peak, total), (out, peaks, totals))
+    total, acc = wg.where(wrong, float("nan"), total), acc if v_scales is None else acc * wg.read(v_scales)
+    own_places = places | {Pack: places[Pack] + wg.index(Part)}  # which adds 0, and shows that no two parts race
+    write_each((normalised(acc, total), scores.statistics(peak, total, q.dtype)[0]), (out, lse), at=own_places)
+    write_each((acc, peak, total), (sums, peaks, totals))
 
 
 def merge_parts(
     sums: wg.Memory[B, G, Part, M, E],
     part_peaks: wg.Memory[B, G, Part, M],
     totals: wg.Memory[B, G, Part, M],
-    out: wg.Memory[B, G, M, E],
-    lse: wg.Memory[B, G, M],
-    peaks: wg.Memory[B, G, R, Query],
-    shifts: wg.Memory[B, G, R, Query],
+    offsets: wg.Memory[Offset],
+    out: wg.Memory[Pack, G, R, Row, E],
+    lse: wg.Memory[Pack, G, R, Row],
+    peaks: wg.Memory[Pack, G, R, Row],
+    shifts: wg.Memory[Pack, G, R, Row],
+    most_queries: wg.Size[Query],
     scale: float,
     softcap: float,
     *,
@@ -92,7 +123,5 @@ def merge_parts(
         )
 
     peak, total, acc = merged
-    log_sum, *for_gradients = scores.statistics(peak, total, out.dtype)
-    write_each((normalised(acc, total), log_sum), (out, lse))
-    if peaks is not None:
-        write_each(for_gradients, (peaks, shifts), at=_by_head())
+    results = normalised(acc, total), *scores.statistics(peak, total, out.dtype)
+    write_each(results, (out, lse, peaks, shifts), at=_own_queries(offsets)[0])

@@ -1,90 +1,41 @@
 """Attention on packed sequences, whose rows lie end to end.
 
-A workgroup owns a *piece*: the rows of one sequence within one block of the pack. Its loop walks the other side's whole
-pack, bounded to that sequence. So loads are those of dense attention, and no workgroup waits out a longest sequence.
+A workgroup owns one of the pieces that `pieces.py` cuts. Its loop walks the other side's whole pack, bounded to that
+piece's sequence. So loads are those of dense attention, and no workgroup waits out a longest sequence.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import wavegen as wg
 
-from .attention import D, E, G, M, N, R, Scores, Scoring, normalised, online_softmax
+from .attention import B, D, Dropout, E, G, M, N, R, Scores, Scoring, dropout_of, normalised, online_softmax
 from .attention_backward import any_peak, probabilities, score_gradients, through_cap
-
-Piece, Field, Offset, Row = wg.dims("Piece Field Offset Row")
-
-FIELDS = range(5)
-_FIRST, _END, _OTHER_FIRST, _OTHER_END, _DIAGONAL = FIELDS
+from .kv_cache import Entry, Page, Pages, Slot
+from .pieces import Field, OwnPiece, Piece, Row
 
 
-def cut_pieces(
-    offsets: wg.Memory[Offset],
-    other_offsets: wg.Memory[Offset],
-    pieces: wg.Memory[Field, Piece],
-    rows: int,
-    other_rows: int,
-    *,
-    block: int,
+def _attend(
+    piece: OwnPiece,
+    scores: Scores,
+    dropout: Dropout,
+    q: wg.Memory,
+    keys: Callable[[], wg.Value],
+    values: Callable[[], wg.Value],
+    results: Sequence[wg.Memory | None],
 ) -> None:
-    """A piece starts at each block and at each offset. Whatever the offsets are, each row is in exactly one."""
-    at_offset = wg.index(Piece) - (wg.size(Piece) - wg.size(Offset))
+    queries = piece.read(q)
 
-    def offset(memory: wg.Memory, number: wg.Value, limit: int) -> wg.Value:
-        return wg.minimum(wg.maximum(wg.read(memory, at={Offset: number}), 0), limit)
+    def scored() -> wg.Value:
+        return scores.biased(scores.capped(wg.mma(queries, keys())), piece.bias(scores))
 
-    first = wg.where(at_offset < 0, wg.index(Piece) * block, offset(offsets, at_offset, rows))
+    def thinned(p: wg.Value) -> wg.Value:
+        return dropout.thinning(piece.rows, wg.index(N))(p)
 
-    @wg.iterate(Offset, init=(-1, -1, rows))
-    def found(sequence: wg.Value, last_here: wg.Value, end: wg.Value) -> tuple[wg.Value, ...]:
-        number = wg.index(Offset)
-        cut = offset(offsets, number, rows)
-        return (
-            wg.max(wg.where(cut <= first, number, -1), sequence, dim=Offset),
-            wg.max(wg.where(cut == first, number, -1), last_here, dim=Offset),
-            wg.min(wg.where(cut > first, cut, rows), end, dim=Offset),
-        )
-
-    sequence, last_here, end = found
-    repeated = (at_offset >= 0) & ((last_here != at_offset) | (first % block == 0))
-    attends = ~repeated & (first < end) & (sequence >= 0) & (sequence < wg.size(Offset) - 1)
-    other_end = offset(other_offsets, sequence + 1, other_rows)
-    for field, value in {
-        _FIRST: first,
-        _END: wg.where(repeated, first, wg.minimum(end, (first // block + 1) * block)),
-        _OTHER_FIRST: offset(other_offsets, sequence, other_rows),
-        _OTHER_END: wg.where(attends, other_end, 0),
-        _DIAGONAL: other_end - offset(offsets, sequence + 1, rows),
-    }.items():
-        wg.write(value, pieces, at={Field: field})
-
-
-class _Piece:
-    """This workgroup's rows, along M or N, and which rows of the other side they meet."""
-
-    def __init__(self, pieces: wg.Memory, own: Any) -> None:
-        # Under a causal range, late queries and early keys have the most work, and should not come last.
-        number = wg.size(Piece) - 1 - wg.index(Piece) if own == M else wg.index(Piece)
-        first, self.end, self.other_first, self.other_end, self.diagonal = (
-            wg.read(pieces, at={Field: field, Piece: number}) for field in FIELDS
-        )
-        self.own, self.rows = own, first + wg.index(own)
-
-    def read(self, memory: wg.Memory) -> wg.Value:
-        return wg.read(memory, at={Row: self.rows})
-
-    def write(self, value: wg.Value, memory: wg.Memory | None) -> None:
-        if memory is not None:
-            wg.write(value, memory, at={Row: wg.where(self.rows < self.end, self.rows, -1)})
-
-    def kept(self, scores: Scores) -> Callable[[], wg.Value]:
-        def condition() -> wg.Value:
-            others = wg.index(N if self.own == M else M)
-            beyond = others - (self.rows + self.diagonal)
-            in_sequence = (others >= self.other_first) & (others < self.other_end)
-            return in_sequence & scores.in_window(beyond if self.own == M else 0 - beyond)
-
-        return condition
+    peak, total, acc = online_softmax(N, scored, values, piece.kept(scores), scores.rate, thinned)
+    total = piece.spoilt(total)
+    found = dropout.restored(normalised(acc, total)), *scores.statistics(peak, total, q.dtype)
+    for value, memory in zip(found, results):
+        piece.write(value, memory)
 
 
 def packed_attention(
@@ -101,19 +52,44 @@ def packed_attention(
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
+    seeds: wg.Memory[G, R],
+    dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
-    scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, M)
-    queries = piece.read(q)
+    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, M)
+    dropout = dropout_of(scoring, seeds, dropout_p)
+    _attend(piece, scores, dropout, q, lambda: wg.read(k), lambda: wg.read(v), (out, lse, peaks, shifts))
 
-    def scored() -> wg.Value:
-        return scores.biased(scores.capped(wg.mma(queries, wg.read(k))), None)
 
-    peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), piece.kept(scores), scores.rate)
-    piece.write(normalised(acc, total), out)
-    for value, memory in zip(scores.statistics(peak, total, q.dtype), (lse, peaks, shifts)):
-        piece.write(value, memory)
+def packed_on_cache(
+    q: wg.Memory[G, R, Row, D],
+    k: wg.Memory[Page, G, Slot, D],
+    v: wg.Memory[Page, G, Slot, E],
+    table: wg.Memory[B, Entry],
+    out: wg.Memory[G, R, Row, E],
+    lse: wg.Memory[G, R, Row],
+    pieces: wg.Memory[Field, Piece],
+    block: wg.Size[M],
+    capacity: wg.Size[N],
+    scale: float,
+    softcap: float,
+    left: int,
+    right: int,
+    slopes: wg.Memory[B, G, R],
+    *,
+    scoring: Scoring,
+    page: int | None,
+) -> None:
+    """The same, where only the queries are packed."""
+    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, M)
+    pages = Pages(table, page, piece.sequence)
+
+    def cached(memory: wg.Memory) -> Callable[[], wg.Value]:
+        return lambda: wg.read(memory, at=pages.place(wg.index(N)))
+
+    _attend(piece, scores, Dropout(None, 0.0), q, cached(k), cached(v), (out, lse))
 
 
 def packed_query_gradients(
@@ -133,23 +109,27 @@ def packed_query_gradients(
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
+    seeds: wg.Memory[G, R],
+    dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
-    scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, M)
+    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, M)
     queries, d_rows, peak, shift, delta = map(piece.read, (q, d_out, peaks, shifts, deltas))
-    has_peaks = any_peak(peaked)
+    has_peaks, dropout = any_peak(peaked), dropout_of(scoring, seeds, dropout_p)
 
     @wg.iterate(N, init=0.0, where=piece.kept(scores))
     def total(acc: wg.Value) -> wg.Value:
         keys = wg.read(k)
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
-        p = probabilities(scores, scores.biased(capped, None), peak, shift, has_peaks)
+        p = probabilities(scores, scores.biased(capped, piece.bias(scores)), peak, shift, has_peaks)
+        d_p = dropout.restored(dropout.thinning(piece.rows, wg.index(N))(d_p))
         d_scores = score_gradients(p, d_p, delta, d_lse, {Row: piece.rows})
         return wg.mma(through_cap(scores, capped, d_scores).to(k.dtype), keys, acc)
 
-    piece.write(total * scale, d_q)
+    piece.write(total * piece.spoilt(scale), d_q)
 
 
 def packed_key_gradients(
@@ -170,11 +150,14 @@ def packed_key_gradients(
     softcap: float,
     left: int,
     right: int,
+    slopes: wg.Memory[B, G, R],
+    seeds: wg.Memory[G, R],
+    dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
     """Either gradient may be None."""
-    scores, piece = Scores(scoring, None, None, scale, softcap, left, right), _Piece(pieces, N)
+    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, N)
     keys, values, has_peaks = piece.read(k), piece.read(v), any_peak(peaked)
 
     @wg.iterate(R, init=(0.0, 0.0))
@@ -184,12 +167,15 @@ def packed_key_gradients(
             queries, d_rows = wg.read(q), wg.read(d_out)
             products, d_p = wg.mma(keys, queries), wg.mma(values, d_rows)
             capped = scores.capped(products)
-            p = probabilities(scores, scores.biased(capped, None), wg.read(peaks), wg.read(shifts), has_peaks)
-            d_scores = score_gradients(p, d_p, wg.read(deltas), d_lse)
-            weights, d_products = p.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
+            s = scores.biased(capped, piece.bias(scores))
+            p = probabilities(scores, s, wg.read(peaks), wg.read(shifts), has_peaks)
+            dropout = dropout_of(scoring, seeds, dropout_p)
+            thinned = dropout.thinning(wg.index(M), piece.rows)
+            d_scores = score_gradients(p, dropout.restored(thinned(d_p)), wg.read(deltas), d_lse)
+            weights, d_products = thinned(p).to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
             return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc)
 
         return by_queries
 
-    piece.write(totals[0] * scale, d_k)
-    piece.write(totals[1], d_v)
+    piece.write(totals[0] * piece.spoilt(scale), d_k)
+    piece.write(totals[1] * piece.spoilt(dropout_of(scoring, seeds, dropout_p, {R: 0}).restored(1.0)), d_v)

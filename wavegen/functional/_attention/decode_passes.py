@@ -14,13 +14,14 @@ from wavegen.kernels.attention_decode import Part, decode, merge_parts
 from wavegen.runtime.calling.tape import new_tensor
 
 from .arguments import Options
-from .passes import Results, by_group
+from .cache import Cache, table_loop
+from .passes import Results, by_group, for_each
 
 Tensor = torch.Tensor
 
-_MOST_QUERIES, _FEWEST_KEYS = 16, 512
-# Three stages of this many elements of keys, and as many of values, let two workgroups share a multiprocessor.
-_STEP_ELEMENTS, _STAGES, _WORKGROUPS_EACH = 8192, 3, 2
+MOST_QUERIES, _FEWEST_KEYS = 16, 512
+# Three stages of this many bytes of keys, and as many of values, let two workgroups share a multiprocessor.
+_STEP_BYTES, _STAGES, _WORKGROUPS_EACH = 16384, 3, 2
 _OVERHEAD_KEYS = 256  # what starting and ending a part costs, in keys
 
 _merge = wg.kernel(merge_parts, grid={B: 1, G: 1, M: 1}, loop={Part: 32})
@@ -28,12 +29,13 @@ _merge = wg.kernel(merge_parts, grid={B: 1, G: 1, M: 1}, loop={Part: 32})
 
 def suits_decoding(q: Tensor, k: Tensor) -> bool:
     """Whether the dense kernel would leave most of a GPU's tile empty, for many steps."""
-    return q.shape[2] <= _MOST_QUERIES and k.shape[2] >= _FEWEST_KEYS and not machine_for(q)[0].serial
+    return q.shape[2] <= MOST_QUERIES and k.shape[2] >= _FEWEST_KEYS and not machine_for(q)[0].serial
 
 
 @cache
-def _kernel(rows: int, keys: int, stages: int | None) -> Callable[..., None]:
-    return wg.kernel(decode, grid={B: 1, Part: 1, G: 1, M: rows}, loop={N: keys}).configure(stages=stages)
+def _kernel(rows: int, keys: int, stages: int | None, paged: bool) -> Callable[..., None]:
+    kernel = wg.kernel(decode, grid={B: 1, Part: 1, G: 1, M: rows}, loop={N: keys} | table_loop(paged))
+    return kernel.configure(stages=stages)
 
 
 @lru_cache(maxsize=1024)
@@ -44,50 +46,49 @@ def _count_parts(tiles: int, keys: int, side_by_side: int) -> int:
 
 
 def decode_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: Options,
-    results: Results,
-    lengths: Tensor | None = None,
-    table: Tensor | None = None,
+    q: Tensor, cache: Cache, options: Options, results: Results, offsets: Tensor | None = None, most_queries: int = 0
 ) -> None:
-    (batch, heads, queries, depth), (_, groups, slots, width) = q.shape, v.shape
+    """With `offsets`, q and the results are one pack, of whose sequences this takes those of up to `most_queries`."""
+    (batch, heads, queries, depth), (_, groups, _, width) = q.shape, cache.v.shape
     if not batch * heads * queries:
         return
-    if queries == 1:  # it lies on the last key
+    if offsets is not None:
+        batch, queries = len(offsets) - 1, most_queries
+    if queries == 1 and (options.right or 0) >= 0:  # it lies on the last key
         options = options._replace(right=None)
     target, multiprocessors = machine_for(q)
-    rows, capacity = heads // groups * queries, slots * (1 if table is None else table.shape[1])
+    rows, capacity = heads // groups * queries, cache.capacity
     padded_dim = power_of_two_above(max(depth, width, 64))
     height = min(power_of_two_above(max(rows, 16)), 64 if padded_dim <= 128 else 32)
-    kernel = _kernel(height, _STEP_ELEMENTS // padded_dim, _STAGES if target.copy_async else None)
+    step = max(_STEP_BYTES // (padded_dim * q.itemsize), 16)
+    kernel = _kernel(height, step, _STAGES if target.copy_async else None, cache.page is not None)
     seen = capacity if options.left is None else min(capacity, options.left + queries)
     # Rounded, so that a cache that grows by a key a call seldom needs a new count.
     parts = _count_parts(batch * groups * -(-rows // height), seen - seen % 64, multiprocessors * _WORKGROUPS_EACH)
 
     def launch(*own: Tensor | None) -> None:
         kernel(
-            q.unflatten(1, (groups, -1)),
-            k,
-            v,
-            lengths,
-            table,
-            capacity,
+            by_group(q, groups),
+            cache.k,
+            cache.v,
+            offsets,
+            cache.lengths,
+            cache.starts,
+            cache.table,
+            *(for_each(x, batch, groups) for x in (options.k_scale, options.v_scale)),
             *own,
+            *(batch, parts, rows, queries, capacity),
             *options.scalars,
+            by_group(for_each(options.slopes, batch, heads), groups),
             scoring=options.scoring(),
-            page=None if table is None else slots,
+            page=cache.page,
         )
 
-    (out, lse, *for_gradients), shape = results, (batch, groups, parts, rows)
+    out, lse, *for_gradients = (by_group(x, groups) for x in results)
     if parts == 1 and for_gradients[0] is None:
-        launch(out.view(*shape, width), None if lse is None else lse.view(shape), None, None)
+        launch(out, lse, None, None, None)
     else:
-        sums = new_tensor(q, (*shape, width), torch.float32)
-        peaks, totals = new_tensor(sums, shape), new_tensor(sums, shape)
-        launch(sums, None, peaks, totals)
-        merged = (batch, groups, rows)
-        finished = out.view(*merged, width), None if lse is None else lse.view(merged)
-        statistics = (by_group(x, groups) for x in for_gradients)
-        _merge(sums, peaks, totals, *finished, *statistics, *options.scalars[:2], scoring=options.scoring())
+        sums = new_tensor(q, (batch, groups, parts, rows, width), torch.float32)
+        by_part = sums, new_tensor(sums, sums.shape[:4]), new_tensor(sums, sums.shape[:4])
+        launch(None, None, *by_part)
+        _merge(*by_part, offsets, out, lse, *for_gradients, queries, *options.scalars[:2], scoring=options.scoring())

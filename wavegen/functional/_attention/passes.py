@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,18 @@ import torch
 
 import wavegen as wg
 from wavegen.functional._common import machine_for, rounded_up
-from wavegen.kernels.attention import Scoring
+from wavegen.kernels.attention import B, G, N, Scoring
+from wavegen.kernels.kv_cache import dequantise
 from wavegen.runtime.calling.tape import derived, new_tensor
 
 from . import tiles
-from .arguments import Options, score_shape
+from .arguments import FP8, Options, score_shape
 
 Tensor = torch.Tensor
 # The output, the log-sum-exp, and the peaks and the shifts from which the backward pass recomputes the weights.
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+_dequantise = wg.kernel(dequantise, grid={B: 1, G: 1, N: 32})
 
 
 def new_rows(like: Tensor, batch: int, heads: int, queries: int) -> Tensor:
@@ -27,9 +31,17 @@ def new_rows(like: Tensor, batch: int, heads: int, queries: int) -> Tensor:
     return new_tensor(like, (batch, heads, queries), torch.float32, strides=(heads * pitch, pitch, 1))
 
 
-def new_results(q: Tensor, v: Tensor, with_lse: bool = False, for_gradients: bool = False) -> Results:
+def new_heads(like: Tensor, shape: Sequence[int], by_token: bool) -> Tensor:
+    """`[B, H, S, dim]`. With `by_token`, it is its transpose `[B, S, H, dim]` that is contiguous."""
+    _, heads, length, dim = shape
+    return new_tensor(like, shape, strides=(length * heads * dim, dim, heads * dim, 1) if by_token else None)
+
+
+def new_results(
+    q: Tensor, v: Tensor, with_lse: bool = False, for_gradients: bool = False, by_token: bool = False
+) -> Results:
     peaks, shifts = (new_rows(q, *q.shape[:3]) if for_gradients else None for _ in range(2))
-    out = new_tensor(q, (*q.shape[:3], v.shape[3]))
+    out = new_heads(q, (*q.shape[:3], v.shape[3]), by_token)
     return out, new_tensor(q, q.shape[:3], torch.float32) if with_lse else None, peaks, shifts
 
 
@@ -43,6 +55,20 @@ def loadable(d_out: Tensor | None, out: Tensor) -> Tensor:
 def by_group(x: Tensor | None, groups: int) -> Any:
     """With the heads as `[key head, member]`."""
     return None if x is None else x.unflatten(1, (groups, x.shape[1] // max(groups, 1)))
+
+
+def for_each(x: Tensor | None, batch: int, heads: int) -> Any:
+    return None if x is None else x.expand(batch, heads)
+
+
+def dequantised(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Options]:
+    """fp8 keys and values in the dtype of q. Each tile of queries would otherwise convert them all again."""
+    if k.dtype not in FP8:
+        return k, v, options
+    wide = new_tensor(q, k.shape), new_tensor(q, v.shape)
+    for x, scales, out in zip((k, v), (options.k_scale, options.v_scale), wide):
+        _dequantise(x, for_each(scales, *x.shape[:2]), out)
+    return *wide, options._replace(k_scale=None, v_scale=None)
 
 
 def row_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, groups: int) -> tuple[Tensor, Tensor | None]:
@@ -74,7 +100,8 @@ class Call:
 
     @staticmethod
     def of(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, options: Options) -> Call:
-        (batch, _, queries, head_dim), keys = q.shape, k.shape[2]
+        (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
+        k, v, options = dequantised(q, k, v, options._replace(slopes=for_each(options.slopes, batch, heads)))
         if mask is not None:
             mask = wg.BlockMask._of(mask)
             mask = mask._expanded((batch, score_shape(mask)[1], queries, keys))
@@ -90,7 +117,7 @@ class Call:
             q.shape[2],
             k.shape[2],
             self.options.limited,
-            heavy=self.mask is not None or bias is not None or self.options.softcap is not None,
+            heavy=self.mask is not None or bias is not None or self.options.heavy,
         )
 
     def grouped(self, x: Tensor | None) -> Any:
@@ -104,8 +131,11 @@ class Call:
             self.v,
             *own,
             self.mask,
-            None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], -1),
+            None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], self.k.shape[2]),
             *options.scalars,
+            self.grouped(options.slopes),
+            self.grouped(options.seeds),
+            options.dropout_p,
             scoring=options.scoring(bias is not None),
             **constants,
         )
@@ -165,7 +195,8 @@ def key_gradients(
             q, k, v, part, mask, *own = (
                 _part(x, *place, groups) for x in (call.q, call.k, call.v, bias, whole_mask, d_k, d_v, total, *rows)
             )
-            one = Call(q, k, v, None if mask is None else wg.BlockMask._of(mask), part, call.options)
+            options = call.options._replace(seeds=_part(call.options.seeds, *place, groups))
+            one = Call(q, k, v, None if mask is None else wg.BlockMask._of(mask), part, options)
             _launch_keys(one, own[3:], *own[:3], heads_inside=heads_inside, adds_bias=True)
     else:
         _launch_keys(call, rows, d_k, d_v, total, heads_inside=heads_inside, adds_bias=True)

@@ -39,6 +39,7 @@ def sharded_attention(
             raise wg.Error(f"{name} is on another device mesh than q")
     check_operands(q, k, v)
     check_mask_and_bias(q, k, mask, bias)
+    options.check_tensors(q, k, q.shape[0])
     axes = _split_axes(q, k)
     placements = [Replicate() if axis is None else placement for axis, placement in zip(axes, q.placements)]
 
@@ -61,6 +62,10 @@ def sharded_attention(
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return DTensor.from_local(part, mesh, placements, run_check=False, shape=shape, stride=strides)
 
+    def by_head(x: Any) -> Any:
+        return None if x is None else local(x.reshape(*(1,) * (2 - x.dim()), *x.shape, 1, 1))[:, :, 0, 0]
+
+    options = Options(*options[:5], *map(by_head, options[5:]))  # type: ignore[arg-type]
     out, lse = attend(*(None if x is None else local(x) for x in (q, k, v, mask, bias)), options, return_lse)
     return whole(out), None if lse is None else whole(lse)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,19 +15,20 @@ from wavegen.functional._common import check_indices, is_count, machine_for, new
 from wavegen.functional._op import LibraryOp
 from wavegen.kernels import attention_varlen as kernels
 from wavegen.kernels.attention import G, M, N, R
-from wavegen.kernels.attention_varlen import Offset, Piece
+from wavegen.kernels.pieces import FIELDS, Offset, Piece, cut_pieces
 from wavegen.language.torch_op.base import Gradient
 from wavegen.runtime.calling.tape import new_tensor
 from wavegen.runtime.torch_link.eager import needs_gradient
 
 from . import tiles
-from .arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options
-from .passes import Results, loadable, new_rows, peaked_heads, row_deltas
+from .arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options, with_scales
+from .passes import Results, by_group, dequantised, for_each, loadable, new_rows, peaked_heads, row_deltas
+from .positions import check_offsets, check_on_cpu
 
 Tensor = torch.Tensor
 _Kernel = Callable[..., None]
 
-_cut_pieces = wg.kernel(kernels.cut_pieces, grid={Piece: 32}, loop={Offset: 32})
+_cut_pieces = wg.kernel(cut_pieces, grid={Piece: 32}, loop={Offset: 32})
 
 
 def attention_varlen(
@@ -44,20 +45,52 @@ def attention_varlen(
     scale: float | None = None,
     softcap: float | None = None,
     return_lse: bool = False,
+    dropout_p: float = 0.0,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
 ) -> Any:
     """`attention` on each sequence of q `[total_q, H, D]`, k `[total_k, Hkv, D]` and v `[total_k, Hkv, E]`.
 
     Sequence i has the rows from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, which are int32. Rows in no sequence give
     zeros. The longest lengths only choose the tiles. The log-sum-exp is `[H, total_q]`.
     """
+    options = with_scales(
+        checked_options(causal, window, scale, softcap, return_lse, dropout_p), q, k, v, k_scale, v_scale
+    )
+    out, lse = attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    max_q: int,
+    max_k: int,
+    options: Options,
+    with_lse: bool,
+) -> tuple[Tensor, Any]:
+    check_longest(max_q, max_k)
+    options = options.seeded(q, head_axes=1)
+    return _forward(q, k, v, cu_q, cu_k, max_q, max_k, *options, with_lse, needs_gradient(q, k, v))[:2]
+
+
+def check_longest(max_seqlen_q: int, max_seqlen_k: int) -> None:
     for name, length in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         # A tracer cannot compare a length that comes from `item()`.
         if not is_count(length) or not (torch.compiler.is_compiling() or 0 <= length < 2**63):
             raise wg.Error(f"{name} must be a Python int that is not negative, not {length!r}")
-    options = checked_options(causal, window, scale, softcap, return_lse)
-    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    out, lse, _, _ = _forward(q, k, v, *packing, *options, return_lse, needs_gradient(q, k, v))
-    return (out, lse) if return_lse else out
+
+
+def check_packing(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
+    check_indices(q, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.shape[0] == 0:
+        raise wg.Error(
+            f"cu_seqlens_q {tuple(cu_seqlens_q.shape)} and cu_seqlens_k {tuple(cu_seqlens_k.shape)} must both be"
+            " [sequences + 1]"
+        )
 
 
 @cache
@@ -74,8 +107,12 @@ def _heads_first(x: Tensor | None) -> Any:
     return None if x is None else x.transpose(0, 1)
 
 
+def new_pieces(offsets: Tensor, rows: int, block: int) -> Tensor:
+    return new_tensor(offsets, (len(FIELDS), -(-rows // block) + len(offsets)))
+
+
 def _pieces(offsets: Tensor, other_offsets: Tensor, rows: int, other_rows: int, block: int) -> Tensor:
-    pieces = new_tensor(offsets, (len(kernels.FIELDS), -(-rows // block) + len(offsets)))
+    pieces = new_pieces(offsets, rows, block)
     _cut_pieces(offsets, other_offsets, pieces, rows, other_rows, block=block)
     return pieces
 
@@ -93,14 +130,15 @@ class _Call:
     @staticmethod
     def of(q: Tensor, k: Tensor, v: Tensor, query_offsets: Tensor, key_offsets: Tensor, *rest: Any) -> _Call:
         most_queries, most_keys, *given = rest
-        options = Options(*given).resolved(q.shape[2], max(len(q), len(k)))
+        *wide, options = dequantised(q, _heads_first(k)[None], _heads_first(v)[None], Options(*given))
+        (k, v), options = (_heads_first(x[0]) for x in wide), options.resolved(q.shape[2], max(len(q), len(k)))
         problem = tiles.Problem(
             machine_for(q)[0],
             max(q.shape[2], v.shape[2]),
             most_queries,
             most_keys,
             limited=True,
-            heavy=options.softcap is not None,
+            heavy=options.heavy,
         )
         return _Call(q, k, v, query_offsets, key_offsets, options, problem)
 
@@ -111,7 +149,10 @@ class _Call:
 
     def launch(self, kernel: _Kernel, *own: object) -> None:
         operands = self.grouped(_heads_first(self.q)), _heads_first(self.k), _heads_first(self.v)
-        kernel(*operands, *own, *self.options.scalars, scoring=self.options.scoring())
+        options = self.options
+        slopes = by_group(for_each(options.slopes, len(self.query_offsets) - 1, self.q.shape[1]), self.k.shape[1])
+        by_head = slopes, self.grouped(options.seeds), options.dropout_p
+        kernel(*operands, *own, *options.scalars, *by_head, scoring=options.scoring())
 
     def launch_queries(self, body: _Kernel, block: int, step: int, *own: Tensor | None) -> None:
         pieces = _pieces(self.query_offsets, self.key_offsets, len(self.q), len(self.k), block)
@@ -128,12 +169,10 @@ class _Call:
 
 def _new_results(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *rest: Any) -> Results:
     check_operands(q, k, v, ("total", "heads"), same_batch=False)
-    check_indices(q, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or cu_seqlens_q.shape[0] == 0:
-        raise wg.Error(
-            f"cu_seqlens_q {tuple(cu_seqlens_q.shape)} and cu_seqlens_k {tuple(cu_seqlens_k.shape)} must both be"
-            " [sequences + 1]"
-        )
+    check_packing(q, cu_seqlens_q, cu_seqlens_k)
+    options = Options.split(rest[2:])[0]
+    options._replace(k_scale=None, v_scale=None).check_tensors(q, k, cu_seqlens_q.shape[0] - 1)
+    options._replace(slopes=None).check_tensors(q, k, 1)  # keys are dequantised as one batch
     (rows, heads, _), (with_lse, for_gradients) = q.shape, rest[-2:]
     lse = new_tensor(q, (heads, rows), torch.float32) if with_lse else None
     peaks, shifts = (new_rows(q, 1, heads, rows) if for_gradients else None for _ in range(2))
@@ -142,6 +181,8 @@ def _new_results(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqle
 
 def _run_forward(*args: Any) -> Results:
     out, lse, *statistics = results = _new_results(*args)
+    for name, x, offsets in (("cu_seqlens_q", args[0], args[3]), ("cu_seqlens_k", args[1], args[4])):
+        check_on_cpu(partial(check_offsets, name, len(x)), offsets)
     call = _Call.of(*args[:-2])
     by_head = _heads_first(out), lse, *(None if x is None else x[0] for x in statistics)
     call.launch_queries(kernels.packed_attention, *tiles.forward_tiles(call.problem), *map(call.grouped, by_head))

@@ -43,7 +43,7 @@ def topk_attention(
     and the bias from `prepare_dynamic_mask`, where `causal` says which keys are allowed, but no such mask is formed.
     """
     q, k, v, importance = _AUTOCAST.applied(("q", "k", "v", "importance"), (q, k, v, importance))  # for the checks
-    check_operands(q, k, v)
+    check_operands(q, k, v, largest_head_dim=max(_STEPS_WITH_TMA), narrow=())
     check_tensors((q.dtype, torch.float32), q=q, importance=importance)
     if importance.shape != k.shape[:3]:
         raise wg.Error(f"importance has shape {tuple(importance.shape)}, but the keys have {tuple(k.shape[:3])}")

@@ -121,6 +121,13 @@ def _quicker(make: Callable[[Tensor], Tensor], result: Tensor) -> Callable[[Tens
     return lambda like: empty_strided_cuda(shape, strides, dtype) if current_device() == device else make(like)
 
 
+def inspected(function: Callable[..., None], *tensors: Tensor | None) -> None:
+    """`function(*tensors)`, now and in each replay, so it may look at their elements. It must refer to no tensor."""
+    function(*tensors)
+    if tape := RECORDING.get():
+        tape.add_launch(lambda given: function(*given), [tape.place_of(x) for x in tensors])
+
+
 def derived(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`function(x)`, in torch, in a way that a tape can repeat. The function must refer to no other tensor."""
     result = function(x)
