@@ -15,8 +15,8 @@ PACKAGE = Path(wavegen.__file__).parent
 LAYERS = """
     forking ir layout.layout targets ops algebra job splitting simplify layout schedule expansion lowering remarks
     pipeline codegen simulator runtime runtime.torch_link runtime.launching runtime.block_mask runtime.calling
-    runtime.saving language tuning formula planning functions masks __init__ kernels functional flash_attn nn transformers turbine
-    lit cli __main__
+    runtime.saving language tuning formula planning functions masks __init__ kernels functional flash_attn
+    nn transformers turbine lit cli __main__
 """.split()
 
 
