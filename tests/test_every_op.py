@@ -18,6 +18,7 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32, tor
 FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float16, torch.bfloat16, torch.float32]
 ALL, NUMBERS, BITS = [torch.bool, *INTEGERS, *FLOATS], [*INTEGERS, *FLOATS], [torch.bool, *INTEGERS]
 NIBBLES = [wg.i4, wg.u4, wg.f4e2m1]
+COMPUTED = [dtype for dtype in NUMBERS if dtype != torch.float8_e8m0fnu]
 SPARSE = [torch.int8, torch.float8_e4m3fn, torch.float16, torch.bfloat16]
 
 
@@ -74,7 +75,7 @@ def accesses(op, given):
 
 def atomics(op, given):
     accesses(op, given)
-    return [op(given.x, given.out)]
+    wg.write(op(given.scalar, given.c), given.c)
 
 
 def branches(op, given):
@@ -101,6 +102,11 @@ def combining(op, given):
 
 def top(op, given):
     return [wg.max(part, dim=S / 2) for part in op(wg.read(given.memory, at={P: wg.index(S)}), dim=S, into=S / 2)]
+
+
+def takes(op, given):
+    short = wg.read(given.memory, at={P: wg.index(S)})
+    return [op(given.x, at={P: wg.index(P) ^ 77}), op(short, at={S: given.y.to(wg.i32)}), op(short, at={S: 1})]
 
 
 def renaming(op, given):
@@ -147,13 +153,15 @@ USES = [
     ("sum max min", ALL, lambda op, given: [op(given.x, given.scalar, dim=P)]),
     ("read", ALL, lambda op, given: [op(given.memory, at={P: given.x.to(wg.i32)})]),
     ("write", ALL, accesses),
-    ("atomic_add atomic_max atomic_min", NUMBERS, atomics),
+    ("atomic_add atomic_max atomic_min", COMPUTED, atomics),
     ("when", ALL, branches),
     ("iterate", ALL, loop),
     ("cumsum", ALL, scan),
     ("scan", ALL, combining),
     ("argmax argmin", ALL, lambda op, given: op(given.x, (given.scalar, -1), dim=P)),
     ("topk", ALL, top),
+    ("take", ALL, takes),
+    ("random", COMPUTED, lambda op, given: [op(7, *at, dtype=given.x.dtype) for at in ([], [wg.index(P)])]),
     ("rename", ALL, renaming),
     ("mma", NUMBERS, products),
     ("sparse_mma", SPARSE, sparse_product),
