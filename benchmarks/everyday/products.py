@@ -35,7 +35,7 @@ def _w4a16(device: str, small: bool, m: int, repacked: bool) -> Setup:
     zeros = torch.randint(6, 10, (n, k // _GROUP), device=device).to(BF16)
     by_group = scales.T.contiguous(), zeros.T.contiguous()
     packed, halves = q[:, ::2] | q[:, 1::2] << 4, q.view(n, -1, 2, _GROUP // 2)
-    if repacked:  # wavegen has no uint8
+    if repacked:
         kernel, weights = kernels.w4a16_repacked, ((halves[:, :, 0] | halves[:, :, 1] << 4).view(torch.int8), *by_group)
     else:
         kernel, weights = kernels.w4a16, (packed.view(torch.int8), scales, zeros)

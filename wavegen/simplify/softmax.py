@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from wavegen.ir import Graph, Node, Value, f32
+from wavegen.ir import DType, Graph, Node, Value, bf16, f4e2m1, f8e8m0, f32
 from wavegen.ir.analysis import carried_values, derive, initial_values
 from wavegen.ir.attributes import DIM, FILL
 from wavegen.ir.rewrite import Rewriter
@@ -38,12 +38,23 @@ def _is_unbiased(x: Value) -> bool:
     return x.made_by("tanh") is not None or ((mma := x.made_by("mma")) is not None and len(mma.inputs) == 2)
 
 
+def _was_held_by(wide: Value, dtype: DType) -> bool:
+    """Whether an f32 comes from that 16-bit float, or from what lowering takes straight to it."""
+    while repeat := wide.made_by("repeat"):
+        (wide,) = repeat.inputs
+    if not (cast := wide.made_by("cast")):
+        return False
+    (source,) = cast.inputs
+    is_field = source.dtype.kind == "int" and source.made_by("and", "shr") is not None
+    return is_field or source.dtype in (dtype, f4e2m1) or (source.dtype, dtype) == (f8e8m0, bf16)
+
+
 def _is_slow_to_select(cast: Node) -> bool:
     """Whether it packs numbers into registers. Arithmetic on narrow floats may be done on them as they are."""
     (wide,), dtype = cast.inputs, cast.result.dtype
     node = wide.made_by("add", "sub", "mul")
-    sources = [x.made_by("cast") for x in node.inputs if x.constant is None] if node else [None]
-    is_packed = dtype.bytes == 2 and all(source and source.inputs[0].dtype == dtype for source in sources)
+    sources = [x for x in node.inputs if x.constant is None] if node else [wide]
+    is_packed = dtype.bytes == 2 and all(_was_held_by(source, dtype) for source in sources)
     return dtype.is_narrow and wide.dtype.bytes > dtype.bytes and not is_packed
 
 

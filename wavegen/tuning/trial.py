@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from wavegen.ir import Error
+from wavegen.ir import Error, f4e2m1, f8e8m0
 from wavegen.ir.attributes import ATOMIC, TENSOR
 from wavegen.ir.source import Traced
 from wavegen.runtime.calling.arguments import Arguments
@@ -22,6 +22,7 @@ Launch = Callable[[], None]
 
 _LEAST_TOLERANCE = 1e-4  # long f32 sums differ with their order
 _CYCLES_TO_QUEUE_A_LAUNCH = 100_000
+_TOO_COARSE = {f8e8m0, f4e2m1}  # a step of theirs would excuse any result
 
 
 class Trial:
@@ -34,7 +35,7 @@ class Trial:
         addresses = {arguments.tensors[name].data_ptr() for name in inputs}
         self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
         dtypes = {value.dtype for node in nodes for value in node.results if value.dtype.is_float}
-        steps = [torch.finfo(getattr(torch, dtype.torch_name)).eps for dtype in dtypes]
+        steps = [torch.finfo(getattr(torch, dtype.torch_name)).eps for dtype in dtypes - _TOO_COARSE]
         self._tolerance = max(_LEAST_TOLERANCE, 2 * max(steps, default=0))
 
     @contextmanager
