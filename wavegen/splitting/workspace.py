@@ -7,10 +7,12 @@ Each launch is an ordinary kernel. It computes again what it needs from before i
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from wavegen.ir import Block, Node, ScheduleError, Tile, Value
-from wavegen.ir.attributes import TENSOR
+from wavegen.ir.attributes import PART_COUNT, TENSOR
 from wavegen.ir.divided import divisor_of
 from wavegen.ir.program import PART, PARTS, Workspace
 from wavegen.ir.rewrite import has_effect
@@ -21,8 +23,9 @@ from .merging import Sharer, merged_type
 from .split import Split
 
 _MOST_PARTS_A_STEP = 32
-_MERGED_ELEMENTS = 8192  # that a workgroup reads in a step: 32 for each thread of 8 waves
-_MERGED_ROW = 128  # 16 bytes for each lane of a wave
+# What a workgroup reads in a step. A thread then has 8 parts of 8 neighbours, and adds them up without another's help.
+_MERGED_ELEMENTS, _MERGING_WAVES = 8192, 4
+_MERGED_ROW = 128  # elements along a dim: whole lines of the cache
 _VECTOR = 4  # elements in 16 bytes
 
 
@@ -54,7 +57,7 @@ def in_workspace(split: Split, signature: Signature, schedule: Schedule, count: 
     schedule = replace(schedule, splits=1)
     if number:
         states = [value.tile for node in merges[:number] for value in node.results]
-        schedule = _merging_schedule(traced, signature, schedule, states, count, builder.is_shared)
+        schedule = _merging_schedule(traced, signature, schedule, states, count)
         traced, signature = replace(traced, loops=(*traced.loops, PARTS)), replace(signature, choice=Choice())
     if builder.is_shared:  # first, since workgroups of one part are those that load the same operands
         traced = replace(traced, grid=(PART, *traced.grid), units=traced.units | {PART})
@@ -95,29 +98,35 @@ def _signature_of(space: Workspace, traced: Traced, signature: Signature) -> Ten
     return TensorSignature(len(space.dims), aligned=is_even, vector_bytes=16 * is_even, wide=True)
 
 
+def _only_merges(traced: Traced) -> bool:
+    """Whether nothing in a launch asks for the tiles of the first."""
+    nodes = list(traced.graph.walk())
+    has_groups = any(divisor_of(dim) > 1 for node in nodes for value in node.results for dim in value.dims)
+    return not (has_groups or traced.steps or any(node.op == "mma" or PART_COUNT in node for node in nodes))
+
+
 def _merging_schedule(
-    traced: Traced, signature: Signature, asked: Schedule, states: list[Tile], count: int, is_shared: bool
+    traced: Traced, signature: Signature, asked: Schedule, states: list[Tile], count: int
 ) -> Schedule:
     """A merge waits for memory, so it gets small tiles, which keep many multiprocessors at it."""
     tiles = dict.fromkeys(asked.open_dims, 1) | asked.tiles | dict(signature.choice.tiles)
     tiles[PARTS] = min(1 << (count - 1).bit_length(), _MOST_PARTS_A_STEP)
-    held = {dim for node in traced.graph.walk() for value in node.results for dim in value.dims}
-    if not (
-        is_shared
-        or traced.steps
-        or any(divisor_of(dim) > 1 for dim in held)
-        or any(x.op == "mma" for x in traced.graph.walk())
-    ):
-        sizes = dict(signature.sizes)
-        largest = max(
-            states, key=lambda tile: math.prod(sizes.get(traced.root(x)) or tiles.get(x, 1) for x in tile.dims)
-        )
-        room = _MERGED_ELEMENTS // tiles[PARTS] // math.prod(sizes.get(traced.root(x)) or 1 for x in largest.dims)
-        for dim in (dim for dim in reversed(_axes(largest, traced, signature)) if dim in held & set(traced.grid)):
-            tiles[dim] = max(min(tiles[dim], _MERGED_ROW, 1 << max(room, 1).bit_length() - 1), 2)
-            room //= tiles[dim]
-    switched_off = {name: False for name, value in vars(asked).items() if value is False}
-    return replace(Schedule(asked.grid, (*asked.loop, (PARTS, None))).retiled(tiles), **switched_off)
+    options: dict[str, Any] = {name: False for name, value in vars(asked).items() if value is False}
+    if _only_merges(traced):
+        sizes = {traced.root(dim): max(size, 1) for dim, size in signature.sizes}
+
+        def elements(tile: Tile, extents: Mapping[str, int]) -> int:
+            return math.prod(extents.get(traced.root(dim), 1) for dim in tile.dims)
+
+        largest = max(states, key=lambda tile: elements(tile, sizes | tiles))
+        room = _MERGED_ELEMENTS // tiles[PARTS] // elements(largest, sizes)
+        for dim in reversed(_axes(largest, traced, signature)):
+            if dim in traced.grid and dim not in traced.units:
+                tiles[dim] = max(min(tiles[dim], _MERGED_ROW, 1 << max(room, 1).bit_length() - 1), 2)
+                room //= tiles[dim]
+        if sum(node.op == "iterate" for node in traced.graph.walk()) == 1:  # as a rule it has one step
+            options |= {"stages": 1, "waves": _MERGING_WAVES if room == 1 else None}
+    return replace(Schedule(asked.grid, (*asked.loop, (PARTS, None))).retiled(tiles), **options)
 
 
 class _Launcher(Sharer):
