@@ -175,7 +175,10 @@ class Chooser:
 
 
 def _covering(cycles: Array, room: int) -> list[int]:
-    """A few schedules that between them come closest to each call's best. `cycles` is [call, schedule]."""
+    """A few schedules that between them come closest to each call's best. `cycles` is [call, schedule].
+
+    The first call has the longest lengths. Its best is always kept, since that is the best for all large problems.
+    """
     finalists = numpy.unique(cycles.argsort(axis=1, kind="stable")[:, :_FINALISTS])
     best = cycles.min(axis=1, keepdims=True)
     weights = numpy.sqrt(best) / numpy.sqrt(best).sum()  # a long call matters more
@@ -185,10 +188,11 @@ def _covering(cycles: Array, room: int) -> list[int]:
         totals = numpy.minimum(losses, losses[:, others].min(axis=1, keepdims=True, initial=math.inf)).sum(axis=0)
         return totals.min(), int(totals.argmin())
 
-    chosen, loss = list[int](), math.inf
+    chosen = [int(losses[0].argmin())]
+    loss = losses[:, chosen[0]].sum()
     while len(chosen) < room and (found := best_beside(chosen))[0] < loss - _WORTH_A_VARIANT:
         chosen.append(found[1])
-        for place in range(len(chosen)):  # an early one was a compromise, which may no longer be needed
+        for place in range(1, len(chosen)):  # an early one was a compromise, which may no longer be needed
             loss, chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])
     return finalists[chosen].tolist()
 

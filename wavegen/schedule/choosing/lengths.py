@@ -34,7 +34,7 @@ def _classes(*typical_up_to: tuple[int, int]) -> list[Class]:
 
 
 # A matrix instruction pads a short dim for nothing. Elsewhere padding idles lanes, so the least length is typical.
-_SHORT_IN_MATRIX = _classes((16, 16), (64, 64), (128, 128))
+_SHORT_IN_MATRIX = _classes((16, 16), (64, 64))
 _SHORT = _classes((1, 1), (2, 7), (8, 31), (32, 127))
 _LOOPS = _classes((16, 16), (64, 64), (128, 128), (256, 384), (512, 768), (1024, 1536), (2048, 3072), (4096, LONGEST))
 # The lengths of a contiguous dim also differ in alignment, which takes up to three of its variants.
@@ -42,6 +42,7 @@ _SHORT_CONTIGUOUS = _classes((32, 32))
 _CONTIGUOUS_LOOPS = _classes((32, 32), (128, 128), (512, 768), (2048, 2048), (4096, LONGEST))
 _SHORT_UNALIGNED = Class(1, 16, 16, 16)
 _UNALIGNED = Class(1, LONGEST, 1024, 128)
+_UNALIGNED_IN_MATRIX = Class(1, LONGEST, 1024, 256)
 
 
 class Lengths:
@@ -65,10 +66,12 @@ class Lengths:
         if dim not in self._contiguous:
             classes = _LOOPS if is_loop else _SHORT_IN_MATRIX if dim in self._matrix else _SHORT
         elif length * self._contiguous[dim] % _ALIGNMENT == 0:
-            classes = _CONTIGUOUS_LOOPS if is_loop else _SHORT_CONTIGUOUS
+            classes = _CONTIGUOUS_LOOPS if is_loop else [] if dim in self._matrix else _SHORT_CONTIGUOUS
+        elif dim in self._matrix:
+            return _UNALIGNED_IN_MATRIX
         else:
-            return _SHORT_UNALIGNED if length <= _SHORT_UNALIGNED.most and dim not in self._matrix else _UNALIGNED
-        long = Class(classes[-1].most + 1, LONGEST, None, LONGEST)
+            return _SHORT_UNALIGNED if length <= _SHORT_UNALIGNED.most else _UNALIGNED
+        long = Class((classes or _SHORT_IN_MATRIX)[-1].most + 1, LONGEST, None, LONGEST)
         return next((each for each in classes if length <= each.most), long)
 
 
@@ -77,7 +80,7 @@ def _contiguous_dim(traced: Traced, name: str, signature: TensorSignature) -> st
     dims = traced.tensors[name].dims
     if signature.unit_axis is None or len(dims) < max(len(each.dims) for each in traced.tensors.values()):
         return None
-    return dim if (dim := dims[signature.unit_axis]) in (*traced.grid, *traced.loops) else None
+    return None if (dim := dims[signature.unit_axis]) in traced.whole else dim
 
 
 def with_fewer_alignments(signature: Signature, traced: Traced, sizes: Mapping[str, int]) -> Signature:

@@ -55,7 +55,9 @@ def _product_cycles(tilings: Tilings, node: Node) -> tuple[Array, Array]:
     by_waves = down * each.columns + each.left_is_read * each.rows * tilings.waves / down
     if all(dim in tilings.work.traced.grid for dim in node.result.dims):
         by_waves = numpy.minimum(by_waves, 2 * numpy.sqrt(area * tilings.waves))
-    by_groups = each.rows / best.m * each.columns + each.left_is_read * each.rows * operand_bytes(a) / b.dtype.bytes
+    across = numpy.maximum(tilings.waves / best.waves * best.m / each.rows, 1)  # warpgroups that split the columns
+    left = (each.left_is_read | (across > 1)) * across * each.rows * operand_bytes(a) / b.dtype.bytes
+    by_groups = each.rows / best.m * each.columns + left
     fetched = numpy.where(each.is_asynchronous, by_groups, by_waves) * depth * b.dtype.bytes
     return overlapped(area * depth / rate, fetched / rates.shared), nothing
 
@@ -76,18 +78,23 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
 
     # Warpgroups fill each other's stalls, and so do the two halves of a rotated loop.
     streams = numpy.maximum(tilings.waves / WARPGROUP, 1) if phase.loops or not phase.products else tilings.ones
+    for each in (tilings.products[node] for node in phase.products if node in tilings.products):
+        # Those that share their rows meet at barriers.
+        streams = numpy.where(each.is_asynchronous, numpy.minimum(streams, each.rows / tilings.target.atoms[0].m), streams)
+    is_rotated = nothing > 0
     awaited = sum(tilings.is_awaited(node, phase) for node in phase.products)
     if is_staged and tilings.has_producer and tilings.products:
         has_room = tilings.registers + tilings.rotation_registers(phase) <= tilings.register_limit
-        streams = streams + (has_room & tilings.is_asynchronous)
+        has_room &= tilings.stages > (2 if phase.rings == 1 else 1)
+        is_rotated = has_room & tilings.is_asynchronous
     stalls = numpy.minimum(matrix, elementwise) + _STALL * (1 + awaited + phase.reductions)
 
     # Loads must arrive within the steps by which they run ahead. Each MMA's operands are freed by themselves.
-    rings = max(len(phase.products), 1)
+    rings = phase.rings
     ahead = (tilings.stages - _HELD_STAGES / rings) if is_staged else 1 + bool(phase.loops and phase.is_innermost)
     waiting = (rates.latency + cache / rings) / numpy.maximum(ahead, 1) if reads and phase.loops else 0
 
     def among(workgroups: Array | int) -> Array:
-        return overlapped(busy, waiting / workgroups) + stalls / (streams * workgroups) ** 2
+        return overlapped(busy, waiting / workgroups) + stalls / (streams * workgroups + is_rotated) ** 2
 
     return among(tilings.resident), among(1)

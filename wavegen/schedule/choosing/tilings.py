@@ -165,30 +165,33 @@ class Tilings:
         return source_read(operand) is None
 
     @cached_property
-    def _shared(self) -> tuple[Array, Array]:
-        """The bytes of shared memory that are needed once, and those of each stage."""
-        once, staged = 0 * self.ones, 0 * self.ones
+    def _shared(self) -> tuple[Array, Array, Array]:
+        """The bytes of shared memory that are needed once, those of each stage, and the part of that for biases."""
+        once = staged = auxiliary = 0 * self.ones
         for phase in self.work.phases:
             is_staged = bool(phase.loops and phase.is_innermost and phase.products)
             reads = self.bytes(each for each in phase.transfers if each.is_read and (is_staged or each.is_operand))
             once, staged = (once, staged + reads) if is_staged else (once + reads, staged)
+            if is_staged and self.has_producer:
+                auxiliary = auxiliary + self.bytes(each for each in phase.transfers if each.is_read and not each.is_operand)
         for node, each in self.products.items():
             once = once + ~each.right_is_read * each.columns * each.depth * operand_bytes(node.inputs[1])
-        return once, staged
+        return once, staged, auxiliary
 
     @cached_property
     def stages(self) -> Array:
         if self.schedule.stages:
             return self.ones * self.schedule.stages
-        once, staged = self._shared
+        once, staged, _ = self._shared
         room = self.target.shared_bytes - once - self.target.tma * _WRITE_BUFFERS * self.waves
         most = 4 if self.target.tma else 1 if not self.target.copy_async else 3 if len(self.products) == 1 else 2
         return numpy.clip(room // numpy.maximum(staged, 1), min(2, most), most)
 
     @cached_property
     def shared_bytes(self) -> Array:
-        once, staged = self._shared
-        return once + staged * self.stages
+        once, staged, auxiliary = self._shared
+        needed = once + staged * self.stages
+        return needed - auxiliary * (self.stages - 1) * (needed > self.target.shared_bytes)  # as a last resort
 
     @cached_property
     def crowding(self) -> Array:

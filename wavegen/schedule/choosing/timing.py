@@ -22,7 +22,7 @@ _PAIRING_ONE_WAVE = 1.1  # there, all workgroups load in step anyway, and pairin
 _BAYS = 8  # groups of multiprocessors. A cluster lies within one
 # The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
 # two, and an odd number of warpgroups.
-_DOUBT = 1.03
+_DOUBT = 1.025
 _DOUBT_OF_OLDER_ATOM = 1.2  # whose loops are not pipelined
 
 

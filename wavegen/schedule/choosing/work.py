@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ _SPECIAL = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "reciprocal", "tanh",
 _DIVISIONS = ("div", "fast_div")
 _LONG_FORMULAS = ("tanh", "erf", "sin", "cos", "pow", "log", "div")
 _OPS_IN_A_FORMULA = 6
+_OPS_ACROSS_LANES = 32  # for each result of a reduction
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Transfer:
 
     tensor: str
     dims: Dims
-    bytes: float  # of an element
+    bytes: float  # for each element of the tile, so less than an element's where a position is divided
     along: str | None  # the dim of the tile that lies along the tensor's contiguous axis
     moves_with: frozenset[str]  # the dims along which it reaches other elements
     is_read: bool
@@ -50,6 +52,13 @@ class Phase:
     diagonal: str | None = None  # the grid dim whose position bounds this loop's steps, as a causal mask's rows do
 
     @property
+    def rings(self) -> int:
+        """In how many parts a step's stage is freed. An operand of two MMAs is held from the first to the last."""
+        reads = [read for node in self.products for operand in node.inputs[:2] if (read := source_read(operand))]
+        moving = [read for read in reads if read in self.loops[-1].blocks[0].nodes] if self.loops else []
+        return max(len(self.products), 1) if len(set(moving)) == len(moving) else 1
+
+    @property
     def dim(self) -> str:
         return self.loops[-1][DIM]
 
@@ -65,6 +74,13 @@ def operand_bytes(operand: Value) -> float:
     return operand.dtype.bytes / (COLUMNS_PER_VALUE if operand.made_by("decompress") else 1)
 
 
+def _repeats(place: Value) -> int:
+    """How many neighbours read the same element, as under `k // 2`."""
+    division = place.made_by("floordiv", "udiv", "div")
+    is_counted = division and place.dims and not any(value.made_by("read") for value in backward_slice([place]))
+    return max(division.inputs[1].constant or 1, 1) if division and is_counted else 1
+
+
 class Work:
     def __init__(self, traced: Traced, signature: Signature) -> None:
         self.traced, self.tensors = traced, dict(signature.tensors)
@@ -73,6 +89,7 @@ class Work:
         self._operands = {source_read(operand) for node in self.products for operand in node.inputs[:2]}
         self._moves: dict[Value, frozenset[str]] = {}
         self._from_memory: set[Value] = set()
+        self._read_bytes: dict[Value, float] = {}
         self._phases = {(): Phase(())}
         self._count(traced.graph.body, ())
         self.phases = list(self._phases.values())
@@ -109,7 +126,8 @@ class Work:
     def _add(self, node: Node, phase: Phase, moves: frozenset[str]) -> None:
         widest = max((*node.results, *node.inputs), key=lambda value: len(value.dims), default=None)
         if TENSOR in node and widest:
-            phase.transfers.append(self._transfer(node))
+            phase.transfers.append(transfer := self._transfer(node))
+            self._read_bytes |= dict.fromkeys(node.results, transfer.bytes)
         elif node.op == "mma":
             phase.products.append(node)
         elif node.op == "where":
@@ -119,7 +137,9 @@ class Work:
             phase.vector[widest.dims] += _OPS_IN_A_FORMULA if node.op in _LONG_FORMULAS else ops_per_element(node)
             if node.op in _SPECIAL or node.op in _DIVISIONS:
                 phase.special[node.inputs[-1].dims] += 1
-            phase.reductions += node.op not in POINTWISE
+            if node.op not in POINTWISE:
+                phase.reductions += 1
+                phase.vector[node.results[0].dims] += _OPS_ACROSS_LANES * (node.results[0].dims != widest.dims)
 
     def _transfer(self, node: Node) -> Transfer:
         name, is_read = node[TENSOR], node.op == "read"
@@ -131,7 +151,7 @@ class Work:
         return Transfer(
             name,
             tuple(sorted({dim for place in stepped for dim in place.dims})),
-            parameter.dtype.bytes,
+            parameter.dtype.bytes / math.prod(map(_repeats, stepped)),
             along[-1] if along else None,
             frozenset().union(*(self._moves[place] for place in stepped)),
             is_read,
@@ -157,7 +177,7 @@ class Work:
         def note() -> None:
             held: Count = Counter()
             for value in live | outer:
-                held[value.dims] += value.dtype.bytes
+                held[value.dims] += math.ceil(self._read_bytes.get(value, value.dtype.bytes) - 0.5)
             self.held.add(frozenset(held.items()))
 
         for node in reversed(block.nodes):
