@@ -151,10 +151,11 @@ def test_graphs_and_streams(m, n, k):
 
 
 @pytest.mark.parametrize(("m", "n", "cores"), [(250, 255, 2), (500, 510, 16), (3, 2000, 16), (1000, 1020, 64)])
-def test_each_core_of_a_cpu_gets_a_tile(m, n, cores):
-    kernel = dense._kernel_for(False, 1, m, 130, n, torch.float32, None, TARGETS["cpu"], cores)
-    (_, rows), (_, columns) = kernel._schedule.grid
-    assert -(-m // rows) * -(-n // columns) == cores
+def test_each_core_of_a_cpu_gets_a_tile(m, n, cores, monkeypatch):
+    monkeypatch.setattr("wavegen.language.kernel.multiprocessors", lambda device: cores)
+    kernel = dense._kernel_for(False, 1, m, n, torch.float32, None, TARGETS["cpu"], cores)
     a, b, c = whole_numbers(m, 130), whole_numbers(130, n), torch.full((m, n), torch.nan)
+    (_, rows), (_, columns) = kernel.compile(a, b, c).schedule.grid
+    assert -(-m // rows) * -(-n // columns) == cores
     kernel(a, b, c, precision=None)
     assert_equal(c, a.double() @ b.double())

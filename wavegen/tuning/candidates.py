@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from wavegen.ir.source import Schedule
+from wavegen.ir.source import Choice, Schedule
 from wavegen.language.options import configured
 from wavegen.ops.context import refuse
 from wavegen.runtime.calling.arguments import Arguments
@@ -17,6 +17,7 @@ from wavegen.runtime.launching.devices import multiprocessors
 _LEAST_TILE = 2  # a tile of 1 changes what a kernel means
 _SWITCHES_TO_TRY = ("pipeline", "turns", "persistent", "staged_writes")  # each helps some kernels, and slows others
 _STEPS_WORTH_A_SPLIT = 4
+_MODELLED = 5
 
 
 def given_schedules(own: Schedule, candidates: object) -> list[Schedule]:
@@ -24,6 +25,22 @@ def given_schedules(own: Schedule, candidates: object) -> list[Schedule]:
     if listed is None or not all(isinstance(candidate, Mapping) for candidate in listed):
         raise refuse(f"candidates must be a list of dicts of configure's keywords, not {candidates!r:.80}")
     return [configured(own, each.pop("grid", None), each.pop("loop", None), each) for each in map(dict, listed)]
+
+
+def modelled_schedules(default: Variant, arguments: Arguments) -> list[Schedule]:
+    """The model's best few for exactly these lengths, with every tile that is not configured left to it."""
+    from wavegen.schedule.choosing.chooser import Chooser  # it loads some of the passes
+
+    own, fixed = default.schedule, {*default.schedule.bound, *default.traced.units}
+    grid, loop = (tuple((dim, tile if dim in fixed else None) for dim, tile in pairs) for pairs in (own.grid, own.loop))
+    machine = replace(default.target, multiprocessors=multiprocessors(arguments.device))
+    chooser = Chooser(default.traced, default.signature, replace(own, grid=grid, loop=loop), machine)
+    return [_under(own, choice) for choice in chooser.ranked(arguments.sizes, _MODELLED)]
+
+
+def _under(own: Schedule, choice: Choice) -> Schedule:
+    tiles = {dim: tile for dim, tile in choice.tiles if tile >= _LEAST_TILE}
+    return replace(_retiled(own, tiles), **dict[str, Any](choice.options))
 
 
 def nearby_schedules(default: Variant, arguments: Arguments) -> list[Schedule]:
@@ -36,10 +53,11 @@ def nearby_schedules(default: Variant, arguments: Arguments) -> list[Schedule]:
         return _LEAST_TILE <= tile < free[dim] or free[dim] < min(tile, arguments.sizes[dim])
 
     changes = [change for change in _tile_changes(free, default) if all(map(is_useful, change, change.values()))]
-    schedules = [_retiled(own, change) for change in changes]
+    start = _under(own, default.signature.choice)  # or a change would have the model choose the rest anew
+    schedules = [_retiled(start, change) for change in changes]
     if not default.target.serial:
         options = _option_changes(default, arguments)
-        schedules += [replace(own, **{name: value}) for name, value in options if getattr(own, name) is None]
+        schedules += [replace(start, **{name: value}) for name, value in options if getattr(own, name) is None]
     return schedules
 
 

@@ -21,7 +21,7 @@ from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 
 from . import store
-from .candidates import given_schedules, nearby_schedules
+from .candidates import given_schedules, modelled_schedules, nearby_schedules
 from .search import search
 from .trial import Trial, is_capturing
 
@@ -69,7 +69,9 @@ class TunedKernel(Kernel):
         with _ONE_SEARCH_AT_A_TIME:
             winner = self._known_winner(key)
             if winner is None:
-                others = nearby_schedules(default, arguments) if self._candidates is None else self._candidates
+                others = self._candidates
+                if others is None:
+                    others = [*modelled_schedules(default, arguments), *nearby_schedules(default, arguments)]
                 found = search(title, [self._schedule, *others], variant_of, Trial(args, arguments, default.traced))
                 winner = self._winners.get_or_make(key, lambda: found)
                 store.save(key, title, winner)
@@ -108,8 +110,8 @@ def autotune(*, candidates: Candidates = None) -> Callable[[Kernel], Kernel]: ..
 def autotune(kernel: Kernel | None = None, /, candidates: Candidates = None) -> Any:
     """The same kernel, which times several schedules on the first call for a device and shape, and keeps the fastest.
 
-    `candidates` are dicts of `configure`'s keywords; by default they are the neighbours of the kernel's own schedule,
-    which always takes part. Winners are kept on disk.
+    `candidates` are dicts of `configure`'s keywords; by default they are the model's best few, and the neighbours of
+    the kernel's own schedule, which always takes part. Winners are kept on disk.
     """
 
     def decorate(kernel: Kernel) -> Kernel:

@@ -1,4 +1,4 @@
-"""`matmul`: torch's shapes and broadcasting, and a tile for each shape."""
+"""`matmul`: torch's shapes and broadcasting."""
 
 from __future__ import annotations
 
@@ -23,15 +23,9 @@ Tensor = torch.Tensor
 
 _DTYPES = (*FLOATS, *BYTES, torch.int32, torch.int64)
 _WIDER_RESULTS = {torch.int8: torch.int32, torch.float8_e4m3fn: torch.float32}
-_STEP_BYTES = 128  # of a row of each operand
 _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
-_HOPPER_TILES = {(128, 256): 1.0, (256, 128): 0.99, (128, 192): 0.95, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
 _FMA_TILES = {(256, 128): 1.0, (128, 128): 0.96, (64, 128): 0.92, (64, 64): 0.7}  # the last is an estimate
-_STEPS_WORTH_A_SPLIT = 8
-_CPU_TILES = ((256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64))
-_PRODUCTS_FOR_A_PACKING = 16  # packing one element takes a core as long as so many products
-_LATE_CORE = 0.1  # tiles by which the last core ends after the others
 
 
 def matmul(a: Tensor, b: Tensor, *, out_dtype: torch.dtype | None = None, precision: Precision = None) -> Tensor:
@@ -69,13 +63,13 @@ def _multiply(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, precision: Pr
         a, c = a[None], c.unsqueeze(-2)
     if a.dim() > b.dim() == 2 and a.is_contiguous():
         a, c = a.flatten(0, -2), c.flatten(0, -2)
-    (*batch, m, n), k = c.shape, a.shape[-1]
+    *batch, m, n = c.shape
     if precision or a.dtype in BYTES:
         a, b = along_depth(a, n), along_depth(b.mT, m).mT
     if batch:
         a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
         a, b, c = (x.reshape(math.prod(batch[:-1]), batch[-1], *x.shape[-2:]) for x in (a, b, c))
-    kernel = _kernel_for(bool(batch), math.prod(batch), m, k, n, a.dtype, precision, *machine_for(a))
+    kernel = _kernel_for(bool(batch), math.prod(batch), m, n, a.dtype, precision, *machine_for(a))
     kernel(a, b, c, precision=precision)
     return result
 
@@ -147,28 +141,18 @@ def along_depth(x: Tensor, uses: int) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _kernel_for(
-    batched: bool,
-    batch: int,
-    m: int,
-    k: int,
-    n: int,
-    dtype: torch.dtype,
-    precision: Precision,
-    target: Target,
-    parallel: int,
+    batched: bool, batch: int, m: int, n: int, dtype: torch.dtype, precision: Precision, target: Target, parallel: int
 ) -> Kernel:
+    """The compiler picks the tiles, except where others were measured and it has not been shown to match them."""
+
     def count(rows: int, columns: int) -> int:
         return batch * -(-m // rows) * -(-n // columns)
 
     def at_most(size: int, tile: int) -> int:
         return min(tile, max(16, power_of_two_above(size)))
 
-    def time_on_cores(tile: tuple[int, int]) -> float:
-        return (-(-count(*tile) // parallel) + _LATE_CORE) * (math.prod(tile) + _PRODUCTS_FOR_A_PACKING * sum(tile))
-
     if target.serial:
-        rows, columns = min(((at_most(m, tall), at_most(n, wide)) for tall, wide in _CPU_TILES), key=time_on_cores)
-        return _kernel(batched, rows, columns, at_most(k, 128))  # a panel of `b` then takes at most 32 KiB
+        return _kernel(batched)
     has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype == torch.float8_e4m3fn
     if not has_atom or (dtype == torch.float32 and not precision):
         if not target.tma or dtype.itemsize != 4:
@@ -176,38 +160,23 @@ def _kernel_for(
         rows, columns = min(
             _FMA_TILES, key=lambda tile: -(-count(*tile) // parallel) * math.prod(tile) / _FMA_TILES[tile]
         )
-        return _kernel(batched, at_most(m, rows), at_most(n, columns), at_most(k, 32), cluster=1)
-    step = _STEP_BYTES // dtype.itemsize
-    if not target.tma:
-        return _kernel(batched, at_most(m, 128), at_most(n, 128), step if dtype.itemsize > 1 else 64)
-
-    def rounds(rows: int, columns: int, paired: bool) -> int:
-        """A cluster doubles the tile's shorter side."""
-        doubled = (2 * rows, columns) if rows <= columns else (rows, 2 * columns)
-        return -(-count(*doubled) // max(parallel // 2, 1)) if paired else -(-count(rows, columns) // parallel)
-
-    def time(choice: tuple[int, int, bool]) -> float:
-        # Shared loads spare the L2 cache, but in a single round that does not pay for the cluster's start.
-        gain = (1.05 if rounds(*choice) > 1 else 0.95) if choice[2] else 1
-        return rounds(*choice) * choice[0] * choice[1] / _HOPPER_TILES[choice[:2]] / gain
-
-    two_accumulators = dtype == torch.float8_e4m3fn  # see the kernel
-    if min(m, n) <= 32:  # memory bound: many narrow tiles, with deep steps so that much is in flight
-        (rows, columns), depth, paired = (at_most(m, 32), 64) if m <= n else (64, at_most(n, 32)), 4 * step, False
-    else:
-        tiles = [tile for tile in _HOPPER_TILES if not two_accumulators or max(tile) <= 128]
-        choices = [(*tile, paired) for tile in tiles for paired in (False, True)]
-        (rows, columns, paired), depth = min(choices, key=time), step
-    most = min(parallel // max(count(rows, columns), 1), k // (depth * _STEPS_WORTH_A_SPLIT), target.max_cluster)
-    splittable = most > 1 and dtype.is_floating_point and not two_accumulators
-    splits = power_of_two_above(most + 1) // 2 if splittable else None
-    return _kernel(batched, rows, columns, depth, splits, None if paired else 1)
+        return _kernel(batched, at_most(m, rows), at_most(n, columns), 32, cluster=1)
+    fills_device = min(m, n) > 64 and count(128, 128) > parallel
+    if fills_device and not target.tma:
+        return _kernel(batched, 128, 128, 32 if dtype.itemsize == 4 else 64)
+    if fills_device and dtype == torch.float8_e4m3fn:
+        return _kernel(batched, 128, 128, 128)
+    # In a single wave of workgroups, shared loads do not pay for the cluster's start.
+    return _kernel(batched, cluster=1 if fills_device and count(128, 256) <= parallel else None)
 
 
 @cache
 def _kernel(
-    batched: bool, rows: int, columns: int, depth: int, splits: int | None = None, cluster: int | None = None
+    batched: bool,
+    rows: int | None = None,
+    columns: int | None = None,
+    depth: int | None = None,
+    cluster: int | None = None,
 ) -> Kernel:
-    grid = ({A: 1, B: 1} if batched else {}) | {M: rows, N: columns}
-    kernel = wg.kernel(batched_gemm if batched else gemm, grid=grid, loop={K: depth})
-    return kernel.configure(splits=splits, cluster=cluster)
+    grid: dict[Any, int | None] = {**({A: 1, B: 1} if batched else {}), M: rows, N: columns}
+    return wg.kernel(batched_gemm if batched else gemm, grid=grid, loop={K: depth}).configure(cluster=cluster)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy
 
@@ -15,11 +15,12 @@ from wavegen.layout.mma_plan import MMA_GRANULE
 from wavegen.schedule.fitting.tiles import first_extents, granules, whole_sizes
 from wavegen.schedule.gpu.pressure import WARPGROUP
 from wavegen.simplify.groups import one_group_a_step
+from wavegen.splitting import Split, find_split
 from wavegen.targets import Target
 
 from .lengths import LONGEST, MOST_VARIANTS, Class, Lengths
 from .tilings import Array, Tilings
-from .timing import Timings, paired_dims, time_schedules
+from .timing import Splitting, Timings, paired_dims, time_schedules
 from .work import Work
 
 _MATRIX_TILES = (16, 32, 64, 128, 192, 256)  # whole warpgroups of rows, and up to the widest instruction
@@ -32,7 +33,8 @@ _LEAST_STRETCH = 256  # elements of a row that a cluster holds: a vector for eac
 _LARGEST_TILE = 1 << 17
 _MOST_TILINGS = 20_000
 _SAMPLES = 96
-_WORTH_A_VARIANT = 0.002  # of the mean time over a class's lengths
+_WORTH_A_VARIANT = 0.05  # of the time of some call
+_WEIGHT_OF_TIME = 0.75  # at 0 all calls count alike, and at 1 each by its time
 _FINALISTS = 4  # of each sample
 
 
@@ -60,9 +62,9 @@ class Chooser:
             if all(len(value.dims) == 2 for value in (*node.inputs[:2], node.result))
         ]
         self._matrix = {traced.leader(dim) for node in matrices for dim in (node[DIM], *node.result.dims)}
-        self._lengths = Lengths(traced, signature, self._matrix)
+        self._lengths = Lengths(traced, signature, self._matrix, target.serial)
         self._shortlists: dict[tuple[object, ...], _Shortlist] = {}
-        self._splitting, streams = None, self._work.streams
+        self._splitting, streams = self._find_splitting(signature), self._work.streams
         self._moves = numpy.array([[dim in each.moves_with for each in streams] for dim in traced.grid], dtype=float)
         self._moves = self._moves.reshape(len(traced.grid), len(streams))
 
@@ -82,7 +84,9 @@ class Chooser:
         """The best for exactly these lengths, whatever they would cost in variants."""
         lengths = {dim: max(sizes[dim], 1) for dim in (*self._traced.grid, *self._traced.loops)}
         tilings = self._tilings({dim: 2 * length - 1 for dim, length in lengths.items()})
-        timings = self._timings(tilings, {dim: lengths[dim] for dim in self._traced.loops})
+        timings = time_schedules(
+            tilings, self._whole | {dim: lengths[dim] for dim in self._traced.loops}, self._splitting
+        )
         cycles = self._cycles(timings, numpy.array([[lengths[dim] for dim in self._traced.grid]], dtype=float))[0]
         return self._choices(tilings, timings[cycles.argsort(kind="stable")[:count].tolist()])
 
@@ -96,7 +100,10 @@ class Chooser:
 
     def _make_shortlist(self, classes: Mapping[str, Class], batches: Class) -> _Shortlist:
         tilings = self._tilings({dim: each.widest for dim, each in classes.items()})
-        timings = self._timings(tilings, {dim: classes[dim].typical or 1 for dim in self._traced.loops})
+        loops, splitting = {dim: classes[dim].typical or 1 for dim in self._traced.loops}, self._splitting
+        if splitting and splitting.workspace is None and any(classes[dim].is_vague for dim in classes.keys() - loops):
+            splitting = replace(splitting, workspace=False)  # it might be far larger than the model thinks
+        timings = time_schedules(tilings, self._whole | loops, splitting)
         cycles = self._cycles(timings, self._samples(classes, batches))
         room = min(self._lengths.shortlist, MOST_VARIANTS // 2 if self._batches else MOST_VARIANTS)
         timings = timings[_covering(cycles, room)]
@@ -160,15 +167,26 @@ class Chooser:
             suited &= tilings.waves > WARPGROUP
         return tilings.where(suited) if suited.any() else tilings
 
-    def _timings(self, tilings: Tilings, loops: Mapping[str, int]) -> Timings:
-        return time_schedules(tilings, {**self._whole, **loops}, self._splitting)
+    def _find_splitting(self, signature: Signature) -> Splitting | None:
+        schedule, target = self._schedule, self._target
+        if target.serial or schedule.splits == 1 or schedule.persistent or schedule.cluster == 2:
+            return None
+        if not isinstance(split := find_split(self._traced, signature), Split):
+            return None
+        counts = [count for count in _SPLITS if count <= split.most(target, schedule)]
+        dim, merges = self._traced.leader(split.dim), [[tile.dims for tile in merge] for merge in split.merges]
+        whole = self._given[dim] if split.held else None
+        if whole:  # each part must keep its vectors whole
+            counts = [count for count in counts if count == 1 or whole % (count * _LEAST_STRETCH) == 0]
+        counts = [schedule.splits] if schedule.splits else counts[bool(schedule.workspace) :]
+        return Splitting(dim, merges, counts, whole, schedule.workspace)
 
     def _choices(self, tilings: Tilings, timings: Timings) -> list[Choice]:
         would_pair, choices = paired_dims(tilings) >= 0, []
         for number, splits, cluster in zip(timings.tiling.astype(int), timings.splits, timings.cluster):
             options: dict[str, int] = {"cluster": 1} if would_pair[number] and cluster <= splits else {}
             if splits > 1:
-                options |= {"splits": int(splits), "workspace": bool(cluster == 1)}
+                options |= {"splits": int(splits)} | ({"workspace": True} if cluster == 1 else {})
             unset = tuple((name, value) for name, value in options.items() if getattr(self._schedule, name) is None)
             choices.append(Choice(tuple((dim, int(tilings.tiles[dim][number])) for dim in self._open), unset))
         return choices
@@ -181,19 +199,17 @@ def _covering(cycles: Array, room: int) -> list[int]:
     """
     finalists = numpy.unique(cycles.argsort(axis=1, kind="stable")[:, :_FINALISTS])
     best = cycles.min(axis=1, keepdims=True)
-    weights = numpy.sqrt(best) / numpy.sqrt(best).sum()  # a long call matters more
-    losses = numpy.log(cycles[:, finalists] / best) * weights
+    weights = best**_WEIGHT_OF_TIME / (best**_WEIGHT_OF_TIME).sum()
+    losses = numpy.log(cycles[:, finalists] / best)
 
-    def best_beside(others: list[int]) -> tuple[float, int]:
-        totals = numpy.minimum(losses, losses[:, others].min(axis=1, keepdims=True, initial=math.inf)).sum(axis=0)
-        return totals.min(), int(totals.argmin())
+    def best_beside(others: list[int]) -> int:
+        return int((numpy.minimum(losses, losses[:, others].min(axis=1, keepdims=True)) * weights).sum(axis=0).argmin())
 
     chosen = [int(losses[0].argmin())]
-    loss = losses[:, chosen[0]].sum()
-    while len(chosen) < room and (found := best_beside(chosen))[0] < loss - _WORTH_A_VARIANT:
-        chosen.append(found[1])
+    while len(chosen) < room and losses[:, chosen].min(axis=1).max() > _WORTH_A_VARIANT:
+        chosen.append(best_beside(chosen))
         for place in range(1, len(chosen)):  # an early one was a compromise, which may no longer be needed
-            loss, chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])
+            chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])
     return finalists[chosen].tolist()
 
 

@@ -27,6 +27,10 @@ class Class(NamedTuple):
     typical: int | None
     widest: int  # the largest tile that is worth a try
 
+    @property
+    def is_vague(self) -> bool:
+        return self.most > 4 * (self.typical or self.most)
+
 
 def _classes(*typical_up_to: tuple[int, int]) -> list[Class]:
     starts = [1, *(most + 1 for _, most in typical_up_to)]
@@ -37,6 +41,8 @@ def _classes(*typical_up_to: tuple[int, int]) -> list[Class]:
 _SHORT_IN_MATRIX = _classes((16, 16), (64, 64))
 _SHORT = _classes((1, 1), (2, 7), (8, 31), (32, 127))
 _LOOPS = _classes((16, 16), (64, 64), (128, 128), (256, 384), (512, 768), (1024, 1536), (2048, 3072), (4096, LONGEST))
+_SHORT_ON_CORES = _classes((16, 16), (32, 32), (64, 64))
+_LOOPS_ON_CORES = _classes((16, 16), (32, 32), (64, 64), (128, 128), (256, 256), (1024, 2048), (4096, LONGEST))
 # The lengths of a contiguous dim also differ in alignment, which takes up to three of its variants.
 _SHORT_CONTIGUOUS = _classes((32, 32))
 _CONTIGUOUS_LOOPS = _classes((32, 32), (128, 128), (512, 768), (2048, 2048), (4096, LONGEST))
@@ -48,15 +54,16 @@ _UNALIGNED_IN_MATRIX = Class(1, LONGEST, 1024, 256)
 class Lengths:
     """The classes of one kernel's grid and loop dims."""
 
-    def __init__(self, traced: Traced, signature: Signature, matrix: set[str]) -> None:
+    def __init__(self, traced: Traced, signature: Signature, matrix: set[str], serial: bool) -> None:
         self._traced, self._matrix = traced, matrix
+        self._short, self._loops = (_SHORT_ON_CORES, _LOOPS_ON_CORES) if serial else (_SHORT_IN_MATRIX, _LOOPS)
         self._contiguous: dict[str, int] = {}  # with the bytes of the narrowest element
-        for name, each in signature.tensors:
+        for name, each in () if serial else signature.tensors:  # a core takes any alignment
             if dim := _contiguous_dim(traced, name, each):
                 dtype = traced.tensors[name].dtype
                 assert dtype is not None
                 self._contiguous[dim] = min(dtype.bytes, self._contiguous.get(dim, _ALIGNMENT))
-        self.shortlist = MOST_VARIANTS - len(_SHORT_IN_MATRIX if matrix >= set(traced.grid) - traced.units else _SHORT)
+        self.shortlist = MOST_VARIANTS - len(self._short if matrix >= set(traced.grid) - traced.units else _SHORT)
 
     def class_of(self, dim: str, length: int) -> Class:
         is_loop = dim in self._traced.loops
@@ -64,7 +71,7 @@ class Lengths:
             most = LONGEST << 2 * (((length - 1) // LONGEST).bit_length() + 1 >> 1)
             return Class(most // 4 + 1, most, most // 2 if is_loop else None, LONGEST)
         if dim not in self._contiguous:
-            classes = _LOOPS if is_loop else _SHORT_IN_MATRIX if dim in self._matrix else _SHORT
+            classes = self._loops if is_loop else self._short if dim in self._matrix else _SHORT
         elif length * self._contiguous[dim] % _ALIGNMENT == 0:
             classes = _CONTIGUOUS_LOOPS if is_loop else [] if dim in self._matrix else _SHORT_CONTIGUOUS
         elif dim in self._matrix:
@@ -92,7 +99,3 @@ def with_fewer_alignments(signature: Signature, traced: Traced, sizes: Mapping[s
             pair = 0 if sizes[dim] <= _SHORT_UNALIGNED.most else max(4, 2 * dtype.bytes)
             tensors[name] = replace(each, vector_bytes=min(each.vector_bytes, pair))
     return replace(signature, tensors=tuple(tensors.items()))
-
-
-def length_class(length: int) -> int:
-    return next((short for short in (16, 64) if length <= short), 256)

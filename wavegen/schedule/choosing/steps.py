@@ -80,7 +80,9 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     streams = numpy.maximum(tilings.waves / WARPGROUP, 1) if phase.loops or not phase.products else tilings.ones
     for each in (tilings.products[node] for node in phase.products if node in tilings.products):
         # Those that share their rows meet at barriers.
-        streams = numpy.where(each.is_asynchronous, numpy.minimum(streams, each.rows / tilings.target.atoms[0].m), streams)
+        streams = numpy.where(
+            each.is_asynchronous, numpy.minimum(streams, each.rows / tilings.target.atoms[0].m), streams
+        )
     is_rotated = nothing > 0
     awaited = sum(tilings.is_awaited(node, phase) for node in phase.products)
     if is_staged and tilings.has_producer and tilings.products:

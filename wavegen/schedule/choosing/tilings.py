@@ -173,7 +173,9 @@ class Tilings:
             reads = self.bytes(each for each in phase.transfers if each.is_read and (is_staged or each.is_operand))
             once, staged = (once, staged + reads) if is_staged else (once + reads, staged)
             if is_staged and self.has_producer:
-                auxiliary = auxiliary + self.bytes(each for each in phase.transfers if each.is_read and not each.is_operand)
+                auxiliary = auxiliary + self.bytes(
+                    each for each in phase.transfers if each.is_read and not each.is_operand
+                )
         for node, each in self.products.items():
             once = once + ~each.right_is_read * each.columns * each.depth * operand_bytes(node.inputs[1])
         return once, staged, auxiliary

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 
 import numpy
 
+from wavegen.ir.attributes import DIM
 from wavegen.schedule.gpu.pressure import WARPGROUP
 
 from .steps import overlapped, step_cycles, traffic_of, waste
@@ -19,11 +20,13 @@ _WORKGROUP = 100  # cycles in which a multiprocessor starts a workgroup
 _CLUSTER_BARRIERS = 2000  # cycles, for the two at which the parts of a split meet
 _MULTICAST = 0.75  # of the cost of a load of one's own, for one that two workgroups share
 _PAIRING_ONE_WAVE = 1.1  # there, all workgroups load in step anyway, and pairing them measured slower
+_PANEL = 128  # bytes in a row of the widest swizzle. A lone MMA's step measured best at that, unless its tile is thin
+_NEVER = 1e12
 _BAYS = 8  # groups of multiprocessors. A cluster lies within one
 # The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
 # two, and an odd number of warpgroups.
 _DOUBT = 1.025
-_DOUBT_OF_OLDER_ATOM = 1.2  # whose loops are not pipelined
+_DOUBT_OF_THIN_TILES = 1.2  # with a side below the best instruction's rows, which were measured only on short dims
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Timings:
     busy: Array  # on a multiprocessor that is full
     alone: Array  # on one that has no other work
     resident: Array
+    meeting: Array  # for the parts of a cluster to merge
+    parking: Array  # for a workgroup's part to go to a workspace and back, which nothing hides
     ending: Array  # after the last step
     memory: Array  # cycles for each position of the grid dims that a stream moves with, as [schedule, stream]
     doubt: Array
@@ -62,10 +67,12 @@ class Timings:
         in_bays = (bay - bay % self.cluster) * _BAYS / self.resident
         usable = numpy.where((self.cluster > 2) & (self.cluster <= bay), in_bays, multiprocessors)
         each = numpy.ceil(workgroups / usable)  # the last wave of workgroups takes as long as a full one
-        computing = numpy.maximum(each * self.busy, numpy.ceil(each / self.resident) * self.alone)
+        rounds = numpy.ceil(each / self.resident)
+        computing = numpy.maximum(each * self.busy, rounds * self.alone)
         computing *= numpy.where((self.cluster > self.splits) & (each <= 1), _PAIRING_ONE_WAVE, 1)
         moving = numpy.exp(numpy.log(lengths) @ moves) @ self.memory.T / multiprocessors
-        return (_LAUNCH + overlapped(computing, moving) + self.ending) * self.doubt
+        merging = rounds * self.meeting + each * self.parking
+        return (_LAUNCH + overlapped(computing, moving) + merging + self.ending) * self.doubt
 
 
 def paired_dims(tilings: Tilings) -> Array:
@@ -99,7 +106,12 @@ class _Timer:
         unusual = [numpy.log2(tile) % 1 > 0 for tile in tilings.tiles.values()] + [tilings.waves == 3 * WARPGROUP]
         self.doubt = _DOUBT ** numpy.sum(unusual, axis=0)
         if tilings.products and tilings.target.atoms[0].asynchronous:
-            self.doubt *= numpy.where(tilings.is_asynchronous, 1, _DOUBT_OF_OLDER_ATOM)
+            sides = {dim for node in tilings.products for dim in node.result.dims if dim in self.grid}
+            thin = sum(tilings.tiles[dim] < tilings.target.atoms[0].m for dim in sides)
+            for node in tilings.products if len(tilings.products) == 1 else ():
+                step = tilings.elements((node[DIM],)) * node.inputs[0].dtype.bytes
+                self.doubt *= numpy.where((step > _PANEL) & (thin == 0), _DOUBT**2, 1)
+            self.doubt *= _DOUBT_OF_THIN_TILES ** numpy.maximum(thin, ~tilings.is_asynchronous)
 
     def _columns(self, arrays: Iterable[Array]) -> Array:
         return numpy.array(list(arrays)).reshape(-1, len(self.ones)).T
@@ -139,36 +151,41 @@ class _Timer:
             count = numpy.where(parts > 1, numpy.ceil(count / parts), count)
         return count * self._steps(self.phases[phase.loops[:-1]], parts)
 
-    def _merging(self, parts: Array) -> tuple[Array, Array, Array]:
-        """The cluster of a split, and the cycles that it adds to each workgroup and to the call's end."""
+    def _merging(self, parts: Array) -> tuple[Array, Array, Array, Array]:
+        """The cluster of a split, and the cycles of a merge in it. Or those of parking, and of the merges' launches."""
         tilings, splitting, rates = self.tilings, self.splitting, self.rates
         if not splitting:
-            return self.ones, 0 * self.ones, 0 * self.ones
+            return self.ones, 0 * self.ones, 0 * self.ones, 0 * self.ones
         merges, state = len(splitting.merges), tilings.total((dims, 4) for each in splitting.merges for dims in each)
-        has_room = tilings.shared_bytes + state <= tilings.target.shared_bytes
+        has_room = tilings.shared_bytes + state * (not splitting.whole) <= tilings.target.shared_bytes
         in_cluster = (parts <= tilings.target.max_cluster) & has_room
         if splitting.whole or splitting.workspace is not None:
             in_cluster = numpy.full(len(parts), not splitting.workspace)
-        # In a cluster, one workgroup reads all parts. Through a workspace they go out and back, in another launch.
-        own = numpy.where(in_cluster, merges * _CLUSTER_BARRIERS + parts * state / rates.cache, 2 * state / rates.cache)
-        ending = numpy.where(in_cluster, 0, merges * (_LAUNCH + rates.latency))
-        cluster = numpy.where(in_cluster, parts, 1)
-        return cluster, own * (parts > 1), numpy.where(has_room | ~in_cluster, ending, math.inf) * (parts > 1)
+        meets, parks = (parts > 1) & in_cluster, (parts > 1) & ~in_cluster
+        merge = numpy.where(
+            has_room & (parts <= tilings.target.max_cluster),
+            merges * _CLUSTER_BARRIERS + parts * state / rates.cache,
+            _NEVER,
+        )
+        parking, launches = 2 * state / rates.memory, merges * 2 * _LAUNCH  # the host has to allocate too
+        return numpy.where(meets, parts, 1), meets * merge, parks * parking, parks * launches * self.ones
 
     def _timings(self, cycles: list[Array], parts: Array, paired: bool = False) -> Timings:
         tilings, latency = self.tilings, self.rates.latency
         busy, alone = sum(each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles))
-        cluster, merge, ending = self._merging(parts)
+        cluster, merge, parking, launches = self._merging(parts)
         start = numpy.where(tilings.is_large & (parts == 1), 0, latency)  # a persistent workgroup loads ahead
         return Timings(
             tiling=numpy.arange(len(self.ones)) * self.ones,
             splits=parts,
             cluster=cluster * (1 + paired),
             spans=self.spans * (1 + paired * (self.pairs[:, None] == numpy.arange(len(self.grid)))),
-            busy=busy + _WORKGROUP + (start + merge) / tilings.resident**2,
-            alone=alone + _WORKGROUP + start + merge,
+            busy=busy + _WORKGROUP + start / tilings.resident**2,
+            alone=alone + _WORKGROUP + start,
             resident=tilings.resident,
-            ending=ending + merge + latency - start,
+            meeting=merge,
+            parking=parking,
+            ending=launches + latency - start,
             memory=self.memory / self.rates.memory,
             doubt=self.doubt * numpy.where(parts > 1, _DOUBT, 1),
         )
