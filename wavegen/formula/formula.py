@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from wavegen.ir import Error, Graph, Value, print_graph
 from wavegen.ir.divided import divided_size, undivided
@@ -39,7 +40,7 @@ class Formula:
     def values(self) -> list[Value]:
         return self.graph.body.results
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, Parameter]:
         return {each.name: each for each in self.parameters if each.kind == "memory" and each.dtype}
 
@@ -50,6 +51,22 @@ class Formula:
             if sizes.setdefault(twin, sizes[root]) != sizes[root]:
                 raise Error(f"wg.rename needs dims of one size, but {twin} is {sizes[twin]} and {root} {sizes[root]}")
         return sizes
+
+    @cached_property
+    def depths(self) -> dict[str, float]:
+        """How far from the last axis each dim lies in the tensors, on average."""
+        found: dict[str, list[int]] = {}
+        for tensor in (*self.tensors.values(), *self.results):
+            for depth, dim in enumerate(reversed(tensor.dims)) if len(tensor.dims) > 1 else ():
+                found.setdefault(undivided(dim), []).append(depth)
+        depths = {dim: sum(each) / len(each) for dim, each in found.items()}
+        return {twin: depths[root] for twin, root in self.twins if root in depths} | depths
+
+    def tensor_for(self, name: str, value: Value) -> Parameter:
+        """A new tensor, whose axes lie as they do in the formula's own."""
+        alike = (each.dims for each in (*self.tensors.values(), *self.results) if set(each.dims) == set(value.dims))
+        dims = next(alike, None) or sorted(value.dims, key=lambda dim: -self.depths.get(undivided(dim), math.inf))
+        return Parameter(name, "memory", tuple(dims), value.dtype)
 
     def traffic(self, sizes: Sizes) -> int:
         """The bytes of the inputs and the results."""

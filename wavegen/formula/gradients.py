@@ -53,7 +53,7 @@ class Differentiated:
             self._scales_last = True
             choice = choose_kept(self._gradients(every), self._results, self._upstream, formula, sizes)
         self._stand_ins, names = choice.stand_ins, unused_names("kept", formula.parameters)
-        self._kept = {value: Parameter(next(names), "memory", value.dims, value.dtype) for value in choice.kept}
+        self._kept = {value: formula.tensor_for(next(names), value) for value in choice.kept}
         graph = _extracted(formula.graph.name, [*self._results, *self._kept], self._joint, FormulaRewriter())
         self.forward = replace(formula, graph=graph, results=(*formula.results, *self._kept.values()))
 

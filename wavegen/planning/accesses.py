@@ -60,7 +60,7 @@ class Interface:
     def __init__(self, formula: Formula, roles: Roles, slice: Slice | None) -> None:
         self.formula, self.roles, self.slice, self._twins = formula, roles, slice, dict(formula.twins)
         nodes, walk = formula.graph.body.nodes, roles.walk
-        self.dims = leaders(value for node in nodes for value in node.results)
+        self.dims = leaders(value for node in nodes if node.op != "scatter" for value in node.results)
         sized = self.dims | {node[DIM] for node in nodes if node.op == "size"} | ({slice.size} if slice else set())
         taken, self.walked, self.steps = set(sized), "", ""
         if walk and (walk.reverse or walk.width > 1):

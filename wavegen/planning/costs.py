@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from wavegen.algebra.bounds import Bounds
 from wavegen.formula.formula import Sizes
 from wavegen.ir import Node, Value
 from wavegen.ir.attributes import DIM
@@ -17,6 +18,7 @@ from wavegen.ir.divided import undivided
 
 from .nest import Scope
 from .nodes import leaders, node_of
+from .validity import find_validity
 
 # Seconds for each.
 _LAUNCH = 3e-6
@@ -26,6 +28,8 @@ _BYTE = 1 / 4e12
 _CACHED_BYTE = 1 / 12e12
 _STEP = 1e-7  # of a loop, in one workgroup: a wait for the loads, and for the MMAs
 _MULTIPROCESSORS = 132
+_LIVE = 0.6  # of the steps of a loop with a `where`, as under a causal mask
+_TRANSPOSING = 1.5  # a computed operand of two MMAs along different dims goes through shared memory, with barriers
 
 _OPERATIONS = {
     **dict.fromkeys(("constant", "argument", "size", "broadcast", "detach", "repeat", "index"), 0),
@@ -106,24 +110,35 @@ def kernel_time(
     loaded: Collection[Value],
     extents: Mapping[Value, int],
     sizes: Sizes,
+    bounds: Bounds,
 ) -> float:
     """`extents` has the bytes of the tensor behind each read."""
-    scopes = list(top.walk())
-    has_products = any(value.made_by("mma") and value not in loaded for scope in scopes for value in scope.values)
-    estimate, fetched, time = _Estimate(roles, sizes, whole, has_products), {}, 0.0
-    for scope in scopes:
-        carried = {node: each.body.open for each in scope.passes for node in each.reductions}
+    products = [
+        node for scope in top.walk() for value in scope.values if value not in loaded and (node := value.made_by("mma"))
+    ]
+    estimate, fetched = _Estimate(roles, sizes, whole, bool(products)), dict[Value, float]()
+
+    def time_of(scope: Scope, carried: Sequence[Node]) -> float:
+        time = sum(sizes.bytes(value) * _BYTE for value in scope.writes)
+        time += sum(estimate.work(node, scope.open) for node in carried)
+        for each in scope.passes:
+            time += time_of(each.body, each.reductions) * (_LIVE if find_validity(each, bounds).terms else 1)
+        inner = {node for each in scope.passes for node in each.reductions}
         for value in scope.values:
             node = node_of(value)
             if value in loaded or node.op == "read" or (node.op == "lookup" and node.inputs[0] in loaded):
                 fetched[value] = min(sizes.bytes(value), extents.get(value, math.inf))
                 time += estimate.elements([value], scope.open) * value.dtype.bytes * _CACHED_BYTE
-            elif value is node.results[0]:
-                time += estimate.work(node, carried.get(node, scope.open))
-        time += sum(sizes.bytes(value) * _BYTE for value in scope.writes)
+            elif value is node.results[0] and node not in inner:
+                time += estimate.work(node, scope.open)
         if len(scope.open) > 1:  # the pipeline drains whenever an inner loop ends
             time += math.prod(estimate.steps[dim] for dim in (*roles.grid, *scope.open[:-1])) * _STEP / _MULTIPROCESSORS
-    return _LAUNCH + (time + sum(fetched.values()) * _BYTE) / estimate.occupancy(top)
+        return time
+
+    time = time_of(top, []) + sum(fetched.values()) * _BYTE
+    depths = {(operand, node[DIM]) for node in products for operand in node.inputs if operand not in fetched}
+    is_transposed = len(depths) > len(dict(depths))
+    return _LAUNCH + time * (_TRANSPOSING if is_transposed else 1) / estimate.occupancy(top)
 
 
 def storage_time(count: int) -> float:

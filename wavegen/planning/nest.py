@@ -49,20 +49,38 @@ class Pass:
     body: Scope
     reductions: list[Node] = field(default_factory=list)  # a peak comes before the sums that it rescales
     rescaled: dict[Node, Rescaling] = field(default_factory=dict)
+    joined: dict[Node, Node] = field(default_factory=dict)  # the MMAs that go on in an earlier one's accumulator
     writes: list[Value] = field(default_factory=list)  # here, or in a pass inside
 
+    def carriers(self) -> list[Node]:
+        return [*(node for node in self.reductions if node not in self.joined), *self.body.scans]
 
-def rescalings(graph: Graph, bounds: Bounds) -> dict[Node, Rescaling]:
-    peaks: dict[str, list[Value]] = {}
-    found = {}
-    for node in graph.body.nodes:
-        if GROUP in node:
-            continue
-        if node.op == "reduce" and node[KIND] in ("max", "min") and node.result.dtype.is_float:
-            peaks.setdefault(node[DIM], []).append(node.result)
-        elif summed_operands(node) and (rescaling := find_rescaling(node, peaks.get(node[DIM], ()), bounds)):
-            found[node] = rescaling
-    return found
+
+@dataclass(frozen=True)
+class Nesting:
+    """What a formula's reductions may share, if they come to lie in one pass."""
+
+    bounds: Bounds
+    rescalings: dict[Node, Rescaling]
+    partners: dict[Node, Node]  # of the MMAs that are only added to each other, and so can share an accumulator
+
+    @staticmethod
+    def of(graph: Graph, bounds: Bounds) -> Nesting:
+        nesting, users, peaks = Nesting(bounds, {}, {}), graph.users(), dict[str, list[Value]]()
+        for node in graph.body.nodes:
+            if GROUP in node:
+                continue
+            if node.op == "reduce" and node[KIND] in ("max", "min") and node.result.dtype.is_float:
+                peaks.setdefault(node[DIM], []).append(node.result)
+            elif summed_operands(node) and (rescaling := find_rescaling(node, peaks.get(node[DIM], ()), bounds)):
+                nesting.rescalings[node] = rescaling
+            elif node.op == "add" and all(
+                each.made_by("mma") and each.type == node.result.type and users[each] == [node] for each in node.inputs
+            ):
+                first, second = map(node_of, node.inputs)
+                is_inner = not {first.result, second.result} & set(graph.body.results)
+                nesting.partners.update({first: second, second: first} if is_inner else {})
+        return nesting
 
 
 def weight_needs(rescaling: Rescaling) -> dict[Value, Sequence[Value]]:
@@ -85,8 +103,8 @@ def written_values(root: Value) -> Sequence[Value]:
 
 
 class Nester:
-    def __init__(self, loops: Sequence[str], loaded: Collection[Value], rescaled: Mapping[Node, Rescaling]) -> None:
-        self._loops, self._loaded, self._rescalings = loops, loaded, rescaled
+    def __init__(self, loops: Sequence[str], loaded: Collection[Value], nesting: Nesting) -> None:
+        self._loops, self._loaded, self._nesting = loops, loaded, nesting
         self._looped: dict[Value, frozenset[str]] = {}
 
     def nest(self, roots: Sequence[Value]) -> Scope:
@@ -144,7 +162,7 @@ class Nester:
             return len(scope.passes) - 1
 
         def shared_pass(node: Node) -> int | None:
-            rescaling = self._rescalings.get(node)
+            rescaling = self._nesting.rescalings.get(node)
             at = places.get(node_of(rescaling.peak)) if rescaling else None
             if rescaling is None or at is None or any(part in self._loaded for part in rescaling.parts):
                 return None
@@ -186,6 +204,9 @@ class Nester:
                 after(values)
                 scope.writes.append(root)
         for each in scope.passes:
+            plain = [node for node in each.reductions if node not in each.rescaled]
+            partners = ((node, self._nesting.partners.get(node), plain[:at]) for at, node in enumerate(plain))
+            each.joined = {node: partner for node, partner, earlier in partners if partner and partner in earlier}
             weights = {value: needs for found in each.rescaled.values() for value, needs in weight_needs(found).items()}
             operands = [operand for node in each.reductions for operand in node.inputs]
             self._fill(each.body, operands, each.writes, weights)

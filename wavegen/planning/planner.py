@@ -14,7 +14,6 @@ from wavegen.formula.normalising import normalised
 from wavegen.formula.tracing import unused_names
 from wavegen.ir import CompilerError, Node, Value, i32
 from wavegen.ir.attributes import DIMS, NAME, TENSOR
-from wavegen.ir.divided import undivided
 from wavegen.ir.source import Parameter
 from wavegen.ir.verifier import verify
 
@@ -118,10 +117,7 @@ class _Assembler:
         return tuple(steps), temporaries, frozenset(each.name for root in added for each in self._tensors[root])
 
     def _temporary(self, value: Value) -> Parameter:
-        """Its axes lie as they do in the formula's own tensors."""
-        depths, sizes = self._sketcher.depths, self._sketcher.sizes
-        dims = sorted(value.dims, key=lambda dim: (-depths.get(undivided(dim), math.inf), sizes[dim]))
-        self._tensors[value] = [Parameter(next(self._names), "memory", tuple(dims), value.dtype)]
+        self._tensors[value] = [self._formula.tensor_for(next(self._names), value)]
         return self._tensors[value][0]
 
     def _step(self, name: str, kernel: Sketch, run: Run | None) -> Step:

@@ -155,7 +155,7 @@ class Replayer:
     def _pass(self, each: Pass, outer: _Frame) -> None:
         builder, validity = self._builder, find_validity(each, self._bounds)
         imports = {value: self._value(value, outer) for value in each.body.imports}
-        carriers = [*each.reductions, *each.body.scans]
+        carriers = each.carriers()
 
         def by_node(values: Sequence[Any]) -> dict[Node, list[Value]]:
             flat = (operand(value).value for value in values)
@@ -173,6 +173,10 @@ class Replayer:
         initial = [Expression(value) for node in carriers for value in self._start(node, outer)]
         dim = sympy.Symbol(self._accessor.interface.loop_dim(each.dim))
         last = by_node(iterate(dim, initial, where if validity.terms else None)(step) or ())
+        last |= {
+            node: [builder.constant(-0.0 if node.result.dtype.is_float else 0, self._type(node.result))]
+            for node in each.joined
+        }
         for node in each.reductions:
             rescaling, witnesses = each.rescaled.get(node), validity.witnesses.get(node, ())
             shift = self._guarded(*last[node_of(rescaling.peak)]) if rescaling else None
@@ -200,7 +204,8 @@ class Replayer:
             if value.made_by("mma"):  # these go first, so that they run together
                 self._value(value, frame)
         for node in each.reductions:
-            start = earlier[node]
+            carrier = each.joined.get(node, node)
+            start = later.get(carrier) or earlier[node]
             if rescaling := each.rescaled.get(node):
                 peaks = *earlier[node_of(rescaling.peak)], *later[node_of(rescaling.peak)]
                 for weight in rescaling.weights:
@@ -208,7 +213,7 @@ class Replayer:
             if node in continued:
                 later[node] = [frame.finishes[continued[node].result].carried]
             else:
-                later[node] = self._reduction(node, [self._value(value, frame) for value in node.inputs], start)
+                later[carrier] = self._reduction(node, [self._value(value, frame) for value in node.inputs], start)
         for root in each.body.writes:
             self._accessor.write(root, lambda value: self._value(value, frame))
         for node in each.body.scans:
@@ -220,7 +225,7 @@ class Replayer:
         inner = node_of(node.inputs[0])
         if each.dim not in self._trace.units or node.op != "reduce" or self._uses[node.inputs[0]] > 1:
             return None
-        is_plain = any(inner in other.reductions and not other.rescaled for other in each.body.passes)
+        is_plain = any(inner in other.reductions and not (other.rescaled or other.joined) for other in each.body.passes)
         return (
             inner if is_plain and node[KIND] == inner.get(KIND, "add") == "add" and node not in each.rescaled else None
         )

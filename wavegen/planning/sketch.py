@@ -13,7 +13,7 @@ from wavegen.ir.attributes import DIM, GROUP, REVERSE, TENSOR
 from wavegen.ir.divided import undivided
 
 from .costs import Roles, Walk, kernel_time, matrix_dims
-from .nest import Infeasible, Nester, Scope, inputs_of, rescalings, written_values
+from .nest import Infeasible, Nester, Nesting, Scope, inputs_of, written_values
 from .nodes import (
     ALWAYS_STORED,
     SCANS,
@@ -55,11 +55,11 @@ class Sketch:
 class Sketcher:
     def __init__(self, formula: Formula, sizes: Sizes, bounds: Bounds, limits: Limits) -> None:
         self.sizes, self._limits = sizes, limits
-        self._rescalings = rescalings(formula.graph, bounds)
+        self._nesting = Nesting.of(formula.graph, bounds)
         nodes = formula.graph.body.nodes
         self.order = {value: at for at, node in enumerate(nodes) for value in node.results}
         self._extents = {node.result: sizes.bytes(formula.tensors[node[TENSOR]]) for node in nodes if node.op == "read"}
-        self.depths = _depths(formula)
+        self.depths = formula.depths
         self._known: dict[tuple[tuple[Value, ...], frozenset[Value]], Sketch] = {}
 
     def sketch(self, roots: Sequence[Value], stored: Collection[Value], inlined: Collection[Value] = ()) -> Sketch:
@@ -94,13 +94,16 @@ class Sketcher:
         for whole, walk in kernel.choices():
             roles = kernel.roles(whole, walk)
             try:
-                top = Nester(roles.loops, loads, self._rescalings).nest(roots)
+                top = Nester(roles.loops, loads, self._nesting).nest(roots)
             except Infeasible:
                 continue
             if kernel.carried_fit(top, whole):
                 # Of equal kernels: a whole dim's size is compiled in, but a grid dim's tile may come out smaller.
                 bias = 1 + _TIE * (len(whole - kernel.free) - len(whole & kernel.free))
-                yield bias * kernel_time(top, roles, whole, loads, self._extents, self.sizes), roles
+                yield (
+                    bias * kernel_time(top, roles, whole, loads, self._extents, self.sizes, self._nesting.bounds),
+                    roles,
+                )
 
 
 def _is_placed(value: Value) -> bool:
@@ -112,16 +115,6 @@ def _can_be_inlined(node: Node, roots: Sequence[Value]) -> bool:
     if node.op == "lookup":
         return len(node.inputs) == 2
     return node.op not in ALWAYS_STORED or list(roots) == node.results
-
-
-def _depths(formula: Formula) -> dict[str, float]:
-    """How far from the last axis each dim lies in the formula's tensors, on average."""
-    found: dict[str, list[int]] = {}
-    for tensor in (*formula.tensors.values(), *formula.results):
-        for depth, dim in enumerate(reversed(tensor.dims)) if len(tensor.dims) > 1 else ():
-            found.setdefault(undivided(dim), []).append(depth)
-    depths = {dim: sum(each) / len(each) for dim, each in found.items()}
-    return {twin: depths[root] for twin, root in formula.twins if root in depths} | depths
 
 
 class _Kernel:
@@ -213,7 +206,11 @@ class _Kernel:
 
     def carried_fit(self, top: Scope, whole: Collection[str]) -> bool:
         for each in (each for scope in top.walk() for each in scope.passes):
-            widths = [self._held(node.result.dims, whole) for node in each.reductions if node.op == "mma"]
+            widths = [
+                self._held(node.result.dims, whole)
+                for node in each.reductions
+                if node.op == "mma" and node not in each.joined
+            ]
             if len(widths) > 1 and sum(widths) * _ROWS > self.limits.tile:
                 return False
         return True

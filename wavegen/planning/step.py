@@ -23,7 +23,7 @@ from wavegen.ops.memory import MemoryType
 
 from .accesses import Accessor, Interface, Slice, View
 from .costs import Roles
-from .nest import Nester, Scope, rescalings
+from .nest import Nester, Nesting, Scope
 from .nodes import node_of
 from .replaying import Replayer
 from .validity import find_validity
@@ -45,8 +45,8 @@ class Step:
 
     @cached_property
     def _nest(self) -> Scope:
-        found = rescalings(self.formula.graph, Bounds(self.positive))
-        return Nester(self.roles.loops, (), found).nest(list(dict.fromkeys(self.formula.values)))
+        nesting = Nesting.of(self.formula.graph, Bounds(self.positive))
+        return Nester(self.roles.loops, (), nesting).nest(list(dict.fromkeys(self.formula.values)))
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -94,7 +94,7 @@ class Step:
         for each in scope.passes:
             terms = find_validity(each, Bounds(self.positive)).terms
             yield f"{indent}pass over {each.dim}" + "".join(f", where {term.type}" for term in terms)
-            for node in (*each.reductions, *each.body.scans):
+            for node in each.carriers():
                 kind = node.get(KIND, node.op).replace("add", "sum")
                 yield f"{indent}  carries {kind} {node.results[0].type}{_scaling(each.rescaled.get(node))}"
             yield from self._describe_passes(each.body, indent + "  ")

@@ -71,7 +71,7 @@ def find_validity(each: Pass, bounds: Bounds) -> Validity:
         if all(found.values()):
             validity.terms[term] = holds
             for node, known in found.items():
-                if known and node not in each.rescaled:
+                if known and node not in (*each.rescaled, *each.joined, *each.joined.values()):
                     validity.witnesses.setdefault(node, []).extend(sorted(known.witnesses, key=_rank_in(each)))
     return validity
 

@@ -1,0 +1,1 @@
+"""Formulas under `@wg.function`. The compiler derives their kernels and their gradients."""
