@@ -97,8 +97,9 @@ def mix(parts: wg.Memory[Token, Choice, D], shares: wg.Memory[Token, Choice], ou
     wg.write(total, out)
 
 
-# A block is one tile high, so it has no neighbour to share its weights with.
-gathered_swiglu, project_down = (kernel.configure(cluster=1) for kernel in (gathered_swiglu, project_down))
+# A block is one tile high, so it has no neighbour to share its weights with. The blocks left over come last, so equal
+# shares are fair, and a persistent workgroup loads its next tile while it writes this one.
+gathered_swiglu, project_down = (each.configure(cluster=1, persistent=True) for each in (gathered_swiglu, project_down))
 
 
 def mixture_of_experts(x, router, gate, up, down, top):

@@ -121,7 +121,7 @@ def expand_scan(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments
     digits = list(itertools.dropwhile(lambda digit: digit.owner == "wave", layout[dim]))
     waves = node.inputs[-1].tile.shape[dim] if totals else 1
     stretch, own = layout.extent(dim) // waves, builder.position(layout, dim, ["wave"])
-    present, found = builder.constant(True, boolean), {}
+    present, found = builder.constant(True, boolean), dict[Coordinate, State]()
     for row in rows:
         scanner = _Scanner(builder, partial(combiner, builder, outside=rows.state(outside, row)), reverse)
         places = rows.places(row)[::direction]
