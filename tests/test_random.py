@@ -52,6 +52,7 @@ LAST_COUNTERS = {
     "from a run-time start": lambda n, start: n + start,
     "from a multiple of four": lambda n, start: n + 4 * start,
     "across 2 ** 32": lambda n, start: n + (2**32 - 32),
+    "from a run-time start, across 2 ** 32": lambda n, start: n + (start + (2**32 - 34)),
     "backwards": lambda n, start: 255 - n,
     "in steps": lambda n, start: 3 * n,
     "a scalar": lambda n, start: start,
@@ -59,27 +60,29 @@ LAST_COUNTERS = {
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", ["u8", "f32", "i64"])
+@pytest.mark.parametrize("dtype", ["u8", "i16", "f32", "i64"])
 @pytest.mark.parametrize("last", LAST_COUNTERS)
 def test_any_last_counter(machine, last, dtype):
     check_rows(machine, dtype, last=LAST_COUNTERS[last])
 
 
 @wg.kernel(grid={B: 1, M: 64, N: 64})
-def beside_a_product(a: wg.Memory[M, K], b: wg.Memory[N, K], seeds: wg.Memory[B], out: wg.Memory[B, M, N], *, dtype):
+def beside_a_product(
+    a: wg.Memory[M, K], b: wg.Memory[N, K], seeds: wg.Memory[B], out: wg.Memory[B, M, N], *, dtype, shifted
+):
     product, seed = wg.mma(wg.read(a), wg.read(b)), wg.read(seeds)
     plain = wg.random(seed, 5, wg.index(B), wg.index(M), wg.index(N), dtype=dtype)
-    transposed = wg.random(seed, wg.index(N), wg.index(M), dtype=dtype)
+    transposed = wg.random(seed, wg.index(N), wg.index(M) + (seed if shifted else 0), dtype=dtype)
     wg.write(product + plain.to(wg.f32) - transposed.to(wg.f32), out)
 
 
-def check_accumulators(machine, dtype):
+def check_accumulators(machine, dtype, shifted=False):
     a, b, seeds, out = torch.zeros(70, 16).half(), torch.zeros(64, 16).half(), torch.tensor([SEED, 1]), blank(2, 70, 64)
-    machine.run(beside_a_product, a, b, seeds, out, dtype=getattr(wg, dtype))
+    machine.run(beside_a_product, a, b, seeds, out, dtype=getattr(wg, dtype), shifted=shifted)
     batch, row, column = np.indices(out.shape)
     plain, transposed = (
         expected(seeds.numpy()[batch], *counters, dtype=dtype).float()
-        for counters in ((5, batch, row, column), (column, row))
+        for counters in ((5, batch, row, column), (column, row + shifted * seeds.numpy()[batch]))
     )
     assert_equal(out, plain - transposed)
 
@@ -90,9 +93,11 @@ def test_bytes_in_an_accumulator_plain_and_transposed(machine):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", ["i16", "f32", "i64"])
-def test_wider_numbers_in_an_accumulator(machine, dtype):
-    check_accumulators(machine, dtype)
+@pytest.mark.parametrize(
+    ("dtype", "shifted"), [("u8", True), ("i16", False), ("f32", False), ("f32", True), ("i64", False)]
+)
+def test_wider_numbers_and_a_run_time_start_in_an_accumulator(machine, dtype, shifted):
+    check_accumulators(machine, dtype, shifted)
 
 
 @pytest.mark.sweep

@@ -45,3 +45,10 @@ def test_dropout_and_its_gradient_drop_the_same_share_of_the_same_elements():
     assert abs((out == 0).double().mean() - 0.25) < 0.01
     assert_equal(dropout.Dropout.apply(x.detach(), 0, 3), x.detach())
     assert_equal(dropout.Dropout.apply(x.detach(), 1, 3), 0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("example", [rope, dropout], ids=lambda example: example.__name__)
+def test_each_runs(example, capsys):
+    example.main()
+    assert "matches torch" in capsys.readouterr().out

@@ -26,12 +26,17 @@ def from_lane(builder: FragmentBuilder, elements: Sequence[Element], lane: Value
     return fetched
 
 
+def joined(builder: FragmentBuilder, low: Value, high: Value) -> Value:
+    """The i64 that two words make."""
+    low, high = builder.cast(low, i64), builder.cast(high, i64)
+    return builder.apply("or", builder.apply("shl", high, 32), builder.apply("and", low, 2**32 - 1))
+
+
 def _scalar_from_lane(builder: FragmentBuilder, scalar: Value, lane: Value) -> Value:
     dtype = scalar.dtype
     if dtype == i64:
         words = (builder.cast(part, i32) for part in (scalar, builder.apply("shr", scalar, 32)))
-        low, high = (builder.cast(_scalar_from_lane(builder, word, lane), i64) for word in words)
-        return builder.apply("or", builder.apply("shl", high, 32), builder.apply("and", low, 2**32 - 1))
+        return joined(builder, *(_scalar_from_lane(builder, word, lane) for word in words))
     if dtype.is_float and dtype.is_narrow:  # a cast might change a NaN's bits
         bits = builder.emit("bitcast", [scalar], Vector(i8 if dtype.bytes == 1 else i16))
         return builder.emit("bitcast", [_scalar_from_lane(builder, bits, lane)], scalar.type)

@@ -6,6 +6,9 @@ The low bits of an element's last counter number its *piece* of the block. Each 
 - It tells lanes apart. Two lanes then need half each of the same two blocks. So each computes one, and they trade
   halves. After that, this bit of a piece's number says which block it is from. The blocks that go round are a *bundle*.
 - It is known only at run time, and the half that it does not pick is wasted.
+
+Neighbours that do not start at a known place in a block have a *window* instead: the 128 bits from their first piece
+on, cut from two blocks.
 """
 
 from __future__ import annotations
@@ -13,14 +16,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
-from wavegen.ir import Node, Value, i64
-from wavegen.ir.attributes import BITS, STRETCH
+from wavegen.ir import Node, Value, i32, i64
+from wavegen.ir.attributes import BITS
 from wavegen.layout.layout import Coordinate, Layout, layout_of
-from wavegen.simplify.random import BLOCK_BITS
+from wavegen.simplify.random import BLOCK_BITS, STRETCH, Stretch
 from wavegen.targets import Target
 
 from .fragments import FragmentBuilder, Fragments
+from .lanes import joined
 
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -65,8 +70,9 @@ class _Drawer:
     def __init__(self, builder: FragmentBuilder, node: Node, target: Target) -> None:
         self.builder, self.target, self.layout, self.bits = builder, target, layout_of(node.result.tile), node[BITS]
         self.piece_bits = (BLOCK_BITS // self.bits).bit_length() - 1
-        self.dim, length = node.get(STRETCH, ("", 1))
-        self.in_registers, in_lanes = _low_bits(self.layout, self.dim, length) if self.dim else ([], {})
+        stretch = node.get(STRETCH, Stretch("", 1, aligned=True))
+        self.dim = stretch.dim
+        self.in_registers, in_lanes = _low_bits(self.layout, self.dim, stretch.length) if self.dim else ([], {})
         self.known = sum(1 << bit for bit in self.in_registers)
         blocks: dict[Coordinate, list[Coordinate]] = defaultdict(list)
         for place in (place for piece in self.layout.fragments for place in piece):
@@ -74,7 +80,8 @@ class _Drawer:
             blocks[tuple(block if dim == self.dim else at for dim, at in zip(self.layout.dims, place))].append(place)
         # High bits first, since they part whole words, which are cheaper to trade.
         self.traded = sorted(in_lanes.items(), reverse=True)[: (len(blocks) - 1).bit_length()]
-        ordered, count = list(blocks.values()), 1 << len(self.traded)
+        self.in_windows = not stretch.aligned and bool(self.in_registers or self.traded)
+        ordered, count = [sorted(places) for places in blocks.values()], 1 << len(self.traded)
         self.bundles = [ordered[start : start + count] for start in range(0, len(ordered), count)]
 
     def _offset(self, place: Coordinate) -> int:
@@ -92,11 +99,30 @@ class _Drawer:
             options = [a if a is b else builder.select(is_second, b, a) for a, b in zip(options[::2], options[1::2])]
         return options[0]
 
-    def blocks(self, inputs: Words) -> Words:
-        """With the halves that are picked at run time moved to where a bit of 0 would have them."""
-        builder, (*key, last), earlier = self.builder, [*inputs[:2], inputs[-1]], inputs[2:-1]
+    def _block_of(self, inputs: Words, last: Value) -> Words:
+        builder, key, earlier = self.builder, inputs[:2], inputs[2:-1]
         number = builder.apply("and", builder.apply("shr", last, self.piece_bits), _WORD >> self.piece_bits)
-        words = _philox(builder, key, [number, *reversed(earlier), *[builder.constant(0, last.type)] * 3][:4])
+        return _philox(builder, key, [number, *reversed(earlier), *[builder.constant(0, last.type)] * 3][:4])
+
+    def window(self, inputs: Words) -> Words:
+        builder, first = self.builder, inputs[-1]
+        for bit, stride in self.traded:
+            own = builder.mul(builder.digit(builder.id_of("lane"), stride, 2), 1 << bit)
+            first = builder.sub(first, builder.gather([(own, 0)] * first.length))
+        words = self._block_of(inputs, first) + self._block_of(inputs, builder.add(first, 1 << self.piece_bits))
+        start = builder.mul(first, self.bits)
+        for step in (step for step in (2, 1) if step * _WORD_BITS >= self.bits):
+            skips = self._has(start, step * _WORD_BITS)
+            words = [builder.select(skips, later, word) for word, later in zip(words, words[step:])]
+        if self.bits >= _WORD_BITS:
+            return words[:4]
+        count = builder.cast(builder.apply("and", start, _WORD_BITS - 1), i64)
+        return [builder.cast(builder.apply("shr", joined(builder, *pair), count), i32) for pair in pairwise(words)]
+
+    def block(self, inputs: Words) -> Words:
+        """With the halves that are picked at run time moved to where a bit of 0 would have them."""
+        builder, last = self.builder, inputs[-1]
+        words = self._block_of(inputs, last)
         for bit in reversed(range(self.piece_bits)):
             if bit in self.in_registers or bit in dict(self.traded):
                 continue
@@ -141,8 +167,7 @@ class _Drawer:
         number += sum((block >> rank & 1) << bit for rank, (bit, _) in enumerate(self.traded))
         at, start = divmod(number * self.bits, _WORD_BITS)
         if self.bits > _WORD_BITS:
-            low, high = (builder.cast(word, i64) for word in words[at : at + 2])
-            return builder.apply("or", builder.apply("shl", high, _WORD_BITS), builder.apply("and", low, _WORD))
+            return joined(builder, *words[at : at + 2])
         return builder.apply("and", builder.apply("shr", words[at], start), 2**self.bits - 1)
 
 
@@ -151,7 +176,7 @@ def expand_random(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragmen
     drawer, elements = _Drawer(builder, node, target), {}
     for start in range(0, len(drawer.bundles), abreast):
         bundles = drawer.bundles[start : start + abreast]
-        vectors = drawer.blocks(
+        vectors = (drawer.window if drawer.in_windows else drawer.block)(
             [builder.gather([(drawer.own_input(source, bundle), 0) for bundle in bundles]) for source in inputs]
         )
         for index, bundle in enumerate(bundles):

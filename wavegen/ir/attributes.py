@@ -59,7 +59,6 @@ EXACT = Attribute[bool]("exact")  # the result is known to fit its integer dtype
 UNDERFLOWS = Attribute[bool]("underflows")  # every user takes a result below 2^-40 to zero
 TF32 = Attribute[bool]("tf32")  # f32 operands may be rounded to tf32
 BITS = Attribute[int]("bits")
-STRETCH = Attribute[tuple[str, int]]("stretch")  # a dim, and how many neighbours along it share a random block
 NAME = Attribute[str]("name")  # of a scalar parameter
 OF = Attribute[str]("of")  # the function that made a partial sum, for errors
 

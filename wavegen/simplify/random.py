@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from wavegen.ir import Graph, Node, Value
-from wavegen.ir.attributes import BITS
+from wavegen.ir.attributes import BITS, Attribute
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
 from .progressions import Progressions
 
 BLOCK_BITS = 128
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """In each stretch of `length` positions along a dim, the last counter counts up and all else stays."""
+
+    dim: str
+    length: int
+    aligned: bool  # it counts from a multiple of the length, and so lies in one block. Otherwise it may lie in two
+
+    def __str__(self) -> str:
+        return f"{self.dim}:{self.length}" + "?" * (not self.aligned)
+
+
+STRETCH = Attribute[Stretch]("stretch")
 
 
 def share_random_blocks(graph: Graph, job: Job) -> Graph:
@@ -23,18 +40,15 @@ class _Sharer(Rewriter):
         super().__init__()
         self.job = job
 
-    def _shares_block(self, node: Node, dim: str, length: int) -> bool:
-        """Whether in each stretch the last counter counts up from a multiple of the length, and all else stays."""
-        known, (*others, last) = Progressions(self.job, dim, length), node.inputs
-        place = known[last]
-        return bool(place and place.slope == 1 and place.multiple() >= length and all(map(known.is_steady, others)))
+    def _stretches(self, node: Node) -> Iterator[Stretch]:
+        *others, last = node.inputs
+        for dim, extent in last.tile.shape.items():
+            for bits in range(1, math.gcd(extent, BLOCK_BITS // node[BITS]).bit_length()):
+                known = Progressions(self.job, dim, length := 1 << bits)
+                if (place := known[last]) and place.slope == 1 and all(map(known.is_steady, others)):
+                    yield Stretch(dim, length, aligned=place.multiple() >= length)
 
     def on_random(self, node: Node) -> Value:
-        stretches = [
-            (dim, length)
-            for dim, extent in node.inputs[-1].tile.shape.items()
-            for length in (2, 4, 8, 16)
-            if math.gcd(extent, BLOCK_BITS // node[BITS]) >= length and self._shares_block(node, dim, length)
-        ]
-        longest = {"stretch": max(stretches, key=lambda stretch: stretch[1])} if stretches else {}
-        return self.builder.emit("random", self.all(node.inputs), node.result.type, **node.attrs, **longest)
+        best = max(self._stretches(node), key=lambda each: each.length * (1 + each.aligned), default=None)
+        attrs = node.attrs | ({"stretch": best} if best else {})
+        return self.builder.emit("random", self.all(node.inputs), node.result.type, **attrs)
