@@ -156,6 +156,6 @@ def test_each_core_of_a_cpu_gets_a_tile(m, n, cores, monkeypatch):
     kernel = dense._kernel_for(False, 1, m, n, torch.float32, None, TARGETS["cpu"], cores)
     a, b, c = whole_numbers(m, 130), whole_numbers(130, n), torch.full((m, n), torch.nan)
     (_, rows), (_, columns) = kernel.compile(a, b, c).schedule.grid
-    assert -(-m // rows) * -(-n // columns) == cores
+    assert -(-m // rows) * -(-n // columns) in (cores, 2 * cores)
     kernel(a, b, c, precision=None)
     assert_equal(c, a.double() @ b.double())

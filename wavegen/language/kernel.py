@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from wavegen.ir.program import PART
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.ops.context import ACTIVE, refuse
 from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_no_gradient, check_runnable
@@ -161,9 +162,12 @@ class Kernel(Definition):
 
     def _specialised(self, arguments: Arguments, constants: dict[str, Any], target: Target) -> Variant:
         traced = self._trace_for(arguments, constants, target)
+        arguments.sizes.pop(PART, None)  # which another schedule may have left there
         signature = self._signature(arguments, traced, target)
         if self._schedule.open_dims:
-            choice = self._chooser(traced, signature, machine_for(arguments.device, target)).choose(arguments.sizes)
+            chooser = self._chooser(traced, signature, machine_for(arguments.device, target))
+            choice, parts = chooser.choose(arguments.sizes)
+            arguments.sizes.update({PART: parts} if parts else {})
             traced = self._with_units(traced, arguments, constants, (dim for dim, tile in choice.tiles if tile == 1))
             signature = replace(self._signature(arguments, traced, target), choice=choice)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from wavegen.ir.program import PART
 from wavegen.ir.source import Choice, Schedule
 from wavegen.language.options import configured
 from wavegen.ops.context import refuse
@@ -54,6 +55,7 @@ def nearby_schedules(default: Variant, arguments: Arguments) -> list[Schedule]:
 
     changes = [change for change in _tile_changes(free, default) if all(map(is_useful, change, change.values()))]
     start = _under(own, default.signature.choice)  # or a change would have the model choose the rest anew
+    start = replace(start, splits=arguments.sizes.get(PART, start.splits))
     schedules = [_retiled(start, change) for change in changes]
     if not default.target.serial:
         options = _option_changes(default, arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from wavegen.ir import Error, f4e2m1, f8e8m0
 from wavegen.ir.attributes import ATOMIC, TENSOR
+from wavegen.ir.program import PART
 from wavegen.ir.source import Traced
 from wavegen.runtime.calling.arguments import Arguments
 from wavegen.runtime.calling.plans import Plan
@@ -47,7 +49,8 @@ class Trial:
                 self._restore()
 
     def launch_of(self, variant: Variant) -> Launch:
-        return partial(Plan(variant, self._arguments, None).launch, self._args, b"")
+        sizes = {dim: size for dim, size in self._arguments.sizes.items() if dim != PART or not variant.schedule.splits}
+        return partial(Plan(variant, replace(self._arguments, sizes=sizes), None).launch, self._args, b"")
 
     def results(self, launch: Launch) -> list[torch.Tensor]:
         self._restore()

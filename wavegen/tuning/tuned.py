@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
 
 from wavegen.forking import new_lock
+from wavegen.ir.program import PART
 from wavegen.ir.source import Schedule
 from wavegen.language.kernel import Kernel
 from wavegen.language.options import chosen_options
@@ -56,13 +58,18 @@ class TunedKernel(Kernel):
         def variant_of(schedule: Schedule) -> Variant:
             return self._with_schedule(schedule)._specialised(arguments, constants, target)
 
+        def candidate_of(schedule: Schedule) -> Variant:
+            """On sizes of its own, to which it may add its number of parts."""
+            own = replace(arguments, sizes=dict(arguments.sizes))
+            return self._with_schedule(schedule)._specialised(own, constants, target)
+
         default = variant_of(self._schedule)
         if not _can_be_timed(arguments):
             return default
         key = self._key(default, arguments)
         if winner := self._known_winner(key):
             return variant_of(winner)
-        sizes = ", ".join(f"{dim}={size}" for dim, size in arguments.sizes.items())
+        sizes = ", ".join(f"{dim}={size}" for dim, size in arguments.sizes.items() if dim != PART)
         title = f"{self._function.__name__} for {sizes} on {_device_name(arguments.device)}"
         if is_capturing(arguments.device):
             raise refuse(f"cannot tune {title} while a CUDA graph is being captured; call it once before the capture")
@@ -72,7 +79,7 @@ class TunedKernel(Kernel):
                 others = self._candidates
                 if others is None:
                     others = [*modelled_schedules(default, arguments), *nearby_schedules(default, arguments)]
-                found = search(title, [self._schedule, *others], variant_of, Trial(args, arguments, default.traced))
+                found = search(title, [self._schedule, *others], candidate_of, Trial(args, arguments, default.traced))
                 winner = self._winners.get_or_make(key, lambda: found)
                 store.save(key, title, winner)
         return variant_of(winner)

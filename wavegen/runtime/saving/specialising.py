@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from iree.compiler.version import VERSION
@@ -19,6 +20,7 @@ from wavegen.ops.context import refuse, user_location
 from wavegen.pipeline import lower
 from wavegen.runtime.calling.signature import ALIGNMENT, WIDE_SPAN
 from wavegen.schedule.choosing.chooser import Chooser
+from wavegen.schedule.choosing.lengths import LONGEST
 from wavegen.targets import Target
 
 from . import saved_file
@@ -43,12 +45,14 @@ class Example(NamedTuple):
     parameters: tuple[Parameter, ...]
     sizes: Mapping[str, int]
     same_as: Mapping[str, str]
+    typical: Mapping[str, int] = MappingProxyType({})  # the lengths to choose tiles for, if not the example's
 
 
 def save(
     path: PathLike, traced: Traced, schedule: Schedule, target: Target, example: Example, defaults: dict[str, Any]
 ) -> None:
     file = saved_file.checked_path(path)
+    example = example._replace(typical=dict.fromkeys((*traced.grid, *traced.loops), LONGEST))
     signature, contract = specialised(traced, schedule, target, example)
     program = lowered(traced, signature, schedule, target)
     cpu = architecture() if target.backend == "cpu" else None
@@ -73,7 +77,8 @@ def specialised(traced: Traced, schedule: Schedule, target: Target, example: Exa
         )
     signature = Signature(tuple(tensors.items()), tuple(compiled_in.items()), index_dtype_for(sizes))
     if schedule.open_dims:
-        signature = replace(signature, choice=Chooser(traced, signature, _without_host(schedule), target).choose(sizes))
+        choice, _ = Chooser(traced, signature, _without_host(schedule), target).choose({**sizes, **example.typical})
+        signature = replace(signature, choice=choice)
     return signature, Contract(
         traced.graph.name,
         example.parameters,

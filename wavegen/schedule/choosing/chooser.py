@@ -28,12 +28,14 @@ _MATRIX_STEPS = (16, 32, 48, 64, 96, 128, 256, 512)
 _CORE_TILES, _CORE_STEPS = (16, 32, 64, 128, 256, 512), (16, 32, 64, 128)  # a packed panel then fits the first cache
 _PLAIN_TILES = tuple(1 << power for power in range(13))
 _PLAIN_ELEMENTS = 4096  # of a tile without MMAs: 32 for each thread of four waves. Larger ones measured no faster
-_SPLITS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)
+_IN_CLUSTER = (2, 3, 4, 8)  # other numbers of parts fill a bay badly
+_IN_WORKSPACE = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 22, 32, 44, 64, 128, 256)
+_PARTS_TO_COMPILE = 16  # for a workspace, whose binary takes the real number at run time
 _LEAST_STRETCH = 256  # elements of a row that a cluster holds: a vector for each lane
 _LARGEST_TILE = 1 << 17
 _MOST_TILINGS = 20_000
-_SAMPLES = 96
-_WORTH_A_VARIANT = 0.05  # of the time of some call
+_SAMPLES = 80
+_NOISE = 0.03  # of a call's time; the model cannot tell apart what is closer
 _WEIGHT_OF_TIME = 0.75  # at 0 all calls count alike, and at 1 each by its time
 _FINALISTS = 4  # of each sample
 
@@ -68,7 +70,8 @@ class Chooser:
         self._moves = numpy.array([[dim in each.moves_with for each in streams] for dim in traced.grid], dtype=float)
         self._moves = self._moves.reshape(len(traced.grid), len(streams))
 
-    def choose(self, sizes: Mapping[str, int]) -> Choice:
+    def choose(self, sizes: Mapping[str, int]) -> tuple[Choice, int | None]:
+        """The choice, and the number of parts if they merge through a workspace."""
         classes = {
             dim: self._lengths.class_of(dim, sizes[dim])
             for dim in (*self._traced.grid, *self._traced.loops)
@@ -78,7 +81,11 @@ class Chooser:
         if (shortlist := self._shortlists.get(key := (*classes.values(), batches))) is None:
             shortlist = self._shortlists[key] = self._make_shortlist(classes, batches)
         seen = [dim in classes and classes[dim].typical or max(sizes[dim], 1) for dim in self._traced.grid]
-        return shortlist.choices[self._cycles(shortlist.timings, numpy.array([seen], dtype=float)).argmin()]
+        choice = shortlist.choices[self._cycles(shortlist.timings, numpy.array([seen], dtype=float)).argmin()]
+        options = dict(choice.options)
+        if "splits" not in options or not options.get("workspace", self._schedule.workspace):
+            return choice, None
+        return replace(choice, options=tuple((options | {"splits": _PARTS_TO_COMPILE}).items())), options["splits"]
 
     def ranked(self, sizes: Mapping[str, int], count: int) -> list[Choice]:
         """The best for exactly these lengths, whatever they would cost in variants."""
@@ -101,12 +108,15 @@ class Chooser:
     def _make_shortlist(self, classes: Mapping[str, Class], batches: Class) -> _Shortlist:
         tilings = self._tilings({dim: each.widest for dim, each in classes.items()})
         loops, splitting = {dim: classes[dim].typical or 1 for dim in self._traced.loops}, self._splitting
-        if splitting and splitting.workspace is None and any(classes[dim].is_vague for dim in classes.keys() - loops):
-            splitting = replace(splitting, workspace=False)  # it might be far larger than the model thinks
+        if splitting and 1 in splitting.in_cluster and any(classes[dim].is_vague for dim in classes.keys() - loops):
+            splitting = replace(splitting, in_workspace=[])  # it might be far larger than the model thinks
         timings = time_schedules(tilings, self._whole | loops, splitting)
         cycles = self._cycles(timings, self._samples(classes, batches))
         room = min(self._lengths.shortlist, MOST_VARIANTS // 2 if self._batches else MOST_VARIANTS)
-        timings = timings[_covering(cycles, room)]
+        order = timings.binaries.argsort(kind="stable")
+        binaries, starts = numpy.unique(timings.binaries[order], return_index=True)
+        kept = binaries[_covering(numpy.minimum.reduceat(cycles[:, order], starts, axis=1), room)]
+        timings = timings[numpy.flatnonzero(numpy.isin(timings.binaries, kept)).tolist()]
         return _Shortlist(self._choices(tilings, timings), timings)
 
     def _samples(self, classes: Mapping[str, Class], batches: Class) -> Array:
@@ -149,7 +159,7 @@ class Chooser:
                 ]
         ladders |= {dim: [tile] for dim, tile in self._given.items() if dim not in ladders}
         if (splitting := self._splitting) and splitting.whole:
-            ladders[splitting.dim] = [-(-splitting.whole // count) for count in splitting.counts]
+            ladders[splitting.dim] = [-(-splitting.whole // count) for count in splitting.in_cluster]
         tiles = (each.ravel().astype(float) for each in numpy.meshgrid(*ladders.values(), indexing="ij"))
         tilings = Tilings(self._work, self._schedule, self._target, dict(zip(ladders, tiles)))
         limit = _LARGEST_TILE if self._matrix else _PLAIN_ELEMENTS
@@ -173,13 +183,19 @@ class Chooser:
             return None
         if not isinstance(split := find_split(self._traced, signature), Split):
             return None
-        counts = [count for count in _SPLITS if count <= split.most(target, schedule)]
+        most, demanded = split.most(target, schedule), [schedule.splits] if schedule.splits else []
         dim, merges = self._traced.leader(split.dim), [[tile.dims for tile in merge] for merge in split.merges]
-        whole = self._given[dim] if split.held else None
-        if whole:  # each part must keep its vectors whole
-            counts = [count for count in counts if count == 1 or whole % (count * _LEAST_STRETCH) == 0]
-        counts = [schedule.splits] if schedule.splits else counts[bool(schedule.workspace) :]
-        return Splitting(dim, merges, counts, whole, schedule.workspace)
+        if split.held:
+            whole = self._given[dim]
+            counts = [count for count in _IN_CLUSTER if count <= most and whole % (count * _LEAST_STRETCH) == 0]
+            return Splitting(dim, merges, demanded or [1, *counts], [], whole)
+        in_cluster = [count for count in demanded or (1, *_IN_CLUSTER) if count <= target.max_cluster]
+        in_workspace = [count for count in demanded or _IN_WORKSPACE if count <= most]
+        in_cluster, in_workspace = (
+            in_cluster * (not schedule.workspace),
+            in_workspace * (schedule.workspace is not False),
+        )
+        return Splitting(dim, merges, in_cluster, in_workspace) if in_cluster or in_workspace else None
 
     def _choices(self, tilings: Tilings, timings: Timings) -> list[Choice]:
         would_pair, choices = paired_dims(tilings) >= 0, []
@@ -200,13 +216,14 @@ def _covering(cycles: Array, room: int) -> list[int]:
     finalists = numpy.unique(cycles.argsort(axis=1, kind="stable")[:, :_FINALISTS])
     best = cycles.min(axis=1, keepdims=True)
     weights = best**_WEIGHT_OF_TIME / (best**_WEIGHT_OF_TIME).sum()
-    losses = numpy.log(cycles[:, finalists] / best)
+    exact = numpy.log(cycles[:, finalists] / best)
+    losses = numpy.maximum(exact - _NOISE, exact / 100)
 
     def best_beside(others: list[int]) -> int:
         return int((numpy.minimum(losses, losses[:, others].min(axis=1, keepdims=True)) * weights).sum(axis=0).argmin())
 
-    chosen = [int(losses[0].argmin())]
-    while len(chosen) < room and losses[:, chosen].min(axis=1).max() > _WORTH_A_VARIANT:
+    chosen = [int(exact[0].argmin())]
+    while len(chosen) < room and losses[:, chosen].min(axis=1).max() > _NOISE:
         chosen.append(best_beside(chosen))
         for place in range(1, len(chosen)):  # an early one was a compromise, which may no longer be needed
             chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])

@@ -24,7 +24,7 @@ _PANEL = 128  # bytes in a row of the widest swizzle. A lone MMA's step measured
 _NEVER = 1e12
 _BAYS = 8  # groups of multiprocessors. A cluster lies within one
 # The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
-# two, and an odd number of warpgroups.
+# two, three warpgroups, and no pairs where those are the default.
 _DOUBT = 1.025
 _DOUBT_OF_THIN_TILES = 1.2  # with a side below the best instruction's rows, which were measured only on short dims
 
@@ -35,9 +35,9 @@ class Splitting:
 
     dim: str
     merges: list[list[Dims]]  # the values of each, at 4 bytes an element
-    counts: list[int]  # of parts, for a loop
+    in_cluster: list[int]  # the numbers of parts to consider, 1 among them
+    in_workspace: list[int]
     whole: int | None = None  # the extent of a dim that is held whole, of which a tiling has one part
-    workspace: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,12 @@ class Timings:
 
     def __getitem__(self, kept: Sequence[int]) -> Timings:
         return Timings(*(getattr(self, each.name)[list(kept)] for each in fields(self)))
+
+    @property
+    def binaries(self) -> Array:
+        """A number for each binary. One serves any number of parts in a workspace."""
+        means = numpy.where(self.splits > self.cluster, 0, 2 * self.cluster + (self.splits > 1))
+        return self.tiling * (means.max() + 1) + means
 
     def cycles(self, lengths: Array, moves: Array, multiprocessors: int) -> Array:
         """As [call, schedule], from `lengths` as [call, dim]. `moves` has a 1 where a stream moves with a dim."""
@@ -122,8 +128,10 @@ class _Timer:
         if splitting and splitting.whole:
             yield self._timings(cycles, numpy.round(splitting.whole / self.tilings.tiles[splitting.dim]))
             return
-        counts = splitting.counts if splitting else [1]
+        counts = splitting.in_cluster if splitting else [1]
         yield from (self._timings(cycles, count * self.ones) for count in counts)
+        for count in splitting.in_workspace if splitting else ():
+            yield self._timings(cycles, count * self.ones, in_workspace=True)
         if 1 in counts and schedule.cluster != 1 and (self.pairs >= 0).any():
             paired = self._timings(self._step_cycles(paired=True), self.ones, paired=True)
             yield paired[numpy.flatnonzero(self.pairs >= 0).tolist()]
@@ -151,41 +159,34 @@ class _Timer:
             count = numpy.where(parts > 1, numpy.ceil(count / parts), count)
         return count * self._steps(self.phases[phase.loops[:-1]], parts)
 
-    def _merging(self, parts: Array) -> tuple[Array, Array, Array, Array]:
-        """The cluster of a split, and the cycles of a merge in it. Or those of parking, and of the merges' launches."""
-        tilings, splitting, rates = self.tilings, self.splitting, self.rates
+    def _merging(self, parts: Array, in_workspace: bool) -> tuple[Array, Array, Array]:
+        """The cycles of a merge in a cluster. Or those of parking, and of the launches that merge."""
+        tilings, splitting, rates, nothing = self.tilings, self.splitting, self.rates, 0 * self.ones
         if not splitting:
-            return self.ones, 0 * self.ones, 0 * self.ones, 0 * self.ones
+            return nothing, nothing, nothing
         merges, state = len(splitting.merges), tilings.total((dims, 4) for each in splitting.merges for dims in each)
-        has_room = tilings.shared_bytes + state * (not splitting.whole) <= tilings.target.shared_bytes
-        in_cluster = (parts <= tilings.target.max_cluster) & has_room
-        if splitting.whole or splitting.workspace is not None:
-            in_cluster = numpy.full(len(parts), not splitting.workspace)
-        meets, parks = (parts > 1) & in_cluster, (parts > 1) & ~in_cluster
-        merge = numpy.where(
-            has_room & (parts <= tilings.target.max_cluster),
-            merges * _CLUSTER_BARRIERS + parts * state / rates.cache,
-            _NEVER,
-        )
-        parking, launches = 2 * state / rates.memory, merges * 2 * _LAUNCH  # the host has to allocate too
-        return numpy.where(meets, parts, 1), meets * merge, parks * parking, parks * launches * self.ones
+        if in_workspace:
+            return nothing, 2 * state / rates.memory, nothing + merges * 2 * _LAUNCH  # the host has to allocate too
+        has_room = tilings.shared_bytes + state <= tilings.target.shared_bytes
+        meeting = numpy.where(has_room, merges * _CLUSTER_BARRIERS + parts * state / rates.cache, _NEVER)
+        return meeting * (parts > 1), nothing, nothing
 
-    def _timings(self, cycles: list[Array], parts: Array, paired: bool = False) -> Timings:
+    def _timings(self, cycles: list[Array], parts: Array, paired: bool = False, in_workspace: bool = False) -> Timings:
         tilings, latency = self.tilings, self.rates.latency
         busy, alone = sum(each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles))
-        cluster, merge, parking, launches = self._merging(parts)
+        meeting, parking, launches = self._merging(parts, in_workspace)
         start = numpy.where(tilings.is_large & (parts == 1), 0, latency)  # a persistent workgroup loads ahead
         return Timings(
             tiling=numpy.arange(len(self.ones)) * self.ones,
             splits=parts,
-            cluster=cluster * (1 + paired),
+            cluster=self.ones if in_workspace else parts * (1 + paired),
             spans=self.spans * (1 + paired * (self.pairs[:, None] == numpy.arange(len(self.grid)))),
             busy=busy + _WORKGROUP + start / tilings.resident**2,
             alone=alone + _WORKGROUP + start,
             resident=tilings.resident,
-            meeting=merge,
+            meeting=meeting,
             parking=parking,
             ending=launches + latency - start,
             memory=self.memory / self.rates.memory,
-            doubt=self.doubt * numpy.where(parts > 1, _DOUBT, 1),
+            doubt=self.doubt * numpy.where((parts > 1) | ((self.pairs >= 0) != paired), _DOUBT, 1),
         )
