@@ -4,8 +4,7 @@ import inspect
 
 import pytest
 import torch
-from tiny_models import assert_same, generated, model_pair, tokens, training_step, transformers
-from torch._subclasses import FakeTensorMode
+from tiny_models import assert_same, fine_tuned, generated, model_pair, tokens, training_step, transformers
 
 import wavegen as wg
 import wavegen.transformers as integration
@@ -187,11 +186,29 @@ def test_autocast(calls):
     assert error <= 2 * eager_error and calls[0]["k"].dtype == torch.bfloat16
 
 
-def test_dropout_is_refused_in_training_only():
-    (ours, eager), (ids, _) = model_pair("llama", attention_dropout=0.1), tokens()
+def test_dropout_counts_in_training_only():
+    (ours, eager), (ids, _) = model_pair("llama", attention_dropout=1.0), tokens()
     assert_same(ours(ids).logits, eager(ids).logits)
-    with pytest.raises(wg.Error, match="no attention dropout.*0.1"):
-        ours.train()(ids)
+    assert_same(ours.train()(ids).logits, eager.train()(ids).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt2", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("bert", "t5"))])
+def test_fine_tuning_with_the_default_dropout(name, calls):
+    model = model_pair(name, **{"dropout_rate": 0.1} if name == "t5" else {})[0]
+    with torch.enable_grad():
+        losses = fine_tuned(model, *tokens(), steps=20, rate=3e-3)
+    assert {call["dropout_p"] for call in calls} == {0.1} and losses[-1] < 0.7 * losses[0]
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_a_mask_that_moves_to_another_device_stays_a_mask(padding, calls):
+    real, q = tokens(padding=padding)[1].bool(), torch.empty(2, 4, 13, 16, device="meta")
+    mask = transformers.AttentionMaskInterface()["wavegen"](2, 13, 13, attention_mask=real)
+    for moved in (mask.to("meta", non_blocking=True), mask.to(q)):
+        attend(torch.nn.Module(), q, q, q, moved)
+    first, second = calls
+    assert first["mask"] is second["mask"] and (first["mask"] is None) == (padding is None)
+    assert all(call["bias"] is None and call["window"] == (None, 0) for call in calls)
 
 
 @pytest.mark.parametrize("name", ["output_attentions", "head_mask"])
@@ -257,11 +274,6 @@ def test_a_switch_that_transformers_would_skip_is_refused():
     in_a_notebook._can_set_attn_implementation_cached_value = None
     with torch.device("meta"), pytest.raises(wg.Error, match="cannot switch the attention of a Mine"):
         in_a_notebook(_config("bert")).set_attn_implementation("wavegen")
-
-
-def test_f32_on_a_gpu_is_refused():
-    with FakeTensorMode(), pytest.raises(wg.Error, match=r"float32; cast the model"):
-        attend(torch.nn.Module(), *[torch.empty(1, 2, 3, 16, device="cuda")] * 3, None)
 
 
 @pytest.mark.parametrize("training", [False, True])

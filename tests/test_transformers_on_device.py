@@ -5,9 +5,7 @@ import copy
 import pytest
 import torch
 from support import needs_driver
-from tiny_models import generated, model_pair, tokens, training_step, transformers
-
-import wavegen as wg
+from tiny_models import assert_same, generated, model_pair, tokens, training_step, transformers
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -55,7 +53,7 @@ def test_training(padding):
 
 
 @torch.no_grad()
-def test_f32_is_refused_unless_under_autocast():
+def test_f32_with_and_without_autocast():
     (ours, eager), (ids, _) = (
         (model.to(DEVICE) for model in model_pair("llama", head_dim=64)),
         tokens(150, device=DEVICE),
@@ -63,8 +61,7 @@ def test_f32_is_refused_unless_under_autocast():
     with torch.autocast(DEVICE, torch.bfloat16):
         logits = ours(ids).logits, eager(ids).logits
     assert_as_accurate(*logits, eager(ids).logits)
-    with pytest.raises(wg.Error, match="float32; cast the model"):
-        ours(ids)
+    assert_same(ours(ids).logits, eager(ids).logits)
 
 
 def test_a_causal_call_does_not_wait_for_the_device():

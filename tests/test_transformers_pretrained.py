@@ -2,10 +2,13 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from tiny_models import generated, training_step, transformers
+from tiny_models import fine_tuned, generated, training_step, transformers
+
+from wavegen.functional import attention
 
 _NAMES = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 _PROMPTS = ["The capital of France is", "Once upon a time, in a small village by the sea, there"]
@@ -80,3 +83,25 @@ def test_the_example_in_the_manual(pretrained, capsys):
     page = (Path(__file__).parents[1] / "docs/transformers.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name, head",
+    [
+        ("openai-community/gpt2", "CausalLM"),
+        ("google-bert/bert-base-uncased", "MaskedLM"),
+        ("google-t5/t5-small", "Seq2SeqLM"),
+    ],
+)
+def test_fine_tuning_with_the_models_own_config(name, head):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, attn_implementation="wavegen")
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    inputs = tokenizer(_PROMPTS, padding=True, return_tensors="pt")
+    with mock.patch("wavegen.transformers.attention", wraps=attention) as spy:
+        losses = fine_tuned(model, inputs.input_ids, inputs.attention_mask, steps=6, rate=2e-4)
+    assert {call.kwargs["dropout_p"] for call in spy.call_args_list} == {0.1}
+    assert max(losses[-2:]) < 0.8 * losses[0], losses

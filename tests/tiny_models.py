@@ -25,6 +25,7 @@ _DECODER = dict(
 )
 _EXPERTS = dict(num_local_experts=2, num_experts_per_tok=2, experts_implementation="eager")
 _PLAIN = dict(vocab_size=50, hidden_size=64, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.15)
+_T5 = dict(dropout_rate=0.0, decoder_start_token_id=0)
 _MODELS = {
     "llama": ("CausalLM", _DECODER),
     "mistral": ("CausalLM", _DECODER | dict(sliding_window=5)),
@@ -32,9 +33,10 @@ _MODELS = {
     "gpt_oss": ("CausalLM", _DECODER | _EXPERTS | dict(sliding_window=5)),  # sinks
     "llama4_text": ("CausalLM", _DECODER | _EXPERTS | dict(attention_chunk_size=5, intermediate_size_mlp=32)),
     "doge": ("CausalLM", _DECODER),  # computes with its mask
+    "gpt2": ("CausalLM", _PLAIN | dict(bos_token_id=1, eos_token_id=1)),
     "bert": ("MaskedLM", _PLAIN | dict(intermediate_size=32)),
     "modernbert": ("MaskedLM", _PLAIN | dict(intermediate_size=32, local_attention=6, pad_token_id=0)),
-    "t5": ("Seq2SeqLM", dict(vocab_size=50, d_model=64, d_kv=16, d_ff=32, num_layers=1, num_heads=4, dropout_rate=0.0)),
+    "t5": ("Seq2SeqLM", dict(vocab_size=50, d_model=64, d_kv=16, d_ff=32, num_layers=1, num_heads=4) | _T5),
 }
 
 
@@ -62,6 +64,15 @@ def training_step(model, ids, real, **inputs):
     loss = model(input_ids=ids, attention_mask=real, labels=labels, **inputs).loss
     loss.backward()
     return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def fine_tuned(model, ids, real, steps, rate):
+    """The loss before each step on one batch."""
+    optimiser, losses = torch.optim.Adam(model.parameters(), rate), []
+    for _ in range(steps):
+        losses.append(training_step(model, ids, real)["loss"].item())
+        optimiser.step()
+    return losses
 
 
 def generated(model, ids, real, count=4, **options):

@@ -13,6 +13,7 @@ LEAST_FINITE = -3.4028234663852886e38
 LOG2_E = 1.4426950408889634
 # Below this, rounding a row's log-sum-exp to f32 changes its weights by far less than 16 bits do.
 _MILD_PEAK = 512.0
+_GOLDEN_STEP = 0x61C88647  # 2^32 over the golden ratio squared: its multiples spread evenly over all of i32
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,20 @@ class Dropout:
     """One head's. Whether a weight stays follows from the seed, its query and its key, so each pass draws the same."""
 
     seed: wg.Value | None  # None drops nothing
-    p: float
+    p: Any
 
     def thinning(self, query: wg.Value, key: wg.Value) -> Callable[[wg.Value], wg.Value]:
-        """A function that zeroes the dropped elements of a tile."""
+        """A function that zeroes the dropped elements of a tile.
+
+        A random byte is cheap, but resolves `p` only to 1/256. So the right share of rows round it up, and the others
+        down, which makes each weight's chance `p` itself.
+        """
         if self.seed is None:
             return unchanged
-        stays = wg.random(self.seed, query, key) >= self.p
+        steps = (self.p * 256).to(wg.i32)
+        share = ((self.p * 256 - steps - 0.5) * 2.0**32).to(wg.i32)
+        rounds_up = query.to(wg.i32) * _GOLDEN_STEP + self.seed.to(wg.i32) < share
+        stays = wg.random(self.seed, query, key, dtype=wg.u8).to(wg.i32) >= wg.where(rounds_up, steps + 1, steps)
         return lambda x: wg.where(stays, x, 0.0)
 
     def restored(self, x: Any) -> Any:

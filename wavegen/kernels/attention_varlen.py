@@ -157,7 +157,8 @@ def packed_key_gradients(
     scoring: Scoring,
 ) -> None:
     """Either gradient may be None."""
-    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, N)
+    scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
+    piece = OwnPiece(pieces, N, 16 if scoring.drops else 1)  # sixteen neighbouring keys share their random bits
     keys, values, has_peaks = piece.read(k), piece.read(v), any_peak(peaked)
 
     @wg.iterate(R, init=(0.0, 0.0))

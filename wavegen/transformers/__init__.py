@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -53,6 +53,7 @@ _METADATA = tuple(
     requires_grad shape
 """.split()
 )
+_MOVES = Tensor.contiguous, Tensor.cpu, Tensor.cuda, Tensor.to
 
 
 @dataclass
@@ -63,6 +64,16 @@ class _Pattern:
     keep: Tensor | None = None
     used_keys: int | None = None  # a static cache has empty slots after these
     shared: BlockMask | None = None  # `keep` frozen, so that all layers use one summary
+    copies: dict[torch.device, _Pattern] = field(default_factory=dict)
+
+    def on(self, device: torch.device) -> _Pattern:
+        """A device map moves the mask for each layer, and those on one device share a copy."""
+        if self.keep is None:
+            return self
+        if device not in self.copies:
+            keep = self.keep.to(device)
+            self.copies[device] = _Pattern(self.window, keep, self.used_keys, self.shared and BlockMask(keep).frozen())
+        return self.copies[device]
 
     def additive(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
         (left, right), used = self.window, self.used_keys or shape[3]
@@ -102,10 +113,13 @@ class _LazyMask(Tensor):
             with without_subclass_overrides():
                 return func(*args, **kwargs)
         # Generation and device maps pass a mask through these, most often to no effect.
-        if func in (Tensor.contiguous, Tensor.to) and not any(isinstance(x, Tensor) for x in args[1:]):
-            probe = torch.empty(0, 0, 0, 0, dtype=args[0].dtype, device=args[0].device)
-            if func(probe, *args[1:], **kwargs) is probe:
-                return args[0]
+        if func in _MOVES and not any(isinstance(x, cls) for x in args[1:]):
+            mask = args[0]
+            probe = torch.empty(0, 0, 0, 0, dtype=mask.dtype, device=mask.device)
+            if (moved := func(probe, *args[1:], **kwargs)) is probe:
+                return mask
+            if mask.written is None and moved.dtype == mask.dtype and moved.device != mask.device:
+                return cls.of(mask.pattern.on(moved.device), mask.shape, mask.dtype, moved.device)
         args, kwargs = tree_map_only(cls, cls.write_out, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -223,7 +237,7 @@ def _attention(
     cu_seq_lens_q: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    _check_supported(module, dropout, others)
+    _check_supported(module, others)
     query, key, value = _in_kernel_dtype(query, key, value)
     if len(query) == 1:  # learned queries serve the whole batch
         query = query.expand(len(key), -1, -1, -1)
@@ -256,6 +270,7 @@ def _attention(
         scale=scaling,
         softcap=softcap,
         return_lse=sinks is not None,
+        dropout_p=dropout if module.training else 0.0,
     )
     if sinks is not None:  # one more score in each row's softmax, whose value is 0
         out, lse = out
@@ -283,12 +298,7 @@ def _understood(
     raise Error(f"attention_mask is {kind}, but must be bool, where True keeps, or a float that is added to scores")
 
 
-def _check_supported(module: torch.nn.Module, dropout: float, others: dict[str, object]) -> None:
-    if dropout and module.training:
-        raise Error(
-            f"wavegen has no attention dropout, but {type(module).__name__} asks for {dropout}; set the config's"
-            " attention dropout to 0, or call model.eval()"
-        )
+def _check_supported(module: torch.nn.Module, others: dict[str, object]) -> None:
     if others.get("output_attentions"):
         raise Error('wavegen never forms the attention weights; output_attentions needs attn_implementation="eager"')
     for name, value in others.items():
@@ -303,11 +313,6 @@ def _in_kernel_dtype(*operands: Tensor) -> tuple[Tensor, ...]:
     device = operands[0].device.type
     if device != "meta" and torch.is_autocast_enabled(device):  # norms and rotary embeddings come out in f32 there
         return tuple(x.to(torch.get_autocast_dtype(device)) for x in operands)
-    if device == "cuda" and any(x.dtype == torch.float32 for x in operands):
-        raise Error(
-            "on a GPU wavegen's attention does not take float32; cast the model with model.to(torch.bfloat16), or run"
-            " it under torch.autocast"
-        )
     return operands
 
 
