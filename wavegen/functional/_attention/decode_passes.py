@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 
 import wavegen as wg
 from wavegen.functional._common import machine_for, power_of_two_above
-from wavegen.kernels.attention import B, G, M, N
+from wavegen.kernels.attention import B, G, M, N, R, attention
 from wavegen.kernels.attention_decode import Part, decode, merge_parts
 from wavegen.runtime.calling.tape import new_tensor
 
-from .arguments import Options
+from .arguments import Options, score_shape
 from .cache import Cache, table_loop
-from .passes import Results, by_group, for_each
+from .passes import Call, Results, by_group, for_each
 
 Tensor = torch.Tensor
 
@@ -25,6 +26,7 @@ _STEP_BYTES, _STAGES, _WORKGROUPS_EACH = 16384, 3, 2
 _OVERHEAD_KEYS = 256  # what starting and ending a part costs, in keys
 
 _merge = wg.kernel(merge_parts, grid={B: 1, G: 1, M: 1}, loop={Part: 32})
+_dense = wg.kernel(attention, grid={B: 1, G: 1, M: None, R: 1}, loop={N: None})
 
 
 def suits_decoding(q: Tensor, k: Tensor) -> bool:
@@ -92,3 +94,26 @@ def decode_forward(
         by_part = sums, new_tensor(sums, sums.shape[:4]), new_tensor(sums, sums.shape[:4])
         launch(None, None, *by_part)
         _merge(*by_part, offsets, out, lse, *for_gradients, queries, *options.scalars[:2], scoring=options.scoring())
+
+
+def masked_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, options: Options, results: Results
+) -> None:
+    """What `decode` does not take goes to the dense kernel, whose keys the compiler splits.
+
+    With one query, a group's heads stand in for the queries, so that each key is loaded once.
+    """
+    (_, heads, queries, _), groups = q.shape, k.shape[1]
+    knows_its_row = options.left is not None or (options.right or 0) < 0 or options.slopes is not None
+    by_head = options.seeds is not None or (mask is not None and score_shape(mask)[1] > groups)
+    if queries == 1 and heads > groups and not (knows_its_row or by_head):
+
+        def folded(x: Tensor | None) -> Any:
+            return None if x is None else by_group(x, groups).squeeze(3)
+
+        q, out, lse, peaks, shifts = map(folded, (q, *results))
+        options, results = options._replace(right=None), (out, lse, peaks, shifts)
+        if bias is not None and score_shape(bias)[1] == heads:
+            bias = folded(bias.view(score_shape(bias)))
+    call = Call.of(q, k, v, mask, bias, options)
+    call.launch(_dense, *map(call.grouped, results))

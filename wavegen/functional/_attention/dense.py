@@ -26,7 +26,7 @@ from .arguments import (
     with_scales,
 )
 from .cache import Cache
-from .decode_passes import decode_forward, suits_decoding
+from .decode_passes import decode_forward, masked_forward, suits_decoding
 from .sharding import is_sharded, sharded_attention
 
 Tensor = torch.Tensor
@@ -112,10 +112,12 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None
     options, (_, for_gradients, _) = Options.split(rest)
     # The backward pass reads dequantised keys, and both passes must round a score alike.
     plain = mask is None and bias is None and options.seeds is None and not (for_gradients and k.dtype in FP8)
-    if plain and suits_decoding(q, k):
+    if not suits_decoding(q, k):
+        passes.forward(passes.Call.of(q, k, v, mask, bias, options), results)
+    elif plain:
         decode_forward(q, Cache(k, v), options.resolved(q.shape[3], max(q.shape[2], k.shape[2])), results)
     else:
-        passes.forward(passes.Call.of(q, k, v, mask, bias, options), results)
+        masked_forward(q, k, v, mask, bias, options, results)
     return results
 
 
