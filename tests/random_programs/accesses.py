@@ -32,7 +32,9 @@ def _at(at):
 
 
 def indices(draft, dims, size):
-    dtype = "i8" if draft.byte and size < 120 else "i64" if draft.large else draft.pick("i32", "i32", "i64")
+    dtype = (
+        "i8" if draft.byte and size < 120 else "i64" if draft.large else draft.pick("i32", "i32", "i64", "i16", "u32")
+    )
     return f"wg.read({draft.tensor(dims, dtype, range(-2, size + 3))})"
 
 

@@ -9,8 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f8e4m3": torch.float8_e4m3fn}
-NUMPY = dict.fromkeys(FLOATS, np.float64) | {"i8": np.int8, "i32": np.int32, "i64": np.int64, "bool": np.bool_}
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+FLOATS |= {"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
+INTEGERS = {"i8": np.int8, "u8": np.uint8, "i16": np.int16, "i32": np.int32, "u32": np.uint32, "i64": np.int64}
+_ONLY_CAST = {"i4": np.int8, "u4": np.uint8, "f4e2m1": np.float64, "f8e8m0": np.float64}
+NUMPY = dict.fromkeys(FLOATS, np.float64) | INTEGERS | _ONLY_CAST | {"bool": np.bool_}
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _ULP = 2.0**-23
 
 
@@ -42,6 +46,9 @@ _EXACT = {
     "le": np.less_equal,
     "floordiv": np.floor_divide,
     "mod": np.mod,
+    "round": np.rint,
+    "floor": np.floor,
+    "ceil": np.ceil,
 }
 _ARITHMETIC = {
     "add": np.add,
@@ -57,6 +64,8 @@ FUNCTIONS = {
     "exp2": np.exp2,
     "log": np.log,
     "log2": np.log2,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: x**-0.5,
     "tanh": np.tanh,
@@ -103,7 +112,23 @@ def _computed(value, error):
     return Bounded(value, np.where(np.isfinite(value), error, 0))
 
 
+def _coarsely(value, dtype):
+    """To one of the dtypes that nothing computes with."""
+    if dtype == "f8e8m0":
+        return torch.tensor(value).float().to(torch.float8_e8m0fnu).double().numpy()
+    if dtype == "f4e2m1":
+        magnitude = np.fmin(np.abs(value.astype(np.float64)), 6)
+        step = np.where(magnitude < 2, 0.5, np.where(magnitude < 4, 1, 2))
+        return np.where(np.isnan(value), 6, np.copysign(np.rint(magnitude / step) * step, value))
+    low = -8 if dtype == "i4" else 0
+    if value.dtype.kind == "f":
+        return np.clip(np.nan_to_num(value), low, low + 15).astype(NUMPY[dtype])
+    return (value.astype(np.int64) - low) % 16 + low
+
+
 def cast(x, dtype):
+    if dtype in _ONLY_CAST:
+        return Bounded(_coarsely(_certain(x), dtype))
     if dtype in FLOATS and x.value.dtype.kind == "f":
         return rounded(x, dtype)
     if dtype in FLOATS:
@@ -135,7 +160,7 @@ def elementwise(op, a, b=None):
         function = FUNCTIONS[op]
         value = np.asarray(function(a.value))
         moved = np.fmax(*(np.abs(function(a.value + sign * a.error) - value) for sign in (1, -1)))
-        return _computed(value, moved + 1e-4 * np.abs(value) + (1e-30 if op.startswith("exp") else 1e-5))
+        return _computed(value, moved + 1e-4 * np.abs(value) + (1e-30 if op in ("exp", "exp2") else 1e-5))
     if op == "pow":
         return elementwise("exp", elementwise("mul", elementwise("log", a), b))
     if op == "div":

@@ -36,9 +36,10 @@ class Draft:
         self.fast = self.matrices and self.chance(0.65)  # whether they stay close to the pipelined paths
         self.aligned = self.fast or self.chance(0.5)
         self.half = self.pick("f16", "bf16")
-        self.byte = self.pick("i8", "f8e4m3") if self.chance(0.25) else None  # a dtype that it favours
+        self.byte = self.pick("i8", "u8", "f8e4m3", "f8e5m2") if self.chance(0.3) else None  # a dtype that it favours
         self.sparse = self.matrices and self.chance(0.3)
         self.divides = self.chance(0.35)
+        self.packs = self.chance(0.5 if self.divides else 0.1)  # whether it looks at bits
         self.nonfinite = self.chance(0.2)  # whether floats may be NaN or infinite
         self.large = self.chance(0.25)  # whether integers may need all their bits
         self.sizes, self.tiles = {}, {}
@@ -177,6 +178,8 @@ class Draft:
             return self.pick(*choices), self.pick(*choices)
         if dtype == "i8" and self.chance(0.7):
             return -128, 127, self.rng.randint(-127, 126)
+        if dtype in ("u8", "i16", "u32") and self.chance(0.5):
+            return 2 ** (8 * DTYPES[dtype].itemsize - 1) - 1, 2 ** (8 * DTYPES[dtype].itemsize - 1)
         if dtype == "i32" and self.large and self.chance(0.3):
             return -(2**31), 2**31 - 1
         if dtype == "i64" and self.large and self.chance(0.7):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from . import bounded, values
+from .bits import EagerBits
 from .bounded import FLOATS, NUMPY, Bounded, IllConditioned
 from .dims import Dim, Sizes, Within, divisor_of, relative, undivided
 from .scans import EagerScans
@@ -49,7 +50,7 @@ class _Size:
         return dim
 
 
-class _Eager(EagerTakes, EagerScans):
+class _Eager(EagerBits, EagerTakes, EagerScans):
     Memory, Size = _Memory, _Size
     where, abs = staticmethod(select), staticmethod(abs)
     maximum, minimum = (staticmethod(functools.partial(values.binary, op)) for op in ("max", "min"))
@@ -57,6 +58,7 @@ class _Eager(EagerTakes, EagerScans):
     def __init__(self):
         vars(self).update({dtype: dtype for dtype in NUMPY})
         vars(self).update({name: functools.partial(values.function, name) for name in bounded.FUNCTIONS})
+        vars(self).update({name: functools.partial(values.whole, name) for name in ("round", "floor", "ceil")})
         self.sizes, self.tiles, self.positions, self.terms, self.open_loops = Sizes(), {}, {}, [], []
 
     def dims(self, names):
@@ -229,7 +231,7 @@ class _Eager(EagerTakes, EagerScans):
             data = bounded.contract(a.on(dims), b.on(dims), dims.index(dim))
             product = made(data, [each for each in dims if each != dim], dtype, factors)
         total = product if acc is None else product + acc
-        if factors[0].dtype == "f8e4m3" and not self._is_unit(dim):
+        if factors[0].dtype.startswith("f8") and not self._is_unit(dim):
             total = made(bounded.summed_coarsely(total.data, self.sizes[dim]), total.dims, total.dtype, [total])
         return self._along(dim, total)
 

@@ -1,6 +1,7 @@
 """Random leaves and elementwise ops. Each function gives source text."""
 
 import math
+import re
 
 from . import accesses
 from .bounded import FLOATS
@@ -9,6 +10,7 @@ from .program import DTYPES
 ARITHMETIC = ("{0} + {1}", "{0} - {1}", "{0} * {1}", "wg.maximum({0}, {1})", "wg.minimum({0}, {1})", "{0} * 2 + {1}")
 _ON_INTEGERS = ("{0} // {1}", "{0} % {1}", "{0} & {1}", "{0} | {1}", "{0} ^ {1}", "{0} << ({1} & 3)", "{0} >> {1}")
 _UNARY = ("-{0}", "wg.abs({0})", "2 + abs(+{0})", "{0} ** 2", "{0} * 0.5", "{0} // 3", "{0} % 4", "1 - {0}")
+_UNARY += ("wg.round({0} * 0.5)", "wg.floor({0} * 0.25) + wg.round({0})", "wg.ceil({0} * 0.5)")
 _UNARY_ON_INTEGERS = (
     "~{0}",
     "({0} << 4) >> 4",
@@ -22,6 +24,8 @@ _INEXACT = (
     "wg.exp2(-wg.abs({0}))",
     "wg.log(wg.abs({0}) + 1)",
     "wg.log2(wg.abs({0}) + 2)",
+    "wg.log1p(wg.abs({0}) * 0.01)",
+    "wg.expm1(wg.tanh({0}))",
     "wg.sqrt(wg.abs({0}))",
     "wg.rsqrt(wg.abs({0}) + 1)",
     "wg.tanh({0})",
@@ -74,12 +78,14 @@ def elementwise(draft, value, dims, dtype, depth, exact):
             choices.append(value(draft.some(dims), dtype, depth - 1, exact))
         return f"wg.where({value(second, 'bool', depth - 1)}, {', '.join(choices)})"
     if dtype == "bool":
-        source = draft.pick("bool", "f32", "i64" if draft.large else "i32", draft.byte or draft.half)
+        source = draft.pick("bool", "f32", draft.pick("i64", "u32") if draft.large else "i32", draft.byte or draft.half)
         operator = draft.pick(*"&|^") if source == "bool" else draft.pick("<", "<=", "==", "!=", ">", ">=")
         return f"~({value(first, source, depth)} {operator} {value(second, source, depth - 1)})"
     if kind == "unary":
         forms = _INEXACT if not exact else _UNARY if dtype in FLOATS else (*_UNARY, *_UNARY_ON_INTEGERS)
-        return draft.pick(*forms).format(value(dims, dtype, depth, exact))
+        form = draft.pick(*forms)
+        form = re.sub(r"-(?=\d)", "", form) if dtype.startswith("u") else form  # such a number would not fit
+        return form.format(value(dims, dtype, depth, exact))
     forms = [*ARITHMETIC, *(_ON_INTEGERS if dtype not in FLOATS else () if exact else ["{0} / (wg.abs({1}) + 1)"])]
     operands = value(first, dtype, depth, exact), value(second, dtype, depth - 1, exact)
     return draft.pick(*forms).format(*draft.rng.sample(operands, 2))

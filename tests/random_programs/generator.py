@@ -5,7 +5,7 @@ that comparisons and casts come out the same on every machine. No program depend
 folds into what it carries, and each term of its condition is a scalar or masks every fold.
 """
 
-from . import accesses, formulas, groups, products, scans, takes
+from . import accesses, bits, formulas, groups, products, scans, takes
 from .bounded import FLOATS
 from .dims import is_divided, relative, undivided
 from .draft import Draft
@@ -31,7 +31,7 @@ class _Generator(scans.DrawnScans):
         draft = self.draft
         if draft.matrices:
             return draft.pick(
-                *(("i32", "i32") if draft.byte == "i8" else ("f32", draft.half)), draft.byte or draft.half
+                *(("i32", "i32") if draft.byte in ("i8", "u8") else ("f32", draft.half)), draft.byte or draft.half
             )
         return draft.byte if draft.byte and draft.chance(0.5) else draft.pick(*DTYPES, *["i64"] * 3 * draft.large)
 
@@ -135,6 +135,7 @@ class _Generator(scans.DrawnScans):
         weights = {self.leaf: 1}
         if depth > 0:
             weights |= {self.elementwise: 6, self.renamed: 1} | groups.choices(self, dims, dtype) | takes.choices(self)
+            weights |= bits.choices(self, dims, dtype)
         if depth > 0 and self.budget > 0 and dtype != "bool":
             heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
@@ -288,7 +289,8 @@ class _Generator(scans.DrawnScans):
             for name, own in zip(carried, shapes):
                 draft.remember(name, own, dtype, exact)
             steps = [f"({name} + {self.value(own, dtype, depth, exact)})" for name, own in zip(carried, shapes)]
-            results = [draft.let(f"wg.maximum(wg.minimum({step}, 9), -9)") for step in steps]
+            least = 1 if dtype.startswith("u") else -9
+            results = [draft.let(f"wg.maximum(wg.minimum({step}, 9), {least})") for step in steps]
             return [carried[-1], results[0]] if shapes == [dims, dims] and draft.chance(0.5) else results
 
         return " + ".join(self.loop("T", None, initial, body, conditional=0.2))

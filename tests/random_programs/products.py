@@ -26,7 +26,8 @@ def _may_be_sparse(draft, operands, dim):
 
 def _factor_dtype(draft, dtype, sparse):
     if dtype not in FLOATS:
-        return "i8" if sparse or draft.byte == "i8" and draft.chance(0.8) else dtype
+        byte = draft.byte if draft.byte in ("i8", "u8") else None
+        return byte or "i8" if sparse or byte and draft.chance(0.8) else dtype
     if draft.byte in FLOATS and draft.chance(0.8):
         return draft.byte
     return "f32" if not sparse and draft.detour(0.1 if draft.matrices else 0.5) else draft.half

@@ -7,9 +7,9 @@ import torch
 
 import wavegen as wg
 
-from .bounded import FLOATS
+from .bounded import FLOATS, INTEGERS
 
-DTYPES = FLOATS | {"i8": torch.int8, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
+DTYPES = FLOATS | {name: getattr(torch, kind.__name__) for name, kind in INTEGERS.items()} | {"bool": torch.bool}
 POSITIONS, CODES = "its positions", "the 2:4 codes"  # what a tensor may hold, if not random numbers of a range
 _LEGAL_CODES = torch.tensor([0x4, 0x8, 0x9, 0xC, 0xD, 0xE])
 _PATCH = 128  # positions along each axis

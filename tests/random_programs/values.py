@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from . import bounded
-from .bounded import FLOATS, NUMPY, Bounded
+from .bounded import FLOATS, INTEGERS, NUMPY, Bounded
 from .dims import divisor_of, relative, undivided
 
-_INTEGERS = ("bool", "i8", "i32", "i64")  # from the narrowest
 _ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
@@ -121,13 +120,16 @@ def in_groups(x, dim, groups, fill):
 
 def promoted(*dtypes):
     floats = {dtype for dtype in dtypes if dtype in FLOATS}
-    return "f32" if len(floats) > 1 else floats.pop() if floats else max(dtypes, key=_INTEGERS.index)
+    if floats:
+        return "f32" if len(floats) > 1 else floats.pop()
+    common = np.result_type(*(NUMPY[dtype] for dtype in dtypes))
+    return next((name for name, kind in INTEGERS.items() if kind == common), "bool")
 
 
 def common_dtype(values):
     if any(value.dtype in FLOATS and not value.weak for value in values):
         values = [value for value in values if not value.weak]
-    elif any(value.dtype in _INTEGERS[1:] and not value.literal for value in values):
+    elif any(value.dtype in INTEGERS and not value.literal for value in values):
         values = [value for value in values if not value.literal or value.dtype in FLOATS]
     return promoted(*(value.dtype for value in values))
 
@@ -162,6 +164,10 @@ def binary(op, a, b):
 
 def function(name, x):
     return _applied(name, [x], x.dtype if x.dtype in FLOATS else "f32")
+
+
+def whole(name, x):
+    return _applied(name, [x], x.dtype) if x.dtype in FLOATS else x
 
 
 def select(condition, a, b):
