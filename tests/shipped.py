@@ -13,11 +13,11 @@ import examples
 import wavegen as wg
 from examples import linear_attention
 from wavegen import flash_attn, functional
+from wavegen.ir.divided import divided_size
 from wavegen.language.kernel import Kernel
 from wavegen.nn import SparseLinear
 
 _MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
-_DTYPES = {wg.i32: torch.int32}  # of parameters that take no bf16
 
 
 def launches(calls):
@@ -140,6 +140,11 @@ def _topk_attention():
                 functional.topk_attention(q.detach(), k.detach(), k.detach(), importance.detach(), 256, causal=causal)
 
 
+def _stand_in(parameter, size):
+    shape = (divided_size(dim, size) for dim in parameter.dims)
+    return meta(*shape, dtype=getattr(torch, (parameter.dtype or wg.bf16).torch_name))
+
+
 def _examples():
     """Every kernel in every file, with each of its flags on and off. Only the sizes of whole dims matter."""
     for file in pkgutil.iter_modules(examples.__path__):
@@ -147,12 +152,7 @@ def _examples():
         for kernel in (value for value in vars(module).values() if isinstance(value, Kernel)):
             flags = [name for name, each in inspect.signature(kernel).parameters.items() if each.default is False]
             for size, settings in itertools.product((64, 128), itertools.product((False, True), repeat=len(flags))):
-                args = [
-                    meta(*[size] * len(each.dims), dtype=_DTYPES.get(each.dtype, torch.bfloat16))
-                    if each.kind == "memory"
-                    else 1
-                    for each in kernel._parameters.positional
-                ]
+                args = [_stand_in(each, size) if each.kind == "memory" else 1 for each in kernel._parameters.positional]
                 kernel(*args, **dict(zip(flags, settings)))
     x = _empty(1, 2, 256, 128)  # its chunk is a scalar's size, which is 1 above
     linear_attention.chunked(x, x, x, _empty(1, 2, 256, dtype=torch.float32), _empty(1, 2, 128, 128).float())

@@ -19,7 +19,7 @@ FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.fl
 ALL, NUMBERS, BITS = [torch.bool, *INTEGERS, *FLOATS], [*INTEGERS, *FLOATS], [torch.bool, *INTEGERS]
 NIBBLES = [wg.i4, wg.u4, wg.f4e2m1]
 COMPUTED = [dtype for dtype in NUMBERS if dtype != torch.float8_e8m0fnu]
-SPARSE = [torch.int8, torch.float8_e4m3fn, torch.float16, torch.bfloat16]
+SPARSE = [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16]
 
 
 def unary(op, given):

@@ -103,7 +103,8 @@ def _check_assumptions(program: torch.export.ExportedProgram, dynamic_shapes: An
 
 def _check_weights(program: torch.export.ExportedProgram) -> None:
     for name, weight in (program.state_dict | program.constants).items():
-        if getattr(weight, "dtype", None) == torch.float8_e4m3fn and not aot.ExternalTensorTrait.get(weight):
+        is_fp8 = isinstance(weight, torch.Tensor) and weight.is_floating_point() and weight.itemsize == 1
+        if is_fp8 and not aot.ExternalTensorTrait.get(weight):
             raise Error(f"IREE cannot store the fp8 weight {name}; keep it as int8, and view that as fp8 in forward")
 
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from wavegen.ir import Value, bf16, f8e4m3, f16
+from wavegen.ir import Value, bf16, f8e4m3, f8e5m2, f16
 
 from .bounds import Bounds
 
 _MOST_FACTORS = 64  # repeated squaring doubles them
-_LARGEST = {f16: 65504.0, f8e4m3: 448.0}
+_LARGEST = {f16: 65504.0, f8e4m3: 448.0, f8e5m2: 57344.0}
 
 
 @dataclass(frozen=True)

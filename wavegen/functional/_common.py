@@ -16,7 +16,8 @@ from wavegen.simulator import active_simulation
 from wavegen.targets import Target
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-BYTES = (torch.int8, torch.float8_e4m3fn)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+BYTES = (torch.int8, *FP8)
 
 
 def check_tensors(dtypes: Collection[torch.dtype], **tensors: object) -> None:

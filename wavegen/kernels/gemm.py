@@ -11,7 +11,7 @@ Precision = Literal["tf32"] | None
 def _multiply(a: wg.Memory, b: wg.Memory, c: wg.Memory, precision: Precision) -> None:
     @wg.iterate(K, init=0)
     def product(acc: wg.Value) -> wg.Value:
-        if a.dtype == wg.f8e4m3:  # Hopper's fp8 instructions keep too few bits to carry a long sum
+        if a.dtype in (wg.f8e4m3, wg.f8e5m2):  # Hopper's fp8 instructions keep too few bits to carry a long sum
             return acc + wg.mma(wg.read(a), wg.read(b))
         return wg.mma(wg.read(a), wg.read(b), acc, precision=precision)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import sympy
 
-from wavegen.ir import DType, Value, bf16, boolean, f8e4m3, f16, f32, i8, i32
+from wavegen.ir import DType, Value, bf16, boolean, f8e4m3, f8e5m2, f8e8m0, f16, f32, i8, i32, u8
 from wavegen.ir.divided import COLUMNS_PER_VALUE, COLUMNS_PER_WORD, Divided, undivided
 
 from . import arithmetic
@@ -16,7 +16,7 @@ from .groups import aligned, carried_over, check_counts_once, folded_dims, reduc
 from .promotion import Operand, convert, promote, working_dtype
 from .reduce import check_reducible, marked_if_partial, reduce_value
 
-_SPARSE_DTYPES = (f16, bf16, i8, f8e4m3)
+_SPARSE_DTYPES = (f16, bf16, i8, u8, f8e4m3, f8e5m2)
 
 
 def _contracted_dim(a: Value, b: Value) -> str:
@@ -36,7 +36,7 @@ def _contracted_dim(a: Value, b: Value) -> str:
 def _operand_dtype(a: DType, b: DType) -> DType:
     if boolean in (a, b) or (a != b and (a.is_float or b.is_float)):
         raise refuse(f"wg.mma cannot multiply {a} by {b}; cast them to one numeric dtype with .to()")
-    return promote(a, b)
+    return f32 if a == f8e8m0 else promote(a, b)  # an operand's invalid positions need a zero
 
 
 def mma(

@@ -11,7 +11,15 @@ import torch
 
 import wavegen as wg
 from wavegen.functional._autocast import Autocast, autocast_dtype
-from wavegen.functional._common import BYTES, FLOATS, check_same_dtype, check_tensors, machine_for, power_of_two_above
+from wavegen.functional._common import (
+    BYTES,
+    FLOATS,
+    FP8,
+    check_same_dtype,
+    check_tensors,
+    machine_for,
+    power_of_two_above,
+)
 from wavegen.functional._op import LibraryOp
 from wavegen.kernels.gemm import A, B, K, M, N, Precision, batched_gemm, gemm
 from wavegen.language.kernel import Kernel
@@ -22,7 +30,7 @@ from wavegen.targets import Target
 Tensor = torch.Tensor
 
 _DTYPES = (*FLOATS, *BYTES, torch.int32, torch.int64)
-_WIDER_RESULTS = {torch.int8: torch.int32, torch.float8_e4m3fn: torch.float32}
+_WIDER_RESULTS = {torch.int8: torch.int32, **dict.fromkeys(FP8, torch.float32)}
 _USES_WORTH_A_COPY = 128
 # With the share of the largest one's speed that each reaches.
 _FMA_TILES = {(256, 128): 1.0, (128, 128): 0.96, (64, 128): 0.92, (64, 64): 0.7}  # the last is an estimate
@@ -153,7 +161,7 @@ def _kernel_for(
 
     if target.serial:
         return _kernel(batched)
-    has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype == torch.float8_e4m3fn
+    has_atom = any(dtype == each for atom in target.atoms for each in atom.dtypes) or dtype in FP8
     if not has_atom or (dtype == torch.float32 and not precision):
         if not target.tma or dtype.itemsize != 4:
             return _kernel(batched, at_most(m, 128), at_most(n, 128), 16)
@@ -164,7 +172,7 @@ def _kernel_for(
     fills_device = min(m, n) > 64 and count(128, 128) > parallel
     if fills_device and not target.tma:
         return _kernel(batched, 128, 128, 32 if dtype.itemsize == 4 else 64)
-    if fills_device and dtype == torch.float8_e4m3fn:
+    if fills_device and dtype in FP8:
         return _kernel(batched, 128, 128, 128)
     # In a single wave of workgroups, shared loads do not pay for the cluster's start.
     return _kernel(batched, cluster=1 if fills_device and count(128, 256) <= parallel else None)

@@ -120,7 +120,8 @@ def _tensor_dtype(parameter: Parameter, tensor: object) -> DType:
     if parameter.dtype is not None and dtype != parameter.dtype:
         raise refuse(f"{name} must be {parameter.dtype}, not {tensor.dtype}")
     if dtype is None:
-        raise refuse(f"{name} is {tensor.dtype}; the dtypes are {', '.join(DTYPES)}")
+        advice = "; view it as uint8, and use wg.unpack" if "float4" in str(tensor.dtype) else ""
+        raise refuse(f"{name} is {tensor.dtype}; the dtypes are {', '.join(DTYPES)}{advice}")
     return dtype
 
 
