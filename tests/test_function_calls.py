@@ -16,6 +16,7 @@ import wavegen as wg
 from wavegen.functions import plans
 from wavegen.functions.routine import Routine
 from wavegen.functions.serial import from_text, to_text
+from wavegen.functions.sharding import shardable_dims
 from wavegen.language.kernel import Kernel
 from wavegen.runtime.calling.cache import own_files
 
@@ -247,3 +248,28 @@ def test_meta_tensors_launch_nothing():
     with mock.patch.object(Kernel, "__call__", None):
         (out := softmax(x, weight)).sum().backward()
     assert out.is_meta and out.shape == x.grad.shape == (50, 80) and weight.grad.shape == (80,)
+
+
+SHARDABLE = {
+    "plain": (lambda x: wg.exp(wg.read(x)), "MN"),
+    "reduced": (lambda x: wg.softmax(wg.read(x), dim=N), "M"),
+    "contracted": (lambda x: wg.read(x) * wg.mma(wg.read(x), wg.read(x), dim=M), "N"),
+    "scanned": (lambda x: wg.cumsum(wg.read(x), dim=N), "M"),
+    "addressed": (lambda x: wg.read(x) + wg.read(x, at={M: 0}), "N"),
+    "taken": (lambda x: wg.read(x) + wg.take(wg.read(x), at={N: 0}), "M"),
+    "renamed": (lambda x: wg.rename(wg.read(x), {M: N, N: M}), ""),
+    "grouped": (lambda x: wg.read(x) / wg.max(wg.read(x), dim=N % 4), "M"),
+    "indexed": (lambda x: wg.read(x) + wg.index(M), "N"),
+    "sized": (lambda x: wg.read(x) / wg.size(N), "M"),
+}
+
+
+@pytest.mark.parametrize("name", SHARDABLE)
+def test_which_dims_can_be_sharded(name):
+    body, expected = SHARDABLE[name]
+
+    @wg.function
+    def function(x: wg.Memory[M, N]) -> wg.Memory[M, N]:
+        return body(x)
+
+    assert shardable_dims(function._trace((torch.float32,), {}, None).routine.formula) == set(expected)

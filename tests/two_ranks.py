@@ -4,6 +4,7 @@ import sys
 from datetime import timedelta
 
 import pytest
+import small_functions
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -90,7 +91,32 @@ def ring(mesh):
     context_parallel.compare("cpu")
 
 
-CHECKS = by_batch, by_head, one_key_head, uneven_parts, other_placements_follow_q, compiled, refusals, ring
+def sharded_function(mesh, function, placements, rows=10):
+    """Gives the placements of the result and of the weight's gradient, and how many collectives the call took."""
+    torch.manual_seed(0)
+    plain, upstream = small_functions.leaves((rows, 8), 8), torch.randn(rows, 8)
+    given = [distribute_tensor(x.detach(), mesh, [place]).requires_grad_() for x, place in zip(plain, placements)]
+    with CommDebugMode() if function is small_functions.softmax else torch.enable_grad() as watch:
+        result = function(*given)
+    gradients = torch.autograd.grad(result, given, distribute_tensor(upstream, mesh, result.placements))
+    expected = small_functions.exact_softmax(*plain)
+    expected = expected, *torch.autograd.grad(expected, plain, upstream)
+    torch.testing.assert_close([x.full_tensor() for x in (result, *gradients)], expected)
+    return *result.placements, *gradients[1].placements, watch and watch.get_total_counts()
+
+
+def functions(mesh):
+    function = small_functions.softmax
+    for rows in (10, 11, 1):
+        assert sharded_function(mesh, function, [Shard(0), WHOLE], rows) == (Shard(0), Partial(), 0)
+    assert sharded_function(mesh, function, [Shard(1), Shard(0)]) == (WHOLE, Shard(0), 2)
+    in_graph = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert sharded_function(mesh, in_graph, [Shard(0), WHOLE])[0] == Shard(0)
+    with pytest.raises(wg.Error, match="weight must be a DTensor, since x is one"):
+        function(distribute_tensor(torch.ones(10, 8), mesh, [Shard(0)]), torch.ones(8))
+
+
+CHECKS = by_batch, by_head, one_key_head, uneven_parts, other_placements_follow_q, compiled, refusals, ring, functions
 
 if __name__ == "__main__":
     store = dist.FileStore(sys.argv[1], 2)

@@ -1,4 +1,4 @@
-"""Makes up a call of a kernel, on meta tensors, from the command's options."""
+"""Makes up a call of a kernel or a function, on meta tensors, from the command's options."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.functions.compiled import CompiledFunction
+from wavegen.functions.function import Function
 from wavegen.ir import DTYPES, DType, Error, bf16, boolean, f32
 from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter
@@ -31,7 +33,8 @@ class Call:
     function: Callable[..., Any]
     arguments: Arguments
     constants: dict[str, Any]
-    variant: Variant
+    variants: list[Variant]  # a kernel's own, or those derived from a function that the options ask for
+    planned: CompiledFunction | None = None
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +52,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--grid", "M=128,N=None", "tiles of grid dims; the compiler chooses one that is None"),
         ("--loop", "K=64", "tiles of loop dims"),
         ("--configure", "stages=2", "other options of kernel.configure"),
+        ("--grad", "q,k", "of a wg.function: tensors that require a gradient, which adds the backward pass"),
+        ("--only", "attention_backward", "of a wg.function: the derived kernels to look at (default: all)"),
     ):
         group.add_argument(option, metavar=example, help=text, action="append", default=[])
 
@@ -78,11 +83,29 @@ def make_call(options: argparse.Namespace) -> Call:
             raise Error(f"the constant {name} has no default; give it one with --set {name}=VALUE")
     arguments, constants = check_arguments(parameters.positional, args), parameters.constants(values)
     with users_code():
+        if isinstance(kernel, Function):
+            planned = kernel.compile(*args, target=target, **constants)
+            return Call(kernel._function, arguments, constants, _derived(planned, options), planned)
         kernel._trace(arguments, constants)
-    return Call(kernel._function, arguments, constants, kernel._specialised(arguments, constants, target))
+    return Call(kernel._function, arguments, constants, [kernel._specialised(arguments, constants, target)])
 
 
-def _scheduled(found: Kernel | Callable[..., Any], options: argparse.Namespace) -> Kernel:
+def _derived(planned: CompiledFunction, options: argparse.Namespace) -> list[Variant]:
+    variants = [each._variant for each in (*planned.kernels, *planned.backward_kernels)]
+    names, wanted = [each.traced.graph.name for each in variants], _items(options.only)
+    _check_names("--only", wanted, names, "derived kernel")
+    return [each for name, each in zip(names, variants) if name in wanted or not wanted]
+
+
+def _scheduled(found: Kernel | Callable[..., Any], options: argparse.Namespace) -> Kernel | Function:
+    is_function = isinstance(found, Function)
+    for option in ("grid", "loop", "configure") if is_function else ("grad", "only"):
+        if getattr(options, option):
+            raise Error(
+                f"--{option} is for {'a kernel, and not for a wg.function' if is_function else 'a wg.function'}"
+            )
+    if isinstance(found, Function):
+        return found
     kernel = found if isinstance(found, Kernel) else wg.kernel(found)
     tiles = {"grid": _tiles("--grid", options.grid), "loop": _tiles("--loop", options.loop)}
     for option, counts in tiles.items():
@@ -101,19 +124,25 @@ def _scheduled(found: Kernel | Callable[..., Any], options: argparse.Namespace) 
     return kernel.configure(grid=grid, loop=loop, **settings)
 
 
-def _dims(kernel: Kernel) -> list[str]:
+def _dims(kernel: Kernel | Function) -> list[str]:
     return list(dict.fromkeys(undivided(dim) for each in kernel._parameters.positional for dim in each.dims))
 
 
-def _sizes(kernel: Kernel, options: argparse.Namespace) -> dict[str, int]:
+def _sizes(kernel: Kernel | Function, options: argparse.Namespace) -> dict[str, int]:
     given = _counts("--size", options.size)
     _check_names("--size", given, _dims(kernel), "dim")
+    if isinstance(kernel, Function):  # it has no tiles, so a dim's size follows from the axes that it is on
+        shapes = [each.dims for each in kernel._parameters.positional if len(each.dims) > 1]
+        last, before = ({undivided(dims[axis]) for dims in shapes} for axis in (-1, -2))
+        batches = {undivided(dim) for dims in shapes for dim in dims[:-2]} - before
+        guessed = dict.fromkeys(_dims(kernel), _TILED_SIZE) | dict.fromkeys(batches, _UNIT_SIZE)
+        return guessed | dict.fromkeys(last - before, _WHOLE_SIZE) | given
     tiles = dict(kernel._schedule.grid + kernel._schedule.loop)
     tiled = {dim: _UNIT_SIZE if tile == 1 else _TILED_SIZE for dim, tile in tiles.items()}
     return dict.fromkeys(_dims(kernel), _WHOLE_SIZE) | tiled | given
 
 
-def _tensors(kernel: Kernel, options: argparse.Namespace, default: DType) -> dict[str, DType]:
+def _tensors(kernel: Kernel | Function, options: argparse.Namespace, default: DType) -> dict[str, DType]:
     """The dtype of each tensor that is present."""
     memories = {each.name: each for each in kernel._parameters.positional if each.kind == "memory"}
     named = {}
@@ -121,7 +150,7 @@ def _tensors(kernel: Kernel, options: argparse.Namespace, default: DType) -> dic
         name, _, text = item.rpartition("=")
         named[name] = _dtype(text)
     default = named.pop("", default)
-    for option in ("without", "transpose", "block_mask"):
+    for option in ("without", "transpose", "block_mask", "grad"):
         _check_names(f"--{option.replace('_', '-')}", _items(getattr(options, option)), memories, "tensor")
     _check_names("--dtype", named, memories, "tensor")
     named = dict.fromkeys(_items(options.block_mask), boolean) | named
@@ -155,6 +184,10 @@ def _stand_in(
         if tensor.dim() < 2:
             raise Error(f"--transpose: {name} has fewer than two axes")
         tensor = tensor.mT.contiguous().mT
+    if name in _items(options.grad):
+        if not tensor.is_floating_point():
+            raise Error(f"--grad: {name} is {dtypes[name]}, and only a float tensor has a gradient")
+        tensor.requires_grad_()
     return wg.BlockMask(tensor) if name in _items(options.block_mask) else tensor
 
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+from wavegen import planning
 from wavegen.codegen import build, emit_mlir
+from wavegen.functions.compiled import CompiledFunction
 from wavegen.ir import Block, Graph, Location, Program, print_graph
 from wavegen.ir.printer import located_lines
 from wavegen.runtime.calling.variant import Variant
 
 STAGES = ("graph", "scheduled", "expanded", "mlir", "asm")
+PLAN = "plan"  # of a function, with its formula and its kernels
 REMARKS = "remarks"  # `show` takes it as a stage, though it is no form of the kernel
 
 Listing = list[tuple[str, Location | None]]
 
+_PLANNER = os.path.join(os.path.dirname(planning.__file__), "")
 _NUMBERED = "numbered"
 _INSTRUCTION = re.compile(r"\s+[a-z@{}]")
 
@@ -31,10 +37,26 @@ def stage_text(variant: Variant, stage: str) -> str:
 
 
 def listing(variant: Variant, stage: str) -> Listing:
+    """What the planner adds to a function's kernel comes from no line of the user's."""
+    return [(line, None if at and at.file.startswith(_PLANNER) else at) for line, at in _located(variant, stage)]
+
+
+def _located(variant: Variant, stage: str) -> Listing:
     if stage in ("mlir", "asm"):
         lines = stage_text(variant, stage).splitlines()  # first, so that an error has the user's line
         return _mlir(variant, lines) if stage == "mlir" else _assembly(variant, lines)
     return [(line, origin) for text, origin in located_lines(_graph(variant, stage)) for line in text.split("\n")]
+
+
+def formula_listing(planned: CompiledFunction) -> Listing:
+    """Its heading names the tensors, where a kernel's has nothing."""
+    _, *body = located_lines(planned._formula.graph)
+    return [(planned.formula.partition("\n")[0], None), *body]
+
+
+def plan_listings(planned: CompiledFunction, variants: Sequence[Variant]) -> list[Listing]:
+    """The plan, and then each kernel as it was traced, which shows its loops and how it rescales what they carry."""
+    return [[(line, None) for line in str(planned).splitlines()], *(listing(each, "graph") for each in variants)]
 
 
 def _graph(variant: Variant, stage: str) -> Graph:

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import wavegen
+from wavegen.functions.function import Function
 from wavegen.ir import Error, Location
 from wavegen.language.kernel import Kernel
 
@@ -22,7 +23,7 @@ _PACKAGE = os.path.join(os.path.dirname(wavegen.__file__), "")
 
 
 def find_kernel(spec: str) -> tuple[Kernel | Callable[..., Any], ModuleType]:
-    """A kernel, or a function that needs only tiles to be one; and its module. A lone kernel's name may be left out."""
+    """A kernel, a `wg.function`, or a plain one that needs tiles; and its module. A lone one needs no name."""
     place, colon, name = spec.rpartition(":")
     if not colon or os.path.isfile(spec):
         place, name = spec, ""
@@ -31,7 +32,7 @@ def find_kernel(spec: str) -> tuple[Kernel | Callable[..., Any], ModuleType]:
     if not name and len(kernels) == 1:
         return kernels.popitem()[1], module
     found = vars(module).get(name)
-    if isinstance(found, Kernel) or inspect.isfunction(found):
+    if isinstance(found, Kernel | Function) or inspect.isfunction(found):
         return found, module
     if name in vars(module):
         raise Error(f"{name} in {place} is not a kernel, but of the type {type(found).__name__}")
@@ -70,7 +71,7 @@ def _users_line(error: BaseException) -> Location | None:
 
 
 def _is_kernel(value: object, name: str) -> bool:
-    if isinstance(value, Kernel):
+    if isinstance(value, Kernel | Function):
         return True
     if not inspect.isfunction(value) or name.startswith("_"):
         return False

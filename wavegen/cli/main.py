@@ -14,13 +14,14 @@ from wavegen.ir import Error
 
 from .call import add_options, make_call
 from .installation import clear_cache, info, version
-from .listings import REMARKS, STAGES
+from .listings import PLAN, REMARKS, STAGES
 from .show import printable, show
 
 _EXAMPLES = """examples:
   wavegen show gemm.py:gemm --target sm_90a --stage asm --dtype f16
   wavegen show attention.py --size D=128,E=128 --set causal=True --source
   wavegen show wavegen.kernels.gemm:gemm --grid M=128,N=128 --loop K=32
+  wavegen show model.py:attention --stage plan --grad q,k,v --source
   wavegen report attention.py --target sm_90a -o attention.html"""
 
 
@@ -54,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **style)
 
     shown, reported = command("show", "print one stage of a kernel"), command("report", "write a page about a kernel")
-    shown.add_argument("-s", "--stage", choices=(*STAGES, REMARKS), default="graph", help="(default: graph)")
+    shown.add_argument("-s", "--stage", choices=(PLAN, *STAGES, REMARKS), default="graph", help="(default: graph)")
     shown.add_argument("--source", action="store_true", help="put each line of Python above what it became")
     shown.add_argument("--color", choices=("auto", "always", "never"), default="auto", help="(default: on a terminal)")
     shown.set_defaults(run=_show)
@@ -65,14 +66,14 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--traceback", action="store_true", help="show all of an error")
 
     command("info", "show versions, devices, targets and the cache").set_defaults(run=lambda options: info())
-    cache = command("cache", "manage compiled kernels and tuning results on disk")
+    cache = command("cache", "manage compiled kernels, plans and tuning results on disk")
     cache.add_argument("action", choices=["clear"], help="remove wavegen's own files, and no others")
     cache.set_defaults(run=lambda options: clear_cache())
     return parser
 
 
 def _show(options: argparse.Namespace) -> str:
-    return show(make_call(options).variant, options.stage, options.source, options.color)
+    return show(make_call(options), options.stage, options.source, options.color)
 
 
 def _report(options: argparse.Namespace) -> str:
@@ -80,7 +81,7 @@ def _report(options: argparse.Namespace) -> str:
 
     call = make_call(options)
     name = re.sub(r"\W+", "_", call.function.__name__)[:64]
-    path = Path(options.output or f"{name}.{call.variant.target.name}.html")
+    path = Path(options.output or f"{name}.{call.variants[0].target.name}.html")
     if path.suffix == ".py":
         raise Error(f"the report is HTML, and will not overwrite the Python file {path}")
     page = render(call)

@@ -1,4 +1,4 @@
-"""`wavegen show`: one stage of a kernel."""
+"""`wavegen show`: one stage of a kernel, or of each that is derived from a function."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from pygments import highlight
 from pygments.formatters import TerminalFormatter
 from pygments.token import Comment, Keyword, Name, Number, String, Token
 
-from wavegen.ir import Location
+from wavegen.ir import Error, Location
 from wavegen.runtime.calling.variant import Variant
 
+from .call import Call
 from .lexer import StageLexer
-from .listings import REMARKS, Listing, listing, stage_text
+from .listings import PLAN, REMARKS, Listing, formula_listing, listing, plan_listings, stage_text
 
 _COLOURS = {
     Token: "",
@@ -33,14 +34,13 @@ _COLOURS = {
 _SCHEME = {token: (colour, colour) for token, colour in _COLOURS.items()}  # for light and for dark terminals
 
 
-def show(variant: Variant, stage: str, with_source: bool, color: str) -> str:
+def show(call: Call, stage: str, with_source: bool, color: str) -> str:
     if stage == REMARKS:
-        return "".join(f"{printable(line)}\n" for line in _remarks(variant, with_source))
-    if with_source:
-        comment = {"cpu": "#", "rocm": ";"}.get(variant.target.backend, "//") if stage == "asm" else "//"
-        text = "".join(f"{line}\n" for line in _interleaved(listing(variant, stage), comment))
+        return "".join(f"{printable(line)}\n" for each in call.variants for line in _remarks(each, with_source))
+    if stage == PLAN:
+        text = _plan(call, with_source)
     else:
-        text = stage_text(variant, stage)
+        text = "\n".join(_stage(each, stage, with_source, len(call.variants) > 1) for each in call.variants)
     on_terminal = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if color == "always" or (color == "auto" and on_terminal):
         return highlight(text, StageLexer(stripnl=False), TerminalFormatter(colorscheme=_SCHEME))
@@ -50,6 +50,23 @@ def show(variant: Variant, stage: str, with_source: bool, color: str) -> str:
 def printable(text: str) -> str:
     """On one line, and with nothing that a terminal would act on."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _stage(variant: Variant, stage: str, with_source: bool, with_name: bool) -> str:
+    comment = {"cpu": "#", "rocm": ";"}.get(variant.target.backend, "//") if stage == "asm" else "//"
+    heading = f"{comment} {printable(variant.traced.graph.name)}\n" if with_name else ""
+    return heading + (_text(listing(variant, stage), comment) if with_source else stage_text(variant, stage))
+
+
+def _plan(call: Call, with_source: bool) -> str:
+    if not call.planned:
+        raise Error(f"only a wg.function has a plan, and {call.function.__name__} is a kernel; try --stage graph")
+    listings = [formula_listing(call.planned), *plan_listings(call.planned, call.variants)]
+    return "\n".join(_text([(line, at if with_source else None) for line, at in lines], "//") for lines in listings)
+
+
+def _text(lines: Listing, comment: str) -> str:
+    return "".join(f"{line}\n" for line in _interleaved(lines, comment))
 
 
 def _remarks(variant: Variant, with_source: bool) -> Iterator[str]:

@@ -80,7 +80,9 @@ def run_sharded(formula: Formula, run: Callable[[Sequence[Any]], Sequence[Tensor
             if not isinstance(described(x), Tensor) or set(dims).isdisjoint(split):
                 return x
             x = DTensor.from_local(unwrapped(x), mesh, run_check=False)
-        x = unwrapped(x).redistribute(mesh, placements(dims, Replicate()))
+        x, needed = unwrapped(x), placements(dims, Replicate())
+        if list(x.placements) != needed:  # even a redistribution that moves nothing would sum the gradient's parts
+            x = x.redistribute(mesh, needed)
         part = x.to_local(grad_placements=placements(dims, Partial()))
         return part.wait() if hasattr(part, "wait") else part  # a collective may still be writing it
 

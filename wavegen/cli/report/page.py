@@ -17,7 +17,7 @@ from wavegen.ir import Location
 from ..call import Call
 from ..installation import version
 from ..lexer import StageLexer
-from ..listings import STAGES, listing, stage_text
+from ..listings import PLAN, STAGES, Listing, formula_listing, listing, plan_listings, stage_text
 from .boxes import condense
 from .drawing import BOX_HEIGHT, Drawing
 from .lanes import layouts_used, picture
@@ -27,8 +27,13 @@ from .text import coloured, excerpt
 
 def render(call: Call) -> str:
     """In ASCII, so that it reads the same under any encoding."""
-    variant, stages = call.variant, call.variant.stages()
-    listings = {stage: listing(variant, stage) for stage in STAGES}
+    # A function's plan shows each of its kernels, and the other views follow the longest.
+    variant = max(call.variants, key=lambda each: len(list(each.traced.graph.walk())))
+    stages, listings = variant.stages(), dict[str, Listing]()
+    if call.planned:
+        listings["formula"] = formula_listing(call.planned)
+        listings[PLAN] = [line for lines in plan_listings(call.planned, call.variants) for line in (*lines, ("", None))]
+    listings |= {stage: listing(variant, stage) for stage in STAGES}
     code = call.function.__code__
     met = [Location(code.co_filename, code.co_firstlineno), *(at for lines in listings.values() for _, at in lines)]
     origins = {origin: number for number, origin in enumerate(dict.fromkeys(filter(None, met)))}
@@ -42,6 +47,7 @@ def render(call: Call) -> str:
     )
     page = environment.from_string(_asset("page.html")).render(
         name=call.function.__name__,
+        derived=call.planned and variant.traced.graph.name,
         version=version("wavegen"),
         target=variant.target,
         arguments=list(_arguments(call)),
