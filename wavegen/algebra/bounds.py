@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from wavegen.ir import Value, boolean
+from wavegen.ir import Node, Value, boolean
 from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.attributes import DIM, GROUP, KIND, NAME
 
@@ -100,6 +100,13 @@ def _contenders(peak: Value) -> Iterator[tuple[Value, Hashable]]:
             yield value, None
 
 
+def is_shifted(weight: Value) -> bool:
+    """Whether it is an exponential of something less a maximum over it, at any rate."""
+    power = weight.made_by("exp", "exp2")
+    difference = as_difference(power.inputs[0]) if power else None
+    return difference is not None and any(x is difference.x for x, _ in _contenders(difference.shift))
+
+
 class Bounds:
     def __init__(self, positive: frozenset[str] = frozenset()) -> None:
         """`positive` names the scalar parameters that lie within `POSITIVE`."""
@@ -116,12 +123,9 @@ class Bounds:
         low, high = self.of(value)
         return low > 0 and high < math.inf
 
-    def _is_shifted_down(self, exponent: Value) -> bool:
-        """Whether it is at most 0, since its shift is at least a maximum over it."""
-        difference = as_difference(exponent)
-        if not (difference and all(map(self.is_positive, difference.rates))):
-            return False
-        return any(x is difference.x for x, _ in _contenders(difference.shift))
+    def _is_shifted_down(self, power: Node) -> bool:
+        difference = as_difference(power.inputs[0])
+        return difference is not None and is_shifted(power.result) and all(map(self.is_positive, difference.rates))
 
     def _is_total(self, value: Value) -> bool:
         """Whether it adds up the weights of all that their peak is the greatest of, so that one of them is 1.
@@ -152,7 +156,7 @@ class Bounds:
         if node.op == "argument":
             return POSITIVE if node[NAME] in self._positive else _ANY
         if node.op in ("exp", "exp2"):
-            return 0, 1 if inputs[0][1] <= 0 or self._is_shifted_down(node.inputs[0]) else math.inf
+            return 0, 1 if inputs[0][1] <= 0 or self._is_shifted_down(node) else math.inf
         if node.op == "mul" and node.inputs[0] is node.inputs[1]:
             return 0, _product(inputs[0], inputs[0])[1]
         if node.op == "add" or (node.op == "reduce" and node[KIND] == "add"):

@@ -6,14 +6,18 @@ once, after an MMA, and `dP / total - delta / total` is computed as `(dP - delta
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from wavegen.algebra.bounds import Bounds
 from wavegen.ir import Value, f32
 from wavegen.ops.context import current
 
 from .builder import FormulaBuilder, dims_of
+
+_LOG2_E = math.log2(math.e)
 
 
 def building() -> FormulaBuilder:
@@ -26,6 +30,24 @@ def product_of(factors: Iterable[Value]) -> Value:
     """The smallest go first, so that few elements are multiplied."""
     builder = building()
     return reduce(builder.mul, sorted(factors, key=lambda factor: len(factor.dims)), builder.constant(1, f32))
+
+
+def with_totals_in_exponents(factors: Sequence[Value]) -> tuple[Value, ...]:
+    """`exp(x) / total` as `exp2(x * log2(e) - log2(total))`, which is one FMA where the other is two products."""
+    builder, bounds = building(), Bounds()
+    powers = [node for each in factors if (node := each.made_by("exp", "exp2"))]
+    for inverse in (node for each in factors if (node := each.made_by("div")) and node.inputs[0].constant == 1):
+        total = inverse.inputs[1]
+        for power in (each for each in powers if set(total.dims) <= set(each.result.dims) and bounds.of(total)[0] >= 1):
+            exponent, rate = power.inputs[0], builder.constant(_LOG2_E if power.op == "exp" else 1, f32)
+            if (scaled := exponent.made_by("mul")) and not scaled.inputs[1].dims:
+                exponent, rate = scaled.inputs[0], builder.mul(scaled.inputs[1], rate)
+            shift = builder.apply("neg", builder.apply("log2", total))
+            rest = list(factors)
+            rest.remove(power.result)
+            rest.remove(inverse.result)
+            return *rest, builder.apply("exp2", builder.apply("fma", exponent, rate, shift))
+    return tuple(factors)
 
 
 @dataclass(frozen=True)
@@ -44,7 +66,7 @@ class Gradient:
         return replace(self, negated=not self.negated)
 
     def times(self, *factors: Value) -> Gradient:
-        return replace(self, factors=(*self.factors, *factors))
+        return replace(self, factors=with_totals_in_exponents((*self.factors, *factors)))
 
     def value(self) -> Value:
         factors = (*self.factors, building().constant(-1, f32)) if self.negated else self.factors
@@ -57,8 +79,10 @@ class Gradient:
 
     def where(self, condition: Value, holds: bool = True) -> Gradient:
         """Elsewhere it is 0, even if a factor is not finite."""
-        kept, zero = self.value(), building().constant(0, f32)
-        return Gradient(building().select(condition, *((kept, zero) if holds else (zero, kept))))
+        builder, bounds = building(), Bounds()
+        scales = tuple(each for each in self.factors if not each.dims and bounds.is_positive(each))
+        kept = builder.mul(self.core, product_of(each for each in self.factors if each not in scales))
+        return Gradient(builder.select(condition, *((kept, 0) if holds else (0, kept))), scales, self.negated)
 
     def summed(self, dim: str) -> Gradient:
         builder = building()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from wavegen.algebra.bounds import Bounds, addends, unrounded
+from wavegen.algebra.bounds import Bounds, addends, is_shifted, unrounded
 from wavegen.algebra.products import Factor, Product, as_product, magnitude
 from wavegen.algebra.rescaling import summed_operands
 from wavegen.ir import Graph, Node, Value, bf16, f32
@@ -16,11 +16,13 @@ from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.attributes import DIM, GROUP, KIND
 
 from .builder import FormulaRewriter, dims_of, tile
+from .scales import apply_scales_late
 
 _LOGARITHMS = {"exp": "log", "exp2": "log2"}
 
 
 def normalised(graph: Graph, positive: frozenset[str] = frozenset()) -> Graph:
+    graph = apply_scales_late(graph, Bounds(positive))
     return _Normaliser(Bounds(positive)).rewritten(graph)
 
 
@@ -77,6 +79,8 @@ class _Normaliser(FormulaRewriter):
         weights = {value for value in staying if bounds.of(value)[0] >= 0 and bounds.magnitude(value) <= 1}
         if weights and magnitude(factor, bounds) <= 1:
             return product.tolerates_scaling(factor, moved, bounds)
+        # Under a rate that may be negative, weights can exceed 1. They then overflow about where their total does.
+        weights |= {each.value for each in product.factors if is_shifted(each.value)}
         parts = addends(unrounded(factor.value))
         sums = (node for part in parts if (node := part.made_by("reduce")) and node[KIND] == "add" and node[DIM] == dim)
         return (

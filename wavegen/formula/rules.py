@@ -17,7 +17,7 @@ from wavegen.ops.expression import Expression, ValueLike, operand
 from wavegen.ops.promotion import convert
 
 from .builder import dims_of, indexed, tile
-from .factored import Gradient, building, product_of
+from .factored import Gradient, building, product_of, with_totals_in_exponents
 from .formula import Sizes
 
 Rule = Callable[[Node, Gradient, int, Sizes], Gradient | None]
@@ -161,7 +161,7 @@ def _mma(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
         # A factor joins the operand that is computed anyway. That keeps `1 / total` with the weights.
         wide = cast.inputs[0] if (cast := other.made_by("cast")) else other
         if wide.dtype == f32 and not wide.made_by("read") and dims_of(inside) <= set(other.dims) and dim in core.dims:
-            other = builder.mul(product_of(inside), wide) if inside else other
+            other = product_of(with_totals_in_exponents([*inside, wide])) if inside else other
         else:
             core = builder.mul(core, product_of(inside))
         attrs = {"tf32": True} if TF32 in node else {}

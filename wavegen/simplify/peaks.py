@@ -38,9 +38,14 @@ def replaces_minus_infinity(peak: Value) -> bool:
     test = guard.inputs[0].made_by("eq", "ne", "lt", "le") if guard else None
     if not (guard and test):
         return False
-    sides = [-math.inf if side is inner else side.constant for side in test.inputs]
+    sides = [_at_minus_infinity(side, inner) for side in test.inputs]
     chosen = None if None in sides else guard.inputs[1 if getattr(operator, test.op)(*sides) else 2].constant
     return chosen is not None and math.isfinite(chosen)
+
+
+def _at_minus_infinity(value: Value, peak: Value) -> float | None:
+    magnitude = value.made_by("abs")
+    return math.inf if magnitude and magnitude.inputs[0] is peak else -math.inf if value is peak else value.constant
 
 
 class Matcher:
