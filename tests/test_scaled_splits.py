@@ -18,6 +18,15 @@ def guard(peak):
     return wg.where(peak == -math.inf, 0.0, peak)
 
 
+def guard_both_ends(peak):
+    return wg.where(wg.abs(peak) == math.inf, 0.0, peak)
+
+
+def of_unknown_slope(s, old, new, top, rate):
+    shift = guard_both_ends(new)
+    return wg.exp((s - shift) * rate), wg.where(wg.abs(old) == math.inf, 1.0, wg.exp((old - shift) * rate))
+
+
 # The first peak, and the weights and the factor from the scores, the old peak, the new one, the tile's and a 1.
 SPELLINGS = {
     "bare": (-math.inf, lambda s, old, new, top, rate: (wg.exp(s - new), wg.exp(old - new))),
@@ -36,6 +45,7 @@ SPELLINGS = {
         -math.inf,
         lambda s, old, new, top, rate: (wg.exp2(s * LOG2_E - new * LOG2_E), wg.exp2((old - new) * LOG2_E)),
     ),
+    "unknown slope": (-math.inf, of_unknown_slope),
     "by tile": (-1e30, lambda s, old, new, top, rate: (wg.exp(s - guard(top)) * wg.exp(top - new), wg.exp(old - new))),
 }
 
@@ -148,3 +158,22 @@ def test_an_inner_loop_under_a_running_minimum(target, splits):
     with wg.simulate(target):
         soft_minimum.configure(splits=splits)(x, out)
     assert_close(out, -(-x).logsumexp((0, 1)))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.sweep)])
+def test_a_function_with_few_rows_is_split_by_itself(target):
+    @wg.function
+    def attend(x: wg.Memory[M, N], v: wg.Memory[N], scale: float) -> tuple[wg.Memory[M], wg.Memory[M]]:
+        s = wg.read(x) * scale
+        return wg.sum(wg.softmax(s, dim=N) * wg.read(v), dim=N), wg.logsumexp(s, dim=N)
+
+    (kernel,) = attend.compile(meta(3, 1 << 20), meta(1 << 20), 0.5, target=target).kernels
+    assert kernel.schedule.splits > 1
+    x, v = normal(3, 70_000), normal(70_000)
+    x[0, 100:], x[1, :60_000], x[2] = -math.inf, -math.inf, -math.inf
+    with wg.simulate(target) as simulation:
+        simulation.multiprocessors = 32
+        assert attend.compile(x, v, 0.5).kernels[0].schedule.splits > 1
+        out, lse = attend(x, v, 0.5)
+    assert_close(out, (x.double() / 2).softmax(1) @ v.double())
+    assert_close(lse, (x.double() / 2).logsumexp(1))

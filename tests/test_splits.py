@@ -19,6 +19,8 @@ from support import (
 )
 
 import wavegen as wg
+from wavegen.codegen import Binary
+from wavegen.runtime.calling import cache
 from wavegen.runtime.calling.tape import Tape, recording
 
 B, M, N, K = wg.dims("B M N K")
@@ -282,6 +284,32 @@ def test_a_saved_kernel_refuses_a_workspace(tmp_path):
     for options, cause in (({"splits": 9}, "needs clusters of 9"), ({"splits": 2, "workspace": True}, "one launch")):
         with pytest.raises(wg.Error, match=cause):
             row_sums.configure(**options).compile(meta(8, 64), meta(8), target="sm_90a").save(tmp_path / "sums.vmfb")
+
+
+@pytest.mark.sweep
+def test_a_saved_kernel_may_hold_a_row_in_a_cluster(tmp_path):
+    compiled = held_softmax.configure(splits=2).compile(meta(8, 64), meta(8, 64), meta(8), target="sm_90a")
+    compiled.save(tmp_path / "softmax.vmfb")
+    assert b".reqnctapercluster 2" in (tmp_path / "softmax.vmfb").read_bytes()
+
+
+def test_carried_groups_and_their_workspace_on_disk():
+    @wg.kernel(loop={M: 4})
+    def group_peaks(x: wg.Memory[M, N], out: wg.Memory[N]):
+        @wg.iterate(M, init=-math.inf)
+        def peaks(so_far):
+            return wg.max(wg.max(wg.read(x), dim=N % 4), so_far, dim=M)
+
+        wg.write(wg.read(x, {M: 0}) - peaks, out)
+
+    kernel, x, out = group_peaks.configure(splits=3), whole_numbers(30, 22, low=-99, high=100), blank(22)
+    with wg.simulate("sm_80"):
+        kernel(x, out)
+    peaks = torch.stack([group.max() for group in x.split(4, 1)])
+    assert_equal(out, x[0] - peaks.repeat_interleave(4)[:22])
+    interface = kernel.compile(x, out, target="sm_80")._stages.program.interface
+    stored, _ = cache._decode(cache._encode(interface, Binary("", b"")))
+    assert stored == interface and stored.workspaces[0].dims[0].divisor == 4
 
 
 def _looping(step):

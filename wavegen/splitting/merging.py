@@ -10,7 +10,6 @@ from itertools import chain
 from wavegen.ir import Node, Tile, Value, boolean, f32, i32
 from wavegen.ir.attributes import DIM
 from wavegen.ir.folding import identity
-from wavegen.ir.opcodes import ARITHMETIC
 from wavegen.ir.rewrite import Rewriter
 
 from .folds import Fold
@@ -30,7 +29,7 @@ class Sharer(Rewriter):
         super().__init__()
         self.split, self.count = split, count
         self.writes_once = True  # so only the first part may
-        self.unguarded: dict[Value, Scaling] = {}  # the new peaks that may be infinite
+        self.unguarded: dict[Node, Scaling] = {}  # these take a new peak that may be infinite
         self.old_guards: dict[Node, Value] = {}
 
     def is_first(self) -> Value:
@@ -61,7 +60,7 @@ class Sharer(Rewriter):
             if scaling := fold.scaling:
                 self.old_guards |= dict(scaling.old_guards)
                 if (start := inputs[scaling.place].constant) is None or math.isinf(start):
-                    self.unguarded[scaling.new] = scaling
+                    self.unguarded |= dict.fromkeys(scaling.unguarded, scaling)
         if node.op != "iterate":
             return builder.node(node.op, inputs, [value.type for value in node.results], **node.attrs).results
         types, outer, self.writes_once = [value.type for value in inputs], self.writes_once, False
@@ -74,15 +73,12 @@ class Sharer(Rewriter):
         """A part may start with nothing but -inf where the whole loop does not. It then shifts by 0, to avoid NaN."""
         if node in self.old_guards:
             return [self[self.old_guards[node]]]
-        if node.op not in ARITHMETIC or node.op in ("max", "min") or self.unguarded.keys().isdisjoint(node.inputs):
+        if not (scaling := self.unguarded.get(node)):
             return super().default(node)
-        return [self.builder.emit(node.op, list(map(self._guarded, node.inputs)), node.result.type, **node.attrs)]
-
-    def _guarded(self, value: Value) -> Value:
-        if not (scaling := self.unguarded.get(value)):
-            return self[value]
-        builder = self.builder
-        return builder.select(builder.apply("eq", self[value], identity(scaling.kind, value.dtype)), 0, self[value])
+        builder, peak = self.builder, self[scaling.new]
+        shift = builder.select(builder.apply("eq", peak, identity(scaling.kind, peak.dtype)), 0, peak)
+        inputs = [shift if value is scaling.new else self[value] for value in node.inputs]
+        return [builder.emit(node.op, inputs, node.result.type, **node.attrs)]
 
     # A merge.
 

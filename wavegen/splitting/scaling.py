@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.algebra.shifts import cancels
-from wavegen.ir import Node, Value
+from wavegen.ir import Node, Value, f32
 from wavegen.ir.analysis import backward_slice, carried_values, initial_values
 from wavegen.ir.attributes import DIM, KIND, TENSOR
 from wavegen.ir.divided import undivided
@@ -34,6 +34,7 @@ class Scaling:
     factors: tuple[Factor, ...]
     nodes: tuple[Node, ...]  # that compute them, in order
     constants: frozenset[Value]  # what those take from outside the loop
+    unguarded: frozenset[Node]  # those of the step that compute with the new peak as it is
     # Guards of the old peak, and what each guards. A part drops them, since exp(0 - new) may overflow.
     old_guards: tuple[tuple[Node, Value], ...]
 
@@ -44,7 +45,7 @@ def find_scaling(
     """Of the sum in `place`. Each term is the product of its values, summed along dims that the sum lacks."""
     step, roots = _Step(loop, peak, kind, loop.results[place].dims), [value for _, value in factors]
     old, new, inverse = step.old, step.new, [(_INVERSE[op], value) for op, value in factors]
-    if not roots or not all(step.is_one_at_equal_peaks(root) for root in roots):
+    if new.dtype != f32 or not roots or not all(step.is_one_at_equal_peaks(root) for root in roots):
         return None
     if not cancels(factors, [old, new], step.nodes_behind(roots), step.same):
         return None
@@ -68,7 +69,9 @@ def find_scaling(
     if guards and initial_values(loop)[place].constant != 0:
         return None
     constants = frozenset(value for node in nodes for value in node.inputs) - made
-    return Scaling(peak, kind, old, new, tuple(factors), tuple(nodes), constants, guards)
+    used = step.nodes_behind([*roots, *(value for term in terms for value in term)])
+    unguarded = frozenset(node for node in used if new in node.inputs and node.op not in ("select", kind))
+    return Scaling(peak, kind, old, new, tuple(factors), tuple(nodes), constants, unguarded, guards)
 
 
 class _Step:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from wavegen.ir import Block, Node, Tile, Value
 from wavegen.ir.analysis import defined_in
 from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAMES, TENSOR
-from wavegen.ir.divided import divisor_of
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import has_effect
 from wavegen.ir.source import MOST_SPLITS, Schedule, Signature, Traced
@@ -81,12 +80,12 @@ def _check_states(traced: Traced, loop: Node) -> None:
         if lacking := steering - set(map(traced.leader, value.dims)):
             raise Obstacle(f"the loop's `where` varies along {min(lacking)}, which a carried value lacks", loop)
         for dim in value.dims:
-            if divisor_of(dim) > 1 or (dim in traced.twins and traced.root(dim) in traced.grid):
-                raise Obstacle(f"a carried value lies along {dim}, which divides or renames another dim", loop)
+            if traced.leader(dim) != dim and traced.leader(dim) in traced.grid:
+                raise Obstacle(f"a carried value lies along {dim}, which divides or renames a grid dim", loop)
 
 
 def _split_row(traced: Traced, signature: Signature) -> Split:
-    sizes, body = dict(signature.sizes), traced.graph.body
+    sizes, body = {dim: size for dim, size in signature.sizes if traced.leader(dim) == dim}, traced.graph.body
     reductions = [node for node in body.walk() if node.op in _REDUCTIONS and sizes.get(node[DIM])]
     if not reductions:
         raise Obstacle("the kernel has no loop outside a condition, and reduces no whole dim that has elements")

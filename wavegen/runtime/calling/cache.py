@@ -25,6 +25,7 @@ import torch
 
 from wavegen.codegen import Binary
 from wavegen.ir import DTYPES, Error, Interface, ScalarSlot, Summary, TensorMap, TensorSlot
+from wavegen.ir.divided import divisor_of, grouped, undivided
 from wavegen.ir.program import Workspace
 
 _FORMAT = b"wavegen kernel 1\n"
@@ -180,7 +181,10 @@ def _encode(interface: Interface, binary: Binary) -> bytes:
         ],
         "scalars": [{**vars(slot), "dtype": slot.dtype.name} for slot in interface.scalars],
         "maps": [astuple(map) for map in interface.maps],
-        "workspaces": [(space.name, space.dtype.name, space.dims) for space in interface.workspaces],
+        "workspaces": [
+            (space.name, space.dtype.name, [(undivided(dim), divisor_of(dim)) for dim in space.dims])
+            for space in interface.workspaces
+        ],
     }
     return json.dumps([fields, binary.asm]).encode() + b"\n" + binary.vmfb
 
@@ -196,6 +200,9 @@ def _decode(payload: bytes) -> tuple[Interface, Binary]:
         scalars=tuple(ScalarSlot(**slot | {"dtype": DTYPES[slot["dtype"]]}) for slot in fields["scalars"]),
         maps=tuple(TensorMap(slot, tuple(axes), tuple(box), swizzle) for slot, axes, box, swizzle in fields["maps"]),
         grid=tuple(map(tuple, fields["grid"])),
-        workspaces=tuple(Workspace(name, DTYPES[dtype], tuple(dims)) for name, dtype, dims in fields["workspaces"]),
+        workspaces=tuple(
+            Workspace(name, DTYPES[dtype], tuple(grouped(*dim) for dim in dims))
+            for name, dtype, dims in fields["workspaces"]
+        ),
     )
     return Interface(**fields), Binary(asm, vmfb)

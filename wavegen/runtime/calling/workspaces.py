@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from wavegen.ir import Interface
+from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.program import PART, PARTS
 from wavegen.ir.source import Parameter
 
@@ -17,12 +18,12 @@ from .tape import new_tensor
 def with_workspaces(arguments: Arguments, interface: Interface) -> Arguments:
     """As further arguments, for which meta tensors stand."""
     parameters, tensors = list(arguments.parameters), dict(arguments.tensors)
-    parts = arguments.sizes.get(PART, interface.parts)
+    sizes = arguments.sizes | dict.fromkeys((PART, PARTS), arguments.sizes.get(PART, interface.parts))
     for space in interface.workspaces:
-        shape = parts, *(arguments.sizes[dim] for dim in space.dims)
-        parameters.append(Parameter(space.name, "memory", (PART, *space.dims), space.dtype))
-        tensors[space.name] = torch.empty(shape, dtype=getattr(torch, space.dtype.torch_name), device="meta")
-    sizes = arguments.sizes | dict.fromkeys((PART, PARTS), parts)
+        sizes |= {dim: divided_size(dim, sizes[undivided(dim)]) for dim in space.dims if dim not in sizes}
+        parameters.append(Parameter(space.name, "memory", dims := (PART, *space.dims), space.dtype))
+        dtype = getattr(torch, space.dtype.torch_name)
+        tensors[space.name] = torch.empty([sizes[dim] for dim in dims], dtype=dtype, device="meta")
     return replace(arguments, parameters=tuple(parameters), tensors=tensors, sizes=sizes)
 
 
