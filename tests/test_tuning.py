@@ -167,6 +167,18 @@ def test_a_candidate_with_another_result_is_skipped(hardware, dtype, capsys):
     assert "M=512: skipped: its out differs" in capsys.readouterr().err
 
 
+def test_slots_may_be_handed_out_in_any_order(clock):
+    @wg.kernel(grid={M: 128}, loop={N: 1})
+    def number(slots: wg.Memory[N, M], cells: wg.Memory[K]):
+        wg.iterate(N)(lambda: wg.write(wg.atomic_add(1, cells, at={K: wg.index(M) * 0}), slots))
+
+    slots = torch.zeros(2, 600, dtype=torch.int32)
+    arguments = slots, torch.zeros(1, dtype=torch.int32)
+    (kernel := wg.autotune(number, TILES))(*arguments)
+    assert dict(kernel.compile(*arguments).schedule.grid)["M"] == 512
+    assert_equal(slots.flatten().sort().values, torch.arange(1200))
+
+
 def test_results_may_differ_by_rounding_alone():
     expected = torch.tensor([100.0, 1e-3, torch.nan, torch.inf])
     assert trial._agree(expected + 1e-3, expected, 1e-4)

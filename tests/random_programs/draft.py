@@ -12,6 +12,7 @@ from .dims import is_divided, relative, undivided
 from .program import DTYPES, POSITIONS, Program, Tensor
 
 _SWITCHES = [field.name for field in fields(Schedule) if field.type == "bool | None"]
+_SWITCHES = [name for name in _SWITCHES if name not in ("persistent", "workspace")]  # these are drawn by themselves
 _LARGEST_TILE = 128 * 256
 _LARGEST_SLOW_TILE = 64 * 96  # off the fast paths, each element is an instruction to compile and simulate
 _MOST_STEPS = 24
@@ -244,7 +245,7 @@ class Draft:
             options.append(f"band={self.rng.randint(1, 3)}")
         if self.chance(0.25):
             options.append(f"persistent={self.chance(0.8)}")
-        options += [f"{switch}=False" for switch in _SWITCHES if switch != "persistent" and self.chance(0.07)]
+        options += [f"{switch}=False" for switch in _SWITCHES if self.chance(0.07)]
         if self.chance(0.3):
             options.append(f"grid={self._tiles_of(self.grid)}, loop={self._tiles_of(loops)}")
         if self.matrices and self.chance(0.25):

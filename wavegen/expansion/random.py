@@ -24,7 +24,7 @@ from wavegen.layout.layout import Coordinate, Layout, layout_of
 from wavegen.simplify.random import BLOCK_BITS, STRETCH, Stretch
 from wavegen.targets import Target
 
-from .fragments import FragmentBuilder, Fragments
+from .fragments import Element, FragmentBuilder, Fragments
 from .lanes import joined
 
 _ROUNDS = 10
@@ -173,7 +173,7 @@ class _Drawer:
 
 def expand_random(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], target: Target) -> Fragments:
     abreast = max(target.vector_bytes // 4 // target.lanes, 1)  # a thread that is alone computes vectors of blocks
-    drawer, elements = _Drawer(builder, node, target), {}
+    drawer, elements = _Drawer(builder, node, target), dict[Coordinate, Element]()
     for start in range(0, len(drawer.bundles), abreast):
         bundles = drawer.bundles[start : start + abreast]
         vectors = (drawer.window if drawer.in_windows else drawer.block)(

@@ -29,7 +29,7 @@ def take(x: ValueLike, at: At) -> Expression:
         dims = set(tile.dims) - given.keys() | {dim for positions in given.values() for dim in positions.dims}
         inputs = [value, *aligned(list(given.values()))]
         return Expression(trace.builder.emit("lookup", inputs, trace.tile(value.dtype, dims), dims=tuple(given)))
-    apart = {}  # a dim that an earlier position brings in must not meet the one that is still to be taken along
+    apart: dict[str, str] = {}  # a dim that an earlier position brings in must not meet one that is still to be taken
     for dim, positions in given.items():
         apart |= {dim: f"{dim}'"} if undivided(dim) in brought and dim in tile.dims else {}
         brought.update(map(undivided, positions.dims))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from wavegen.ir import Error, f4e2m1, f8e8m0
+from wavegen.ir.analysis import tainted
 from wavegen.ir.attributes import ATOMIC, TENSOR
 from wavegen.ir.program import PART
 from wavegen.ir.source import Traced
@@ -36,6 +37,7 @@ class Trial:
         inputs = {node[TENSOR] for node in nodes if node.op == "read" or node.get(ATOMIC)}
         addresses = {arguments.tensors[name].data_ptr() for name in inputs}
         self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
+        self._unordered = _written_by_turn(traced)
         dtypes = {value.dtype for node in nodes for value in node.results if value.dtype.is_float}
         steps = [torch.finfo(getattr(torch, dtype.torch_name)).eps for dtype in dtypes - _TOO_COARSE]
         self._tolerance = max(_LEAST_TOLERANCE, 2 * max(steps, default=0))
@@ -61,7 +63,7 @@ class Trial:
 
     def check(self, launch: Launch, expected: Sequence[torch.Tensor]) -> None:
         for name, actual, wanted in zip(self._written, self.results(launch), expected):
-            if not _agree(actual, wanted, self._tolerance):
+            if name not in self._unordered and not _agree(actual, wanted, self._tolerance):
                 raise Error(f"its {name} differs from the default schedule's")
 
     def seconds(self, launch: Launch, count: int) -> float:
@@ -74,6 +76,18 @@ class Trial:
     def _restore(self) -> None:
         for tensor, saved in zip(self._written.values(), self._saved):
             tensor.copy_(saved)
+
+
+def _written_by_turn(traced: Traced) -> set[str]:
+    """The tensors that may depend on what an atomic found, and so differ between any two runs."""
+    body = traced.graph.body
+    found = tainted(
+        body,
+        lambda value: bool(value.made_by("write")),
+        memory_of=lambda node: [node[TENSOR]] if TENSOR in node else [],
+    )
+    users = (node for node in body.nodes if not found.isdisjoint(node.uses()))
+    return {inner[TENSOR] for node in users for inner in node.walk() if inner.op == "write"}
 
 
 def is_capturing(device: torch.device) -> bool:
