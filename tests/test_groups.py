@@ -92,9 +92,11 @@ def test_a_product_within_groups(machine, tiles):
     assert_equal(out, left @ right.T)
 
 
-@pytest.mark.parametrize(("kind", "length"), [("whole", 16), sweep("loop", 4), sweep("grid", 16), sweep("whole", 64)])
+@pytest.mark.parametrize(
+    ("kind", "length"), [("whole", 16), sweep("loop", 4), sweep("loop", 8), sweep("grid", 16), sweep("whole", 64)]
+)
 def test_each_groups_product_is_a_value(machine, kind, length):
-    @wg.kernel(**schedule(kind, 32))
+    @wg.kernel(**schedule(kind, 8 if length == 8 else 32))
     def parts(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M, N, K / length]):
         over_k(kind, lambda: wg.write(wg.mma(wg.read(a), wg.read(b), wg.index(K / length), dim=K % length), out))
 
@@ -102,6 +104,19 @@ def test_each_groups_product_is_a_value(machine, kind, length):
     machine.run(parts, a, b, out := blank(11, 7, groups(41, length)))
     expected = torch.einsum("mgk,ngk->mng", in_groups(a.float(), length), in_groups(b.float(), length))
     assert_equal(out, expected + torch.arange(groups(41, length)))
+
+
+@pytest.mark.sweep
+def test_a_step_of_one_group_gives_way_to_a_product_that_needs_more(machine):
+    @wg.kernel(grid={K: 64})
+    def both(a: wg.Memory[M, K], b: wg.Memory[K / 2, M], parts: wg.Memory[M, K / 16], out: wg.Memory[K / 2, N]):
+        wg.write(wg.mma(wg.read(a), wg.read(a), dim=K % 16), parts)
+        wg.write(wg.mma(wg.read(b), wg.full([M, N], 1, wg.f16), dim=M), out)
+
+    a, b = whole_numbers(16, 75, dtype=torch.float16), whole_numbers(38, 16, dtype=torch.float16)
+    machine.run(both, a, b, parts := blank(16, 5), out := blank(38, 16))
+    assert_equal(parts, in_groups(a * a, 16).sum(-1))
+    assert_equal(out, b.sum(1, keepdim=True))
 
 
 @pytest.mark.parametrize(

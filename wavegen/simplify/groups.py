@@ -22,7 +22,7 @@ from wavegen.job import Job
 from wavegen.ops.promotion import convert
 
 _ONLY_PASS_ON = {*POINTWISE, "read", "repeat", "rename", "partial", "iterate", "where", "when"}
-_SHALLOWEST_MMA = 32  # bytes: what one matrix instruction takes of each row
+_MMA_SIDE = 16  # elements; the depth is twice that of 8-bit operands, and twice again of sparse ones
 
 
 def _divided_dims(node: Node) -> set[str]:
@@ -56,6 +56,13 @@ def _droppable(traced: Traced, dims: set[str]) -> set[str]:
     return dims
 
 
+def _least_extents(product: Node) -> list[tuple[str, int]]:
+    """What a matrix instruction of any target may take along each dim."""
+    a, b = product.inputs[:2]
+    depth = _MMA_SIDE * (2 if a.dtype.bytes == 1 else 1) * (2 if a.made_by("decompress") else 1)
+    return [(dim, depth if dim == product[DIM] else _MMA_SIDE) for dim in (*a.dims, *b.dims)]
+
+
 def one_group_a_step(traced: Traced, signature: Signature) -> Traced:
     """A matrix instruction sums all its depth. A dim whose groups an `mma` keeps apart is taken a group at a time."""
     if not (held := held_groups(traced.graph)):
@@ -63,21 +70,23 @@ def one_group_a_step(traced: Traced, signature: Signature) -> Traced:
     sizes = {traced.root(dim): size for dim, size in signature.sizes}
     single = {dim for dim in held if divided_size(dim, sizes.get(traced.leader(dim), 0)) == 1}
     uncut, steps = uncut_groups(traced.graph), {}
-    for node in (node for node in traced.graph.walk() if node.op == "mma" and GROUP in node):
-        groups = grouped(node[DIM], node[GROUP])
+    products = [node for node in traced.graph.walk() if node.op == "mma"]
+    for groups in (grouped(node[DIM], node[GROUP]) for node in products if GROUP in node):
         leader, length = traced.leader(groups), divisor_of(groups)
-        is_deep = node[GROUP] * min(node.inputs[0].dtype.bytes, 2) >= _SHALLOWEST_MMA
-        if is_deep and leader not in sizes and _droppable(traced, {groups}):
-            if all(divisor_of(dim) <= length for dim in uncut if traced.leader(dim) == leader):
-                steps[leader] = length
-                single.add(groups)
+        demands = [*((dim, 1) for dim in uncut), *(pair for node in products for pair in _least_extents(node))]
+        tiles = [least * divisor_of(dim) for dim, least in demands if traced.leader(dim) == leader and dim != groups]
+        if leader not in sizes and max(tiles) <= length and _droppable(traced, {groups}):
+            steps[leader] = length
+            single.add(groups)
     graph = _Dropper(traced, _droppable(traced, single), signature.index_dtype).run(traced.graph)
     return replace(traced, graph=graph, steps=steps)
 
 
 def drop_single_groups(graph: Graph, job: Job) -> Graph:
     single = {dim for dim in held_groups(graph) if job.extents[dim] == 1 and job.size(dim) != 0}
-    dims = _droppable(job.traced, single)
+    # With fewer dims a product might become one of matrices, for which its tiles were not chosen.
+    kept = {dim for node in graph.walk() if node.op == "mma" for dim in node.result.dims}
+    dims = _droppable(job.traced, single - kept)
     return _Dropper(job.traced, dims, job.index_dtype).run(graph) if dims else graph
 
 
