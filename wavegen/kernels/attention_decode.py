@@ -30,6 +30,12 @@ def _own_queries(offsets: wg.Memory | None) -> tuple[dict[Any, Any], wg.Value]:
     return head | {Pack: 0, Row: wg.where(before_end <= own, end - before_end, -1)}, own
 
 
+def _in_f16(queries: wg.Value, scale: Any) -> tuple[wg.Value, Any]:
+    """A pair of fp8 becomes f16 in one instruction, and bf16 in four. So each query is scaled into f16's range."""
+    unit = wg.exp2(wg.floor(wg.log2(wg.maximum(wg.max(wg.abs(queries), dim=D).to(wg.f32), 1e-30))) - 13)
+    return (queries / unit).to(wg.f16), scale * unit
+
+
 def decode(
     q: wg.Memory[Pack, G, R, Row, D],
     k: wg.Memory[Page, G, Slot, D],
@@ -60,10 +66,11 @@ def decode(
     page: int | None,
 ) -> None:
     """A single part may write `out` and `lse`. Several write `sums`, `peaks` and `totals`, for `merge_parts`."""
-    scale = scale if k_scales is None else scale * wg.read(k_scales)
-    scores, count = Scores(scoring, None, None, scale, softcap, left, right, slopes), wg.size(Query)
-    (places, own), pages = _own_queries(offsets), Pages(table, page, wg.index(B))
-    queries, rate = wg.read(q, at=places), scores.rate
+    (places, own), pages, count = _own_queries(offsets), Pages(table, page, wg.index(B)), wg.size(Query)
+    queries, scale = wg.read(q, at=places), scale if k_scales is None else scale * wg.read(k_scales)
+    if q.dtype == wg.bf16 and k.dtype != wg.bf16:
+        queries, scale = _in_f16(queries, scale)
+    scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
     begin, length, wrong = key_span(lengths, starts, wg.index(B), wg.size(N))
     length = length if offsets is None else wg.where(own > 0, length, 0)
     begin = wg.maximum(length - own - left, begin) if scoring.limit_left else begin
@@ -82,12 +89,13 @@ def decode(
     def cached(memory: wg.Memory) -> wg.Value:
         """As a gather, even from a flat cache: what lies past the length is then never loaded."""
         key = wg.index(N)
-        return wg.read(memory, at=pages.place(wg.where(key < length, key, -1) if page is None else key)).to(q.dtype)
+        place = pages.place(wg.where(key < length, key, -1) if page is None else key)
+        return wg.read(memory, at=place).to(queries.dtype)
 
     def scored() -> wg.Value:
         return scores.biased(scores.capped(wg.mma(queries, cached(k))), scores.slope_bias(ahead(), {R: places[R]}))
 
-    peak, total, acc = online_softmax(N, scored, lambda: cached(v), kept, rate)
+    peak, total, acc = online_softmax(N, scored, lambda: cached(v), kept, scores.rate)
     total, acc = wg.where(wrong, float("nan"), total), acc if v_scales is None else acc * wg.read(v_scales)
     own_places = places | {Pack: places[Pack] + wg.index(Part)}  # which adds 0, and shows that no two parts race
     write_each((normalised(acc, total), scores.statistics(peak, total, q.dtype)[0]), (out, lse), at=own_places)

@@ -19,7 +19,7 @@ OPTIONS_SCHEMA = (
     "SymInt? left, SymInt? right, float? scale, float? softcap, float dropout_p, Tensor? seeds, Tensor? alibi_slopes,"
     " Tensor? k_scale, Tensor? v_scale"
 )
-FP8 = (torch.float8_e4m3fn,)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _LARGEST_HEAD_DIM = 512
 LARGEST_CACHED_HEAD_DIM = 576  # latent attention's keys
 _WIDEST_WINDOW = 2**62
@@ -68,7 +68,7 @@ class Options(NamedTuple):
         return self.softcap is not None or self.slopes is not None or self.seeds is not None
 
     def scoring(self, biased: bool = False) -> Scoring:
-        plain = not biased and self.slopes is None and self.k_scale is None
+        plain = not biased and self.slopes is None
         late_scale = plain and MILD_SCALES[0] < (self.softcap or self.scale) < MILD_SCALES[1]
         capped, limit_left, limit_right, sloped, drops = (
             x is not None for x in (self.softcap, self.left, self.right, self.slopes, self.seeds)

@@ -35,9 +35,11 @@ def suits_decoding(q: Tensor, k: Tensor) -> bool:
 
 
 @cache
-def _kernel(rows: int, keys: int, stages: int | None, paged: bool) -> Callable[..., None]:
-    kernel = wg.kernel(decode, grid={B: 1, Part: 1, G: 1, M: rows}, loop={N: keys} | table_loop(paged))
-    return kernel.configure(stages=stages)
+def _kernel(rows: int | None, keys: int, stages: int | None, paged: bool) -> Callable[..., None]:
+    """With no tile of rows they are held whole, and then a converted cache goes to the MMAs from registers."""
+    grid = {B: 1, Part: 1, G: 1} | ({M: rows} if rows else {})
+    kernel = wg.kernel(decode, grid=grid, loop={N: keys} | table_loop(paged))
+    return kernel.configure(stages=stages, waves=None if rows else 4)
 
 
 @lru_cache(maxsize=1024)
@@ -62,8 +64,11 @@ def decode_forward(
     rows, capacity = heads // groups * queries, cache.capacity
     padded_dim = power_of_two_above(max(depth, width, 64))
     height = min(power_of_two_above(max(rows, 16)), 64 if padded_dim <= 128 else 32)
-    step = max(_STEP_BYTES // (padded_dim * q.itemsize), 16)
-    kernel = _kernel(height, step, _STAGES if target.copy_async else None, cache.page is not None)
+    is_fp8 = cache.k.dtype != q.dtype
+    whole = is_fp8 and q.itemsize == 2 and rows <= 16 and padded_dim <= 256 and not target.serial
+    step = min(max(_STEP_BYTES // (padded_dim * (1 if whole else q.itemsize)), 16), 128)
+    kernel = _kernel(None if whole else height, step, _STAGES if target.copy_async else None, cache.page is not None)
+    scoring = options.scoring(biased=is_fp8)  # whose scale is not the host's
     seen = capacity if options.left is None else min(capacity, options.left + queries)
     # Rounded, so that a cache that grows by a key a call seldom needs a new count.
     parts = _count_parts(batch * groups * -(-rows // height), seen - seen % 64, multiprocessors * _WORKGROUPS_EACH)
@@ -82,7 +87,7 @@ def decode_forward(
             *(batch, parts, rows, queries, capacity),
             *options.scalars,
             by_group(for_each(options.slopes, batch, heads), groups),
-            scoring=options.scoring(),
+            scoring=scoring,
             page=cache.page,
         )
 
@@ -93,7 +98,7 @@ def decode_forward(
         sums = new_tensor(q, (batch, groups, parts, rows, width), torch.float32)
         by_part = sums, new_tensor(sums, sums.shape[:4]), new_tensor(sums, sums.shape[:4])
         launch(None, None, *by_part)
-        _merge(*by_part, offsets, out, lse, *for_gradients, queries, *options.scalars[:2], scoring=options.scoring())
+        _merge(*by_part, offsets, out, lse, *for_gradients, queries, *options.scalars[:2], scoring=scoring)
 
 
 def masked_forward(

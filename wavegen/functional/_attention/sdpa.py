@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import wavegen as wg
+from wavegen.functional._autocast import autocast_dtype
 from wavegen.functional._common import FLOATS, check_tensors
 
 from .arguments import Options, checked_options
@@ -47,6 +48,13 @@ def scaled_dot_product_attention(
     batches, heads = leading[:-1], leading[-1] if leading else 1
     mask = None if attn_mask is None else _as_scores(attn_mask, (*leading, queries, keys))
     is_bool = mask is not None and mask.dtype == torch.bool
+    if (
+        mask is not None
+        and not is_bool
+        and autocast_dtype(mask) != autocast_dtype(query)
+        and mask.dtype != torch.float32
+    ):
+        raise wg.Error(f"attn_mask is {mask.dtype}, but must be bool, float32 or {query.dtype}, as query is")
     operands = (
         _as_heads(query, batches, heads),
         _as_heads(key, batches, key_heads),
