@@ -31,7 +31,9 @@ from ._op import LibraryOp
 Tensor = torch.Tensor
 _Body = Callable[..., None]
 _MOST_DIMS = 64  # of a torch tensor
-_LONGEST_WHOLE_ROW = 16384
+_LONGEST_WHOLE_ROW = 16384  # in one workgroup
+_SHORT_ROW = 256  # up to here, instructions bound the speed, so padding costs time
+_WIDTHS_FOR_NORMS = 4  # whose lengths stay the same, unlike those of a softmax
 _TILE_ELEMENTS = 4096
 _LANES = 32
 _PART_ROWS, _PART_COLUMNS = 16, 256  # the tile that sums a weight's gradient
@@ -60,14 +62,14 @@ def _new_softmax(x: Tensor, dim: int) -> Tensor:
 def _run_softmax(x: Tensor, dim: int) -> Tensor:
     out = _new_softmax(x, dim)
     source, destination = _as_rows(x, dim), _as_rows(out, dim)
-    _kernel_for(destination, rows.softmax, rows.looped_softmax, rows.unpadded_softmax)(source, destination)
+    _kernel_for(destination, rows.softmax, rows.looped_softmax, rows.unpadded_softmax, widths=1)(source, destination)
     return out
 
 
 def _run_softmax_backward(out: Tensor, d_out: Tensor, dim: int) -> Tensor:
     d_x = new_tensor(out, out.shape)
     views = [_as_rows(each, dim) for each in (out, d_out, d_x)]
-    _kernel_for(views[-1], row_gradients.softmax, row_gradients.looped_softmax)(*views)
+    _kernel_for(views[-1], row_gradients.softmax, row_gradients.looped_softmax, widths=1)(*views)
     return d_x
 
 
@@ -165,22 +167,27 @@ def _as_rows(x: Tensor, dim: int) -> Tensor:
     return x.reshape(1, before, length) if after == 1 else x.reshape(before, length, after).transpose(1, 2)
 
 
-def _kernel_for(out: Tensor, whole: _Body, looped: _Body, unpadded: _Body | None = None) -> _Body:
-    length = out.shape[2]
+def _kernel_for(
+    out: Tensor, whole: _Body, looped: _Body, unpadded: _Body | None = None, *, widths: int = _WIDTHS_FOR_NORMS
+) -> _Body:
+    """A row of middling length is held at one of so many `widths` from one power of two to the next."""
+    length, target = out.shape[2], machine_for(out)[0]
     if out.stride(2) != 1:
         return _kernel(looped, 64, 64)
-    if 0 < length <= _LONGEST_WHOLE_ROW and not machine_for(out)[0].serial:
-        # Lengths tend to keep changing, so there are only four widths from one power of two to the next.
-        power = power_of_two_above(length)
-        width = rounded_up(length, max(power // 8, min(power, _LANES)))
-        height = max(1, _TILE_ELEMENTS // power)
+    if 0 < length <= _LONGEST_WHOLE_ROW * target.max_cluster and not target.serial:
+        power, is_long = power_of_two_above(length), length > _LONGEST_WHOLE_ROW
+        widths = widths if _SHORT_ROW < length and not is_long else _WIDTHS_FOR_NORMS
+        width = rounded_up(length, max(power // (2 * widths) if widths > 1 else power, min(power, _LANES)))
+        height = None if is_long else max(1, _TILE_ELEMENTS // power)  # with None, a cluster holds the row
         if unpadded and width == length:
-            return _kernel(unpadded, height, None)
-        return lambda *args: _kernel(whole, height, None)(*args, width)
+            return _kernel(unpadded, height)
+        return lambda *args: _kernel(whole, height)(*args, width)
+    if not target.serial:
+        return _kernel(looped, None, None)
     step = 64 if length <= 64 else 512 if length <= 2048 else _TILE_ELEMENTS
     return _kernel(looped, _TILE_ELEMENTS // step, step)
 
 
 @cache
-def _kernel(body: _Body, height: int, step: int | None) -> _Body:
-    return wg.kernel(body, grid={B: 1, M: height}, loop={N: step} if step else None)
+def _kernel(body: _Body, height: int | None, *step: int | None) -> _Body:
+    return wg.kernel(body, grid={B: 1, M: height}, loop=dict(zip([N], step)))

@@ -142,7 +142,7 @@ class Call:
 
 
 def forward(call: Call, results: Results) -> None:
-    call.launch(tiles.forward_kernel(call.problem, call.k, call.v), *map(call.grouped, results))
+    call.launch(tiles.forward_kernel(call.problem, call.q, call.k, call.v), *map(call.grouped, results))
 
 
 def backward_rows(

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import torch
 
 import wavegen as wg
+from wavegen.functional._common import machine_for
 from wavegen.kernels.attention import B, G, M, N, R, attention
 from wavegen.kernels.attention_backward import Inner, Outer, find_peaks, key_gradients, query_gradients, row_deltas
 from wavegen.runtime.torch_link.eager import has_elements
 from wavegen.targets import Target
 
 _Kernel = Callable[..., None]
+_WORTH_SPLITTING = 1024  # keys
 _LONG = 8192  # from here on, what a tile wastes at its edge no longer counts
 
 peaks_kernel = wg.kernel(find_peaks, grid={B: 1, G: 1}, loop={R: 1, M: 2048})
@@ -37,7 +39,7 @@ def suits_tma(x: torch.Tensor) -> bool:
 
 
 @cache
-def _by_queries(body: _Kernel, rows: int, keys: int, cluster: int | None = None) -> _Kernel:
+def _by_queries(body: _Kernel, rows: int | None, keys: int | None, cluster: int | None = None) -> _Kernel:
     """A group's heads run side by side, so that what they share is read from memory once."""
     return wg.kernel(body, grid={B: 1, G: 1, M: rows, R: 1}, loop={N: keys}).configure(cluster=cluster)
 
@@ -75,8 +77,11 @@ def forward_tiles(problem: Problem) -> tuple[int, int]:
     return rows, 96 if head_dim <= 192 else 80 if long else 64
 
 
-def forward_kernel(problem: Problem, k: torch.Tensor, v: torch.Tensor) -> _Kernel:
-    target, head_dim, queries, _, limited, heavy = problem
+def forward_kernel(problem: Problem, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> _Kernel:
+    target, head_dim, queries, keys, limited, heavy = problem
+    workgroups = q.shape[0] * q.shape[1] * -(-queries // forward_tiles(problem)[0])
+    if not target.serial and keys >= max(_WORTH_SPLITTING, 2 * queries) and workgroups < machine_for(q)[1]:
+        return _by_queries(attention, None, None)  # the compiler splits the keys
     # Two workgroups that see the same keys can share their loads, if TMA makes those.
     same_keys = target.tma and not heavy and not limited and head_dim > 64 and queries >= _LONG
     paired = same_keys and k.itemsize == 2 and suits_tma(k) and suits_tma(v)

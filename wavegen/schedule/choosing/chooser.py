@@ -18,7 +18,7 @@ from wavegen.simplify.groups import one_group_a_step
 from wavegen.splitting import Split, find_split
 from wavegen.targets import Target
 
-from .lengths import LONGEST, MOST_VARIANTS, Class, Lengths
+from .lengths import LONGEST, Class, Lengths
 from .tilings import Array, Tilings
 from .timing import Splitting, Timings, paired_dims, time_schedules
 from .work import Work
@@ -31,7 +31,8 @@ _PLAIN_ELEMENTS = 4096  # of a tile without MMAs: 32 for each thread of four wav
 _IN_CLUSTER = (2, 3, 4, 8)  # other numbers of parts fill a bay badly
 _IN_WORKSPACE = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 22, 32, 44, 64, 128, 256)
 _PARTS_TO_COMPILE = 16  # for a workspace, whose binary takes the real number at run time
-_LEAST_STRETCH = 256  # elements of a row that a cluster holds: a vector for each lane
+_STRETCH_STEP = 256  # elements, of a row that a cluster holds: a vector for each lane
+_LEAST_STRETCH = 2048  # a shorter one is over before the cluster has met
 _LARGEST_TILE = 1 << 17
 _MOST_TILINGS = 20_000
 _SAMPLES = 80
@@ -112,7 +113,8 @@ class Chooser:
             splitting = replace(splitting, in_workspace=[])  # it might be far larger than the model thinks
         timings = time_schedules(tilings, self._whole | loops, splitting)
         cycles = self._cycles(timings, self._samples(classes, batches))
-        room = min(self._lengths.shortlist, MOST_VARIANTS // 2 if self._batches else MOST_VARIANTS)
+        # Unaligned rows are slow under any schedule, and their combinations are many.
+        room = 2 if any(each.is_vague for each in classes.values()) else self._lengths.shortlist
         order = timings.binaries.argsort(kind="stable")
         binaries, starts = numpy.unique(timings.binaries[order], return_index=True)
         kept = binaries[_covering(numpy.minimum.reduceat(cycles[:, order], starts, axis=1), room)]
@@ -141,6 +143,8 @@ class Chooser:
             tiles = _CORE_STEPS if is_loop or len(self._work.products) > 1 else _CORE_TILES
         else:
             tiles = _MATRIX_STEPS if is_loop else _MATRIX_TILES
+            if not any(atom.widest for atom in self._target.atoms):  # only that takes any width at full speed
+                tiles = [tile for tile in tiles if tile.bit_count() == 1 and tile <= (128 if is_loop else 256)]
         ladder = sorted({-(-tile // granule) * granule for tile in tiles})
         return [tile for tile in ladder if tile <= widest] or ladder[:1]
 
@@ -164,7 +168,10 @@ class Chooser:
         tilings = Tilings(self._work, self._schedule, self._target, dict(zip(ladders, tiles)))
         limit = _LARGEST_TILE if self._matrix else _PLAIN_ELEMENTS
         is_least = numpy.all([tilings.ones > 0, *(tilings.tiles[dim] == ladders[dim][0] for dim in self._open)], axis=0)
-        tilings = tilings.where(is_least | (tilings.largest <= max(limit, tilings.largest.min())))
+        is_small = tilings.largest <= max(limit, tilings.largest.min())
+        if splitting and splitting.whole:  # rows are spread to fit, or for more workgroups, and not to share a tile
+            is_small &= tilings.tiles[splitting.dim] == splitting.whole
+        tilings = tilings.where(is_least | is_small)
         least = tilings.crowding.min()
         tilings = tilings.where(tilings.crowding <= (1 if least <= 1 else 1.5 * least))
         return self._meeting_demands(tilings)
@@ -187,7 +194,8 @@ class Chooser:
         dim, merges = self._traced.leader(split.dim), [[tile.dims for tile in merge] for merge in split.merges]
         if split.held:
             whole = self._given[dim]
-            counts = [count for count in _IN_CLUSTER if count <= most and whole % (count * _LEAST_STRETCH) == 0]
+            counts = [count for count in _IN_CLUSTER if count <= min(most, whole // _LEAST_STRETCH)]
+            counts = [count for count in counts if whole % (count * _STRETCH_STEP) == 0]
             return Splitting(dim, merges, demanded or [1, *counts], [], whole)
         in_cluster = [count for count in demanded or (1, *_IN_CLUSTER) if count <= target.max_cluster]
         in_workspace = [count for count in demanded or _IN_WORKSPACE if count <= most]

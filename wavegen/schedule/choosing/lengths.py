@@ -63,7 +63,8 @@ class Lengths:
                 dtype = traced.tensors[name].dtype
                 assert dtype is not None
                 self._contiguous[dim] = min(dtype.bytes, self._contiguous.get(dim, _ALIGNMENT))
-        self.shortlist = MOST_VARIANTS - len(self._short if matrix >= set(traced.grid) - traced.units else _SHORT)
+        # Batches have two classes, with a shortlist each.
+        self.shortlist = MOST_VARIANTS - len(self._short) if matrix >= set(traced.grid) else MOST_VARIANTS // 2
 
     def class_of(self, dim: str, length: int) -> Class:
         is_loop = dim in self._traced.loops
@@ -73,7 +74,8 @@ class Lengths:
         if dim not in self._contiguous:
             classes = self._loops if is_loop else self._short if dim in self._matrix else _SHORT
         elif length * self._contiguous[dim] % _ALIGNMENT == 0:
-            classes = _CONTIGUOUS_LOOPS if is_loop else [] if dim in self._matrix else _SHORT_CONTIGUOUS
+            in_matrix = self._short if self.shortlist <= MOST_VARIANTS // 2 else []
+            classes = _CONTIGUOUS_LOOPS if is_loop else in_matrix if dim in self._matrix else _SHORT_CONTIGUOUS
         elif dim in self._matrix:
             return _UNALIGNED_IN_MATRIX
         else:

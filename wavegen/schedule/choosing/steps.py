@@ -16,6 +16,7 @@ from .work import Phase, Transfer, operand_bytes
 
 _STALL = 100  # cycles that a step waits for its loads' barrier, for an MMA's result, or for a reduction's shuffles
 _HELD_STAGES = 1.5  # by MMAs: the one that they read, and part of the time the last one
+_NARROW_ACCESS = 4  # ops for each element, where rows are not whole vectors
 _OLDER_ATOM = 0.6  # of the best instruction's rate, as mma.sync reaches beside wgmma
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory moves, and the least that it moves at full speed
 
@@ -68,6 +69,10 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     costs = [_product_cycles(tilings, node) for node in phase.products]
     matrix, vector = numpy.sum([(nothing, nothing), *costs], axis=0)
     vector = vector + tilings.total(phase.vector.items()) / rates.vector
+    narrow = [
+        each for each in phase.transfers if not tilings.target.serial and not tilings.work.tensors[each.tensor].even
+    ]
+    vector = vector + tilings.total((each.dims, _NARROW_ACCESS) for each in narrow) / rates.vector
     special, cache = tilings.total(phase.special.items()) / rates.special, traffic / rates.cache
     if tilings.target.serial:
         return (total := matrix + vector + special + cache + _STALL), total
@@ -75,6 +80,10 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     is_staged = bool(phase.products and phase.loops and phase.is_innermost)
     elementwise = overlapped(vector, special)
     busy = overlapped(matrix, elementwise, cache)
+
+    if len(tilings.work.phases) == 1:  # its waves all load, and then all compute, so only other workgroups overlap
+        in_turn = matrix + elementwise + cache + _STALL * phase.reductions
+        return busy + (in_turn - busy) / tilings.resident, in_turn
 
     # Warpgroups fill each other's stalls, and so do the two halves of a rotated loop.
     streams = numpy.maximum(tilings.waves / WARPGROUP, 1) if phase.loops or not phase.products else tilings.ones

@@ -74,10 +74,10 @@ class Timings:
         usable = numpy.where((self.cluster > 2) & (self.cluster <= bay), in_bays, multiprocessors)
         each = numpy.ceil(workgroups / usable)  # the last wave of workgroups takes as long as a full one
         rounds = numpy.ceil(each / self.resident)
-        computing = numpy.maximum(each * self.busy, rounds * self.alone)
+        computing = numpy.maximum(each * self.busy, rounds * self.alone + (rounds - 1) * self.meeting)
         computing *= numpy.where((self.cluster > self.splits) & (each <= 1), _PAIRING_ONE_WAVE, 1)
         moving = numpy.exp(numpy.log(lengths) @ moves) @ self.memory.T / multiprocessors
-        merging = rounds * self.meeting + each * self.parking
+        merging = self.meeting + each * self.parking
         return (_LAUNCH + overlapped(computing, moving) + merging + self.ending) * self.doubt
 
 
