@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 
+import examples.attention
+import examples.gemm
 import wavegen as wg
-from examples.attention import attention
-from examples.gemm import gemm
 
 from .attention import against_sdpa
 from .case import Contest, normal
 
 B, H, M, N, K, D, E = wg.dims("B H M N K D E")
 Tensor = torch.Tensor
+
+# With their tiles fixed, or the compiler would choose others to make up for what is off.
+gemm = examples.gemm.gemm.configure(grid={M: 128, N: 256}, loop={K: 64})
+attention = examples.attention.attention.configure(grid={M: 128}, loop={N: 128})
 
 
 def _named(options: dict[str, Any]) -> str:

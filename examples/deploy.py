@@ -10,7 +10,7 @@ import wavegen as wg
 M, N = wg.dims("M N")
 
 
-@wg.kernel(grid={M: 16})
+@wg.kernel(grid={M: None})
 def softmax(x: wg.Memory[M, N], out: wg.Memory[M, N], temperature: float):
     scores = wg.read(x) / temperature
     weights = wg.exp(scores - wg.max(scores, dim=N))

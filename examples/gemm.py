@@ -7,7 +7,7 @@ import wavegen as wg
 M, N, K = wg.dims("M N K")
 
 
-@wg.kernel(grid={M: 128, N: 256}, loop={K: 64})
+@wg.kernel(grid={M: None, N: None}, loop={K: None})
 def gemm(a: wg.Memory[M, K], b: wg.Memory[N, K], c: wg.Memory[M, N]):
     @wg.iterate(K, init=0.0)
     def product(acc):

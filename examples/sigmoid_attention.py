@@ -9,7 +9,7 @@ import wavegen as wg
 B, H, M, N, D, E = wg.dims("B H M N D E")
 
 
-@wg.kernel(grid={B: 1, H: 1, M: 128}, loop={N: 128})
+@wg.kernel(grid={B: 1, H: 1, M: None}, loop={N: None})
 def sigmoid_attention(
     q: wg.Memory[B, H, M, D],
     k: wg.Memory[B, H, N, D],

@@ -7,7 +7,7 @@ import wavegen as wg
 M, N, K = wg.dims("M N K")
 
 
-@wg.kernel(grid={M: 128, N: 128}, loop={K: 64})
+@wg.kernel(grid={M: None, N: None}, loop={K: None})
 def swiglu(x: wg.Memory[M, K], gate: wg.Memory[N, K], up: wg.Memory[N, K], out: wg.Memory[M, N]):
     @wg.iterate(K, init=(0.0, 0.0))
     def products(gated, lifted):

@@ -9,15 +9,21 @@ from dataclasses import replace
 
 import torch
 
+import examples.attention
+import examples.gemm
 import wavegen as wg
-from examples.attention import attention as attention_kernel
-from examples.gemm import gemm as gemm_kernel
 from wavegen.targets import TARGETS
 
 M, N, K = wg.dims("M N K")
 
 CPU = replace(TARGETS["cpu"], vector_bytes=32)  # whatever the host has
 AVX512 = replace(CPU, vector_bytes=64)
+
+# The examples' kernels, with the tiles that large problems get.
+gemm_kernel = wg.kernel(examples.gemm.gemm.__wrapped__, grid={M: 128, N: 256}, loop={K: 64})
+attention_kernel = wg.kernel(
+    examples.attention.attention.__wrapped__, grid={**dict.fromkeys(wg.dims("B H"), 1), M: 128}, loop={N: 128}
+)
 
 
 def meta(*shape, dtype=torch.bfloat16):

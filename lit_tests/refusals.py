@@ -4,10 +4,9 @@
 import linecache
 
 import torch
-from cases import attention, gemm, meta
+from cases import attention, gemm, gemm_kernel, meta
 
 import wavegen as wg
-from examples.gemm import gemm as gemm_kernel
 
 
 def refused(compile, *arguments, **options):

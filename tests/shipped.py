@@ -11,11 +11,13 @@ from support import meta
 
 import examples
 import wavegen as wg
-from examples import linear_attention
+from examples import attention, gemm, gemm_bias_gelu, linear_attention, sigmoid_attention, swiglu
 from wavegen import flash_attn, functional
 from wavegen.ir.divided import divided_size
 from wavegen.language.kernel import Kernel
 from wavegen.nn import SparseLinear
+from wavegen.runtime.calling.arguments import check_arguments
+from wavegen.targets import TARGETS
 
 _MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
 
@@ -98,6 +100,8 @@ def _softmax():
     for length in (40, 128, 1000, 1024, 4096, 5120, 16384, 32768):
         functional.softmax(_empty(64, length))
     functional.softmax(_empty(512, 512), dim=0)
+    for shape in ((8, 131072), (4096, 50257), (4, 1_000_000)):
+        functional.softmax(_empty(*shape))
 
 
 def _rms_norm():
@@ -154,6 +158,12 @@ def _examples():
             for size, settings in itertools.product((64, 128), itertools.product((False, True), repeat=len(flags))):
                 args = [_stand_in(each, size) if each.kind == "memory" else 1 for each in kernel._parameters.positional]
                 kernel(*args, **dict(zip(flags, settings)))
+    x, q = _empty(4096, 4096), _empty(2, 16, 4096, 128)  # the tiles that are None grow with the lengths
+    gemm.gemm(x, x, x)
+    swiglu.swiglu(x, x, x, x)
+    gemm_bias_gelu.gemm_bias_gelu(x, x, x[0], x)
+    attention.attention(q, q, q, q, 1.0, causal=True)
+    sigmoid_attention.sigmoid_attention(q, q, q, q, 1.0, 1.0)
     x = _empty(1, 2, 256, 128)  # its chunk is a scalar's size, which is 1 above
     linear_attention.chunked(x, x, x, _empty(1, 2, 256, dtype=torch.float32), _empty(1, 2, 128, 128).float())
 
@@ -175,13 +185,22 @@ CALLS = {
 }
 
 
+def _schedule_of(kernel, args, flags, target):
+    """Each schedule is a kernel of its own, or a choice for one whose tiles are None."""
+    if not kernel._schedule.open_dims:
+        return kernel
+    args, flags = kernel._parameters.by_position(args, flags)
+    arguments = check_arguments(kernel._parameters.positional, args)
+    return kernel, kernel._specialised(arguments, kernel._parameters.constants(flags), TARGETS[target]).signature.choice
+
+
 def shipped(target, family, every_signature):
     """Each distinct program, or one for every third schedule, under a name that says how to get it again."""
     with wg.simulate(target) as simulation:
         simulation.multiprocessors = _MULTIPROCESSORS[target]
         launched = launches(CALLS[family])
-    if not every_signature:  # each schedule is a kernel of its own
-        launched = list({launch[0]: launch for launch in launched}.values())[::3]
+    if not every_signature:
+        launched = list({_schedule_of(*launch, target): launch for launch in launched}.values())[::3]
     found = {}
     for kernel, args, flags in launched:
         compiled = kernel.compile(*args, target=target, **flags)

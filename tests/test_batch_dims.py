@@ -3,9 +3,9 @@
 import pytest
 import torch
 from support import assert_equal, blank, meta, whole_numbers
+from tiled_examples import attention
 
 import wavegen as wg
-from examples.attention import attention
 
 B, H, M, N, K = wg.dims("B H M N K")
 BF16 = torch.bfloat16

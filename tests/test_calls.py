@@ -12,10 +12,10 @@ import numpy
 import pytest
 import torch
 from support import SIMULATED, assert_equal, meta, refused
+from tiled_examples import gemm
 
 import wavegen as wg
 import wavegen.pipeline
-from examples.gemm import gemm
 from wavegen.ir.source import TensorSignature
 from wavegen.targets import TARGETS
 

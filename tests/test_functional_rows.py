@@ -8,7 +8,7 @@ from wavegen.functional import rms_norm, softmax
 pytestmark = pytest.mark.thinned
 
 BF16 = torch.bfloat16
-WHOLE, LOOPED = 394, 16385  # a GPU holds a row of the first length whole, with padding
+WHOLE, LOOPED = 394, 16385  # a GPU holds a row of the first length whole, with padding. Hopper spreads the second
 
 
 def plain_softmax(x, dim=-1):

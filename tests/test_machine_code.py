@@ -10,8 +10,8 @@ import pytest
 import torch
 from shipped import CALLS, shipped
 from support import meta
+from tiled_examples import gemm
 
-from examples.gemm import gemm
 from wavegen import functional
 
 # C75xx: serialised wgmma, or an ignored setmaxnreg.

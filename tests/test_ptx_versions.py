@@ -7,9 +7,9 @@ import subprocess
 import pytest
 import torch
 from support import meta
+from tiled_examples import gemm
 
 import wavegen as wg
-from examples.gemm import gemm
 from wavegen.codegen import build
 from wavegen.runtime.launching import cuda_context
 from wavegen.targets import TARGETS

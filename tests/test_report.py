@@ -9,8 +9,8 @@ import pytest
 import torch
 from command import GEMM, complaint, output
 from support import meta
+from tiled_examples import attention
 
-from examples.attention import attention
 from wavegen.cli import listings
 from wavegen.cli.report.boxes import Box, Frame, condense
 from wavegen.cli.report.drawing import Drawing

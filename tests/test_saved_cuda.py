@@ -8,10 +8,9 @@ import pytest
 import torch
 from saved_kernels import M, N, manifest_of, run_module, update, update_arguments, with_manifest
 from support import Machine, assert_close, assert_equal, blank, meta, refused, whole_numbers
+from tiled_examples import attention, gemm
 
 import wavegen as wg
-from examples.attention import attention
-from examples.gemm import gemm
 from wavegen import simulator
 from wavegen.runtime.saving import specialising
 from wavegen.targets import TARGETS

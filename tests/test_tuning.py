@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_equal, meta, needs_driver, refused
+from tiled_examples import K, M, N, gemm
 
 import wavegen as wg
-from examples.gemm import K, M, N, gemm
 from wavegen.language.kernel import Kernel
 from wavegen.runtime.calling.arguments import check_arguments
 from wavegen.targets import TARGETS
