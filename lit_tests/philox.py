@@ -30,6 +30,15 @@ for label, dtype in (("u8", wg.u8), ("f32", wg.f32), ("u8 from any start", None)
 # CHECK-NEXT: u8 from any start: 68 products, 4 shuffles
 
 
+@wg.kernel(grid={N: 1024})
+def in_steps(out: wg.Memory[N]):
+    wg.write(wg.random(1, 2 * wg.index(N)), out)
+
+
+print(in_steps.compile(meta(4096), target="sm_90a").remarks)
+# CHECK-NEXT: philox.py:{{[0-9]+}}: random bits wasted: each element takes a whole block, since the last counter
+
+
 @wg.kernel(grid={M: 64, N: 128})
 def in_accumulator(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M, N], seed: int, *, counters):
     kept = wg.random(seed, *map(wg.index, counters), dtype=wg.u8) >= 26

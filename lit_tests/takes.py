@@ -15,6 +15,7 @@ def count(label, compiled):
     text = compiled.expanded
     found = {op: len(re.findall(rf"(?:= |^ *){op}\b", text, re.M)) for op in ("read", "permute", "store", "load")}
     print(label + ":", ", ".join(f"{number} {op}" for op, number in found.items()))
+    print(*(line + "\n" for line in compiled.remarks.splitlines() if "take through" in line), sep="", end="")
 
 
 @wg.kernel(grid={M: 32})
@@ -39,6 +40,7 @@ partners("flip of a row that four waves share", lambda d: 4095 - d, size=4096, r
 # CHECK-NEXT: flip: 4 read, 16 permute, 0 store, 0 load
 # CHECK-NEXT: roll: 4 read, 2 permute, 0 store, 0 load
 # CHECK-NEXT: flip of a row that four waves share: 4 read, 0 permute, 2 store, 4 load
+# CHECK-NEXT: takes.py:{{[0-9]+}}: take through memory: elements along D go through shared memory, since no layout
 
 
 @wg.kernel(grid={M: 64})

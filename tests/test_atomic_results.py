@@ -125,6 +125,17 @@ def test_maxima_and_minima_of_every_dtype(machine, dtype):
     check_extremes(machine, getattr(torch, dtype))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint32], ids=str)
+def test_the_top_bit_counts_as_the_dtype_says(machine, dtype):
+    limits = torch.iinfo(dtype)
+    x, start = (torch.randint(limits.min, limits.max + 1, (rows, 9)) for rows in (3, 1))
+    highs, lows = guarded(start.to(dtype)), guarded(start[0].to(dtype))
+    machine.run(extremes, x.to(dtype), torch.tensor([0, 1, 0]), highs, lows)
+    assert_equal(highs, torch.maximum(start, x[::2].amax(0)))
+    assert_equal(lows, torch.minimum(start[0], x[1]))
+
+
 def test_only_a_result_that_is_used_costs_a_round_trip():
     @wg.kernel(grid={M: 1024})
     def count(bins: wg.Memory[M], counts: wg.Memory[P], slots: wg.Memory[M]):

@@ -23,6 +23,8 @@ from .schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, regis
 from .schedule.obstacles import against_best_atom, against_tensor_cores, against_vectors
 from .simplify.access import ACCESS, Access
 from .simplify.atomics import goes_singly
+from .simplify.random import STRETCH
+from .simplify.takes import TABLE
 
 _MINOR_SHARE = 8  # a tensor whose tiles are this many times smaller than another's does not decide the speed
 _WIDE_ENOUGH = 8  # bytes; the four lanes that hold a row of an MMA's result then fill a 32-byte sector
@@ -48,6 +50,8 @@ def find_remarks(job: Job, scheduled: Graph, expanded: Graph) -> list[Remark]:
         *_exposed_loads(job, scheduled),
         *_exposed_products(job, scheduled),
         *_slow_products(job, scheduled),
+        *_takes_through_memory(job, scheduled),
+        *_unshared_blocks(scheduled),
         *_spills(job, scheduled),
     )
     return sorted(dict.fromkeys(found), key=lambda remark: remark.location.line if remark.location else 0)
@@ -158,6 +162,23 @@ def _slow_products(job: Job, scheduled: Graph) -> Iterator[Remark]:
     for node in scheduled.walk():
         if PLAN in node and (cause := against_best_atom(node[PLAN], job)):
             yield Remark(node.location, "no wgmma", f"the product runs on mma.sync: {cause}")
+
+
+def _takes_through_memory(job: Job, scheduled: Graph) -> Iterator[Remark]:
+    """Only the author's, since a sort makes takes too."""
+    written = {node.location for node in job.traced.graph.walk() if node.op == "take"}
+    for node in scheduled.walk():
+        if node.op == "load_at" and node.location in written:
+            cause = "no layout keeps them within a wave" if TABLE in node else "their positions are run-time values"
+            text = f"elements along {node[DIM]} go through shared memory, since {cause}"
+            yield Remark(node.location, "take through memory", text)
+
+
+def _unshared_blocks(scheduled: Graph) -> Iterator[Remark]:
+    for node in scheduled.walk():
+        if node.op == "random" and STRETCH not in node and layout_of(node.result.tile).registers > 1:
+            cause = "the last counter does not count up along a dim that the seed and the others lack"
+            yield Remark(node.location, "random bits wasted", f"each element takes a whole block, since {cause}")
 
 
 def _spills(job: Job, scheduled: Graph) -> Iterator[Remark]:

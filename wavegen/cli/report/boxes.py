@@ -28,6 +28,7 @@ _KINDS = {
     "fill": "tensor",
     "copy": "tensor",
     "load": "buffer",
+    "load_at": "buffer",
     "store": "buffer",
     "mma": "matrix",
     **dict.fromkeys(("reduce", "argmax", "argmin", "topk", "cumsum", "scan"), "reduction"),
