@@ -80,7 +80,8 @@ def test_checkpointing(kind):
 def test_autocast_casts_the_operands_of_products(hardware):
     x, weight = (torch.randint(-3, 4, (8, 8), device=hardware.device).float().requires_grad_() for _ in range(2))
     with torch.autocast(x.device.type, torch.bfloat16):
-        assert_alike(linear, lambda x, weight: x @ weight.T, x, weight.detach())
+        for _ in range(2):
+            assert_alike(linear, lambda x, weight: x @ weight.T, x, weight.detach())
         assert linear(x.bfloat16().detach(), weight.detach()).dtype == torch.bfloat16
         assert softmax(x.detach(), weight[0].detach()).dtype == torch.float32
     assert linear(x.to("meta"), weight.to("meta")).dtype == torch.float32
@@ -96,6 +97,7 @@ def test_autocast_casts_a_computed_operand_in_the_kernel():
     assert formula.startswith("formula gram(x: f32[M, N], y: f16[N]) -> (result0: f32[M])")
 
 
+@pytest.mark.sweep
 def test_a_mask_in_each_form(hardware):
     @wg.function
     def kept(x: wg.Memory[M], mask: wg.Memory[M]) -> wg.Memory[M]:

@@ -17,7 +17,9 @@ from wavegen.functions import plans
 from wavegen.functions.routine import Routine
 from wavegen.functions.serial import from_text, to_text
 from wavegen.functions.sharding import shardable_dims
+from wavegen.ir import ScheduleError
 from wavegen.language.kernel import Kernel
+from wavegen.planning import Limits
 from wavegen.runtime.calling.cache import own_files
 
 S, D = wg.dims("S D")
@@ -39,7 +41,28 @@ def scaled(scale: float, x: wg.Memory[M], bias: wg.Memory[M] = None, *, negated=
 
 @pytest.mark.thinned
 def test_a_call_on_each_machine(machine):
-    assert_alike(softmax, exact_softmax, *leaves((5, 8), 8, device=machine.device))
+    for _ in range(2):  # the second is warm
+        assert_alike(softmax, exact_softmax, *leaves((5, 8), 8, device=machine.device))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("rows, columns", [(0, 8), (5, 0), (1, 1)])
+def test_dims_that_are_empty_or_short(rows, columns):
+    for _ in range(2):
+        assert_alike(softmax, exact_softmax, *leaves((rows, columns), columns))
+
+
+def test_a_plan_that_the_machine_refuses_gives_way_to_a_smaller_one():
+    def refusing(plan):
+        tried.append(plan)
+        if not plan.steps[0].roles.loops:
+            raise ScheduleError("too large")
+
+    routine, args = softmax._trace((torch.float32, torch.float32, 1.0), {}, None).routine, (None, None, 1.0)
+    for attempts in (2, 1):
+        tried = []
+        routine.plans.attempt(args, {"M": 512, "N": Limits().row}, "a small machine", refusing)
+        assert len(tried) == attempts
 
 
 def test_results_follow_their_annotations():
@@ -104,7 +127,8 @@ def test_two_dims_of_an_inlined_function_may_be_one_of_its_caller():
     def both(x: wg.Memory[S]) -> wg.Memory[S]:
         return earlier(x, x) + wg.read(x)
 
-    assert_alike(both, lambda x: x * x.cumsum(0) + x, *leaves(8))
+    for _ in range(2):
+        assert_alike(both, lambda x: x * x.cumsum(0) + x, *leaves(8))
 
 
 def test_bad_inlining():

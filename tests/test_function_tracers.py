@@ -70,6 +70,21 @@ def test_transforms_in_compiled_code(backend):
     assert_alike(function, for_each_sample(exact_softmax), torch.randn(5, 3, 8), torch.randn(8))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_a_whole_step_is_compiled_with_a_float_that_changes(backend):
+    @torch.compile(backend=backend, dynamic=True)
+    def step(x, weight, scale, upstream):
+        softmax(x, weight, scale).backward(upstream)
+
+    for scale in (0.5, 2.0, -1.0):
+        (x, weight), upstream = leaves((5, 8), 8), torch.randn(5, 8)
+        step(x, weight, scale, upstream)
+        expected = torch.autograd.grad(exact_softmax(x, weight, scale), [x, weight], upstream)
+        torch.testing.assert_close((x.grad, weight.grad), expected)
+
+
+@pytest.mark.sweep
 def test_bad_calls_in_compiled_code():
     x, weight = torch.ones(5, 8), torch.ones(8)
     for call, complaint in [

@@ -82,6 +82,7 @@ def test_a_reused_buffer_lets_earlier_graphs_go():
     assert first() is None
 
 
+@pytest.mark.sweep
 def test_a_loaded_kernel_marks_too(x, tmp_path):
     double.compile(x, torch.empty(40)).save(tmp_path / "double.vmfb")
     wg.load(tmp_path / "double.vmfb")(x, y := torch.empty(40))

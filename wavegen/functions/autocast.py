@@ -22,7 +22,7 @@ def autocast_dtype(args: Iterable[object]) -> torch.dtype | None:
 
 
 def autocast_state() -> Hashable:
-    """The same for all devices, which is quicker to learn."""
+    """The same for both kinds of device, with no look at the arguments."""
     on_cpu, on_cuda = is_autocast_enabled("cpu"), is_autocast_enabled("cuda")
     return on_cpu and get_autocast_dtype("cpu"), on_cuda and get_autocast_dtype("cuda")
 

@@ -26,11 +26,12 @@ from wavegen.runtime.calling.fingerprint import KernelFingerprinter
 from wavegen.runtime.calling.tape import Replay
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.saving.exporting import EXPORTER
-from wavegen.runtime.torch_link.eager import has_elements, is_watched, needs_gradient
+from wavegen.runtime.torch_link.eager import is_watched
 from wavegen.runtime.torch_link.internals import (
     are_transforms_active,
     break_graph,
     has_pre_dispatch_mode,
+    is_any_autocast_on,
     is_dual_level_open,
     run_by_dynamo,
     tie_to_attribute,
@@ -43,11 +44,12 @@ from .autocast import autocast_dtype, autocast_state, mere_operands
 from .compiled import CompiledFunction
 from .inlining import Returns, inline, trace_with_aliases
 from .routine import Routine, geometry
-from .running import dispatch, kind_of, run
+from .running import dispatch, kind_of, run, shortcut
 from .shapes import first_tensor
 
 _REMEMBERED_TRACES = 256
 _REMEMBERED_GEOMETRIES = 1024
+_REMEMBERED_SCALARS = 16
 
 
 class _Traced(NamedTuple):
@@ -95,7 +97,7 @@ class Function:
             key, scalar_bits = self._geometry(args, keywords)
             snapshot, replays = self._warm[key]
             replay = replays[scalar_bits] if snapshot.holds() else None
-        except Exception:  # a new call or a bad one, or one that autograd must see
+        except Exception:  # a new call or a bad one: the checks tell which
             replay = None
         if replay is None:
             return self._call_anew(args, keywords)
@@ -111,23 +113,28 @@ class Function:
             return CompiledFunction(routine, _passed(args, autocast, casts, aliases), chosen)
 
     def _geometry(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Hashable, bytes]:
-        state = [autocast_state(), are_transforms_active() or is_dual_level_open() or ACTIVE.get() is not None]
+        is_special = are_transforms_active() or is_dual_level_open() or ACTIVE.get() is not None
+        key: list[Hashable] = [is_special, is_any_autocast_on() and autocast_state()]
         for name in keywords:
-            state += name, constant_key(keywords[name])
-        return geometry(self._fingerprinter, args, *state)
+            key += name, constant_key(keywords[name])
+        return geometry(self._fingerprinter, args, key)
 
     def _call_anew(self, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         constants = self._parameters.constants(keywords)
         if ACTIVE.get() is not None:
             return inline(self._function, self._parameters.positional, args, constants, self._returns)
-        autocast = autocast_dtype(args)
+        autocast, snapshot = autocast_dtype(args), self._parameters.snapshots.current(constants)
         routine, casts, aliases = self._trace(self._examples(args), constants, autocast)
-        results = run(routine, _passed(args, autocast, casts, aliases))
-        if not (casts or aliases or needs_gradient(*args) or are_transforms_active() or is_dual_level_open()):
-            if has_elements(results[0]) and not is_watched():
-                snapshot = self._parameters.snapshots.current(constants)
-                self._warm.put(self._geometry(args, keywords)[0], (snapshot, routine.replays(args)))
+        results = run(routine, passed := _passed(args, autocast, casts, aliases))
+        if replay := shortcut(routine, passed):
+            self._remember(args, keywords, snapshot, _passing(replay, autocast, casts, aliases))
         return results if self._is_tuple else results[0]
+
+    def _remember(self, args: Sequence[Any], keywords: dict[str, Any], snapshot: Snapshot, replay: Replay) -> None:
+        key, scalar_bits = self._geometry(args, keywords)
+        if (known := self._warm.get(key)) is None or known[0] is not snapshot:
+            self._warm.put(key, known := (snapshot, Memo(_REMEMBERED_SCALARS)))
+        known[1].put(scalar_bits, replay)
 
     def _call_in_graph(self, given: Sequence[Any], given_keywords: dict[str, Any]) -> Any:
         """Dynamo traces this method. The function that it runs instead reads its variables from here."""
@@ -155,7 +162,7 @@ class Function:
         snapshot = snapshots.current(constants)
 
         def trace(examples: Sequence[Any]) -> _Traced:
-            dtype = autocast and as_wavegen_dtype(autocast)
+            dtype = as_wavegen_dtype(autocast) if autocast else None
             with without_dispatch_modes():
                 arguments = arguments_like(declared, examples)
             first_tensor(list(arguments.tensors.values()))
@@ -185,6 +192,11 @@ def _passed(args: Sequence[Any], autocast: Any, casts: Sequence[int], aliases: S
     if casts:
         args = [x.to(autocast) if place in casts else x for place, x in enumerate(args)]
     return [*args, *[args[place] for place in aliases]] if aliases else args
+
+
+def _passing(replay: Replay, autocast: Any, casts: Sequence[int], aliases: Sequence[int]) -> Replay:
+    """A cast's strides follow from its tensor's, so one geometry of the call is one of the formula's arguments."""
+    return (lambda args: replay(_passed(args, autocast, casts, aliases))) if casts or aliases else replay
 
 
 def _plainly(traced: _Traced) -> tuple[str, str, tuple[int, ...], tuple[int, ...]]:

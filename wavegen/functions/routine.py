@@ -75,11 +75,11 @@ class Routine:
     def launch(self, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """On tensors that have elements, and that autograd need not follow."""
         try:
-            key, scalar_bits = geometry(self._fingerprinter, args)
+            key, scalar_bits = geometry(self._fingerprinter, args, [])
             checked = self._checked[key]
         except Exception:  # a new call or a bad one: the checks tell which
             check_runnable(arguments := self.checked(args))
-            key, scalar_bits = geometry(self._fingerprinter, args)
+            key, scalar_bits = geometry(self._fingerprinter, args, [])
             checked = self._checked.get_or_make(key, lambda: Checked(arguments.sizes, default_target(arguments.device)))
         if replay := checked.replays.get(scalar_bits):
             return replay(args)
@@ -89,10 +89,13 @@ class Routine:
         checked.replays.put(scalar_bits, replay)
         return results
 
-    def replays(self, args: Sequence[Any]) -> Memo[Replay]:
-        """Those for the geometry of a launch that has just been made."""
-        checked = self._checked.get(geometry(self._fingerprinter, args)[0])
-        return checked.replays if checked else Memo(0)
+    def replay_for(self, args: Sequence[Any]) -> Replay | None:
+        """What a launch just like this one has left. There is none for a call that autograd or a subclass must see."""
+        try:
+            key, scalar_bits = geometry(self._fingerprinter, args, [])
+            return self._checked[key].replays[scalar_bits]
+        except Exception:
+            return None
 
     def checked(self, args: Sequence[Any]) -> Arguments:
         """A graph that holds the text may be run on anything."""
@@ -164,16 +167,14 @@ class Gradients:
         return Backward(Routine.of(formula), list(compress(self._wanted, is_reached)))
 
 
-def geometry(fingerprinter: KernelFingerprinter, args: Sequence[Any], *more: Hashable) -> tuple[Hashable, bytes]:
-    """All that a tape depends on: a key, and the bits of the scalars. It may raise on bad arguments."""
+def geometry(fingerprinter: KernelFingerprinter, args: Sequence[Any], key: list[Hashable]) -> tuple[Hashable, bytes]:
+    """All that a tape depends on: this key extended, and the bits of the scalars. It may raise on bad arguments."""
     simulation = active_simulation()
-    key = [
-        simulation and (simulation.target, simulation.multiprocessors),
-        are_deterministic_algorithms_enabled(),
-        *more,
-    ]
+    key += simulation and (simulation.target, simulation.multiprocessors), are_deterministic_algorithms_enabled()
     addresses, scalar_bits = fingerprinter.read(args, key)
-    if len(set(addresses)) < len(addresses):  # a tape cannot tell apart arguments that start at one address
+    if len(addresses) > 1 and len(set(addresses)) < len(
+        addresses
+    ):  # a tape cannot tell apart arguments that start at one address
         key.append(tuple(map(addresses.index, addresses)))
     return tuple(key), scalar_bits
 

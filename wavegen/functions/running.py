@@ -6,11 +6,13 @@ functions, and an exported program needs none of the Python that it was traced f
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.func import debug_unwrap
 
 from wavegen.ir import Error, boolean, f32
@@ -19,6 +21,7 @@ from wavegen.language.kernel import default_target
 from wavegen.language.torch_op.base import bits_of, for_both_passes, mask_from, stand_in, tensor_to_save
 from wavegen.ops.context import refuse
 from wavegen.runtime.block_mask import BlockMask, described
+from wavegen.runtime.calling.tape import Replay
 from wavegen.runtime.saving.exporting import EXPORTER
 from wavegen.runtime.torch_link.eager import has_elements, is_watched
 from wavegen.runtime.torch_link.internals import (
@@ -29,7 +32,7 @@ from wavegen.runtime.torch_link.internals import (
 )
 
 from .routine import Gradients, Routine
-from .shapes import first_tensor, likely_sizes, new_results, sizes_of
+from .shapes import first_tensor, likely, new_results, sizes_of
 from .sharding import run_sharded
 
 Tensor = torch.Tensor
@@ -38,21 +41,43 @@ Results = tuple[Tensor, ...]
 _OP = "wavegen::function"
 
 
+@dataclass(frozen=True)
+class _Tracked:
+    """What autograd's node is given beside the arguments."""
+
+    forward: Routine  # which gives the results, and then what is kept
+    gradients: Gradients | None  # None where only a transform must see the call
+    sizes: Mapping[str, Any]
+    replay: Replay | None = None  # of `forward`
+
+
 def run(routine: Routine, args: Sequence[Any]) -> Results:
     formula, transformed = routine.formula, are_transforms_active()
+    if not (transformed or is_dual_level_open() or is_watched()) and (replay := routine.replay_for(args)):
+        return replay(args)
     tensors = {each.name: x for each, x in zip(formula.parameters, map(described, args)) if isinstance(x, Tensor)}
     if any(hasattr(x, "device_mesh") for x in tensors.values() if type(x) is not Tensor):
         return run_sharded(formula, partial(run, routine), args)
-    wanted: tuple[str, ...] = ()
     # vmap's rule calls again, with the batched routine, and it is that one which is then differentiated.
-    if torch.is_grad_enabled() and not (transformed and any(map(is_batched_now, tensors.values()))):
-        wanted = tuple(name for name, x in tensors.items() if x.requires_grad or (transformed and _is_tracked_below(x)))
+    wanted = () if transformed and any(map(is_batched_now, tensors.values())) else _wanted(routine, args)
     if not (wanted or transformed or is_dual_level_open()):
         return _untracked(routine, args)
-    gradients = routine.gradients(wanted, likely_sizes(formula, args)) if wanted else None
     apply = TransformedFormula.apply if transformed else Formula.apply
-    results = apply(gradients.forward if gradients else routine, gradients, *map(for_both_passes, args))
-    return tuple(results[: len(formula.results)])
+    return tuple(apply(_tracked(routine, wanted, args), *map(for_both_passes, args))[: len(formula.results)])
+
+
+def shortcut(routine: Routine, args: Sequence[Any]) -> Replay | None:
+    """After `run`, the quickest way to the results for arguments of the same geometry and the same scalars."""
+    if is_watched() or are_transforms_active() or is_dual_level_open() or not _are_plain(args):
+        return None
+    if not (wanted := _wanted(routine, args)):
+        return routine.replay_for(args)
+    tracked, count = _tracked(routine, wanted, args), len(routine.formula.results)
+    with torch.no_grad():
+        tracked = replace(tracked, replay=tracked.forward.replay_for(args))
+    if not tracked.replay or any(isinstance(x, BlockMask) for x in args):  # whose summaries both passes share
+        return None
+    return lambda args: Formula.apply(tracked, *args)[:count]
 
 
 def dispatch(text: str, kinds: str, args: Sequence[Any]) -> Results:
@@ -75,10 +100,14 @@ def kind_of(parameter: Parameter) -> str:
 def _untracked(routine: Routine, args: Sequence[Any]) -> Results:
     if EXPORTER.get():
         return _exported(routine, args)
-    if not is_watched() and all(has_elements(x) for x in map(described, args) if isinstance(x, Tensor)):
+    if not is_watched() and _are_plain(args):
         return routine.launch(args)
     with below_autograd():
         return dispatch(routine.text, "".join(map(kind_of, routine.formula.parameters)), args)
+
+
+def _are_plain(args: Sequence[Any]) -> bool:
+    return all(has_elements(x) for x in map(described, args) if isinstance(x, Tensor))
 
 
 def _exported(routine: Routine, args: Sequence[Any]) -> Results:
@@ -94,23 +123,35 @@ def _exported(routine: Routine, args: Sequence[Any]) -> Results:
     return routine.plans.attempt(args, sizes, default_target(like.device), lambda plan: plan.run(traced, sizes, like))
 
 
-def _is_tracked_below(x: Tensor) -> bool:
+def _wanted(routine: Routine, args: Sequence[Any]) -> tuple[str, ...]:
+    given = zip(routine.formula.parameters, args) if torch.is_grad_enabled() else ()
+    return tuple(each.name for each, x in given if isinstance(x, Tensor) and _requires_grad(x))
+
+
+def _requires_grad(x: Tensor) -> bool:
     """One node serves all levels of torch.func's transforms, so it keeps what any of them needs."""
-    inner = debug_unwrap(x, recurse=False)
-    return inner is not x and (inner.requires_grad or _is_tracked_below(inner))
+    return x.requires_grad or ((inner := debug_unwrap(x, recurse=False)) is not x and _requires_grad(inner))
+
+
+def _tracked(routine: Routine, wanted: tuple[str, ...], args: Sequence[Any]) -> _Tracked:
+    sizes = sizes_of(routine.formula, args)
+    gradients = routine.gradients(wanted, likely(sizes)) if wanted else None
+    return _Tracked(gradients.forward if gradients else routine, gradients, routine.formula.sizes(sizes))
 
 
 class Formula(torch.autograd.Function):
-    """It takes the routine of the forward pass and the gradients, and gives the results and then what is kept."""
+    """Autograd's node. Its errors show this name."""
 
     @staticmethod
-    def forward(context: Any, routine: Routine, gradients: Gradients | None, *args: Any) -> Results:
-        results = _untracked(routine, args)
-        _keep(context, (routine, gradients, *args), results)
+    def forward(context: Any, tracked: _Tracked, *args: Any) -> Results:
+        results = tracked.replay(args) if tracked.replay else _untracked(tracked.forward, args)
+        _keep(context, tracked, args, results)
         return results
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():  # a compiled function has called backward()
+            return torch.compiler.disable(Formula.backward)(context, *upstream)
         gradients: Gradients = context.gradients
         got = tuple(each is not None for each in upstream[: len(gradients.upstream)])
         if not (backward := gradients.backward(got, differentiable=torch.is_grad_enabled())):
@@ -119,7 +160,7 @@ class Formula(torch.autograd.Function):
         for place, x, other in zip(gradients.saved, context.saved_tensors, context.others):
             known[gradients.names[place]] = other if x is None else getattr(x, "_block_mask", x)
         found = dict(zip(backward.reached, run(backward.routine, backward.arguments(known, context.sizes))))
-        return None, None, *[found.get(each.name) for each in gradients.routine.formula.parameters]
+        return None, *[found.get(each.name) for each in gradients.routine.formula.parameters]
 
     @staticmethod
     def jvp(context: Any, *tangents: Tensor | None) -> NoReturn:
@@ -130,29 +171,29 @@ class TransformedFormula(Formula):
     """The same in the form that torch.func needs, whose every call takes torch longer than a launch."""
 
     @staticmethod
-    def forward(routine: Routine, gradients: Gradients | None, *args: Any) -> Results:  # type: ignore[override]
-        return _untracked(routine, args)
+    def forward(tracked: _Tracked, *args: Any) -> Results:  # type: ignore[override]
+        return _untracked(tracked.forward, args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Results) -> None:
-        _keep(ctx, inputs, output)
+        _keep(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], routine: Routine, _: object, *args: Any) -> Any:
-        given = list(zip(routine.formula.parameters, args, axes[2:]))
+    def vmap(info: Any, axes: Sequence[int | None], tracked: _Tracked, *args: Any) -> Any:
+        routine = tracked.forward
+        given = list(zip(routine.formula.parameters, args, axes[1:]))
         batched = routine.batched(tuple(each.name for each, _, axis in given if axis is not None))
         results = run(batched, [x if axis is None else x.movedim(axis, 0) for _, x, axis in given])
         grew = zip(batched.formula.results, routine.formula.results)
         return results, tuple(None if new.dims == old.dims else 0 for new, old in grew)
 
 
-def _keep(context: Any, inputs: Sequence[Any], results: Results) -> None:
-    routine, gradients, *args = inputs
-    if gradients:
+def _keep(context: Any, tracked: _Tracked, args: Sequence[Any], results: Results) -> None:
+    if gradients := tracked.gradients:
         values = *args, *results
         saved = [tensor_to_save(values[place]) for place in gradients.saved]
         context.others = [values[place] if x is None else None for place, x in zip(gradients.saved, saved)]
-        context.gradients, context.sizes = gradients, routine.formula.sizes(sizes_of(routine.formula, args))
+        context.gradients, context.sizes = gradients, tracked.sizes
         context.save_for_backward(*saved)
         context.mark_non_differentiable(*[results[place] for place in gradients.constant])
         context.set_materialize_grads(False)

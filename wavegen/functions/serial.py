@@ -46,7 +46,7 @@ class _Writer:
         if kind is Block:
             return ["block", self._define(x.arguments), list(map(self._node, x.nodes)), self._used(x.results)]
         if kind is Graph:  # nothing has been decided about a formula
-            parts = [x.name, x.level, x.body]
+            parts: Any = [x.name, x.level, x.body]
         elif is_dataclass(kind):
             parts = [getattr(x, field.name) for field in fields(kind)]
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,9 +43,9 @@ def sizes_of(formula: Formula, args: Sequence[Any]) -> dict[str, Any]:
     return sizes
 
 
-def likely_sizes(formula: Formula, args: Sequence[Any]) -> dict[str, int]:
+def likely(sizes: Mapping[str, Any]) -> dict[str, int]:
     """For choices that are right at any size, so that a graph is not tied to the example's."""
-    return {dim: _likely(size) for dim, size in sizes_of(formula, args).items()}
+    return {dim: _likely(size) for dim, size in sizes.items()}
 
 
 def result_shapes(formula: Formula, args: Sequence[Any]) -> list[list[Any]]:

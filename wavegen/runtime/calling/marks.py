@@ -71,7 +71,7 @@ def is_overwritten(traced: Traced, name: str) -> bool:
 
 def _is_only_marked(x: Tensor) -> bool:
     """Whether each way from it back to a leaf meets a mark."""
-    pending, seen = [x.grad_fn], set()
+    pending, seen = [x.grad_fn], set[Any]()
     while pending:
         node = pending.pop()
         if node is None or not node.next_functions:

@@ -37,6 +37,7 @@ has_pre_dispatch_mode = partial(
 )
 are_transforms_active = _find("torch._C:_are_functorch_transforms_active")
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+is_any_autocast_on = _find("torch._C:_is_any_autocast_enabled")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 without_subclass_overrides = _find("torch._C:DisableTorchFunctionSubclass")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
