@@ -5,11 +5,16 @@ import operator
 
 import pytest
 import torch
-from support import assert_equal, blank, guarded, meta, refused, whole_numbers
+from accuracy import placed
+from command import GEMM, complaint, output
+from support import assert_close, assert_equal, blank, guarded, meta, refused, whole_numbers
+from two_of_four import random_sparse
 
 import wavegen as wg
+from wavegen import functional
 from wavegen.ir import DTYPES
 from wavegen.ir.folding import as_dtype
+from wavegen.kernels import sparse_gemm
 
 M, N, K = wg.dims("M N K")
 E5M2, E8M0 = torch.float8_e5m2, torch.float8_e8m0fnu
@@ -211,3 +216,101 @@ def test_products(machine, left, right, result):
     a, b = operand(80, left), operand(16, right)
     machine.run(gemm, a, b, c := blank(80, 16, dtype=result))
     assert_equal(c, (a.long() @ b.long().T).to(result))
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", [torch.uint8, E5M2], ids=str)
+def test_sparse_products(machine, dtype):
+    if machine.name == "gfx942":
+        pytest.skip("it refuses wg.sparse_mma")
+    values, metadata, dense = random_sparse(72, 160, torch.int8)
+    if dtype == torch.uint8:
+        dense %= 256
+    b, c = whole_numbers(40, 160, dtype=dtype), blank(72, 40)
+    machine.run(sparse_gemm.configure(grid={M: 64, N: 32}, loop={K: 64}), guarded(values.to(dtype)), metadata, b, c)
+    assert_equal(c, dense @ b.double().T)
+
+
+@pytest.mark.sweep
+def test_the_library_multiplies_f8e5m2(machine):
+    a, b = (placed(whole_numbers(*shape, dtype=E5M2), machine.device) for shape in ((9, 64), (64, 13)))
+    pruned = functional.prune_2_4(a)
+    assert_equal(functional.matmul(a, b), a.double() @ b.double())
+    if machine.name != "gfx942":
+        assert_equal(functional.sparse_matmul(functional.compress_2_4(pruned), b), pruned.double() @ b.double())
+
+
+def test_rounding(machine):
+    def roundings(x, n):
+        assert wg.round(n).dtype == wg.i64 and wg.ceil(x.to(wg.bf16)).dtype == wg.bf16
+        return wg.round(x), wg.floor(x), wg.ceil(x), wg.floor(n) % 4, wg.log1p(x), wg.expm1(x)
+
+    x = torch.cat([torch.arange(-3, 3, 0.25), torch.tensor([-0.0, 1e-40, 0.49999997, 2**23 - 0.5, math.nan])])
+    x, n = torch.cat([x, -x, x * 1e-9, x / 0]), torch.arange(4 * len(x)) + 2**60
+    machine.run(tabulate, x, n, out := blank(6, len(x)), function=roundings)
+    expected = torch.stack([x.round(), x.floor(), x.ceil(), n % 4, x.log1p(), x.expm1()])
+    assert_equal(out[:4], expected[:4])
+    assert_close(out, expected, rtol=3e-7, atol=0)
+    assert torch.equal(out.signbit()[expected == 0], expected.signbit()[expected == 0])
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_expm1_is_a_polynomial_near_0(target):
+    """A plain `exp(x) - 1` in their place would pass in the simulator."""
+    compiled = tabulate.compile(meta(4), meta(4), meta(1, 4), function=lambda x, _: [wg.expm1(x)], target=target)
+    assert "fma" in compiled.asm
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_extremes_by_atomics_and_rankings(machine, dtype):
+    @wg.kernel(grid={M: 16})
+    def kernel(x: wg.Memory[M, K], peaks: wg.Memory[K], troughs: wg.Memory[K], out: wg.Memory[N, M]):
+        rows = wg.read(x)
+        wg.atomic_max(rows, peaks)
+        wg.atomic_min(rows, troughs)
+        for row, result in enumerate((wg.argmax(rows, dim=K), wg.take(wg.cumsum(rows, dim=K), at={K: 9}))):
+            wg.write(result, out, at={N: row})
+
+    x = whole_numbers(40, 20, dtype=dtype, low=torch.iinfo(dtype).min, high=torch.iinfo(dtype).max)
+    peaks, troughs = guarded(x[0]), guarded(x[0])
+    machine.run(kernel, x, peaks, troughs, out := blank(2, 40, dtype=torch.int64))
+    assert_equal(peaks, x.long().amax(0))
+    assert_equal(troughs, x.long().amin(0))
+    assert_equal(out, torch.stack([x.long().argmax(1), x.long()[:, :10].sum(1)]))
+
+
+@wg.kernel(grid={M: 16})
+def add_up(a: wg.Memory[M], b: wg.Memory[M], c: wg.Memory[M], d: wg.Memory[M], e: wg.Memory[M], out: wg.Memory[M]):
+    wg.write(sum(wg.read(each).to(wg.i64) for each in (a, b, c, d, e)), out)
+
+
+def addends():
+    terms = [
+        torch.tensor(numbers).to(dtype)
+        for numbers, dtype in zip(([255, 1], [-300, 2], [2**32 - 999, 3], [7, 4], [64, 8]), (*INTEGERS, E5M2, E8M0))
+    ]
+    return terms, sum(term.double().long() for term in terms)
+
+
+def test_a_saved_kernel_takes_them(tmp_path):
+    (terms, expected), out = addends(), blank(2, dtype=torch.uint32)
+    add_up.compile(*terms, out).save(tmp_path / "kernel.vmfb")
+    loaded = wg.load(tmp_path / "kernel.vmfb")
+    loaded(*terms, out)
+    assert_equal(out, expected)
+    with refused("a must be u8, not torch.int8"):
+        loaded(terms[0].view(torch.int8), *terms[1:], out)
+
+
+@pytest.mark.sweep
+def test_a_tuned_kernel_takes_them():
+    (terms, expected), out = addends(), blank(2, dtype=torch.uint32)
+    wg.autotune(add_up, candidates=[{"grid": {M: 32}}])(*terms, out)
+    assert_equal(out, expected)
+
+
+def test_the_command_names_them():
+    graph = output("show --stage graph --target sm_80 --dtype a=f8e5m2,b=float8_e5m2,c=u32", GEMM)
+    assert "f8e5m2[K, M]" in graph and "u32[M, N]" in graph
+    assert "unknown dtype 'u4'" in complaint("show --dtype u4", GEMM)

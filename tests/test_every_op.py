@@ -202,7 +202,12 @@ def compiled(names, dtype, target):
     return use_ops.compile(*rows, *matrices, 100, 8, meta(256), names=tuple(names), target=target)
 
 
-@pytest.mark.parametrize("dtype", ALL, ids=str)
+_LIKE_OTHERS = torch.uint8, torch.int16, torch.uint32, torch.float8_e5m2, torch.float8_e8m0fnu  # once they are cast
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(x, marks=[pytest.mark.sweep] * (x in _LIKE_OTHERS)) for x in ALL], ids=str
+)
 @pytest.mark.parametrize("target", TARGETS)
 def test_all_ops_that_take_a_dtype_compile(target, dtype, tmp_path):
     names = [name for name, (dtypes, _) in OPS.items() if dtype in dtypes]

@@ -96,6 +96,31 @@ def test_packing_undoes_unpacking_and_pads_with_zeros(machine, element, word):
     assert_equal(elements_of(again, wg.bool), expected)
 
 
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_zero_points_come_off_exactly(machine, dtype):
+    """With a number that is not whole, or too large, a carrier would lose digits."""
+
+    def forms(q, signed, z, byte):
+        fused = [q - z, q + z, signed - z, q - (z + 1), q - 8 - z, z - q, q - 8, signed + 100 + 100 + 100]
+        return [*fused, q - 0.5, q - 129, q + 2049, q - byte, byte - z]
+
+    @wg.kernel(grid={M: 16, K: 64})
+    def kernel(words: wg.Memory[M, K / 8], zeros: wg.Memory[M / 2], octets: wg.Memory[M], out: wg.Memory[R, M, K]):
+        parts = *(wg.unpack(wg.read(words), each) for each in (wg.u4, wg.i4)), wg.unpack(wg.read(zeros), wg.u4)
+        for row, result in enumerate(forms(*(part.to(dtype) for part in (*parts, wg.read(octets))))):
+            wg.write(result, out, at={R: row})
+
+    words, zeros = any_words(32, 8, dtype=torch.int32), any_words(16, dtype=torch.uint8)
+    octets = torch.arange(255, 0, -8, dtype=torch.uint8)
+    machine.run(kernel, words, zeros, octets, out := blank(13, 32, 64, dtype=dtype))
+    parts = elements_of(words, wg.u4), elements_of(words, wg.i4), elements_of(zeros, wg.u4)[:, None], octets[:, None]
+    parts = [part.to(dtype) for part in torch.broadcast_tensors(*parts)]
+    expected = forms(*parts)
+    expected[10] = (parts[0].float() + 2049).to(dtype)  # torch's CPU rounds the number first
+    assert_same_signs(out, torch.stack(expected))
+
+
 def test_a_condition_packs_zeros(hardware):
     @wg.kernel(grid={M: 4}, loop={K: 16})
     def pack_lower(x: wg.Memory[M, K], out: wg.Memory[M, K / 2]):
