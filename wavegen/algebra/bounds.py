@@ -84,27 +84,32 @@ def addends(value: Value) -> list[Value]:
     return [part for part in backward_slice([value], lambda node: node.op == "add") if not part.made_by("add")]
 
 
-def _contenders(peak: Value) -> Iterator[tuple[Value, Hashable]]:
-    """What a peak is the greatest of, each with what it is reduced along."""
+def _contenders(peak: Value, kind: str) -> Iterator[tuple[Value, Hashable]]:
+    """What a peak is the `max` or the `min` of, each with what it is reduced along."""
     pending, seen = [unguarded(peak)], set()
     while pending:
         if (value := unrounded(pending.pop())) in seen:
             continue
         seen.add(value)
-        if node := value.made_by("max"):
+        if node := value.made_by(kind):
             pending += node.inputs
-        elif (node := value.made_by("reduce")) and node[KIND] == "max":
+        elif (node := value.made_by("reduce")) and node[KIND] == kind:
             yield unrounded(node.inputs[0]), (node[DIM], node.get(GROUP))
             pending += node.inputs[1:]
         else:
             yield value, None
 
 
-def is_shifted(weight: Value) -> bool:
-    """Whether it is an exponential of something less a maximum over it, at any rate."""
+def _under_peak(weight: Value) -> tuple[Value, Value, str] | None:
+    """Of `exp(x - max)` or `exp(min - x)`, at any rate: x, the peak and its kind."""
     power = weight.made_by("exp", "exp2")
     difference = as_difference(power.inputs[0]) if power else None
-    return difference is not None and any(x is difference.x for x, _ in _contenders(difference.shift))
+    sides = ((difference.x, difference.shift, "max"), (difference.shift, difference.x, "min")) if difference else ()
+    return next((side for side in sides if any(x is side[0] for x, _ in _contenders(*side[1:]))), None)
+
+
+def is_shifted(weight: Value) -> bool:
+    return _under_peak(weight) is not None
 
 
 class Bounds:
@@ -132,7 +137,7 @@ class Bounds:
 
         Under a guard they may all be 0 instead. Whatever is then divided by their total is 0 too.
         """
-        weighed: dict[Value, set[tuple[Value, Hashable]]] = {}
+        weighed: dict[tuple[Value, str], set[tuple[Value, Hashable]]] = {}
         for part in addends(value):
             if part is not value and self._known[part][0] < 0:
                 return False
@@ -140,10 +145,9 @@ class Bounds:
             weight, dim = (
                 (node.inputs[0], (node[DIM], node.get(GROUP))) if node and node[KIND] == "add" else (part, None)
             )
-            power = unrounded(weight).made_by("exp", "exp2")
-            if power and (difference := as_difference(power.inputs[0])):
-                weighed.setdefault(difference.shift, set()).add((difference.x, dim))
-        return any(found.issuperset(_contenders(shift)) for shift, found in weighed.items())
+            if found := _under_peak(unrounded(weight)):
+                weighed.setdefault(found[1:], set()).add((found[0], dim))
+        return any(found.issuperset(_contenders(*peak)) for peak, found in weighed.items())
 
     def _rule(self, value: Value, inputs: list[Interval]) -> Interval:
         node = value.node

@@ -6,8 +6,6 @@ leave a sum only where that changes no infinity and no NaN, so only late ones do
 
 from __future__ import annotations
 
-from functools import reduce
-
 from wavegen.algebra.bounds import Bounds, addends, is_shifted, unrounded
 from wavegen.algebra.products import Factor, Product, as_product, magnitude
 from wavegen.algebra.rescaling import summed_operands
@@ -59,9 +57,13 @@ class _Normaliser(FormulaRewriter):
         operands = [self._without(operand, {each.value for each in moved}, product) for operand in operands]
         type = tile(f32, dims_of(operands) - {dim})
         result = builder.emit(node.op, operands, type, **node.attrs)
+        # `where(mask, softmax(...), 0)` is how a row with nothing kept gets 0. Its NaN must not come back.
+        anywhere = self._anywhere(product, dim)
+        result = builder.select(anywhere, result, 0)
         for factor in moved:
-            result = builder.apply("div" if factor.divides else "mul", result, builder.cast(factor.value, f32))
-        return builder.spread(self._zero_where_empty(result, product, dim), node.result.dims)
+            scale = builder.select(anywhere, builder.cast(factor.value, f32), 1)
+            result = builder.apply("div" if factor.divides else "mul", result, scale)
+        return builder.spread(result, node.result.dims)
 
     on_mma = on_reduce
 
@@ -104,15 +106,12 @@ class _Normaliser(FormulaRewriter):
 
         return self.builder.spread(derive(operand, sources, rule), set(operand.dims) - dims_of(moved))
 
-    def _zero_where_empty(self, result: Value, product: Product, dim: str) -> Value:
-        """`where(mask, softmax(...), 0)` is how a row with nothing kept gets 0. Its NaN must not come back."""
+    def _anywhere(self, product: Product, dim: str) -> Value:
+        """Whether a row has a term that is not chosen to be 0. Dropout is taken to leave one."""
         builder = self.builder
         kept = [
             condition if holds else builder.negate(condition)
             for condition, holds in product.conditions
             if not any(value.made_by("random") for value in backward_slice([condition]))
         ]
-        if not kept:
-            return result
-        anywhere = builder.reduce("or", reduce(lambda a, b: builder.apply("and", a, b), kept), dim)
-        return builder.select(anywhere, result, 0)
+        return builder.reduce("or", builder.all(kept), dim) if kept else builder.all([])

@@ -93,6 +93,8 @@ class Sketcher:
         kernel = _Kernel(roots, values, anchors, self.sizes, self._limits, self.depths)
         for whole, walk in kernel.choices():
             roles = kernel.roles(whole, walk)
+            if roots[1:] and not self.sizes.count(roles.grid):  # no workgroup would write those without the empty dim
+                continue
             try:
                 top = Nester(roles.loops, loads, self._nesting).nest(roots)
             except Infeasible:

@@ -1,0 +1,96 @@
+"""What the planner makes of the examples at full size. Nothing is compiled."""
+
+import re
+
+import pytest
+import torch
+from support import meta
+
+from examples.formulas import attention, layers, linear_attention, norms
+from wavegen.formula import differentiate, trace_formula
+from wavegen.planning import plan, size_classes
+from wavegen.planning.plan import Slices
+from wavegen.runtime.calling.arguments import check_arguments
+
+GIB = 1 << 30
+
+
+def half(*shape):
+    return meta(*shape, dtype=torch.bfloat16)
+
+
+class Planned:
+    def __init__(self, formula, sizes):
+        self.plan, self.sizes = plan(formula, size_classes(formula, sizes), ["scale"]), formula.sizes(sizes)
+        self.steps = [each for step in self.plan.steps for each in (step.steps if isinstance(step, Slices) else [step])]
+        self.text, self.temporaries = self.plan.describe(sizes), sum(self.plan.temporary_bytes(sizes).values())
+        self.products = [sum(node.op == "mma" for node in step.formula.graph.walk()) for step in self.steps]
+        self.kept = [each for each in formula.results if each.name.startswith("kept")]
+
+
+def planned(function, *args, wanted=(), **constants):
+    """The forward pass, and the backward one if gradients are wanted."""
+    arguments = check_arguments(function._parameters.positional, args)
+    formula = trace_formula(function.__wrapped__, arguments.parameters, constants, function._returns)
+    if not wanted:
+        return Planned(formula, arguments.sizes)
+    both = differentiate(formula, wanted, arguments.sizes)
+    return [Planned(each, arguments.sizes) for each in (both.forward, both.backward([True] * len(formula.results)))]
+
+
+@pytest.mark.parametrize("length", [300, 8192, 81920])
+@pytest.mark.parametrize("depth, dtype", [(64, torch.float32), (128, torch.bfloat16), (256, torch.bfloat16)])
+def test_attention_stores_no_scores(length, depth, dtype):
+    x = meta(1, 8, length, depth, dtype=dtype)
+    forward, backward = planned(attention.attention, x, x, x, 0.1, causal=True, wanted="qkv")
+    assert (forward.products, forward.temporaries, forward.text.count("pass over N, where")) == ([2], 0, 1)
+    assert [(each.dtype.name, each.dims) for each in forward.kept] == [("f32", ("B", "H", "M"))] * 2
+    assert (backward.products, backward.temporaries) == ([0, 3, 4], 8 * length * 4)
+
+
+def test_only_what_is_wanted_is_computed():
+    x = half(4, 16, 4096, 128)
+    assert planned(attention.attention, x, x, x, 0.1, wanted="v")[1].products == [2]
+    assert planned(attention.attention, x, x, x, 0.1, wanted="q")[1].products == [0, 3]
+
+
+def test_heads_that_share_keys_are_a_loop():
+    q, k = half(4, 32, 4096, 128), half(4, 8, 4096, 128)
+    _, backward = planned(attention.grouped, q, k, k, 0.1, causal=True, wanted="qkv")
+    assert "grid [B, G, N]; loop [H_member, M]" in backward.text and "adds to" not in backward.text
+
+
+def test_every_kernel_under_a_causal_mask_skips():
+    x = half(4, 16, 4096, 128)
+    _, backward = planned(attention.with_sink, x, x, x, half(16), 0.1, wanted=["q", "k", "v", "sinks"])
+    assert len(re.findall(r"pass over [MN], where", backward.text)) == 2
+
+
+def test_a_norm_reads_its_rows_once():
+    x, weight = half(16384, 4096), half(4096)
+    forward, backward = planned(norms.layer_norm, x, weight, weight, 1e-5, wanted=["x", "weight", "bias"])
+    assert "grid [M]; loop []; whole [N]" in forward.text and (len(forward.steps), len(backward.steps)) == (1, 2)
+
+
+def test_cross_entropy_takes_three_products_in_slices():
+    args = half(16384, 2048), half(128256, 2048), meta(16384, dtype=torch.int64)
+    assert planned(layers.linear_cross_entropy, *args).temporaries == 16384 * 4
+    forward, backward = planned(layers.linear_cross_entropy, *args, wanted=["x", "weight"])
+    assert (sum(forward.products), sum(backward.products)) == (3, 0)
+    assert forward.temporaries < GIB and forward.temporaries + sum(map(forward.sizes.bytes, forward.kept)) < 2 * GIB
+
+
+def test_only_a_wide_mlp_stores_its_hidden_values():
+    def mlp(rows, width, hidden):
+        return planned(layers.swiglu_mlp, half(rows, width), *[half(hidden, width)] * 2, half(width, hidden))
+
+    wide, narrow, huge = mlp(8192, 4096, 14336), mlp(131072, 256, 1024), mlp(131072, 1024, 16384)
+    assert (wide.products, wide.temporaries) == ([2, 1], 8192 * 14336 * 2)
+    assert (narrow.products, narrow.temporaries) == ([3], 0)
+    assert huge.products == [2, 1] and huge.temporaries <= GIB
+
+
+def test_a_loop_carries_the_state_of_linear_attention():
+    x = half(4, 16, 64, 64, 128)
+    forward = planned(linear_attention.linear_attention, x, x, x, meta(16))
+    assert (forward.products, forward.temporaries, forward.text.count("carries cumsum")) == ([4], 0, 1)
