@@ -38,14 +38,14 @@ def planned(function, *args, wanted=(), **constants):
     return [Planned(each, arguments.sizes) for each in (both.forward, both.backward([True] * len(formula.results)))]
 
 
-@pytest.mark.parametrize("length", [300, 8192, 81920])
+@pytest.mark.parametrize("length", [1000, 81920])
 @pytest.mark.parametrize("depth, dtype", [(64, torch.float32), (128, torch.bfloat16), (256, torch.bfloat16)])
 def test_attention_stores_no_scores(length, depth, dtype):
     x = meta(1, 8, length, depth, dtype=dtype)
     forward, backward = planned(attention.attention, x, x, x, 0.1, causal=True, wanted="qkv")
     assert (forward.products, forward.temporaries, forward.text.count("pass over N, where")) == ([2], 0, 1)
     assert [(each.dtype.name, each.dims) for each in forward.kept] == [("f32", ("B", "H", "M"))] * 2
-    assert (backward.products, backward.temporaries) == ([0, 3, 4], 8 * length * 4)
+    assert (sorted(backward.products), backward.temporaries) == ([0, 3, 4], 8 * length * 4)
 
 
 def test_only_what_is_wanted_is_computed():

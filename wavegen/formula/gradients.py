@@ -66,7 +66,7 @@ class Differentiated:
         formula, gradients, rewriter = self._formula, self._gradients(got), _Rounder(self._rounded)
         saved = {value: formula.results[place] for value, place in self._stand_ins.items()} | self._kept
         for value, tensor in () if from_inputs else saved.items():
-            rewriter.builder.location = value.node and value.node.location
+            rewriter.builder.location = value.node.location if value.node else None
             rewriter.images[value] = convert(rewriter.builder, rewriter.builder.read(tensor), value.dtype)
         graph = _extracted(f"{formula.graph.name}_backward", gradients, self._joint, rewriter)
         used = {node[TENSOR if node.op == "read" else NAME] for node in graph.walk() if node.op in ("read", "argument")}

@@ -28,6 +28,7 @@ _BYTE = 1 / 4e12
 _CACHED_BYTE = 1 / 12e12
 _STEP = 1e-7  # of a loop, in one workgroup: a wait for the loads, and for the MMAs
 _MULTIPROCESSORS = 132
+_OUTGROWING = 8
 _LIVE = 0.6  # of the steps of a loop with a `where`, as under a causal mask
 _TRANSPOSING = 1.5  # a computed operand of two MMAs along different dims goes through shared memory, with barriers
 
@@ -141,6 +142,9 @@ def kernel_time(
     return _LAUNCH + time * (_TRANSPOSING if is_transposed else 1) / estimate.occupancy(top)
 
 
-def storage_time(count: int) -> float:
-    """What a temporary's bytes are worth, beyond the time that they take: of two equal plans, the smaller wins."""
-    return count * _BYTE
+def storage_time(count: int, largest: int) -> float:
+    """What a temporary's bytes are worth, beyond the time that they take. `largest` has those of the largest tensor.
+
+    One that outgrows the tensors, as scores do, must save much time: memory is what limits the lengths that can run.
+    """
+    return count * _BYTE * (_OUTGROWING if count > largest else 1)

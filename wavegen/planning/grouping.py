@@ -10,7 +10,6 @@ from itertools import combinations
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import derive
 
-from .costs import storage_time
 from .nodes import ALWAYS_STORED, SCANS, is_anchor, node_of
 from .sketch import Sketch, Sketcher
 
@@ -63,8 +62,8 @@ class Storage:
         return kernels
 
     def time(self) -> float:
-        temporaries = sum(self.sketcher.sizes.bytes(root) for root in self.kernels if root not in self.results)
-        return math.fsum(kernel.time for kernel in self.kernels.values()) + storage_time(temporaries)
+        temporaries = self.sketcher.storage_time(root for root in self.kernels if root not in self.results)
+        return math.fsum(kernel.time for kernel in self.kernels.values()) + temporaries
 
     def toggle(self, value: Value) -> None:
         self.stored ^= {value}
@@ -131,7 +130,7 @@ def merged(storage: Storage, phase_of: Callable[[Value], Hashable]) -> list[Sket
             both = (*first.roots, *second.roots)
             roots = [root for root in both if root in results or any(root in kernel.loads for kernel in others)]
             joined, tried = sketcher.sketch(sorted(roots, key=sketcher.order.__getitem__), stored, both), tried + 1
-            saved = storage_time(sum(sketcher.sizes.bytes(root) for root in both if root not in roots))
+            saved = sketcher.storage_time(root for root in both if root not in roots)
             if (gain := first.time + second.time + saved - joined.time) > 0:
                 options.append((gain, sorted([*others, joined], key=lambda kernel: sketcher.order[kernel.roots[0]])))
         options.sort(key=lambda option: -option[0])

@@ -46,7 +46,7 @@ def crossed_dims(node: Node) -> set[str]:
     """The undivided dims along which an element of the result depends on other positions."""
     if not is_anchor(node):
         return set()
-    return set(map(undivided, [node[key] for key in (DIM, INTO) if key in node] or node.get(DIMS, ())))
+    return set(map(undivided, (*(node[key] for key in (DIM, INTO) if key in node), *node.get(DIMS, ()))))
 
 
 def leaders(values: Iterable[Value]) -> set[str]:

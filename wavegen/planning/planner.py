@@ -19,7 +19,6 @@ from wavegen.ir.verifier import verify
 
 from .accesses import Slice, fresh
 from .cancelling import with_dots
-from .costs import storage_time
 from .grouping import Storage, choose_storage, in_order, merged
 from .lookups import LookupResolver, exact_dims
 from .plan import Plan, Slices
@@ -68,7 +67,7 @@ def _finish(storage: Storage, allowed: int) -> tuple[float, dict[Run, int], list
     phases = {root: run for run in runs for root in run.roots}
     kernels = merged(storage, phases.get)
     temporaries = [root for kernel in kernels for root in kernel.roots if root not in storage.results]
-    time = sum(kernel.time for kernel in kernels) + storage_time(sum(map(storage.sketcher.sizes.bytes, temporaries)))
+    time = sum(kernel.time for kernel in kernels) + storage.sketcher.storage_time(temporaries)
     return time, runs, in_order(kernels, phases.get)
 
 

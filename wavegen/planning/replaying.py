@@ -198,8 +198,8 @@ class Replayer:
         continued = {node: inner for node in each.reductions if (inner := self._continued_by(node, each))}
         frame.starts = {inner: earlier[node][0] for node, inner in continued.items()}
         frame.states = {node: earlier[node] for node in each.body.scans}
-        for inner in each.body.passes:
-            self._pass(inner, frame)
+        for nested in each.body.passes:
+            self._pass(nested, frame)
         for value in () if each.body.scans else each.body.values:
             if value.made_by("mma"):  # these go first, so that they run together
                 self._value(value, frame)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from wavegen.algebra.bounds import Bounds
@@ -12,7 +12,7 @@ from wavegen.ir import Node, Value
 from wavegen.ir.attributes import DIM, GROUP, REVERSE, TENSOR
 from wavegen.ir.divided import undivided
 
-from .costs import Roles, Walk, kernel_time, matrix_dims
+from .costs import Roles, Walk, kernel_time, matrix_dims, storage_time
 from .nest import Infeasible, Nester, Nesting, Scope, inputs_of, written_values
 from .nodes import (
     ALWAYS_STORED,
@@ -60,7 +60,11 @@ class Sketcher:
         self.order = {value: at for at, node in enumerate(nodes) for value in node.results}
         self._extents = {node.result: sizes.bytes(formula.tensors[node[TENSOR]]) for node in nodes if node.op == "read"}
         self.depths = formula.depths
+        self._largest = max(map(sizes.bytes, (*formula.tensors.values(), *formula.results)))
         self._known: dict[tuple[tuple[Value, ...], frozenset[Value]], Sketch] = {}
+
+    def storage_time(self, temporaries: Iterable[Value]) -> float:
+        return math.fsum(storage_time(self.sizes.bytes(value), self._largest) for value in temporaries)
 
     def sketch(self, roots: Sequence[Value], stored: Collection[Value], inlined: Collection[Value] = ()) -> Sketch:
         """It loads the stored values, but for its own roots and those in `inlined`."""

@@ -72,7 +72,7 @@ def _members(storage: Storage, first: Value, dim: str) -> tuple[set[Value], set[
         for root in kernels
         if root not in storage.results and dim in root.dims and 8 * sizes.bytes(root) >= sizes.bytes(first)
     }
-    local, roots = set(), {first}
+    local, roots = set[Value](), {first}
     while new := {value for root in roots for value in (root, *kernels[root].loads) if value in large} - local:
         local |= new
         roots |= new | {root for root, kernel in kernels.items() if not new.isdisjoint(kernel.loads)}

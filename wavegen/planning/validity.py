@@ -29,7 +29,7 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "min": min,
 }
 # Only where no rounding can differ from the target's.
-_AT_LIMITS = {
+_AT_LIMITS: dict[tuple[str, float], float] = {
     **{(op, -math.inf): 0.0 for op in ("exp", "exp2")},
     **{(op, 0): 0.0 for op in ("sqrt", "tanh", "erf", "sin", "log1p", "expm1")},
     **{(op, math.inf): math.inf for op in ("exp", "exp2")},
