@@ -118,6 +118,11 @@ TRANSFORMS = {
     "grad": lambda f: lambda x, weight: torch.func.grad(lambda x: f(x, weight).square().sum())(x[:, 0]),
     "vmap of grad": lambda f: torch.vmap(torch.func.grad(lambda *args: f(*args).square().sum(), 1), (1, None)),
     "grad of vmap": lambda f: torch.func.grad(lambda *args: torch.vmap(f, (1, None))(*args).square().sum()),
+    "grad of grad": lambda f: (
+        lambda x, weight: torch.func.grad(
+            lambda w: torch.func.grad(lambda x: f(x, w).square().sum())(x[:, 0]).square().sum()
+        )(weight)
+    ),
     "jacrev": lambda f: lambda x, weight: torch.func.jacrev(f, 1)(x[:, 0], weight),
 }
 

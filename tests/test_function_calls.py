@@ -131,6 +131,32 @@ def test_two_dims_of_an_inlined_function_may_be_one_of_its_caller():
         assert_alike(both, lambda x: x * x.cumsum(0) + x, *leaves(8))
 
 
+@pytest.mark.sweep
+def test_inlining_with_groups_sizes_constants_and_several_results():
+    @wg.function
+    def inner(
+        x: wg.Memory[M, N], steps: wg.Memory[M, N / 4], k: wg.Size[K], *, depth=1
+    ) -> tuple[wg.Memory[M, K], wg.Memory[M]]:
+        if depth:
+            return inner(x, steps, k, depth=depth - 1)
+        sums = wg.cumsum(wg.read(x) * wg.read(steps), dim=N)
+        return wg.topk(sums, dim=N, into=K)[0], wg.mean(wg.max(sums, dim=N % 4), dim=N / 4) + k
+
+    @wg.function
+    def outer(x: wg.Memory[N, M], steps: wg.Memory[N, M / 4], k: wg.Size[S]) -> tuple[wg.Memory[N, S], wg.Memory[N]]:
+        return inner(x, steps, k)
+
+    x, steps = torch.randn(5, 8), torch.randn(5, 2)
+    sums = (x * steps.repeat_interleave(4, 1)).cumsum(1)
+    torch.testing.assert_close(outer(x, steps, 2), (sums.topk(2).values, sums.view(5, 2, 4).amax(2).mean(1) + 2))
+
+
+def test_arguments_that_were_one_tensor_at_first():
+    a, b = torch.randn(8), torch.randn(8)
+    for pair in ((a, a), (a, b), (b, b)):
+        assert_equal(three(*pair)[0], pair[0] * pair[1])
+
+
 def test_bad_inlining():
     def traced(body):
         def outer(x: wg.Memory[S, D], row: wg.Memory[S]) -> wg.Memory[S, D]:
