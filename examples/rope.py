@@ -10,7 +10,7 @@ T, H, D, P = wg.dims("T H D P")
 @wg.kernel(grid={T: 1, H: 32})
 def rope(
     x: wg.Memory[T, H, D],
-    positions: wg.Memory[T],
+    positions: wg.Memory[T, wg.i64],
     cos: wg.Memory[P, D / 2],
     sin: wg.Memory[P, D / 2],
     out: wg.Memory[T, H, D],

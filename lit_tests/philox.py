@@ -35,7 +35,7 @@ def in_steps(out: wg.Memory[N]):
     wg.write(wg.random(1, 2 * wg.index(N)), out)
 
 
-print(in_steps.compile(meta(4096), target="sm_90a").remarks)
+print(in_steps.compile(meta(4096), target="sm_90a").remarks, end="")
 # CHECK-NEXT: philox.py:{{[0-9]+}}: random bits wasted: each element takes a whole block, since the last counter
 
 
