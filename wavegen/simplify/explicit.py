@@ -95,8 +95,11 @@ class _Explicit(Combining):
         terms = self._zeroing_terms(value, dim, terms) if kind == "add" else self._with_tail(dim, terms)
         return self.reduce(kind, self[value], dim, terms, self.all(node.inputs[1:]), node.get(GROUP, 0))
 
-    def _read_where_valid(self, value: Value, terms: list[Term]) -> Value | None:
+    def _read_where_valid(self, value: Value, terms: list[Term], is_cast: bool = False) -> Value | None:
         """A gather gives 0 where its position is out of range. So masked, it is still a read, and can be staged."""
+        if (cast := value.made_by("cast")) and f8e8m0 not in (value.dtype, cast.inputs[0].dtype):  # which has no 0
+            source = self._read_where_valid(cast.inputs[0], terms, is_cast=True)
+            return source and self.builder.emit("cast", [source], value.type, **cast.attrs)
         read, dims = value.made_by("read"), {dim for term in terms for dim in term.dims}
         if not terms or read is None or (access := read[ACCESS]).tensor in self.job.written:
             return None
@@ -104,7 +107,7 @@ class _Explicit(Combining):
         valid = builder.all([term.valid for term in terms])
         number = next((n for n, axis in enumerate(axes) if axis.walk is None and dims <= set(bases[n].dims)), None)
         if number is None:  # rows that lie together become a gather, where that is still loaded ahead
-            if not (run and dims == {run.dim} and scalar_bounds(valid) and self.job.target.copy_async):
+            if is_cast or not (run and dims == {run.dim} and scalar_bounds(valid) and self.job.target.copy_async):
                 return None
             number = run.axis
             axes[number] = Axis(axes[number].dim, None, plain=False, checked=True)
