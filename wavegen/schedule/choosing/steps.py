@@ -18,6 +18,7 @@ _STALL = 100  # cycles that a step waits for its loads' barrier, for an MMA's re
 _HELD_STAGES = 1.5  # by MMAs: the one that they read, and part of the time the last one
 _NARROW_ACCESS = 4  # ops for each element, where rows are not whole vectors
 _OLDER_ATOM = 0.6  # of the best instruction's rate, as mma.sync reaches beside wgmma
+_PAGE_BREAK = 16  # bytes' worth for each new run of a kernel that only streams
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory moves, and the least that it moves at full speed
 
 
@@ -33,7 +34,8 @@ def waste(tilings: Tilings, transfer: Transfer) -> Array:
     run = transfer.bytes * (tilings.elements((transfer.along,)) if transfer.along else tilings.ones)
     if transfer.along and tilings.work.traced.leader(transfer.along) in tilings.work.traced.whole:
         run = run * tilings.elements(transfer.dims) / tilings.elements((transfer.along,))  # rows lie end to end
-    return numpy.sqrt(_LINE / numpy.clip(run, _SECTOR, _LINE)) * numpy.maximum(_SECTOR / run, 1)
+    pages = 1 if tilings.work.products else 1 + _PAGE_BREAK / run
+    return pages * numpy.sqrt(_LINE / numpy.clip(run, _SECTOR, _LINE)) * numpy.maximum(_SECTOR / run, 1)
 
 
 def traffic_of(tilings: Tilings, transfers: Iterable[Transfer]) -> Array:

@@ -19,7 +19,7 @@ from wavegen.ir import Node, Value
 from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import Extents, divisor_of
 from wavegen.ir.source import Schedule
-from wavegen.layout.mma_plan import is_matrix_product, orient
+from wavegen.layout.mma_plan import is_matrix_product, is_of_matrices, orient
 from wavegen.schedule.fitting.tiles import LARGE_WORKGROUP, choose_waves
 from wavegen.schedule.gpu.pressure import WARPGROUP
 from wavegen.targets import Target
@@ -57,7 +57,10 @@ class Tilings:
         self._elements: dict[Dims, Array] = {}
 
     def where(self, kept: Flags) -> Tilings:
-        return Tilings(self.work, self.schedule, self.target, {dim: tile[kept] for dim, tile in self.tiles.items()})
+        fewer = Tilings(self.work, self.schedule, self.target, {dim: tile[kept] for dim, tile in self.tiles.items()})
+        if "waves" in vars(self):  # the one slow quantity
+            fewer.waves = self.waves[kept]
+        return fewer
 
     def elements(self, dims: Dims) -> Array:
         if dims not in self._elements:
@@ -83,14 +86,16 @@ class Tilings:
     @cached_property
     def waves(self) -> Array:
         """What `fitting` will choose. It is asked once for each group of tilings that it cannot tell apart."""
-        if self.schedule.waves and not self.target.serial:
-            return self.ones * self.schedule.waves
+        if self.schedule.waves or self.target.serial:
+            return self.ones * (1 if self.target.serial else self.schedule.waves or 1)
         work = self.work
-        deciding = [
-            self.elements((dim,)) for dim in sorted({dim for node in work.products for dim in node.result.dims})
-        ]
-        if not any(is_matrix_product(node, self.target) for node in work.products):
-            deciding.append(self.largest)
+        if matrices := [node for node in work.products if is_matrix_product(node, self.target)]:
+            deciding = [self.elements((dim,)) for dim in sorted({dim for node in matrices for dim in node.result.dims})]
+        else:
+            deciding = [
+                self.largest,
+                self.total((node.result.dims, 1) for node in work.products if is_of_matrices(node)),
+            ]
         _, firsts, groups = numpy.unique(deciding, axis=1, return_index=True, return_inverse=True)
         waves = [choose_waves(work.traced, work.tensors, self._extents(first), self.target) for first in firsts]
         return numpy.array(waves, dtype=float)[groups.ravel()]

@@ -30,6 +30,7 @@ from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, la
 _LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
 _MOST_UNROLLED_OPS = 1 << 19  # a thread's, counted by the element: 512 ops on `_MOST_REGISTERS` each
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
+_SLACK_FOR_THE_MODEL = 4  # registers. It has left room by its own count, and ptxas fitted its tiles at this excess
 _SWITCHES = (
     "producer",
     "pipeline",
@@ -68,8 +69,10 @@ def _fit_schedule(
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
 
+    slack = _SLACK_FOR_THE_MODEL if signature.choice.tiles else 0
+
     def search(schedule: Schedule) -> tuple[Job, Graph]:
-        return _fit_tiles(partial(_first_job, traced, signature, schedule, target, sizes), extents, build)
+        return _fit_tiles(partial(_first_job, traced, signature, schedule, target, sizes), extents, build, slack)
 
     job, graph = search(schedule)
     if excess(job, graph) <= 1:
@@ -82,7 +85,7 @@ def _fit_schedule(
 
 
 def _fit_tiles(
-    job_for: Callable[[dict[str, int]], Job], extents: dict[str, int], build: Callable[[Job], Graph]
+    job_for: Callable[[dict[str, int]], Job], extents: dict[str, int], build: Callable[[Job], Graph], slack: int
 ) -> tuple[Job, Graph]:
     """The first that fits. If shared memory is short even for the smallest tiles, then those."""
     spilling: list[tuple[Job, Graph]] = []
@@ -115,7 +118,7 @@ def _fit_tiles(
         if graph.decisions.leader and not job.schedule.turns and _spills(graph, job):
             if excess(equals := without_leader(job), split := build(equals)) <= 1:
                 job, graph = equals, split
-        if _spills(graph, job):
+        if _spills(graph, job) > slack:
             if register_pressure(graph) <= _MOST_REGISTERS:
                 spilling.append((job, graph))
             if smaller := _shrunk(job, _dims_in_registers(job)):
