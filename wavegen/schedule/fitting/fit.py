@@ -30,7 +30,7 @@ from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, la
 _LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
 _MOST_UNROLLED_OPS = 1 << 19  # a thread's, counted by the element: 512 ops on `_MOST_REGISTERS` each
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
-_SLACK_FOR_THE_MODEL = 4  # registers. It has left room by its own count, and ptxas fitted its tiles at this excess
+_SLACK_FOR_THE_MODEL = 8  # registers. It has left room by its own count, and ptxas fitted its tiles at this excess
 _SWITCHES = (
     "producer",
     "pipeline",
