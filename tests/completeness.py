@@ -13,6 +13,7 @@ from wavegen import pipeline
 from wavegen.ir.combiner import COMBINER
 from wavegen.ir.opcodes import LEVELS
 from wavegen.runtime.calling.plans import Plan
+from wavegen.simplify.random import STRETCH
 from wavegen.targets import TARGETS
 
 OPS = {op for level in LEVELS.values() for op in level}
@@ -43,7 +44,10 @@ def _required(target):
 
 
 def _outline(graph):
-    nodes = [(node.op, [value.type for value in node.results], str(node.get(COMBINER))) for node in graph.walk()]
+    nodes = [
+        (node.op, [value.type for value in node.results], str(node.get(COMBINER)), node.get(STRETCH))
+        for node in graph.walk()
+    ]
     return nodes, list(graph.decisions.made())
 
 

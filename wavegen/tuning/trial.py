@@ -34,7 +34,7 @@ class Trial:
         self._written = {name: arguments.tensors[name] for name in sorted(traced.written)}
         self._saved = [tensor.detach().clone() for tensor in self._written.values()]
         nodes = list(traced.graph.walk())
-        inputs = {node[TENSOR] for node in nodes if node.op == "read" or node.get(ATOMIC)}
+        inputs = {node[TENSOR] for node in nodes if node.op == "read" or ATOMIC in node}
         addresses = {arguments.tensors[name].data_ptr() for name in inputs}
         self._outputs = [x for x in self._written.values() if x.is_floating_point() and x.data_ptr() not in addresses]
         self._unordered = _written_by_turn(traced)
