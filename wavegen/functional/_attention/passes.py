@@ -118,6 +118,7 @@ class Call:
             k.shape[2],
             self.options.limited,
             heavy=self.mask is not None or bias is not None or self.options.heavy,
+            drops=self.options.seeds is not None,
         )
 
     def grouped(self, x: Tensor | None) -> Any:

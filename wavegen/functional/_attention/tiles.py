@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from wavegen.targets import Target
 _Kernel = Callable[..., None]
 _WORTH_SPLITTING = 1024  # keys
 _LONG = 8192  # from here on, what a tile wastes at its edge no longer counts
+_WIDE = 256  # the gradients of wider heads leave no register for a loop over tiles
 
 peaks_kernel = wg.kernel(find_peaks, grid={B: 1, G: 1}, loop={R: 1, M: 2048})
 
@@ -29,6 +30,7 @@ class Problem(NamedTuple):
     keys: int
     limited: bool  # causal or windowed
     heavy: bool  # a mask, a bias or a cap takes registers and shared memory
+    drops: bool = False  # so do dropout's random bits, and more of them
 
 
 def suits_tma(x: torch.Tensor) -> bool:
@@ -51,6 +53,11 @@ def _by_keys(keys: int, rows: int, stages: int | None = None) -> _Kernel:
 
 
 @cache
+def _not_persistent(kernel: Any) -> _Kernel:
+    return kernel.configure(persistent=False)
+
+
+@cache
 def deltas_kernel(serial: bool) -> _Kernel:
     """The smallest tile for the MMA that the other kernels use, since all but its diagonal is wasted."""
     return wg.kernel(row_deltas, grid={B: 1, G: 1, R: 1, M: 16 if serial else 64}).configure(producer=False)
@@ -62,12 +69,12 @@ def _height(target: Target, length: int) -> int:
 
 def forward_tiles(problem: Problem) -> tuple[int, int]:
     """A workgroup's queries, and a step's keys."""
-    target, head_dim, queries, keys, limited, heavy = problem
+    target, head_dim, queries, keys, limited, heavy, _ = problem
     rows, long = _height(target, queries), keys >= _LONG
     if target.serial:
         return rows, 128
     if heavy:
-        return rows, 128 if head_dim <= 128 and target.tma else 64
+        return rows, 128 if head_dim <= 128 and target.tma and not problem.drops else 64
     if not target.tma:
         return rows, 128 if 64 < head_dim <= 128 else 64
     if head_dim <= 64:
@@ -78,7 +85,7 @@ def forward_tiles(problem: Problem) -> tuple[int, int]:
 
 
 def forward_kernel(problem: Problem, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> _Kernel:
-    target, head_dim, queries, keys, limited, heavy = problem
+    target, head_dim, queries, keys, limited, heavy, _ = problem
     workgroups = q.shape[0] * q.shape[1] * -(-queries // forward_tiles(problem)[0])
     if not target.serial and keys >= max(_WORTH_SPLITTING, 2 * queries) and workgroups < machine_for(q)[1]:
         return _by_queries(attention, None, None)  # the compiler splits the keys
@@ -98,7 +105,8 @@ def query_tiles(problem: Problem) -> tuple[int, int]:
 
 
 def query_kernel(problem: Problem) -> _Kernel:
-    return _by_queries(query_gradients, *query_tiles(problem))
+    kernel = _by_queries(query_gradients, *query_tiles(problem))
+    return _not_persistent(kernel) if problem.head_dim > _WIDE else kernel
 
 
 def holds_both_gradients(problem: Problem) -> bool:
@@ -122,7 +130,12 @@ def key_tiles(problem: Problem, heads_inside: bool = False) -> tuple[int, int]:
     return keys, 48
 
 
+def key_stages(problem: Problem, heads_inside: bool = False) -> int | None:
+    """With more than two, a crowded loop would be rotated, and spill."""
+    crowded = problem.drops or (problem.heavy and problem.head_dim > 64)
+    return 2 if problem.target.tma and crowded and not heads_inside else None
+
+
 def key_kernel(problem: Problem, heads_inside: bool) -> _Kernel:
-    # With more stages this loop would be rotated, and spill.
-    shallow = problem.target.tma and problem.heavy and problem.head_dim > 64 and not heads_inside
-    return _by_keys(*key_tiles(problem, heads_inside), 2 if shallow else None)
+    kernel = _by_keys(*key_tiles(problem, heads_inside), key_stages(problem, heads_inside))
+    return _not_persistent(kernel) if problem.head_dim > _WIDE else kernel

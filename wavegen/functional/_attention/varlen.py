@@ -99,8 +99,9 @@ def _by_queries(body: _Kernel, rows: int, keys: int) -> _Kernel:
 
 
 @cache
-def _by_keys(keys: int, rows: int) -> _Kernel:
-    return wg.kernel(kernels.packed_key_gradients, grid={G: 1, Piece: 1, N: keys}, loop={R: 1, M: rows})
+def _by_keys(keys: int, rows: int, stages: int | None) -> _Kernel:
+    kernel = wg.kernel(kernels.packed_key_gradients, grid={G: 1, Piece: 1, N: keys}, loop={R: 1, M: rows})
+    return kernel.configure(stages=stages)
 
 
 def _heads_first(x: Tensor | None) -> Any:
@@ -139,6 +140,7 @@ class _Call:
             most_keys,
             limited=True,
             heavy=options.heavy,
+            drops=options.seeds is not None,
         )
         return _Call(q, k, v, query_offsets, key_offsets, options, problem)
 
@@ -164,7 +166,8 @@ class _Call:
         # Without TMA, the addresses of a sequence's rows take as many registers as a mask does.
         block, step = tiles.key_tiles(self.problem if self.problem.target.tma else self.problem._replace(heavy=True))
         pieces = _pieces(self.key_offsets, self.query_offsets, len(self.k), len(self.q), block)
-        self.launch(_by_keys(block, step), *rows, *map(_heads_first, (d_k, d_v)), pieces, block)
+        kernel = _by_keys(block, step, tiles.key_stages(self.problem))
+        self.launch(kernel, *rows, *map(_heads_first, (d_k, d_v)), pieces, block)
 
 
 def _new_results(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *rest: Any) -> Results:
