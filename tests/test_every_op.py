@@ -95,6 +95,10 @@ def scan(op, given):
     wg.write(op(x, dim=S) + op(x, dim=S, reverse=True, decay=x), given.out, at={P: wg.index(S)})
 
 
+def composed(op, given):
+    return [wg.max(op(wg.read(given.memory, at={P: wg.index(S)}), dim=S), dim=S)]
+
+
 def combining(op, given):
     x = wg.read(given.memory, at={P: wg.index(S)})
     wg.write(op(lambda a, b: wg.where(b > a, b, a).to(a.dtype), x, dim=S), given.out, at={P: wg.index(S)})
@@ -134,7 +138,7 @@ USES = [
     ("exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos log1p expm1", ALL, function),
     ("round floor ceil", NUMBERS, function),
     ("bitcast", NUMBERS, bitcasts),
-    ("__pos__", ALL, unary),
+    ("__pos__ detach", ALL, unary),
     ("abs __abs__ __neg__", NUMBERS, unary),
     ("__invert__", BITS, unary),
     ("maximum minimum __lt__ __le__ __gt__ __ge__ __eq__ __ne__", ALL, binary),
@@ -151,6 +155,7 @@ USES = [
     ("full", ALL, lambda op, given: [op([P], 1, given.x.dtype), op([P], given.scalar)]),
     ("index size", ALL, lambda op, given: [op(P).to(given.x.dtype)]),
     ("sum max min", ALL, lambda op, given: [op(given.x, given.scalar, dim=P)]),
+    ("softmax logsumexp mean", ALL, composed),
     ("read", ALL, lambda op, given: [op(given.memory, at={P: given.x.to(wg.i32)})]),
     ("write", ALL, accesses),
     ("atomic_add atomic_max atomic_min", COMPUTED, atomics),

@@ -16,6 +16,7 @@ import torch
 from . import bounded, values
 from .bits import EagerBits
 from .bounded import FLOATS, NUMPY, Bounded, IllConditioned
+from .composed import EagerComposed
 from .dims import Dim, Sizes, Within, divisor_of, relative, undivided
 from .scans import EagerScans
 from .takes import EagerTakes
@@ -50,7 +51,7 @@ class _Size:
         return dim
 
 
-class _Eager(EagerBits, EagerTakes, EagerScans):
+class _Eager(EagerBits, EagerComposed, EagerTakes, EagerScans):
     Memory, Size = _Memory, _Size
     where, abs = staticmethod(select), staticmethod(abs)
     maximum, minimum = (staticmethod(functools.partial(values.binary, op)) for op in ("max", "min"))

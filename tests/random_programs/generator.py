@@ -5,7 +5,7 @@ that comparisons and casts come out the same on every machine. No program depend
 folds into what it carries, and each term of its condition is a scalar or masks every fold.
 """
 
-from . import accesses, bits, formulas, groups, products, scans, takes
+from . import accesses, bits, composed, formulas, groups, products, scans, takes
 from .bounded import FLOATS
 from .dims import is_divided, relative, undivided
 from .draft import Draft
@@ -135,7 +135,7 @@ class _Generator(scans.DrawnScans):
         weights = {self.leaf: 1}
         if depth > 0:
             weights |= {self.elementwise: 6, self.renamed: 1} | groups.choices(self, dims, dtype) | takes.choices(self)
-            weights |= bits.choices(self, dims, dtype)
+            weights |= bits.choices(self, dims, dtype) | composed.choices(self, dims, dtype, exact)
         if depth > 0 and self.budget > 0 and dtype != "bool":
             heavy = (9 if draft.fast else 4) if draft.matrices and len(dims) == 2 else 1
             weights |= {self.reduction: 3, self.product: 2 * heavy, self.folded: 3 * heavy, self.recurrence: 1}
