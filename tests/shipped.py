@@ -86,7 +86,7 @@ def _decode():
 
 
 def _drop_ins():
-    """torch's causal alignment, and then what only `wavegen.flash_attn` reaches."""
+    """torch's causal alignment, what only `wavegen.flash_attn` reaches, fp8, dropout and wide heads."""
     q, x, slopes = _empty(1, 2, 512, 128), _empty(1, 2, 1024, 128), _empty(2, dtype=torch.float32)
     functional.scaled_dot_product_attention(q, x, x, is_causal=True)
     lengths, offsets, table = (_empty(*shape, dtype=torch.int32) for shape in ([1], [2], [1, 4]))
@@ -94,6 +94,11 @@ def _drop_ins():
     flash_attn.flash_attn_varlen_func(q[0], pages, pages, offsets, offsets, 512, 1024, causal=True, block_table=table)
     flash_attn.flash_attn_with_kvcache(q, pages, pages, cache_seqlens=lengths, causal=True)
     flash_attn.flash_attn_with_kvcache(new, pages, pages, new, new, *_empty(2, 256, 64), lengths, alibi_slopes=slopes)
+    cache = _empty(1, 2, 2048, 128, dtype=torch.float8_e4m3fn)
+    functional.attention_decode(x[:, :, :1], cache, cache, lengths)
+    for dim, dropout_p in ((64, 0.1), (128, 0.1), (512, 0.0)):
+        x = _empty(1, 2, 1024, dim).requires_grad_()
+        torch.autograd.grad(functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout_p), x, x)
 
 
 def _softmax():

@@ -7,11 +7,11 @@ import pytest
 import torch
 from accuracy import check, on_gpu, placed
 from attention_support import BF16, operands, plain_attention
-from flash_support import integers, seeds
+from flash_support import integers, plain_sequence, seeds
 from support import assert_equal, needs_driver, normal
 from torch.utils.checkpoint import checkpoint
 
-from wavegen.flash_attn import flash_attn_func
+from wavegen.flash_attn import flash_attn_func, flash_attn_varlen_func
 from wavegen.functional import attention, attention_varlen, scaled_dot_product_attention
 
 WIDTH = 32
@@ -88,6 +88,24 @@ def test_the_share_that_is_dropped(hardware, p):
     stays = out * (1 - torch.tensor(p).item())
     assert abs(stays.mean() - (1 - p)) < 5 * (p * (1 - p) / (out.numel() * 1024)) ** 0.5
     assert len({tuple(head.tolist()) for head in out.flatten(0, 1)}) == 4
+
+
+@pytest.mark.sweep
+def test_flash_attns_signed_weights_explain_its_output(hardware):
+    q, k, v = (torch.randn(2, length, 2, 16, device=hardware.device) for length in (20, 140, 140))
+    offsets = integers([0, 20, 33], hardware.device), integers([0, 140, 270], hardware.device)
+    options = {"dropout_p": 0.25, "causal": True, "return_attn_probs": True}
+    out, _, weights = flash_attn_func(q, k, v, **options)
+    packed, _, by_sequence = flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), *offsets, 20, 140, **options)
+    for result, signed, rows, keys in ((out[1], weights[1], 20, 140), (packed[20:33], by_sequence[1], 13, 130)):
+        assert (
+            not signed[:, rows:].any() and not signed[..., keys:].any() and 0.2 < (signed[:, :rows] < 0).float().mean()
+        )
+        signed, own = signed[:, :rows, :keys], (q[1, :rows], k[1, :keys], v[1, :keys])
+        torch.testing.assert_close(torch.einsum("hij,jhd->ihd", signed.relu() / 0.75, own[2]), result)
+        torch.testing.assert_close(
+            torch.einsum("hij,jhd->ihd", signed.abs(), own[2]), plain_sequence(*own, causal=True)[0]
+        )
 
 
 def _trained(function, x):

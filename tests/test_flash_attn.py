@@ -68,8 +68,8 @@ def test_packed_sequences(machine, seed):
 
 def test_stacked_operands_give_the_same(hardware):
     qkv, offsets = torch.randn(2, 20, 3, 2, 32, device=hardware.device), integers([0, 20, 40], hardware.device)
-    options, (q, k, v), rows = (0.0, 0.3, True, (7, -1), 5.0), qkv.unbind(2), qkv.flatten(0, 1)
-    expected = torch.stack([plain_sequence(*one, None, *options[1:])[0] for one in zip(q, k, v)])
+    options, (q, k, v), rows = (0.0, 0.3, True, torch.tensor([7, -1]), 5.0), qkv.unbind(2), qkv.flatten(0, 1)
+    expected = torch.stack([plain_sequence(*one, None, 0.3, True, (7, -1), 5.0)[0] for one in zip(q, k, v)])
     for out in (
         flash_attn.flash_attn_qkvpacked_func(qkv, *options),
         flash_attn.flash_attn_kvpacked_func(q, qkv[:, :, 1:], *options),
@@ -106,7 +106,7 @@ NEW = {"k": X[:, :1], "v": X[:, :1], "cache_seqlens": ONE}
     [
         (flash_attn_func, {"window_size": (None, 0)}, "window_size must be two ints"),
         (flash_attn_func, {"dropout_p": 1.5}, "dropout_p must be from 0 to 1"),
-        (flash_attn_func, {"dropout_p": 0.1, "return_attn_probs": True}, "return_attn_probs is not supported"),
+        (flash_attn_with_kvcache, NEW | {"cache_seqlens": 8}, "cache_seqlens is 8, but must be from 0 to 7"),
         (flash_attn_func, {"alibi_slopes": torch.ones(3)}, r"alibi_slopes has shape \(3,\)"),
         (flash_attn_func, {"alibi_slopes": torch.ones(2).half()}, "alibi_slopes is torch.float16"),
         (flash_attn_func, {"alibi_slopes": torch.ones(2, requires_grad=True)}, "alibi_slopes requires grad"),

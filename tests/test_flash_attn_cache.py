@@ -9,7 +9,7 @@ from flash_support import Draw, integers, plain_rotary, plain_sequence, seeds, s
 from support import assert_close, assert_equal, normal
 
 import wavegen as wg
-from wavegen.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from wavegen.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 BATCH = 3
 
@@ -152,3 +152,26 @@ def test_a_captured_step_replays():
     q, k, v, caches = on_gpu(2, 1, 8, 128), *on_gpu(2, 2, 1, 2, 128), on_gpu(2, 2, 2048, 2, 128)
     lengths = integers([2000, 7], "cuda")
     assert_replays(lambda *x: _step(*x, lengths), q, *caches, k, v)
+
+
+def _every_form(q, k, v, pages, offsets, table, slopes):
+    options = {"causal": True, "window_size": (9, -1), "softcap": 3.0, "alibi_slopes": slopes}
+    rows, longest = [x.flatten(0, 1) for x in (q, k, v)], q.shape[1]
+    return (
+        *flash_attn_func(q, k, v, return_attn_probs=True, **options),
+        flash_attn_varlen_func(*rows, offsets, offsets, longest, longest, **options),
+        flash_attn_varlen_func(rows[0], *pages, offsets, offsets, longest, longest, block_table=table, **options),
+        *flash_attn_with_kvcache(q, k, v, cache_seqlens=offsets[1:] // 2, return_softmax_lse=True, **options),
+    )
+
+
+@pytest.mark.sweep
+def test_tracers_see_what_eager_calls_give():
+    compiled = torch.compile(_every_form, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (20, 27):
+        inputs = *torch.randn(3, 2, length, 2, 32), torch.randn(2, 4, 16, 2, 32)
+        inputs += integers([0, length, 2 * length]).clone(), integers([[3, 0], [1, 2]]).clone(), torch.rand(2)
+        expected = _every_form(*inputs)
+        torch.testing.assert_close(compiled(*inputs), expected, rtol=0, atol=0)
+        described = _every_form(*(x.to("meta") for x in inputs))
+        assert [(x.shape, x.stride()) for x in described] == [(x.shape, x.stride()) for x in expected]

@@ -56,6 +56,13 @@ def by_head(mesh):
     for mask_heads in (1, 4):
         tensors = inputs(2, 8, 4, (1, mask_heads), (4,))
         check(mesh, tensors, [*[Shard(1)] * 3, None, Shard(0)], form=lambda mask: BlockMask(mask).frozen())
+    qkv = inputs(2, 8, 4, (), ())[:3]
+    for axis in (0, 1):  # each rank drops what one device would
+        outs = []
+        for given in (qkv, [distribute_tensor(x, mesh, [Shard(axis)]) for x in qkv]):
+            torch.manual_seed(1)
+            outs.append(attention(*given, dropout_p=0.5))
+        torch.testing.assert_close(outs[1].full_tensor(), outs[0])
 
 
 def one_key_head(mesh):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from wavegen.functional._attention.decode import attend_cached
 from wavegen.functional._attention.dense import attend
 from wavegen.functional._attention.paged import attend_paged
 from wavegen.functional._attention.varlen import attend_packed, check_longest
+from wavegen.functional._attention.weights import padded, positions_in_sequences, signed_weights
 from wavegen.functional._common import FLOATS, check_number, check_tensors, is_count
 from wavegen.runtime.torch_link.eager import needs_gradient
 
@@ -48,11 +50,22 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """With `return_attn_probs`, it also gives the log-sum-exp `[batch, heads, length]` and an empty tensor."""
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    """With `return_attn_probs`, it also gives the log-sum-exp `[batch, heads, length]` and a third tensor.
+
+    That is empty without dropout. With it, it holds the weights, negative where they are dropped, as tests need them.
+    """
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     q, k, v = _heads_first("q", q), _heads_first("k", k), _heads_first("v", v)
+    options = options.seeded(q, head_axes=2)
     out, lse = attend(q, k, v, None, None, options, bool(return_attn_probs), by_token=True)
-    return _results(out.transpose(1, 2), lse)
+    if lse is None or not dropout_p:
+        return _results(out.transpose(1, 2), lse)
+
+    def again(v: Tensor, options: Options) -> Tensor:
+        return attend(q, k, v.transpose(1, 2), None, None, options)[0]
+
+    positions = torch.arange(k.shape[2], device=k.device)
+    return out.transpose(1, 2), lse, signed_weights(again, k.transpose(1, 2), positions, k.shape[2], options)
 
 
 def flash_attn_qkvpacked_func(
@@ -115,16 +128,25 @@ def flash_attn_varlen_func(
     With a `block_table`, k and v are `[pages, page, heads, dim]`, a sequence has as many keys as its offsets in
     `cu_seqlens_k` are apart, and there is no gradient.
     """
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
-    max_q, max_k, with_lse = _length(max_seqlen_q), _length(max_seqlen_k), bool(return_attn_probs)
-    if block_table is None:
-        return _results(*attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, options, with_lse))
-    if dropout_p:
-        raise Error("dropout_p is not supported with a block_table")
-    check_longest(max_q, max_k)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    max_q, max_k, with_lse = _plain(max_seqlen_q), _plain(max_seqlen_k), bool(return_attn_probs)
     _check_rank("q", q, "total, heads, dim")
-    k, v = _heads_first("k", k), _heads_first("v", v)
-    return _results(*attend_paged(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, max_q, *options, with_lse))
+    if block_table is not None:
+        if dropout_p:
+            raise Error("dropout_p is not supported with a block_table")
+        check_longest(max_q, max_k)
+        k, v = _heads_first("k", k), _heads_first("v", v)
+        return _results(*attend_paged(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, max_q, *options, with_lse))
+    packing, options = (cu_seqlens_q, cu_seqlens_k, max_q, max_k), options.seeded(q, head_axes=1)
+    out, lse = attend_packed(q, k, v, *packing, options, with_lse)
+    if lse is None or not dropout_p:
+        return _results(out, lse)
+
+    def again(v: Tensor, options: Options) -> Tensor:
+        return attend_packed(q, k, v, *packing, options, False)[0]
+
+    weights = signed_weights(again, k, positions_in_sequences(cu_seqlens_k, k.shape[0]), max_k, options)
+    return out, lse, padded(weights, cu_seqlens_q, max_q).transpose(1, 2)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -194,14 +216,17 @@ def flash_attn_with_kvcache(
     `cache_seqlens` counts the left padding, and not the new keys. It is also the rotary position of the first new key
     and of the first query. Later queries have the same one, unless there is a window or `causal`. There is no gradient.
     """
-    options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False)
+    options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if not is_count(num_splits) or num_splits < 0:
         raise Error(f"num_splits must be an int that is not negative, not {num_splits!r}")
     q, k_cache, v_cache = _heads_first("q", q), _heads_first("k_cache", k_cache), _heads_first("v_cache", v_cache)
     lengths: Any = cache_seqlens
     if is_count(lengths):
-        if not 0 <= lengths < 2**31:
-            raise Error(f"cache_seqlens is {lengths}, but must be from 0 to what the cache holds")
+        is_paged = isinstance(block_table, Tensor) and block_table.dim() == 2
+        room = k_cache.shape[2] * (block_table.shape[1] if block_table is not None and is_paged else 1)
+        room -= 0 if k is None else _heads_first("k", k).shape[2]
+        if not 0 <= lengths <= room:
+            raise Error(f"cache_seqlens is {lengths}, but must be from 0 to {room}, or the keys overrun the cache")
         lengths = torch.full((q.shape[0],), lengths, dtype=torch.int32, device=q.device)
     cache = k_cache, v_cache, lengths, cache_leftpad, block_table, cache_batch_idx
     if k is None and v is None:
@@ -218,18 +243,15 @@ def flash_attn_with_kvcache(
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)
 
 
-def _options(
-    dropout_p: float, scale: float | None, causal: bool, window: Any, softcap: float, slopes: Any, with_weights: bool
-) -> Options:
-    if not isinstance(window, tuple | list) or len(window) != 2 or not (is_count(window[0]) and is_count(window[1])):
+def _options(dropout_p: float, scale: float | None, causal: bool, window: Any, softcap: float, slopes: Any) -> Options:
+    window = [_plain(side) for side in window] if isinstance(window, tuple | list) else _plain(window)
+    if not isinstance(window, list) or len(window) != 2 or not (is_count(window[0]) and is_count(window[1])):
         raise Error(f"window_size must be two ints (left, right), with -1 for no limit, not {window!r}")
-    if with_weights and dropout_p:
-        raise Error("return_attn_probs is not supported with dropout, since wavegen never forms the weights")
     if needs_gradient(slopes):
         raise Error("alibi_slopes requires grad, but gets no gradient; detach it")
     sides = None if window[0] < 0 else window[0], None if window[1] < 0 else window[1]
     scale = None if scale is None else check_number("softmax_scale", scale)
-    cap = softcap if check_number("softcap", softcap) > 0 else None
+    cap = None if check_number("softcap", softcap) <= 0 else softcap
     return Options(*checked_options(bool(causal), sides, scale, cap, dropout_p=dropout_p)[:6], slopes)
 
 
@@ -252,9 +274,9 @@ def _unstacked(name: str, x: Tensor, leading: str) -> tuple[Tensor, ...]:
     return x.unbind(-3)
 
 
-def _length(longest: Any) -> Any:
-    """Callers often pass `lengths.max()` as it is."""
-    return longest.item() if isinstance(longest, Tensor) and longest.numel() == 1 else longest
+def _plain(x: Any) -> Any:
+    """FlashAttention takes an int from torch or NumPy too, such as `lengths.max()`."""
+    return x.tolist() if isinstance(x, Tensor | numpy.ndarray | numpy.integer) else x
 
 
 def _results(out: Tensor, lse: Tensor | None) -> Any:

@@ -30,7 +30,7 @@ def _own_queries(offsets: wg.Memory | None) -> tuple[dict[Any, Any], wg.Value]:
     return head | {Pack: 0, Row: wg.where(before_end <= own, end - before_end, -1)}, own
 
 
-def _in_f16(queries: wg.Value, scale: Any) -> tuple[wg.Value, Any]:
+def _in_f16(queries: wg.Value, scale: Any) -> tuple[wg.Value, wg.Value]:
     """A pair of fp8 becomes f16 in one instruction, and bf16 in four. So each query is scaled into f16's range."""
     unit = wg.exp2(wg.floor(wg.log2(wg.maximum(wg.max(wg.abs(queries), dim=D).to(wg.f32), 1e-30))) - 13)
     return (queries / unit).to(wg.f16), scale * unit
@@ -67,10 +67,11 @@ def decode(
 ) -> None:
     """A single part may write `out` and `lse`. Several write `sums`, `peaks` and `totals`, for `merge_parts`."""
     (places, own), pages, count = _own_queries(offsets), Pages(table, page, wg.index(B)), wg.size(Query)
-    queries, scale = wg.read(q, at=places), scale if k_scales is None else scale * wg.read(k_scales)
+    queries = wg.read(q, at=places)
+    factor: Any = scale if k_scales is None else scale * wg.read(k_scales)
     if q.dtype == wg.bf16 and k.dtype != wg.bf16:
-        queries, scale = _in_f16(queries, scale)
-    scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
+        queries, factor = _in_f16(queries, factor)
+    scores = Scores(scoring, None, None, factor, softcap, left, right, slopes)
     begin, length, wrong = key_span(lengths, starts, wg.index(B), wg.size(N))
     length = length if offsets is None else wg.where(own > 0, length, 0)
     begin = wg.maximum(length - own - left, begin) if scoring.limit_left else begin

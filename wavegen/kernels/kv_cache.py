@@ -30,7 +30,7 @@ class Pages:
             return {Page: self.number(0), Slot: key}
         return {Page: self.number(key // self.page), Slot: key % self.page}
 
-    def any_missing(self, first: wg.Value | int, end: wg.Value, count: wg.Value) -> wg.Value | bool:
+    def any_missing(self, first: wg.Value | int, end: wg.Value, count: Any) -> wg.Value | bool:
         """Whether a key from `first` up to `end` is in none of the cache's `count` pages."""
         if self.table is None:
             return False
@@ -52,7 +52,7 @@ class Pages:
 
 
 def key_span(
-    lengths: wg.Memory | None, starts: wg.Memory | None, sequence: wg.Value, capacity: wg.Value
+    lengths: wg.Memory | None, starts: wg.Memory | None, sequence: wg.Value, capacity: Any
 ) -> tuple[Any, wg.Value, Any]:
     """A sequence's first key and its end, both within the capacity, and whether they were given otherwise."""
 

@@ -49,7 +49,7 @@ class Options(NamedTuple):
 
     def seeded(self, q: Any, head_axes: int) -> Options:
         """With dropout's seeds, one for each head along q's first axes, which torch's generator draws on the device."""
-        if not self.dropout_p or not isinstance(q, Tensor) or q.is_nested:
+        if not self.dropout_p or self.seeds is not None or not isinstance(q, Tensor) or q.is_nested:
             return self
         seeds = torch.randint(2**63 - 1, tuple(q.shape[2 - head_axes : 2]), device=q.device)
         return Options(*self[:5], seeds, *self[6:])

@@ -65,7 +65,7 @@ def sharded_attention(
     def by_head(x: Any) -> Any:
         return None if x is None else local(x.reshape(*(1,) * (2 - x.dim()), *x.shape, 1, 1))[:, :, 0, 0]
 
-    options = Options(*options[:5], *map(by_head, options[5:]))  # type: ignore[arg-type]
+    options = Options(*options[:5], *map(by_head, options[5:]))
     out, lse = attend(*(None if x is None else local(x) for x in (q, k, v, mask, bias)), options, return_lse)
     return whole(out), None if lse is None else whole(lse)
 
