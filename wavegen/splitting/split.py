@@ -77,11 +77,11 @@ def _check_states(traced: Traced, loop: Node) -> None:
     if grouped := set(traced.steps) & set(traced.grid):
         raise Obstacle(f"an MMA keeps the groups of the grid dim {min(grouped)} apart", loop)
     for value in loop.results:
-        if lacking := steering - set(map(traced.leader, value.dims)):
+        if lacking := steering - set(value.dims):
             raise Obstacle(f"the loop's `where` varies along {min(lacking)}, which a carried value lacks", loop)
         for dim in value.dims:
-            if traced.leader(dim) != dim and traced.leader(dim) in traced.grid:
-                raise Obstacle(f"a carried value lies along {dim}, which divides or renames a grid dim", loop)
+            if dim in traced.twins and traced.leader(dim) in traced.grid:
+                raise Obstacle(f"a carried value lies along {dim}, which renames a grid dim", loop)
 
 
 def _split_row(traced: Traced, signature: Signature) -> Split:

@@ -22,7 +22,7 @@ from .launch import Launch
 from .merging import Sharer, merged_type
 from .split import Split
 
-_MOST_PARTS_A_STEP = 32
+_FEW_PARTS, _MOST_PARTS_A_STEP = 8, 32
 # What a workgroup reads in a step. A thread then has 8 parts of 8 neighbours, and adds them up without another's help.
 _MERGED_ELEMENTS, _MERGING_WAVES = 8192, 4
 _MERGED_ROW = 128  # elements along a dim: whole lines of the cache
@@ -110,7 +110,7 @@ def _merging_schedule(
 ) -> Schedule:
     """A merge waits for memory, so it gets small tiles, which keep many multiprocessors at it."""
     tiles = dict.fromkeys(asked.open_dims, 1) | asked.tiles | dict(signature.choice.tiles)
-    tiles[PARTS] = min(1 << (count - 1).bit_length(), _MOST_PARTS_A_STEP)
+    tiles[PARTS] = min(1 << (count - 1).bit_length(), _FEW_PARTS if count <= 2 * _FEW_PARTS else _MOST_PARTS_A_STEP)
     options: dict[str, Any] = {name: False for name, value in vars(asked).items() if value is False}
     if _only_merges(traced):
         sizes = {traced.root(dim): max(size, 1) for dim, size in signature.sizes}
