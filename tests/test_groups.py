@@ -267,3 +267,17 @@ def test_the_example_runs(capsys):
 @pytest.mark.parametrize("case", benchmarks.block_fp8.CASES, ids=lambda case: case.name.split()[0])
 def test_each_benchmark_matches_its_reference(case, machine):
     case.build("cpu", True).check()
+
+
+def test_a_configured_tile_of_several_groups_multiplies_each_once():
+    @wg.kernel(grid={K: 32})
+    def by_groups(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M, N, K / 32]):
+        wg.write(wg.mma(wg.read(a), wg.read(b), dim=K % 32), out)
+
+    (a, b), counts = (whole_numbers(16, 160, dtype=torch.float16) for _ in range(2)), []
+    for tile in (32, 64):
+        with wg.simulate("sm_80") as simulation:
+            by_groups.configure(grid={K: tile}, waves=1)(a, b, out := blank(16, 16, 5))
+        assert_equal(out, in_groups(a[:, None].float() * b, 32).sum(-1))
+        counts.append(simulation.counts["MmaSync"])
+    assert counts == [20, 20]

@@ -27,6 +27,7 @@ class _Orderer(Rewriter):
         self.job, self.nodes, traced = job, list(graph.walk()), job.traced
         self.varying = {dim: tainted(graph.body, _is_tile_of(dim), memory_of=memory_of) for dim in traced.grid}
         self.tiled = [dim for dim in traced.grid if dim not in traced.units]
+        self.at_once = [dim for dim in self.tiled if job.tile(dim) == job.extents[dim]]  # and not a group at a time
         self.splits = graph.decisions.splits
         self.numbers: dict[str, Value] = {}
 
@@ -69,7 +70,7 @@ class _Orderer(Rewriter):
             fills = [node for node in fills if not _is_picked_by_table(node)]
         shared = {
             dim: [node for node in fills if not self._varies(dim, node.inputs)]
-            for dim in self.tiled
+            for dim in self.at_once
             if not self._steers(dim)
         }
         best = max(shared, key=lambda dim: sum(node[BUFFER].tile_bytes for node in shared[dim]), default=None)
@@ -93,7 +94,7 @@ class _Orderer(Rewriter):
     def _find_uneven_dim(self) -> tuple[str | None, bool]:
         """A dim along which tiles have ever more (or ever fewer) steps, as under a causal range."""
         for loop in (node for node in self.nodes if node.op == "for" and self.job.allows("balance")):
-            for dim in (dim for dim in self.tiled if dim != self.clustered):
+            for dim in (dim for dim in self.at_once if dim != self.clustered):
                 moves_start, moves_stop = (self._varies(dim, [bound]) for bound in loop.inputs[:2])
                 if moves_start != moves_stop:
                     return dim, moves_stop
@@ -152,15 +153,16 @@ class _Orderer(Rewriter):
         return numbers
 
     def _each_batch(self, dims: list[str], body: Block) -> None:
-        """Along these dims, the body takes one position and the workgroup a tile of them."""
+        """Along these dims, the body takes one position or one group, and the workgroup a tile of them."""
         if not dims:
             if self.uneven:
                 return self._longest_first(self.uneven, body)
             self.inline(body)
             return
         builder, (dim, *rest) = self.builder, dims
-        first = builder.mul(self.numbers[dim], self.spans[dim])
-        count = builder.apply("min", builder.sub(self._count(dim, 1), first), self.spans[dim])
+        extent = self.job.extents[dim]
+        first = builder.mul(self.numbers[dim], most := self.spans[dim] // extent)
+        count = builder.apply("min", builder.sub(self._count(dim, extent), first), most)
 
         def work(position: Value) -> None:
             self.numbers[dim] = position
