@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from wavegen.ir import Block, Node, ScheduleError, Tile, Value, i32
 from wavegen.ir.source import Schedule, Signature
@@ -52,7 +53,7 @@ class _Member(Sharer):
             elif own := self.part_of(node):
                 self._merge(node, list(map(self.widened, own)), by_all=node is not last)
             if node is last:
-                return self.in_first(lambda rest=body.nodes[place + 1 :]: self.inline(Block(nodes=rest)))
+                return self.in_first(partial(self.inline, Block(nodes=body.nodes[place + 1 :])))
 
     def _merge(self, node: Node, own: list[Value], by_all: bool) -> None:
         """All parts that merge do so in the same order, and so get the same bits."""
