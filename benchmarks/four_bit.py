@@ -25,7 +25,7 @@ FEW_ROWS = [
     {"grid": {N: 256}, "waves": 16, "stages": 8, "cluster": 1},
     {"grid": {N: 256}, "loop": {K: 64}, "waves": 16, "stages": 8},
 ]
-MANY_ROWS = [{"stages": 6}, {"cluster": 1}, {"grid": {M: 128, N: 128}, "loop": {K: 128}}]
+MANY_ROWS = [{"stages": 5}, {"cluster": 1}, {"grid": {M: 128, N: 128}, "loop": {K: 128}}]
 
 
 def _setup(

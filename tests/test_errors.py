@@ -157,7 +157,7 @@ def test_ops_outside_a_kernel():
         (lambda: wg.dims(["M"]), r"in one string"),
         (lambda: wg.Memory[M, M], r"names a dim twice"),
         (lambda: wg.Memory[M, 4], r"expected a dim from wg.dims, not 4"),
-        (lambda: wg.Memory[M, torch.int16], r"unsupported dtype torch.int16"),
+        (lambda: wg.Memory[M, torch.float64], r"unsupported dtype torch.float64"),
         (lambda: wg.Size["M"], r"expected a dim"),
         (lambda: wg.kernel({M: 4}), r"takes a Python function, not dict"),
         (lambda: wg.kernel(lambda x: None), r"annotate the parameter x"),

@@ -207,3 +207,15 @@ def test_the_extremes_of_no_int8_values_are_the_limits_of_int8(machine, tile):
     x, highest, lowest = torch.arange(30, 10, -1, dtype=torch.int8).repeat(3, 1), blank(3), blank(3)
     machine.run(kernel, x, torch.tensor([0, 3, 20]), highest, lowest)
     assert highest.tolist() == [-128, -28, -11] and lowest.tolist() == [127, 28, 11]
+
+
+@pytest.mark.parametrize("machine", ["sm_80"], indirect=True)
+def test_lanes_that_fold_nans_of_both_signs_do_not_race(machine):
+    @wg.kernel(grid={M: 1})
+    def kernel(x: wg.Memory[M, N], out: wg.Memory[M]):
+        row = wg.read(x)
+        wg.write(wg.max(row, dim=N) + wg.sum(row, dim=N), out)
+
+    x = torch.full((1, 2048), torch.nan).copysign(torch.randn(2048))
+    machine.run(kernel, x, out := torch.zeros(1))
+    assert out.isnan()

@@ -30,6 +30,11 @@ def _rounded_once(function: Function) -> Function:
     return lambda *operands: function(*(operand.astype(np.float64) for operand in operands)).astype(np.float32)
 
 
+def _with_one_nan(function: Function) -> Function:
+    """The hardware makes only one. NumPy keeps its first operand's, so two lanes that swap values would disagree."""
+    return lambda a, b: np.where(np.isnan(result := function(a, b)), np.float32(np.nan), result)[()]
+
+
 def _unsigned(value: Register) -> Register:
     return value.astype(np.uint32 if value.itemsize == 4 else np.uint64)
 
@@ -201,4 +206,6 @@ def function_of(node: Node, lanes: int) -> Function | None:
     function = (_ON_FLOATS if operand.is_float else _ON_INTEGERS).get(node.op)
     if function and operand.is_narrow and node.op != "select":
         raise Fault(f"computes on {operand}, which may only be moved, selected and cast")
+    if function and node.op in _REDUCERS and operand.is_float and any(x.made_by("shuffle") for x in node.inputs):
+        return _with_one_nan(function)
     return function
