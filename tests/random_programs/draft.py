@@ -233,6 +233,10 @@ class Draft:
     def _tiles_of(self, dims):
         return "{" + ", ".join(f"{dim}: {self.tiles[dim]}" for dim in dims) + "}"
 
+    def _open_tiles(self, dims):
+        """Most are left to the compiler. A tile of 1 is part of the program's meaning."""
+        return "{" + ", ".join(f"{dim}: None" for dim in dims if self.tiles[dim] > 1 and self.chance(0.85)) + "}"
+
     def _schedules(self, loops):
         """With demands that may find nothing to act on, without them, and as the compiler likes."""
         options, demands = [], []
@@ -252,6 +256,8 @@ class Draft:
             demands.append("cluster=2")
         if self.chance(0.5):
             demands.append(f"splits={self.pick(2, 3, 4, 8, 11)}, workspace={self.pick(None, None, True)}")
+        if self.chance(0.4) and not any(option.startswith("grid") for option in options):
+            options.append(f"grid={self._open_tiles(self.grid)}, loop={self._open_tiles(loops)}")
         return tuple(dict.fromkeys(", ".join(parts) for parts in (options + demands, options, [])))
 
     def finish(self):
