@@ -11,7 +11,7 @@ import sympy
 
 from wavegen.ir import ScheduleError
 from wavegen.ir.source import MOST_SPLITS, Schedule
-from wavegen.ops.context import dim_name, user_location
+from wavegen.ops.context import name_as_written, user_location
 
 Tiles = Mapping[sympy.Symbol, int | None] | None
 
@@ -47,7 +47,7 @@ def _tiles(option: str, tiles: Tiles) -> dict[str, int | None]:
     if not isinstance(tiles, Mapping | None):
         raise _refuse(f"{option}= takes a dict from dims to tile sizes, as in {option}={{M: 128}}, not {tiles!r}")
     return {
-        dim_name(dim): None if tile is None else _count(f"the tile of {dim}", tile)
+        name_as_written(dim): None if tile is None else _count(f"the tile of {dim}", tile)
         for dim, tile in (tiles or {}).items()
     }
 

@@ -45,11 +45,15 @@ def refuse(message: str) -> Error:
     return Error(message, user_location())
 
 
-def dim_name(dim: object) -> str:
+def name_as_written(dim: object) -> str:
     if not (isinstance(dim, sympy.Symbol) and dim.name.isidentifier()):
         raise refuse(f"expected a dim from wg.dims, not {dim!r}")
-    trace = ACTIVE.get()
-    return trace.renaming(dim.name) if trace else dim.name
+    return dim.name
+
+
+def dim_name(dim: object) -> str:
+    name, trace = name_as_written(dim), ACTIVE.get()
+    return trace.renaming(name) if trace else name
 
 
 def axis_name(axis: object) -> str:

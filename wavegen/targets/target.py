@@ -31,8 +31,8 @@ class Target:
     mbarriers: bool = False  # barriers in shared memory that count bytes and arrivals
     tma: bool = False  # copies of whole boxes between a tensor and shared memory
     max_cluster: int = 1  # workgroups that start together, and can reach each other's shared memory
-    multiprocessors: int = 8  # or cores, of a typical device
-    rates: Rates = CORE
+    multiprocessors: int = 108  # or cores, of a typical device
+    rates: Rates = AMPERE
     moves_registers: bool = False  # between warpgroups, by setmaxnreg
     vector_atomics: bool = False  # atomic adds of up to 16 bytes of floats, bf16 among them
     packed_arithmetic: bool = False  # on pairs of 16-bit floats, and an instruction that picks bytes from two words
@@ -54,7 +54,7 @@ _HOST_VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_c
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", "cpu", 1, 1, 2048 * _KIB, 0, _HOST_VECTOR_BYTES),
+        Target("cpu", "cpu", 1, 1, 2048 * _KIB, 0, _HOST_VECTOR_BYTES, multiprocessors=8, rates=CORE),
         Target(
             "sm_80",
             "cuda",
@@ -66,8 +66,6 @@ TARGETS = {
             MMA_SYNC,
             copy_async=True,
             load_matrix=True,
-            multiprocessors=108,
-            rates=AMPERE,
             packed_arithmetic=True,
         ),
         Target(
