@@ -100,7 +100,7 @@ def test_no_candidate_of_a_benchmark_spills(example, kernel, rows):
         assert ": spill:" not in remarks, options
 
 
-@pytest.mark.thinned
+@pytest.mark.sweep
 @pytest.mark.parametrize("example", [gptq, mxfp4], ids=lambda example: example.__name__)
 def test_each_runs(example, capsys):
     example.main()
