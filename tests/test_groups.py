@@ -119,6 +119,23 @@ def test_a_step_of_one_group_gives_way_to_a_product_that_needs_more(machine):
     assert_equal(out, b.sum(1, keepdim=True))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(("kind", "size"), [("whole", 9), ("loop", 100)])
+def test_a_product_meets_groups_that_are_larger_than_its_own(machine, kind, size):
+    @wg.kernel(**schedule(kind, 16))
+    def parts(a: wg.Memory[M, K], b: wg.Memory[N, K], scales: wg.Memory[M, K / 64], out: wg.Memory[M, N, K / 16]):
+        def body():
+            wg.write(wg.mma(wg.read(a), wg.read(b), dim=K % 16) * wg.read(scales), out)
+
+        over_k(kind, body, lambda: wg.read(scales) < 9)
+
+    a, b = (whole_numbers(rows, size, dtype=torch.float16) for rows in (11, 7))
+    count, scales = groups(size, 16), whole_numbers(11, groups(size, 64))
+    machine.run(parts, a, b, scales, out := blank(11, 7, count))
+    expected = torch.einsum("mgk,ngk->mng", in_groups(a.float(), 16), in_groups(b.float(), 16))
+    assert_equal(out, expected * spread(scales, 4, count)[:, None])
+
+
 @pytest.mark.parametrize(
     ("kind", "tile"), [("loop", 16), sweep("loop", 64), sweep("grid", 16), sweep("grid", 64), sweep("whole", 0)]
 )

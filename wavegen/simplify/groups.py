@@ -53,7 +53,12 @@ def _droppable(traced: Traced, dims: set[str]) -> set[str]:
             dims = dims - {
                 dim for dim in _divided_dims(node) if traced.leader(dim) not in (*traced.grid, *traced.loops)
             }
-    return dims
+    staying = held_groups(traced.graph) - dims if dims else set()  # one of these would have nothing to repeat over
+    return {dim for dim in dims if not _coarser(dim, staying)}
+
+
+def _coarser(dim: str, dims: set[str]) -> set[str]:
+    return {other for other in dims if undivided(other) == undivided(dim) and divisor_of(other) > divisor_of(dim)}
 
 
 def _least_extents(product: Node) -> list[tuple[str, int]]:
@@ -75,9 +80,10 @@ def one_group_a_step(traced: Traced, signature: Signature) -> Traced:
         leader, length = traced.leader(groups), divisor_of(groups)
         demands = [*((dim, 1) for dim in uncut), *(pair for node in products for pair in _least_extents(node))]
         tiles = [least * divisor_of(dim) for dim, least in demands if traced.leader(dim) == leader and dim != groups]
-        if leader not in sizes and max(tiles) <= length and _droppable(traced, {groups}):
+        lost = {groups, *_coarser(groups, held)}
+        if leader not in sizes and max(tiles) <= length and _droppable(traced, lost) == lost:
             steps[leader] = length
-            single.add(groups)
+            single |= lost
     graph = _Dropper(traced, _droppable(traced, single), signature.index_dtype).run(traced.graph)
     return replace(traced, graph=graph, steps=steps)
 

@@ -65,7 +65,7 @@ class Fusion:
         """Positions within groups rank as their dim does. The groups come last, so that a window lies in one."""
         along: dict[str, str] = {dim: dim.along for dim in dims if isinstance(dim, Within)}
         last = {dim.groups for dim in dims if isinstance(dim, Within)}
-        return sorted(dims, key=lambda dim: (dim in last, self.ranking.index(along.get(dim, dim))))
+        return sorted(dims, key=lambda dim: (dim in last, self.ranking.index(along.get(dim) or dim)))
 
     def vector_dim(self, dims: Sequence[str]) -> str:
         return self.by_rank(dims)[0]
