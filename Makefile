@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test test-all lint
 
 demo: $(INSTALLED)
-	$(BIN)/python examples/attention.py build
+	$(BIN)/python examples/demo.py build
 
 test: SELECTION := -m "not sweep"
 test test-all: $(INSTALLED)

@@ -1,7 +1,7 @@
 """Trains a small model whose attention no library has. Its kernels and its gradients come from the formula.
 
-The attention prefers keys at a certain distance, which each head learns, and may abstain by weighing a sink. The model has
-no positional embedding. It must name the token that came `LAG` places earlier, so it has to find that distance.
+The attention prefers keys at a certain distance, which each head learns, and may abstain by weighing a sink. The model
+has no positional embedding. It must name the token that came `LAG` places earlier, so it has to find that distance.
 """
 
 import math

@@ -10,7 +10,7 @@ from support import assert_close, assert_equal, blank, normal, whole_numbers
 
 import examples.attention
 import examples.gemm
-from examples import gemm_bias_gelu, grouped_gemm, learned_mask, sigmoid_attention, swiglu
+from examples import demo, gemm_bias_gelu, grouped_gemm, learned_attention, learned_mask, sigmoid_attention, swiglu
 from examples.attention import attention
 from examples.gemm import gemm
 
@@ -168,3 +168,18 @@ def test_the_loss_falls_and_the_marked_tokens_are_found(capsys):
     first, *_, last = (tuple(map(float, x)) for x in re.findall(r"loss (\S+), and (\d+)%", capsys.readouterr().out))
     assert last[0] < first[0] / 20
     assert first[1] < 50 and last[1] > 75
+
+
+@pytest.mark.sweep  # `make demo` runs it too
+def test_the_demo_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["demo.py", str(tmp_path)])
+    demo.main()
+    assert "matches torch, gradients included" in capsys.readouterr().out
+    assert ["wgmma" in path.read_text() for path in (tmp_path / "sm_90a").glob("*.asm")] == [True] * 4
+
+
+def test_an_attention_of_its_own_learns_its_distance(capsys):
+    learned_attention.main()
+    first, *_, last = re.findall(r"loss (\S+), and the heads look (.+) back", capsys.readouterr().out)
+    assert float(last[0]) < float(first[0]) / 100
+    assert all(abs(float(distance) - learned_attention.LAG) < 1 for distance in last[1].split())

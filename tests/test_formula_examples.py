@@ -2,13 +2,14 @@
 
 from functools import partial
 
-import formula_references as plain
 import pytest
 import torch
 from accuracy import check
 from support import assert_equal, normal, whole_numbers
 
+from examples import learned_attention
 from examples.formulas import attention, layers, linear_attention, norms
+from examples.formulas import references as plain
 
 BF16 = torch.bfloat16
 
@@ -108,3 +109,16 @@ def test_gradients_at_huge_scores(machine, size, dtype):
     ours, theirs = (partial(both_passes, each, [0.2]) for each in (attention.attention, in_f32))
     results = check(machine.device, ours, theirs, *(x.to(dtype) for x in (q * size, k * size, v)), causal=True)
     assert all(x.isfinite().all() for x in results)
+
+
+@pytest.mark.sweep
+def test_the_attention_that_is_trained(machine):
+    def reference(q, k, v, focus, sharpness, sink):
+        distance = -plain.distances(scores := q @ k.mT * learned_attention.HEAD_DIM**-0.5)
+        miss = (distance - focus[:, None, None]) * sharpness[:, None, None]
+        scores = plain.causally(scores - 2 * (miss * miss).log1p())
+        return torch.cat([scores, sink[:, None, None].expand_as(scores[..., :1])], -1).softmax(-1)[..., :-1] @ v
+
+    inputs = *torch.randn(3, 2, 2, 96, 16), *torch.tensor([[3.0, 12.0], [0.2, 0.5], [-2.0, 1.0]])
+    ours, theirs = (partial(both_passes, each, []) for each in (learned_attention.focused_attention, reference))
+    check(machine.device, ours, theirs, *inputs)

@@ -1,4 +1,4 @@
-"""The formulas of examples/formulas, in plain torch of any dtype."""
+"""This folder's formulas in plain torch of any dtype. The tests and the benchmarks compare with these."""
 
 import math
 
