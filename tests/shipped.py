@@ -163,7 +163,8 @@ def _examples():
             for size, settings in itertools.product((64, 128), itertools.product((False, True), repeat=len(flags))):
                 args = [_stand_in(each, size) if each.kind == "memory" else 1 for each in kernel._parameters.positional]
                 kernel(*args, **dict(zip(flags, settings)))
-    x, q = _empty(4096, 4096), _empty(2, 16, 4096, 128)  # the tiles that are None grow with the lengths
+    # The tiles that are None grow with the lengths.
+    x, q = meta(4096, 4096, dtype=torch.bfloat16), meta(2, 16, 4096, 128, dtype=torch.bfloat16)
     gemm.gemm(x, x, x)
     swiglu.swiglu(x, x, x, x)
     gemm_bias_gelu.gemm_bias_gelu(x, x, x[0], x)

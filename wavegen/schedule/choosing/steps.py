@@ -51,7 +51,7 @@ def _product_cycles(tilings: Tilings, node: Node) -> tuple[Array, Array]:
         return nothing, overlapped(area * depth / rates.vector, fetched / rates.shared)
     best = atoms_for(node, tilings.target)[0]
     width = a.dtype.bytes if a.dtype in best.dtypes else 2
-    rate = rates.matrix * 2 / width * a.dtype.bytes / operand_bytes(a)
+    rate = tilings.ones * rates.matrix * 2 / width * a.dtype.bytes / operand_bytes(a)
     if best.asynchronous:
         rate = rate * numpy.where(each.is_asynchronous, 1, _OLDER_ATOM)
     down = numpy.minimum(tilings.waves, each.rows / MMA_GRANULE)  # each of these waves loads the whole right operand

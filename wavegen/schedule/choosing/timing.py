@@ -173,7 +173,7 @@ class _Timer:
 
     def _timings(self, cycles: list[Array], parts: Array, paired: bool = False, in_workspace: bool = False) -> Timings:
         tilings, latency = self.tilings, self.rates.latency
-        busy, alone = sum(each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles))
+        busy, alone = numpy.sum([each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles)], 0)
         meeting, parking, launches = self._merging(parts, in_workspace)
         start = numpy.where(tilings.is_large & (parts == 1), 0, latency)  # a persistent workgroup loads ahead
         return Timings(

@@ -90,7 +90,7 @@ class Work:
         self._moves: dict[Value, frozenset[str]] = {}
         self._from_memory: set[Value] = set()
         self._read_bytes: dict[Value, float] = {}
-        self._phases = {(): Phase(())}
+        self._phases: dict[tuple[Node, ...], Phase] = {(): Phase(())}
         self._count(traced.graph.body, ())
         self.phases = list(self._phases.values())
         self.transfers = [transfer for phase in self.phases for transfer in phase.transfers]
