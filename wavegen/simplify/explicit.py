@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, f8e8m0, i32
@@ -29,6 +31,16 @@ def _keeps_zero(value: Value) -> list[Value]:
     return node.inputs if node else []
 
 
+def _summed_both_ways(graph: Graph) -> set[tuple[str, ...]]:
+    """The dims of each computed matrix that one MMA sums along its rows, and another along its columns."""
+    depths: dict[Value, set[str]] = defaultdict(set)
+    for node in graph.walk():
+        for factor in node.inputs[:2] if node.op == "mma" and GROUP not in node else ():
+            if len(factor.dims) == 2 and not factor.made_by("read", "rename", "decompress"):
+                depths[factor].add(node[DIM])
+    return {factor.dims for factor, dims in depths.items() if dims == set(factor.dims)}
+
+
 class _Explicit(Combining):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__(job)
@@ -39,6 +51,7 @@ class _Explicit(Combining):
             for factor in node.inputs[:2]
             if (read := factor.made_by("read"))
         }
+        self.summed_both_ways = _summed_both_ways(graph)
         self.guarded_reads: dict[tuple[Value, Value, Block], Value] = {}
         self.find_run = RunFinder(job, self.sums)
         self.partial_dims: dict[Value, set[str]] = {}
@@ -121,6 +134,9 @@ class _Explicit(Combining):
 
     def _zeroed(self, factor: Value, dim: str) -> list[Term]:
         terms = [term for term in self._terms_along(dim) if set(term.dims) <= set(factor.dims)]
+        if factor.dims in self.summed_both_ways and not factor.made_by("read", "rename"):
+            # No result shows what lies past an end, so one mask with both tails serves all these MMAs.
+            return functools.reduce(lambda terms, each: self._with_tail(each, terms), factor.dims, terms)
         return self._zeroing_terms(factor, dim, terms)
 
     def _as_others_take_it(self, factor: Value) -> Value:

@@ -23,6 +23,7 @@ from .gathers import find_gathers
 from .leader import leading_products
 from .runs import Boxes, find_boxes
 from .tma import find_tma_reads
+from .transposed import find_transposed
 
 
 def _count_uses(value: Value, users: dict[Value, list[Node]]) -> int:
@@ -77,6 +78,7 @@ class Operands:
         for node in graph.walk():
             if node.op == "mma":
                 self._plan(node)
+        self.transposed = {} if self.leading else find_transposed(graph, self.plans)
         self.auxiliaries = set(self._find_auxiliaries(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
         self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}

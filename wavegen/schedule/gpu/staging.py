@@ -1,8 +1,10 @@
 """Brings each MMA's operands to where its instruction wants them.
 
 An operand that is read straight from a tensor goes to shared memory by the best means that can take it: TMA into a
-ring, asynchronous copies a few steps ahead, or a plain read and store. A computed left operand stays in registers.
-An auxiliary read may use the first two means, and is then loaded from its stage in each layout that is wanted.
+ring, asynchronous copies a few steps ahead, or a plain read and store. A computed left operand stays in registers,
+unless it is transposed. An auxiliary read may use the first two means, and is then loaded from its stage in each layout
+that is wanted.
+
 `operands.py` makes those choices, and this pass builds the rings, copies and stores.
 """
 
@@ -25,6 +27,7 @@ from wavegen.simplify.access import ACCESS
 from .gathers import copy_gathers
 from .operands import Operands, must_lie_along_depth, operands_of
 from .prefetch import Prefetcher, prefetchable_reads, takes_copies
+from .transposed import order_around_transposed
 
 
 def stage_operands(graph: Graph, job: Job) -> Graph:
@@ -45,11 +48,13 @@ class _Stager(Rewriter):
         super().__init__()
         self.job = job
         self.operands = Operands(graph, job)
+        order_around_transposed(graph, self.operands.transposed, job)
         if any(node in self.operands.leading for node in self.operands.plans):
             self.decisions.leader = True
         self.buffers: dict[Value, Buffer] = {}
         self.numbers = itertools.count()
         self.stages: dict[Value, Value] = {}
+        self.transposed: dict[Value, tuple[Value, Buffer]] = {}
         self.prefetched: set[Value] = set()
         self.loop_depth = 0
         self.ring_count = 0
@@ -69,6 +74,9 @@ class _Stager(Rewriter):
             must_lie_along_depth(value) and self.operands.plans[node].atom.reads_shared and buffer.swizzle
         ):
             return self.stages[value], self.buffers[value]
+        return self._stored_anew(value, buffer)
+
+    def _stored_anew(self, value: Value, buffer: Buffer) -> tuple[Value, Buffer]:
         stage, buffer = self.builder.constant(0), self._numbered(buffer)
         self.builder.node("store", [self[value], stage], buffer=buffer)
         self.builder.node("proxy_fence")
@@ -201,6 +209,10 @@ class _Stager(Rewriter):
         if plan := self.operands.plans.get(node):
             left, *others = operands_of(node, plan)
             first = self._staged_for(left, node) if left.made_by("read") else (self[left], None)
+            if node in self.operands.transposed:
+                if left not in self.transposed:
+                    self.transposed[left] = self._stored_anew(left, self.operands.arrangement(left, [node]))
+                first = self.transposed[left]
             stages, buffers = zip(first, *(self._staged_for(value, node) for value in others))
             if plan.metadata and not accumulator:
                 accumulator = [builder.constant(0, node.result.type)]
