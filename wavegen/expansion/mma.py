@@ -121,10 +121,13 @@ def expand_mma(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments]
             ready = [] if buffers[0] else inputs[0].vectors(builder, plan.left)
             distinct = list(dict.fromkeys(metadata))
             # A deep operand's stage is tied too, or a loop that does not change it keeps its descriptors in registers.
-            stage = [inputs[0].take(builder)] if buffers[0] and plan.left.extent(left.depth) > _LONGEST_KEPT else []
+            tied = [left] if plan.left.extent(left.depth) > _LONGEST_KEPT else []
+            tied = [each for each in (tied if plan.keeps_descriptors else [left, right]) if each.buffer]
+            stages = [each.source.take(builder) for each in tied]
             starts = [] if in_flight else [start for start in chains if start]
-            ready, starts, fenced, stage = fence(ready, starts, distinct, stage)
-            left.source = Fragments.scalar(*stage) if stage else left.source
+            ready, starts, fenced, stages = fence(ready, starts, distinct, stages)
+            for operand, stage in zip(tied, stages):
+                operand.source = Fragments.scalar(stage)
             left.registers = Fragments.of(plan.left.dims, plan.left.fragments, ready)
             chains[:] = starts or chains
             metadata = [fenced[distinct.index(register)] for register in metadata]

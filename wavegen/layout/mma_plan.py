@@ -42,6 +42,7 @@ class MmaPlan:
     right: Layout | None
     metadata: Layout | None
     aliases: tuple[Names, ...] = ((), ())  # for the left and the right operand: its buffer's dims, and their names here
+    keeps_descriptors: bool = True  # whether a loop may hold those of the operands that it does not change
 
     def name_of(self, dim: str, role: str) -> str:
         """What this MMA calls a dim of an operand's buffer."""

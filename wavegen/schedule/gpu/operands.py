@@ -79,6 +79,8 @@ class Operands:
             if node.op == "mma":
                 self._plan(node)
         self.transposed = {} if self.leading else find_transposed(graph, self.plans)
+        if self.transposed:  # both ways of reading an unchanging operand would each take registers
+            self.plans = {node: replace(plan, keeps_descriptors=False) for node, plan in self.plans.items()}
         self.auxiliaries = set(self._find_auxiliaries(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
         self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}
