@@ -6,16 +6,16 @@ import multiprocessing
 import random
 import time
 import traceback
+from importlib import import_module
 
 import torch
 
-from .check import check, expectation
-from .generator import generate
 from .verifying import verify_every_pass
 
 
-def _serve(connection):
+def _serve(connection, suite):
     """Answers each (seed, machine) with an outcome, and the fault if there is one."""
+    generate, checks = import_module(f"{suite}.generator").generate, import_module(f"{suite}.check")
     torch.set_num_threads(1)
     verify_every_pass()
     gc.freeze()  # else each full collection walks all of torch
@@ -27,11 +27,11 @@ def _serve(connection):
         try:
             if seed != known:
                 program = generate(random.Random(seed))
-                expected, known = expectation(program), seed
+                expected, known = checks.expectation(program), seed
             if expected is None:
                 connection.send(("ill-conditioned", ""))
             else:
-                connection.send(("passed" if check(program, expected, machine) else "refused", ""))
+                connection.send(("passed" if checks.check(program, expected, machine) else "refused", ""))
         except Exception:
             connection.send(("failed", traceback.format_exc(limit=-4)))
 
@@ -39,8 +39,8 @@ def _serve(connection):
 class Worker:
     """A process of its own, which is replaced when it crashes, hangs, or may have poisoned its CUDA context."""
 
-    def __init__(self, timeout, deadline=math.inf):
-        self.timeout, self.deadline, self.process = timeout, deadline, None
+    def __init__(self, timeout, deadline=math.inf, suite=__package__):
+        self.timeout, self.deadline, self.suite, self.process = timeout, deadline, suite, None
 
     def run(self, seed, machine):
         try:
@@ -66,7 +66,7 @@ class Worker:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, self.suite), daemon=True)
         self.process.start()
         theirs.close()
         self.connection.recv()
