@@ -70,7 +70,7 @@ class FormulaBuilder(RepeatingBuilder):
             names: tuple[tuple[str, str], ...] = attrs["names"]  # type: ignore[assignment]
             return self.lookup(inputs[0], {old: self.index(new) for old, new in names})
         if op == "take":
-            return self.lookup(inputs[0], {str(attrs["dim"]): inputs[1]})
+            return self.lookup(inputs[0], {attrs["dim"]: inputs[1]})  # type: ignore[dict-item]
         if (op, len(inputs)) in (("reduce", 2), ("mma", 3)):
             return self.apply(str(attrs.get("kind", "add")), inputs[-1], self.emit(op, inputs[:-1], type, **attrs))
         if op == "reduce":
