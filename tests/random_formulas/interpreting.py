@@ -156,7 +156,7 @@ class _Interpreter:
         if GROUP in node:
             place = place + self.positions(grouped(dim, node[GROUP])) * node[GROUP]
         else:
-            place = place + self.spans[undivided(dim)][0] // divisor_of(dim) - (self.sizes[undivided(dim)] == 0)
+            place = place + self.spans[undivided(dim)][0] // divisor_of(dim) - int(self.sizes[undivided(dim)] == 0)
         if not start:
             return best, place
         wins = (best > start[0] if kind == "max" else best < start[0]) | (best.isnan() & ~start[0].isnan())
@@ -167,9 +167,7 @@ class _Interpreter:
     def on_topk(self, node, x):
         axis = self.axis(node[DIM])
         ranked = x.sort(dim=axis, stable=True, descending=True)
-        return [
-            each.narrow(axis, 0, self.sizes[node[INTO]]).transpose(axis, self.axis(node[INTO])) for each in ranked
-        ]
+        return [each.narrow(axis, 0, self.sizes[node[INTO]]).transpose(axis, self.axis(node[INTO])) for each in ranked]
 
     def _scanned(self, node, inputs, combine):
         axis, states = self.axis(node[DIM]), []

@@ -55,8 +55,10 @@ def find_rescaling(total: Node, peaks: Iterable[Value], bounds: Bounds) -> Resca
             or (bounds.magnitude(each.value) <= 1 and product.tolerates_scaling(each, (), bounds))
             for each in weighing
         )
-        if weighing and is_safe:
-            weights = tuple(weight for each in weighing if (weight := found[each]))
+        weights = tuple(weight for each in weighing if (weight := found[each]))
+        others = [each.value for each in product.factors if each not in weighing] + [*dict(product.conditions)]
+        # Within the loop a weight has another value, which only the sum's own factor may see.
+        if weights and is_safe and {weight.value for weight in weights}.isdisjoint(backward_slice(others)):
             inner = (value for weight in weights for value in (*weight.path[1:], weight.value))
             return Rescaling(peak, weights, frozenset({*product.parts, *inner}))
     return None

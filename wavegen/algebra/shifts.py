@@ -31,7 +31,7 @@ _STAYS = _Response()
 
 
 def are_independent(results: Sequence[Value], shift: Value, nodes: Iterable[Node]) -> bool:
-    """`nodes` are in program order, and all of them are needed."""
+    """As gradients see it, for which what is detached stays. `nodes` are in program order, and all are needed."""
     proof = _Proof([shift])
     return proof.follow_all(nodes, {}) and all(proof.responses.get(result, _STAYS) == _STAYS for result in results)
 
@@ -47,13 +47,18 @@ def cancels(
     if not proof.follow_all(nodes, same):
         return False
     responses = [(1 if op == "mul" else -1, proof.responses.get(value, _STAYS)) for op, value in factors]
-    growth = sum(sign * response.growth for sign, response in responses)
-    return all(response.gain == 0 for _, response in responses) and _tidied(growth) == 0
+    growth = _sum(*(sign * response.growth for sign, response in responses))
+    return all(response.gain == 0 for _, response in responses) and growth == 0
 
 
-def _tidied(expression: sympy.Expr) -> sympy.Expr:
-    terms = sympy.expand(expression).as_coefficients_dict()
-    return _ZERO if all(abs(factor) < _TOLERANCE for factor in terms.values()) else expression
+def _sum(*expressions: sympy.Expr) -> sympy.Expr:
+    """Terms that cancel but for a rounding are dropped. One that is merely small is not."""
+    factors: dict[sympy.Expr, list[float]] = {}
+    for expression in expressions:
+        for term, factor in sympy.expand(expression).as_coefficients_dict().items() if expression != 0 else ():
+            factors.setdefault(term, []).append(float(factor))
+    left = (term * sum(each) for term, each in factors.items() if abs(sum(each)) > _TOLERANCE * max(map(abs, each)))
+    return sympy.Add(*left)
 
 
 class _Proof:
@@ -80,7 +85,7 @@ class _Proof:
                 response = self.follow(node, inputs) if len(node.results) == 1 else None
                 if response is None:
                     return False
-                self.responses[node.result] = _Response(*map(_tidied, response))
+                self.responses[node.result] = response
         return True
 
     def follow(self, node: Node, inputs: list[_Response]) -> _Response | None:
@@ -89,6 +94,8 @@ class _Proof:
         sign = -1 if op in ("sub", "div") else 1
         if gains and grows:
             return None
+        if op == "detach":
+            return _STAYS
         if unrounded(node.result) is not node.result:
             return first
         if op == "neg":
@@ -98,9 +105,9 @@ class _Proof:
         if op in ("log", "log2") and grows:
             return _Response(gain=first.growth / _BASES[op])
         if op in ("add", "sub"):
-            return _Response(gain=first.gain + sign * last.gain) if gains else _common(node.inputs, inputs)
+            return _Response(gain=_sum(first.gain, sign * last.gain)) if gains else _common(node.inputs, inputs)
         if op in ("mul", "div") and grows:
-            return _Response(growth=first.growth + sign * last.growth)
+            return _Response(growth=_sum(first.growth, sign * last.growth))
         if op in ("mul", "div") and last == _STAYS:
             return _Response(gain=first.gain * self._expression(node.inputs[1]) ** sign)
         if op == "mul" and first == _STAYS:
@@ -111,7 +118,7 @@ class _Proof:
             return _common(node.inputs[1:], inputs[1:]) or _under_guard(node, inputs)
         if op in ("mma", "reduce") and grows and node.get(KIND, "add") == "add":
             count = 2 if op == "mma" else 1
-            response = _Response(growth=sum(each.growth for each in inputs[:count]))
+            response = _Response(growth=_sum(*(each.growth for each in inputs[:count])))
             if self._varies(response, node[DIM], next(iter(self.responses))):
                 return None
             return _common([node.result, *node.inputs[count:]], [response, *inputs[count:]])
@@ -123,7 +130,7 @@ def _common(values: Sequence[Value], responses: Sequence[_Response]) -> _Respons
     grows = any(each.growth != 0 for each in responses)
     fixed = (math.inf, -math.inf, *([0] if grows else []))
     first, *others = (response for value, response in zip(values, responses) if value.constant not in fixed)
-    return first if all(_tidied(a - b) == 0 for other in others for a, b in zip(first, other)) else None
+    return first if all(_sum(a, -b) == 0 for other in others for a, b in zip(first, other)) else None
 
 
 def _under_guard(node: Node, inputs: list[_Response]) -> _Response | None:

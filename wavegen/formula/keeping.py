@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from wavegen.ir import Node, Value
 from wavegen.ir.analysis import backward_slice, derive
-from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.attributes import DIM, KIND, TENSOR
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.source import Parameter
 
@@ -75,7 +75,10 @@ def _is_costly(value: Value) -> bool:
 
 
 def _stand_ins(results: Sequence[Value]) -> dict[Value, int]:
-    """A result stands for its value before the last cast too, unless the formula goes on with that."""
+    """A result stands for its value before the last cast too, unless the formula goes on with that.
+
+    An extreme must keep its bits, since its gradient goes to the elements that equal it.
+    """
     used = [source for value in backward_slice(results) for source in _inputs(value)]
     found = {}
     for place, result in enumerate(results):
@@ -83,7 +86,8 @@ def _stand_ins(results: Sequence[Value]) -> dict[Value, int]:
             found[result] = place
             cast = result.made_by("cast")
             if cast and result.dtype.is_float and result.dtype.bytes == 2 and used.count(cast.inputs[0]) == 1:
-                found.setdefault(cast.inputs[0], place)
+                if not ((fold := cast.inputs[0].made_by("reduce")) and fold[KIND] != "add"):
+                    found.setdefault(cast.inputs[0], place)
     return found
 
 

@@ -52,7 +52,8 @@ class _Normaliser(FormulaRewriter):
         if not any(self._is_late(each.value, dim) for each in product.factors) or GROUP in node:
             return self.default(node)
         moved = [each for each in product.factors if dim not in each.value.dims and self._is_late(each.value, dim)]
-        if not all(self._may_move(each, moved, product, dim) for each in moved):
+        is_apart = product.parts.isdisjoint(each.value for each in product.factors)  # no part is a divisor too
+        if not (is_apart and all(self._may_move(each, moved, product, dim) for each in moved)):
             moved = []
         operands = [self._without(operand, {each.value for each in moved}, product) for operand in operands]
         type = tile(f32, dims_of(operands) - {dim})

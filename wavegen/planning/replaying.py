@@ -179,7 +179,7 @@ class Replayer:
         }
         for node in each.reductions:
             rescaling, witnesses = each.rescaled.get(node), validity.witnesses.get(node, ())
-            shift = self._guarded(*last[node_of(rescaling.peak)]) if rescaling else None
+            shift = self._last_shift(node_of(rescaling.peak), last) if rescaling else None
             outer.finishes |= {
                 result: _Finish(value, rescaling, shift, witnesses) for result, value in zip(node.results, last[node])
             }
@@ -233,6 +233,11 @@ class Replayer:
     def _guarded(self, peak: Value) -> Value:
         builder = self._builder
         return builder.select(builder.apply("eq", builder.apply("abs", peak), math.inf), 0.0, peak)
+
+    def _last_shift(self, peak: Node, last: Carried) -> Value:
+        """Where all elements are the peak's identity, the weight at 0 may overflow, so the sum gets their own."""
+        builder, (value,) = self._builder, last[peak]
+        return builder.select(builder.apply("eq", value, -identity(peak[KIND], value.dtype)), 0.0, value)
 
     def _weigh(self, weight: Weight, rescaling: Rescaling, frame: _Frame, old: Value, new: Value) -> Value:
         """Puts the weight under the new peak into the frame, and gives the factor for what was summed before."""

@@ -97,7 +97,8 @@ def _run_along(storage: Storage, first: Value, dim: str, taken: set[Value]) -> t
         local, roots = _members(storage, first, dim)
         crossing = {node for root in roots for node in _crossing(storage.kernels[root], dim)}
         # A reduction along the dim moves into a kernel of its own, so that what follows it can wait for all slices.
-        if inner := {value for node in crossing for value in node.results} - storage.kernels.keys():
+        used = {value for root in roots for value in storage.kernels[root].values}
+        if inner := used.intersection(value for node in crossing for value in node.results) - storage.kernels.keys():
             storage = Storage(storage.sketcher, storage.results, {*storage.kernels, *inner})
             continue
         sums = {node.result for node in crossing if folded_dim(node) and node.get(KIND, "add") == "add"}

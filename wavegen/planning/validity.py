@@ -67,11 +67,12 @@ def find_validity(each: Pass, bounds: Bounds) -> Validity:
         if each.dim not in dims or dims & crossed or dims != set(term.dims) or not _is_positional(term, inside):
             continue
         follower = _Follower(each.dim, bounds, {term: _Known(not holds)})
-        found = {node: follower.as_identity(node) for node in each.reductions}
+        found = {node: follower.as_identity(node, dims) for node in each.reductions}
         if all(found.values()):
             validity.terms[term] = holds
             for node, known in found.items():
-                if known and node not in (*each.rescaled, *each.joined, *each.joined.values()):
+                is_plain = node not in (*each.rescaled, *each.joined, *each.joined.values())
+                if known and is_plain and node.result.dtype.is_float:
                     validity.witnesses.setdefault(node, []).extend(sorted(known.witnesses, key=_rank_in(each)))
     return validity
 
@@ -110,7 +111,8 @@ class _Follower:
     def __init__(self, dim: str, bounds: Bounds, known: dict[Value, _Known | None]) -> None:
         self._dim, self._bounds, self._known = dim, bounds, known
 
-    def as_identity(self, reduction: Node) -> _Known | None:
+    def as_identity(self, reduction: Node, dims: set[str]) -> _Known | None:
+        """`dims` are the term's. A loop masks only an operand that has them all."""
         if reduction.op not in ("reduce", "mma"):  # a position at the identity can still be an argmax
             return None
         for operand in reduction.inputs:
@@ -118,6 +120,7 @@ class _Follower:
             if (
                 known
                 and operand.constant is None
+                and dims.issubset(operand.dims)
                 and known.number == identity(reduction.get(KIND, "add"), operand.dtype)
             ):
                 return known

@@ -1,0 +1,49 @@
+"""Functions that once failed. Each is checked as a random one is, with its dims held whole and in loops."""
+
+import pytest
+from random_formulas.case import Case, Tensor, namespace
+from random_formulas.check import check, expectation
+from random_formulas.eager import Eager
+from random_formulas.named import Dim, Run
+
+SIZES = {"B": 2, "E": 3, "K": 6, "M": 5, "N": 21, "P": 21}
+M, N, K = map(Dim, "MNK")
+TENSORS = {"x": (M, N), "y": (M, N), "a": (M, K), "b": (N, K)}
+WEIGHTS = "w = wg.exp(X - wg.max(X, dim=N))"
+SMALL = {"functions.plans.Limits": (4, 2, 8), "planning.planner.SPARE_BYTES": 256, "planning.costs._LAUNCH": 0}
+
+# The last line gives the result. `X` is `wg.read(x)`, and so on.
+FAULTS = {
+    "a weight in another factor": f"{WEIGHTS}; wg.sum(w * wg.tanh(w), dim=N)",
+    "a weight in a condition": f"{WEIGHTS}; wg.sum(wg.where(w > 0.3, w, 0.0), dim=N)",
+    "an empty row under a low floor": (
+        "s = wg.where(wg.index(N) < wg.index(M), X, -inf); wg.sum(wg.exp(s - wg.max(s, -200.0, dim=N)), dim=N)"
+    ),
+    "a detached total": f"{WEIGHTS}; w / wg.detach(wg.sum(w, dim=N))",
+    "a small multiple of a maximum": "wg.max(X, dim=N) * 1e-7",
+    "a rounded maximum": "wg.max(X, dim=N).to(wg.bf16)",
+    "a part that also divides": "t = wg.sigmoid(X) / (wg.sum(Y * Y, dim=N) + 1); wg.sum(wg.sigmoid(Y) * t / t, dim=N)",
+    "a count under a mask": "wg.sum(wg.where(wg.index(N) < wg.index(M), X, -inf) - wg.max(A, dim=K) > 0, dim=N)",
+    "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
+}
+
+
+def case_of(text, settings):
+    tensors = {
+        name: Tensor(dims, "f32", seed, "smooth", needs_gradient=True)
+        for seed, (name, dims) in enumerate(TENSORS.items())
+    }
+    *lines, last = text.replace("wg.mma(A, B)", "wg.mma(A, wg.read(b), dim=K)").split("; ")
+    lines = [*(f"{name.upper()} = wg.read({name})" for name in "xya"), *lines, f"result = {last}"]
+    names = namespace(Eager(Run(SIZES))) | {name: x.stored(x.elements(SIZES)) for name, x in tensors.items()}
+    exec("\n".join(lines), names)
+    results = (("result", names["result"].dims, names["result"].dtype),)
+    return Case(f"regression_{len(settings)}", tuple(lines), results, SIZES, tensors, {}, settings)
+
+
+@pytest.mark.parametrize("name", ["traced", pytest.param("cpu", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_equals_its_eager_evaluation(fault, name):
+    for case in (case_of(FAULTS[fault], {}), case_of(FAULTS[fault], SMALL)):
+        expected = expectation(case)
+        assert "x" in expected and check(case, expected, name)
