@@ -80,6 +80,7 @@ class AgainstHand:
         return kernel._with_schedule(replace(kernel._schedule.retiled(self.tiles), **self.options))
 
 
+@torch.no_grad()
 def _in_turn(calls: list[Call]) -> None:
     for call in calls:
         call()

@@ -233,7 +233,7 @@ def test_colour_can_be_switched(monkeypatch):
     ],
 )
 def test_source_stands_above_what_it_became(target, stage, op, count, source):
-    command = f"show -t {target} -s {stage} --grid M=64"
+    command = f"show -t {target} -s {stage} --grid M=64 --loop N=128"
     kept, origins, origin = [], [], None
     for line in output(f"{command} --source", ATTENTION).splitlines(keepends=True):
         if found := re.match(r"\s+(?://|;) (?:attention.py:(\d+): |no line of its own)", line):

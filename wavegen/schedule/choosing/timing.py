@@ -23,6 +23,7 @@ _PAIRING_ONE_WAVE = 1.1  # there, all workgroups load in step anyway, and pairin
 _PANEL = 128  # bytes in a row of the widest swizzle. A lone MMA's step measured best at that, unless its tile is thin
 _NEVER = 1e12
 _BAYS = 8  # groups of multiprocessors. A cluster lies within one
+_FULL_BAYS = 7.5  # to count on, since they differ in size from one card to the next
 # The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
 # two, three warpgroups, and no pairs where those are the default.
 _DOUBT = 1.025
@@ -70,7 +71,7 @@ class Timings:
         """As [call, schedule], from `lengths` as [call, dim]. `moves` has a 1 where a stream moves with a dim."""
         workgroups = numpy.ceil(lengths[:, None] / self.spans).prod(axis=2) * numpy.maximum(self.splits, self.cluster)
         bay = multiprocessors // _BAYS * self.resident
-        in_bays = (bay - bay % self.cluster) * _BAYS / self.resident
+        in_bays = (bay - bay % self.cluster) * _FULL_BAYS / self.resident
         usable = numpy.where((self.cluster > 2) & (self.cluster <= bay), in_bays, multiprocessors)
         each = numpy.ceil(workgroups / usable)  # the last wave of workgroups takes as long as a full one
         rounds = numpy.ceil(each / self.resident)
