@@ -6,7 +6,7 @@ from random_formulas.check import check, expectation
 from random_formulas.eager import Eager
 from random_formulas.named import Dim, Run
 
-SIZES = {"B": 2, "E": 3, "K": 6, "M": 5, "N": 21, "P": 21}
+SIZES = {"B": 2, "E": 3, "J": 0, "K": 6, "M": 5, "N": 21, "P": 21}
 M, N, K = map(Dim, "MNK")
 TENSORS = {"x": (M, N), "y": (M, N), "a": (M, K), "b": (N, K)}
 WEIGHTS = "w = wg.exp(X - wg.max(X, dim=N))"
@@ -24,6 +24,7 @@ FAULTS = {
     "a rounded maximum": "wg.max(X, dim=N).to(wg.bf16)",
     "a part that also divides": "t = wg.sigmoid(X) / (wg.sum(Y * Y, dim=N) + 1); wg.sum(wg.sigmoid(Y) * t / t, dim=N)",
     "a count under a mask": "wg.sum(wg.where(wg.index(N) < wg.index(M), X, -inf) - wg.max(A, dim=K) > 0, dim=N)",
+    "a softmax over nothing": "wg.sum(wg.softmax(X * wg.index(J), dim=J) * Y, dim=J) + X",
     "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
 }
 
@@ -38,7 +39,7 @@ def case_of(text, settings):
     names = namespace(Eager(Run(SIZES))) | {name: x.stored(x.elements(SIZES)) for name, x in tensors.items()}
     exec("\n".join(lines), names)
     results = (("result", names["result"].dims, names["result"].dtype),)
-    return Case(f"regression_{len(settings)}", tuple(lines), results, SIZES, tensors, {}, settings)
+    return Case(f"regression_{len(settings)}", tuple(lines), results, SIZES, tensors, {"j": 0}, settings)
 
 
 @pytest.mark.parametrize("name", ["traced", pytest.param("cpu", marks=pytest.mark.sweep)])

@@ -1,6 +1,7 @@
 """Runs one function on one machine, and compares every element of its results and gradients with the eager ones."""
 
 import math
+import re
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -36,7 +37,8 @@ def _gradients(case, results, tensors):
 
 
 def _evaluated(case, shake):
-    run = Run(case.sizes, shake)
+    dtypes = {x.dtype for x in case.tensors.values()} | set(re.findall(r"wg\.(\w+)", case.source))
+    run = Run(case.sizes, shake, next((dtype for dtype in ("bf16", "f16") if dtype in dtypes), "f32"))
     tensors = {name: tensor.stored(tensor.elements(case.sizes)) for name, tensor in case.tensors.items()}
     for name, tensor in tensors.items():
         tensor.data.requires_grad_(case.tensors[name].needs_gradient)
@@ -74,8 +76,7 @@ def expectation(case):
 
     if not agree("choices"):
         return None
-    floor = 4 * max(SHAKES.get(dtype, 0) for dtype in ("f32", *(x.dtype for x in case.tensors.values())))
-    floor = max([floor, *(4 * SHAKES[dtype] for dtype in ("bf16", "f16") if f"wg.{dtype}" in case.source)])
+    floor = 4 * SHAKES[runs[0].coarsest]
     expected = {name: _expected(x, [each[name] for each in results[1:]], floor) for name, x in results[0].items()}
     is_plain = all(tensor.outlier is None or tensor.outlier < math.inf for tensor in case.tensors.values())
     if agree("kinks") and is_plain and all(run.is_finite for run in runs):

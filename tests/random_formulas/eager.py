@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from .named import DTYPES, SHAKES, Dim, Group, Named, Replaced, Unfit, aligned, finest, product, promoted
+from .named import DTYPES, SHAKES, Dim, Group, Named, Unfit, aligned, finest, product, promoted
 
 _FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos")
 _INTEGERS = torch.iinfo(torch.int64)
@@ -20,6 +20,8 @@ class Eager:
     def _function(self, function, x):
         dtype = promoted(x, 1.0)
         result = function(x.data.double())
+        if self.run.shake and function in (torch.sigmoid, torch.tanh, torch.expm1):  # their slopes come from results
+            result = result + (x.data - x.data.detach()).nan_to_num() * SHAKES[dtype] * self.run.noise(result)
         # exp is the less accurate the larger its argument.
         spread = result.detach().abs() * (1 + x.data.detach().abs() / 4 * (function is torch.exp and dtype == "f32"))
         return Named(self.run, self.run.rounded(result, dtype, spread * (x.data != 0)), x.dims, dtype)
@@ -113,8 +115,6 @@ class Eager:
         _, dims, numbers = aligned(a, b)
         terms = product(self.run, *numbers)
         total = self.sum(Named(self.run, terms, dims, "f32" if a.dtype in SHAKES else "i64"), dim=dim)
-        if total.data.requires_grad and self.run.shake:  # its gradient becomes an operand
-            total.data = Replaced.apply(total.data, total.data.detach(), a.dtype)
         return total if acc is None else total + acc
 
     def _peak(self, sign, x, dim):

@@ -44,6 +44,7 @@ class Group(NamedTuple):
 class Run:
     sizes: dict
     shake: int = 0  # 0 for the exact run
+    coarsest: str = "f32"  # of the dtypes that gradients pass through
     choices: list = field(default_factory=list)  # what comparisons and rankings decided
     kinks: list = field(default_factory=list)  # the same, where it decides only a gradient
     is_finite: bool = True  # but for -inf, which masks make
@@ -56,6 +57,10 @@ class Run:
         bits = x.detach().contiguous().view(torch.int64)
         mixed = ((bits ^ bits >> 31) + self.shake * 0x632BE59BD9B4E019 % 2**62) * 0x2545F4914F6CDD1D
         return ((mixed ^ mixed >> 29) * 0x5851F42D4C957F2D).double() / 2**63
+
+    def used(self, x):
+        """Each use has its own share of the gradient, and those need not cancel exactly."""
+        return Replaced.apply(x, x.detach(), self.coarsest) if self.shake and x.requires_grad else x
 
     def rounded(self, x, dtype, spread=None):
         """`spread` is the size that the error is relative to, if that is not the result's own."""
@@ -80,7 +85,7 @@ class Replaced(torch.autograd.Function):
     @staticmethod
     def forward(context, x, numbers, dtype):
         context.dtype = dtype
-        return numbers.clone()
+        return numbers.view_as(numbers)
 
     @staticmethod
     def backward(context, gradient):
@@ -112,7 +117,7 @@ def aligned(*operands, dtype=None, dims=()):
         raise Unfit
     kind = torch.float64 if dtype in SHAKES else DTYPES.get(dtype)
     numbers = [x.along(dims) if isinstance(x, Named) else torch.tensor(x) for x in operands]
-    return run, dims, [x.to(kind or x.dtype).expand([run.size(dim) for dim in dims]) for x in numbers]
+    return run, dims, [run.used(x.to(kind or x.dtype).expand([run.size(dim) for dim in dims])) for x in numbers]
 
 
 def product(run, a, b):

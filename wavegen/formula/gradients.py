@@ -27,7 +27,7 @@ from .tracing import unused_names
 
 
 def differentiate(formula: Formula, wanted: Sequence[str], sizes: Mapping[str, int]) -> Differentiated:
-    """`wanted` names the tensors that need a gradient. The sizes only guide what is kept."""
+    """`wanted` names the tensors that need a gradient. Only a size of 0 binds; the others guide what is kept."""
     return Differentiated(formula, wanted, formula.sizes(sizes))
 
 
@@ -36,7 +36,7 @@ class Differentiated:
 
     def __init__(self, formula: Formula, wanted: Sequence[str], sizes: Sizes) -> None:
         self._formula, self._wanted, self._sizes = formula, wanted, sizes
-        graph = normalised(formula.graph)
+        graph = normalised(formula.graph, empty=[dim for dim, size in sizes.items() if not size])
         self._joint = _Detacher(_idle_shifts(graph))
         self._results = self._joint.copy(graph.body.results, graph.body.nodes)
         self._nodes = needed_nodes(self._results, self._joint.builder.block.nodes)

@@ -6,12 +6,15 @@ leave a sum only where that changes no infinity and no NaN, so only late ones do
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from wavegen.algebra.bounds import Bounds, addends, is_shifted, unrounded
 from wavegen.algebra.products import Factor, Product, as_product, magnitude
 from wavegen.algebra.rescaling import summed_operands
 from wavegen.ir import Graph, Node, Value, bf16, f32
 from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.attributes import DIM, GROUP, KIND
+from wavegen.ir.divided import undivided
 
 from .builder import FormulaRewriter, dims_of, tile
 from .scales import apply_scales_late
@@ -19,15 +22,16 @@ from .scales import apply_scales_late
 _LOGARITHMS = {"exp": "log", "exp2": "log2"}
 
 
-def normalised(graph: Graph, positive: frozenset[str] = frozenset()) -> Graph:
+def normalised(graph: Graph, positive: frozenset[str] = frozenset(), empty: Collection[str] = ()) -> Graph:
+    """No factor leaves a sum along one of the `empty` dims: that is 0 whatever the factor."""
     graph = apply_scales_late(graph, Bounds(positive))
-    return _Normaliser(Bounds(positive)).rewritten(graph)
+    return _Normaliser(Bounds(positive), empty).rewritten(graph)
 
 
 class _Normaliser(FormulaRewriter):
-    def __init__(self, bounds: Bounds) -> None:
+    def __init__(self, bounds: Bounds, empty: Collection[str]) -> None:
         super().__init__()
-        self._bounds = bounds
+        self._bounds, self._empty = bounds, empty
         self._reduced: dict[Value, frozenset[str]] = {}
 
     def on_exp(self, node: Node) -> Value | list[Value]:
@@ -49,7 +53,8 @@ class _Normaliser(FormulaRewriter):
     def on_reduce(self, node: Node) -> Value | list[Value]:
         builder, dim, operands = self.builder, node[DIM], self.all(summed_operands(node))
         product = as_product(operands, dim)
-        if not any(self._is_late(each.value, dim) for each in product.factors) or GROUP in node:
+        is_plain = GROUP not in node and undivided(dim) not in self._empty
+        if not (is_plain and any(self._is_late(each.value, dim) for each in product.factors)):
             return self.default(node)
         moved = [each for each in product.factors if dim not in each.value.dims and self._is_late(each.value, dim)]
         is_apart = product.parts.isdisjoint(each.value for each in product.factors)  # no part is a divisor too
