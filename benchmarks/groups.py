@@ -15,6 +15,7 @@ from . import (
     drop_ins,
     everyday,
     few_tiles,
+    formulas,
     four_bit,
     fused,
     gemm,
@@ -31,6 +32,9 @@ from . import (
     varlen,
 )
 from .case import Case
+from .formulas.attention import BACKWARD_CASES, CALL_CASES
+from .formulas.compiling import CASES as PLANNING_CASES
+from .formulas.memory import CASES as PEAK_CASES
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,13 @@ GROUPS = {
     "chosen": Group("the compiler's tiles against the best hand-picked ones", chosen.HAND_CASES),
     "tuned": Group("the compiler's tiles against wg.autotune's winner, at seeded sizes", chosen.TUNED_CASES),
     "few_tiles": Group("split products, attention and long rows against the fastest peer", few_tiles.CASES),
+    "formulas": Group("each formula's forward pass, against the peer that it names or torch.compile", formulas.CASES),
+    "formula_training": Group("the same, forward and backward together", formulas.TRAINING_CASES),
+    "formula_attention": Group("attention's formula, in four spellings, against ours", formulas.ATTENTION_CASES),
+    "formula_backward": Group("the gradients of attention's formula against SDPA on cuDNN", BACKWARD_CASES),
+    "formula_memory": Group("each attention formula's peak beyond inputs, outputs and gradients", PEAK_CASES),
+    "formula_call": Group("host time of a warm call of attention's formula against our attention", CALL_CASES),
+    "formula_compile": Group("attention's first call of both passes; planning", PLANNING_CASES, needs_gpu=False),
     "switches": Group("a transformation switched off, against the same kernel with it on", switches.CASES),
     "models": Group("a Llama-shaped model from Transformers, against the same on SDPA", models.CASES),
     "ampere": Group("attention for sm_80 against SDPA on FlashAttention-2", attention.AMPERE_CASES, target="sm_80"),

@@ -28,7 +28,7 @@ _LENGTH, _TILE = 8192, 128
 _LIVE_SHARES = (1.0, 0.25, 0.1)
 _KEPT_IN_A_LIVE_TILE = 0.9
 # With its defaults, FlexAttention's backward pass runs out of shared memory.
-_FLEX_OPTIONS = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "bwd_num_stages": 2}
+FLEX_OPTIONS = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "bwd_num_stages": 2}
 
 
 class Forward:
@@ -140,7 +140,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, bias: Tensor) -> Ten
     def biased(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score + bias[batch, head // (HEADS // KEY_HEADS), query, key]
 
-    return _compiled(flex_attention)(q, k, v, biased, block_mask, enable_gqa=True, kernel_options=_FLEX_OPTIONS)
+    return _compiled(flex_attention)(q, k, v, biased, block_mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
 
 
 CASES: list[Forward | Backward] = [Forward(), Backward()]

@@ -22,12 +22,17 @@ _CPU_ROUND = 0.1
 _CALLS_IN_HOST_ROUND = 300  # fewer than the launch queue holds, so that the host never waits for the device
 
 
-def race_on_device(contenders: Sequence[Call]) -> list[float]:
+def race_on_device(contenders: Sequence[Call], graph_below: float = _GRAPH_BELOW) -> list[float]:
     fastest, calls_in_one = min(_device_seconds(call, 5) for call in contenders), 1
-    if fastest < _GRAPH_BELOW:
+    if fastest < graph_below:
         contenders, calls_in_one = [_captured(call).replay for call in contenders], _CALLS_IN_GRAPH
     count = max(3, round(_DEVICE_ROUND / (fastest * calls_in_one)))
     return [seconds / calls_in_one for seconds in _medians(partial(_device_seconds, count=count), contenders)]
+
+
+def race_briefly(contenders: Sequence[Call]) -> list[float]:
+    """On the device, for calls that may take a second."""
+    return _medians(partial(_device_seconds, count=1), contenders, rounds=3)
 
 
 def race_on_cpu(contenders: Sequence[Call]) -> list[float]:

@@ -44,13 +44,16 @@ def with_sink(q, k, v, sinks, scale):
 
 
 def within_documents(q, k, v, ids, scale):
-    apart = ids[:, None, :, None] != ids[:, None, None, :]
+    apart = ids[:, None, : q.shape[2], None] != ids[:, None, None, :]
     return causally(scores(q, k, scale).masked_fill(apart, -math.inf)).softmax(-1) @ v
 
 
 def relative(q, k, v, table, scale):
-    s, entries = scores(q, k, scale), table.shape[1]
-    return (s + table[:, (distances(s) + entries // 2).clamp(0, entries - 1)]).softmax(-1).to(v.dtype) @ v
+    """Each row of the bias is a window on one list, whose gradient is quicker to sum than a gather's."""
+    queries, keys, entries = q.shape[-2], k.shape[-2], table.shape[1]
+    places = (torch.arange(1 - queries, keys, device=q.device) + entries // 2).clamp(0, entries - 1)
+    bias = table.to(torch.promote_types(table.dtype, torch.float32))[:, places].unfold(1, keys, 1).flip(1)
+    return (scores(q, k, scale) + bias).softmax(-1).to(v.dtype) @ v
 
 
 def sigmoid(q, k, v, scale, bias, causal=False):
