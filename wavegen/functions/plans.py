@@ -13,6 +13,7 @@ from wavegen.forking import delaying_forks
 from wavegen.formula import Formula
 from wavegen.ir import ScheduleError, f32
 from wavegen.planning import Limits, Plan, plan, size_classes
+from wavegen.planning.order import check_order, may_trade_order
 from wavegen.runtime.calling.cache import cached_bytes
 from wavegen.runtime.memo import Memo
 
@@ -57,11 +58,11 @@ class Plans:
 
     def _plan(self, classes: tuple[tuple[str, int], ...], positive: tuple[str, ...], limits: Limits) -> Plan:
         def make() -> bytes:
-            return to_text(plan(self._formula, dict(classes), positive, limits)).encode()
+            return to_text(plan(self._formula, dict(classes), positive, limits, trades_order)).encode()
 
         def load() -> Plan:
             with delaying_forks():
                 return from_text(cached_bytes([self._text, repr(key)], "plan", _FORMAT, make).decode())
 
-        key = classes, positive, limits
-        return self._plans.get_or_make(key, load)
+        key = classes, positive, limits, (trades_order := may_trade_order())
+        return check_order(self._plans.get_or_make(key, load))

@@ -11,7 +11,6 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-from torch import are_deterministic_algorithms_enabled
 
 from wavegen.forking import new_lock
 from wavegen.formula import Formula, differentiate
@@ -22,6 +21,7 @@ from wavegen.ir.attributes import TENSOR
 from wavegen.language.kernel import default_target
 from wavegen.ops.context import refuse
 from wavegen.planning import Plan
+from wavegen.planning.order import order_settings
 from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_runnable
 from wavegen.runtime.calling.cache import compiler_identity
 from wavegen.runtime.calling.fingerprint import KernelFingerprinter
@@ -170,7 +170,7 @@ class Gradients:
 def geometry(fingerprinter: KernelFingerprinter, args: Sequence[Any], key: list[Hashable]) -> tuple[Hashable, bytes]:
     """All that a tape depends on: this key extended, and the bits of the scalars. It may raise on bad arguments."""
     simulation = active_simulation()
-    key += simulation and (simulation.target, simulation.multiprocessors), are_deterministic_algorithms_enabled()
+    key += simulation and (simulation.target, simulation.multiprocessors), order_settings()
     addresses, scalar_bits = fingerprinter.read(args, key)
     if len(addresses) > 1 and len(set(addresses)) < len(
         addresses

@@ -21,10 +21,11 @@ from wavegen.ops.context import current
 from wavegen.ops.expression import Expression, operand
 from wavegen.ops.memory import At, Memory, read, write
 from wavegen.ops.mma import product
+from wavegen.ops.reduce import marked_if_partial
 from wavegen.ops.shape import position, renamed
 
 from .costs import Roles
-from .nodes import leaders, node_of
+from .nodes import folded_dim, leaders, node_of
 
 ImageOf = Callable[[Value], Value]
 
@@ -158,8 +159,9 @@ class Accessor:
             elif node.op == "dot":
                 self._write_diagonal(node, view, image_of)
             else:
-                stored = Expression(image_of(root))
-                self._builder.location = node.location
+                is_part = node.op == "reduce" and folded_dim(node) in self.interface.roles.grid
+                image, self._builder.location = image_of(root), node.location
+                stored = Expression(marked_if_partial(image, node[DIM], "wg.sum") if is_part else image)
                 (atomic_add if result.name in self._added else write)(stored, self._memories[view], self._at(view, []))
 
     def _write_diagonal(self, node: Node, view: View, image_of: ImageOf) -> None:

@@ -17,7 +17,7 @@ from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import undivided
 
 from .nest import Scope
-from .nodes import leaders, node_of
+from .nodes import folded_dim, leaders, node_of
 from .validity import find_validity
 
 # Seconds for each.
@@ -30,7 +30,9 @@ _STEP = 1e-7  # of a loop, in one workgroup: a wait for the loads, and for the M
 _MULTIPROCESSORS = 132
 _OUTGROWING = 8
 _LIVE = 0.6  # of the steps of a loop with a `where`, as under a causal mask
-_TRANSPOSING = 1.5  # a computed operand of two MMAs along different dims goes through shared memory, with barriers
+# A computed operand of two MMAs along different dims goes through shared memory. Attention's step then moves bytes
+# there for about 3,000 cycles, beside 2,560 of products.
+_TRANSPOSING = 1.2
 
 _OPERATIONS = {
     **dict.fromkeys(("constant", "argument", "size", "broadcast", "detach", "repeat", "index"), 0),
@@ -121,6 +123,10 @@ def kernel_time(
 
     def time_of(scope: Scope, carried: Sequence[Node]) -> float:
         time = sum(sizes.bytes(value) * _BYTE for value in scope.writes)
+        for value in (value for value in scope.writes if folded_dim(node_of(value)) in roles.grid):
+            # Its tensor is zeroed and read, and the cache adds up each workgroup's part.
+            time += _LAUNCH + sizes.bytes(value) * 2 * _BYTE
+            time += estimate.elements([value], scope.open) * value.dtype.bytes * _CACHED_BYTE
         time += sum(estimate.work(node, scope.open) for node in carried)
         for each in scope.passes:
             time += time_of(each.body, each.reductions) * (_LIVE if find_validity(each, bounds).terms else 1)

@@ -134,13 +134,13 @@ def merged(storage: Storage, phase_of: Callable[[Value], Hashable]) -> list[Sket
             if (gain := first.time + second.time + saved - joined.time) > 0:
                 options.append((gain, sorted([*others, joined], key=lambda kernel: sketcher.order[kernel.roots[0]])))
         options.sort(key=lambda option: -option[0])
-        if not (better := next((each for _, each in options if _can_be_ordered(each, phase_of)), None)):
+        if not (better := next((each for _, each in options if can_be_ordered(each, phase_of)), None)):
             break
         kernels = better
     return kernels
 
 
-def _can_be_ordered(kernels: Sequence[Sketch], phase_of: Callable[[Value], Hashable]) -> bool:
+def can_be_ordered(kernels: Sequence[Sketch], phase_of: Callable[[Value], Hashable]) -> bool:
     try:
         return bool(in_order(kernels, phase_of))
     except CycleError:

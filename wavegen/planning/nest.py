@@ -51,6 +51,7 @@ class Pass:
     rescaled: dict[Node, Rescaling] = field(default_factory=dict)
     joined: dict[Node, Node] = field(default_factory=dict)  # the MMAs that go on in an earlier one's accumulator
     writes: list[Value] = field(default_factory=list)  # here, or in a pass inside
+    added: list[Value] = field(default_factory=list)  # those of them that are sums along a grid dim
 
     def carriers(self) -> list[Node]:
         return [*(node for node in self.reductions if node not in self.joined), *self.body.scans]
@@ -103,8 +104,8 @@ def written_values(root: Value) -> Sequence[Value]:
 
 
 class Nester:
-    def __init__(self, loops: Sequence[str], loaded: Collection[Value], nesting: Nesting) -> None:
-        self._loops, self._loaded, self._nesting = loops, loaded, nesting
+    def __init__(self, grid: Sequence[str], loops: Sequence[str], loaded: Collection[Value], nesting: Nesting) -> None:
+        self._grid, self._loops, self._loaded, self._nesting = grid, loops, loaded, nesting
         self._looped: dict[Value, frozenset[str]] = {}
 
     def nest(self, roots: Sequence[Value]) -> Scope:
@@ -200,6 +201,8 @@ class Nester:
             if closed:
                 at = pass_along(closed[0], after(self._frontier(values, scope.open, instead)) + 1)
                 scope.passes[at].writes.append(root)
+                if folded_dim(node_of(root)) in self._grid:
+                    scope.passes[at].added.append(root)
             else:
                 after(values)
                 scope.writes.append(root)

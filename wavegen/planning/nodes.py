@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from wavegen.formula.builder import indexed
 from wavegen.ir import Node, Value
-from wavegen.ir.attributes import DIM, DIMS, GROUP, INTO, REVERSE
+from wavegen.ir.attributes import DIM, DIMS, GROUP, INTO, KIND, REVERSE
 from wavegen.ir.divided import undivided
 from wavegen.ir.opcodes import POINTWISE
 
@@ -26,6 +26,11 @@ def is_anchor(node: Node) -> bool:
 def folded_dim(node: Node) -> str | None:
     """The undivided dim that a reduction takes away. A loop can walk it."""
     return undivided(node[DIM]) if node.op in FOLDS and GROUP not in node else None
+
+
+def summed_dim(node: Node) -> str | None:
+    """The same, if the reduction adds."""
+    return folded_dim(node) if node.op in ("reduce", "mma") and node.get(KIND, "add") == "add" else None
 
 
 def dims_needed_whole(node: Node) -> set[str]:

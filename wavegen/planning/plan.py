@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from wavegen.formula.formula import Formula, Sizes
+from wavegen.ir import Node
 from wavegen.ir.source import Parameter
 from wavegen.language.compiled import Compiled
 from wavegen.language.kernel import Kernel
@@ -59,6 +60,12 @@ class Plan:
         for kernel, arguments in self._calls(values, self._sizes(sizes)):
             first.setdefault(kernel, arguments)
         return [kernel.compile(*arguments, target=target) for kernel, arguments in first.items()]
+
+    def scatters(self) -> list[Node]:
+        """Those of floats."""
+        steps = (each for step in self.steps for each in (step.steps if isinstance(step, Slices) else [step]))
+        values = (value for step in steps for value in step.formula.values if value.dtype.is_float)
+        return [node for value in values if (node := value.made_by("scatter"))]
 
     def temporary_bytes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         known = self._sizes(sizes)

@@ -18,6 +18,7 @@ from wavegen.ir.source import Parameter
 from wavegen.ir.verifier import verify
 
 from .accesses import Slice, fresh
+from .adding import with_added_sums
 from .cancelling import with_dots
 from .grouping import Storage, choose_storage, in_order, merged
 from .lookups import LookupResolver, exact_dims
@@ -45,7 +46,11 @@ def _rounded_up(size: int) -> int:
 
 
 def plan(
-    formula: Formula, sizes: Mapping[str, int], positive: Collection[str] = (), limits: Limits | None = None
+    formula: Formula,
+    sizes: Mapping[str, int],
+    positive: Collection[str] = (),
+    limits: Limits | None = None,
+    trades_order: bool = False,
 ) -> Plan:
     """`positive` names the float parameters within `algebra.bounds.POSITIVE`, which let more steps be skipped."""
     known, facts, limits = formula.sizes(sizes), frozenset(positive), limits or Limits()
@@ -58,17 +63,19 @@ def plan(
     time, runs, kernels = min(options, key=lambda option: option[0])
     if time == math.inf:
         raise CompilerError(f"wavegen found no kernels for {formula.graph.name}")
-    steps, temporaries, zeroed = _Assembler(prepared, sketcher, facts, runs).assemble(kernels)
+    phases = {root: run for run in runs for root in run.roots}
+    kernels = with_added_sums(kernels, sketcher, phases.get) if trades_order else kernels
+    steps, temporaries, zeroed = _Assembler(prepared, sketcher, facts, runs).assemble(in_order(kernels, phases.get))
     return Plan(formula, steps, temporaries, zeroed, tuple(resolver.members.items()))
 
 
-def _finish(storage: Storage, allowed: int) -> tuple[float, dict[Run, int], list[list[Sketch]]]:
+def _finish(storage: Storage, allowed: int) -> tuple[float, dict[Run, int], list[Sketch]]:
     storage, runs = sliced(storage, allowed, SPARE_BYTES)
     phases = {root: run for run in runs for root in run.roots}
     kernels = merged(storage, phases.get)
     temporaries = [root for kernel in kernels for root in kernel.roots if root not in storage.results]
     time = sum(kernel.time for kernel in kernels) + storage.sketcher.storage_time(temporaries)
-    return time, runs, in_order(kernels, phases.get)
+    return time, runs, kernels
 
 
 class _Extractor(FormulaRewriter):
@@ -113,6 +120,7 @@ class _Assembler:
             local = frozenset(self._tensors[root][0].name for root in roots if run and root in run.local)
             steps += [Slices(run.dim, self._runs[run], local, made)] if run else made
         added = [root for root in roots if root.made_by("scatter") or any(root in run.sums for run in self._runs)]
+        added += (root for kernel in kernels for root in kernel.added)
         return tuple(steps), temporaries, frozenset(each.name for root in added for each in self._tensors[root])
 
     def _temporary(self, value: Value) -> Parameter:
@@ -132,9 +140,8 @@ class _Assembler:
             unit = ROUND_LENGTH if self._runs[run] % ROUND_LENGTH == 0 else 1
             slice = Slice(run.dim, start, unit, fresh(f"{run.dim}_all", set(self._sketcher.sizes)))
             parameters.append(Parameter(start, "scalar", (), i32))
-        added = frozenset(
-            each.name for root in kernel.roots if run and root in run.sums for each in self._tensors[root]
-        )
+        sums = run.sums.intersection(kernel.roots) if run else kernel.added
+        added = frozenset(each.name for root in sums for each in self._tensors[root])
         part = Formula(graph, tuple(parameters), tuple(tensor for tensor, _ in written), formula.twins)
         assert kernel.roles
         return Step(part, kernel.roles, self._positive, added, slice)

@@ -50,6 +50,7 @@ class Sketch:
     values: frozenset[Value]  # all that it computes or loads
     roles: Roles | None  # None if no kernel will do
     time: float
+    added: frozenset[Value] = frozenset()  # the roots that are sums along a grid dim: see `adding.py`
 
 
 class Sketcher:
@@ -60,13 +61,19 @@ class Sketcher:
         self.order = {value: at for at, node in enumerate(nodes) for value in node.results}
         self._extents = {node.result: sizes.bytes(formula.tensors[node[TENSOR]]) for node in nodes if node.op == "read"}
         self.depths = formula.depths
-        self._largest = max(map(sizes.bytes, (*formula.tensors.values(), *formula.results)))
-        self._known: dict[tuple[tuple[Value, ...], frozenset[Value]], Sketch] = {}
+        self.largest = max(map(sizes.bytes, (*formula.tensors.values(), *formula.results)))
+        self._known: dict[tuple[tuple[Value, ...], frozenset[Value], frozenset[Value]], Sketch] = {}
 
     def storage_time(self, temporaries: Iterable[Value]) -> float:
-        return math.fsum(storage_time(self.sizes.bytes(value), self._largest) for value in temporaries)
+        return math.fsum(storage_time(self.sizes.bytes(value), self.largest) for value in temporaries)
 
-    def sketch(self, roots: Sequence[Value], stored: Collection[Value], inlined: Collection[Value] = ()) -> Sketch:
+    def sketch(
+        self,
+        roots: Sequence[Value],
+        stored: Collection[Value],
+        inlined: Collection[Value] = (),
+        added: frozenset[Value] = frozenset(),
+    ) -> Sketch:
         """It loads the stored values, but for its own roots and those in `inlined`."""
         values, loads, pending = set(roots), set(), list(roots)
         while pending:
@@ -77,13 +84,16 @@ class Sketcher:
                         loads.add(source)
                     else:
                         pending.append(source)
-        key = tuple(roots), frozenset(loads)
+        key = tuple(roots), frozenset(loads), added
         if key not in self._known:
-            time, roles = min(self._options(roots, loads), default=(math.inf, None), key=lambda option: option[0])
-            self._known[key] = Sketch(*key, frozenset(values), roles, time)
+            options = self._options(roots, loads, added)
+            time, roles = min(options, default=(math.inf, None), key=lambda option: option[0])
+            self._known[key] = Sketch(*key[:2], frozenset(values), roles, time, added)
         return self._known[key]
 
-    def _options(self, roots: Sequence[Value], loads: set[Value]) -> Iterator[tuple[float, Roles]]:
+    def _options(
+        self, roots: Sequence[Value], loads: set[Value], added: frozenset[Value]
+    ) -> Iterator[tuple[float, Roles]]:
         values, pending = set(), [value for root in roots for value in written_values(root)]
         while pending:
             if (value := pending.pop()) not in values:
@@ -94,13 +104,17 @@ class Sketcher:
         is_alone = len(roots) == 1 and not (anchors and roots[0].made_by("dot"))
         if not all(_can_be_inlined(node, roots) for node in anchors) or (not is_alone and any(map(_is_placed, roots))):
             return
-        kernel = _Kernel(roots, values, anchors, self.sizes, self._limits, self.depths)
+        if added and any(not added.isdisjoint(node.inputs) for node in nodes):  # a workgroup has only its part
+            return
+        kernel = _Kernel(roots, values, anchors, added, self.sizes, self._limits, self.depths)
         for whole, walk in kernel.choices():
             roles = kernel.roles(whole, walk)
             if roots[1:] and not self.sizes.count(roles.grid):  # no workgroup would write those without the empty dim
                 continue
+            if not kernel.spread.issubset(roles.grid):
+                continue
             try:
-                top = Nester(roles.loops, loads, self._nesting).nest(roots)
+                top = Nester(roles.grid, roles.loops, loads, self._nesting).nest(roots)
             except Infeasible:
                 continue
             if kernel.carried_fit(top, whole):
@@ -129,6 +143,7 @@ class _Kernel:
         roots: Sequence[Value],
         values: set[Value],
         anchors: list[Node],
+        added: frozenset[Value],
         sizes: Sizes,
         limits: Limits,
         depths: dict[str, float],
@@ -138,7 +153,8 @@ class _Kernel:
         self.products = [node for node in anchors if node.op == "mma"]
         self.dims = leaders(values)
         self.free = leaders(value for root in roots for value in written_values(root))
-        self.folded = {dim for node in anchors if (dim := folded_dim(node))}
+        self.folded = {dim for node in anchors if (dim := folded_dim(node)) and node.results[0] not in added}
+        self.spread = {dim for value in added if (dim := folded_dim(node_of(value)))}
         self.shapes = {value.dims for value in values}
 
     def choices(self) -> Iterator[tuple[frozenset[str], Walk | None]]:
@@ -189,7 +205,7 @@ class _Kernel:
         batches = set()
         for node in self.products:
             batches |= leaders(node.inputs) - set(matrix_dims(node, self.sizes, ()))
-        return worth - batches
+        return worth - batches - self.spread
 
     def _held(self, dims: Sequence[str], whole: Collection[str]) -> int:
         return self.sizes.count(dim for dim in dims if undivided(dim) in whole)

@@ -36,7 +36,7 @@ class Step:
     formula: Formula  # its tensors are the plan's inputs, temporaries and results
     roles: Roles
     positive: frozenset[str]  # the float parameters that are known to be
-    added: frozenset[str] = frozenset()  # the results that each slice adds to
+    added: frozenset[str] = frozenset()  # the results that each slice or each workgroup adds to
     slice: Slice | None = None
 
     @cached_property
@@ -46,7 +46,7 @@ class Step:
     @cached_property
     def _nest(self) -> Scope:
         nesting = Nesting.of(self.formula.graph, Bounds(self.positive))
-        return Nester(self.roles.loops, (), nesting).nest(list(dict.fromkeys(self.formula.values)))
+        return Nester(self.roles.grid, self.roles.loops, (), nesting).nest(list(dict.fromkeys(self.formula.values)))
 
     @cached_property
     def kernel(self) -> Kernel:
