@@ -19,7 +19,7 @@ from wavegen.ir.attributes import KIND
 from wavegen.ir.folding import identity
 
 from .nest import Pass
-from .nodes import crossed_dims, is_anchor, leaders, node_of
+from .nodes import crossed_dims, folded_dim, is_anchor, leaders, node_of
 
 _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("neg", "abs", "xor", "eq", "ne", "lt", "le")},
@@ -58,23 +58,30 @@ class Validity:
 
 def find_validity(each: Pass, bounds: Bounds) -> Validity:
     validity = Validity()
-    if each.writes or each.body.scans:
+    if each.writes != each.added or each.body.scans:
         return validity
     inside = [value for scope in each.body.walk() for value in scope.values]
-    crossed = {dim for value in inside for dim in crossed_dims(node_of(value))}
+    crossed = {dim for value in inside if value not in each.added for dim in crossed_dims(node_of(value))}
     for term, holds in dict.fromkeys(pair for value in each.body.values for pair in _conditions(node_of(value))):
         dims = leaders([term])
         if each.dim not in dims or dims & crossed or dims != set(term.dims) or not _is_positional(term, inside):
             continue
         follower = _Follower(each.dim, bounds, {term: _Known(not holds)})
         found = {node: follower.as_identity(node, dims) for node in each.reductions}
-        if all(found.values()):
+        if all(found.values()) and all(_adds_nothing(node_of(x), each.dim, bounds, term, holds) for x in each.added):
             validity.terms[term] = holds
             for node, known in found.items():
                 is_plain = node not in (*each.rescaled, *each.joined, *each.joined.values())
                 if known and is_plain and node.result.dtype.is_float:
                     validity.witnesses.setdefault(node, []).extend(sorted(known.witnesses, key=_rank_in(each)))
     return validity
+
+
+def _adds_nothing(node: Node, loop: str, bounds: Bounds, term: Value, holds: bool) -> bool:
+    """Of a sum along a grid dim. No workgroup sees a whole row of it, so none could give that row a witness's NaN."""
+    dims, dim = leaders([term]), folded_dim(node)
+    known = _Follower(dim if dim and dim in dims else loop, bounds, {term: _Known(not holds)}).as_identity(node, dims)
+    return known is not None and not (known.witnesses and dim in dims)
 
 
 def _rank_in(each: Pass) -> Callable[[Witness], list[float]]:
