@@ -7,6 +7,7 @@ slower unit never trades its own time for memory that grows with the square of a
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ _LIVE = 0.6  # of the steps of a loop with a `where`, as under a causal mask
 # A computed operand of two MMAs along different dims goes through shared memory. Attention's step then moves bytes
 # there for about 3,000 cycles, beside 2,560 of products.
 _TRANSPOSING = 1.2
+_TRANSPOSING_LONG = 1.5  # if it is held whole beyond a tile, which leaves its other side short
 
 _OPERATIONS = {
     **dict.fromkeys(("constant", "argument", "size", "broadcast", "detach", "repeat", "index"), 0),
@@ -144,8 +146,11 @@ def kernel_time(
 
     time = time_of(top, []) + sum(fetched.values()) * _BYTE
     depths = {(operand, node[DIM]) for node in products for operand in node.inputs if operand not in fetched}
-    is_transposed = len(depths) > len(dict(depths))
-    return _LAUNCH + time * (_TRANSPOSING if is_transposed else 1) / estimate.occupancy(top)
+    transposed = [operand for operand, count in Counter(operand for operand, _ in depths).items() if count > 1]
+    if transposed:
+        held = max(sizes.count(leaders([operand]).intersection(whole)) for operand in transposed)
+        time *= _TRANSPOSING_LONG if held > _MATRIX_TILE else _TRANSPOSING
+    return _LAUNCH + time / estimate.occupancy(top)
 
 
 def storage_time(count: int, largest: int) -> float:

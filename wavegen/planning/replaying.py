@@ -201,7 +201,7 @@ class Replayer:
         for nested in each.body.passes:
             self._pass(nested, frame)
         for value in () if each.body.scans else each.body.values:
-            if value.made_by("mma"):  # these go first, so that they run together
+            if value.made_by("mma") and value not in each.added:  # these go first, so that they run together
                 self._value(value, frame)
         for node in each.reductions:
             carrier = each.joined.get(node, node)

@@ -40,6 +40,7 @@ class Limits:
 
 
 _ROWS = 64  # that an MMA's result has at least
+_ROWS_OF_A_PART = 128  # of an added sum. With fewer, the cache could not add as fast as the products come
 _TIE = 1e-6
 
 
@@ -220,6 +221,10 @@ class _Kernel:
             return all(self._held(dims, whole) <= room for dims in self.shapes)
         for node in self.products:
             sides = matrix_dims(node, self.sizes, whole, [walk.dim] if walk else [])
+            alike = sum(each.result.dims == node.result.dims for each in self.products)
+            is_tall = not set(whole).issuperset(leaders(node.results).intersection(sides))
+            if is_tall and alike > 1 and alike * self._held(node.result.dims, whole) * _ROWS > self.limits.tile:
+                return False  # such results meet element by element, so registers hold them all at once
             for value in (*node.inputs, node.result):
                 has_rows = any(dim in sides and dim not in whole for dim in leaders([value]))
                 if self._held(value.dims, whole) > (self.limits.side if has_rows else self.limits.tile // 2):
@@ -233,6 +238,8 @@ class _Kernel:
                 for node in each.reductions
                 if node.op == "mma" and node not in each.joined
             ]
+            if each.added and sum(widths) * _ROWS_OF_A_PART > self.limits.tile:
+                return False
             if len(widths) > 1 and sum(widths) * _ROWS > self.limits.tile:
                 return False
         return True
