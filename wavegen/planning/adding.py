@@ -19,9 +19,7 @@ from .sketch import Sketch, Sketcher
 _MOST_KERNELS = 20  # of a plan whose pairs are tried, so that planning stays quick
 
 
-def with_added_sums(
-    kernels: list[Sketch], sketcher: Sketcher, phase_of: Callable[[Value], Hashable]
-) -> list[Sketch]:
+def with_added_sums(kernels: list[Sketch], sketcher: Sketcher, phase_of: Callable[[Value], Hashable]) -> list[Sketch]:
     """The kernels, joined for as long as that saves time. Those that run in slices stay as they are."""
     while len(kernels) <= _MOST_KERNELS:
         stored, options = {root for kernel in kernels for root in kernel.roots}, []
