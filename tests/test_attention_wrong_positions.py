@@ -75,8 +75,8 @@ def test_a_page_counts_in_any_part_but_not_before_the_window(machine, queries):
         assert_spoils(machine, call, right, {"block_table": table}, rf"block_table\[0, {entry}\] is 5", 0)
 
 
-@on_each("cpu")
-@pytest.mark.parametrize("paged", [pytest.param(False, marks=pytest.mark.sweep), True])
+@on_each()
+@pytest.mark.parametrize("paged", [False, True])
 def test_a_wrong_sequence_appends_nothing(machine, paged):
     q, k, v = (placed(normal(2, 2, 2, 32, dtype=BF16), machine.device) for _ in range(3))
     caches, turns = normal(2, 5, 16 if paged else 48, 2, 32, dtype=BF16), torch.rand(2, 47, 8, device=machine.device)
@@ -129,16 +129,20 @@ def test_offsets(machine):
     assert_spoils(machine, lambda **x: call(**x)[:3], right, descending, "must not descend", slice(90, None))
 
 
-@pytest.mark.parametrize("machine", [pytest.param("sm_90a"), pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-def test_any_offsets_leave_no_row_unwritten_and_none_wrong_in_silence(machine):
+@pytest.mark.parametrize(
+    "machine",
+    [pytest.param("sm_90a", marks=pytest.mark.sweep), pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+def test_rows_between_offsets_that_descend(machine):
     call = _packed_call(machine.device)
     wrong = [[LEAST, 90, 30, 30, LARGEST, 100], [60, -5, LARGEST, 10, 10**6, LEAST], [0, 10, 50, 30, 80, 142]]
     for sides in (wrong[:2], wrong[1::-1], [wrong[2]] * 2):
-        first, second = (call(*(integers(x, machine.device) for x in sides)) for _ in range(2))
-        for x, again in zip(first, second):
-            assert_equal(x, again)
-            assert x[30:50].isnan().all()
-    assert first[0][:30].isfinite().all() and first[0][50:].isfinite().all()
+        results = call(*(integers(x, machine.device) for x in sides))
+        assert all(x[30:50].isnan().all() for x in results)
+    with poisoned_allocations():
+        out = call(*[integers(wrong[2], machine.device)] * 2)[0]
+    assert out[:30].isfinite().all() and out[50:].isfinite().all()
 
 
 @on_each()

@@ -43,7 +43,15 @@ LEADING = {  # of query, key and value
 }
 
 
-@pytest.mark.thinned
+def test_any_leading_dims_in_the_forward_pass():
+    for name, leading in LEADING.items():
+        q, k, v = (torch.randn(*x, length, 16) for x, length in zip(leading, (5, 9, 9)))
+        options = {"is_causal": True, "enable_gqa": "grouped" in name}
+        if "shared" not in name:  # a stride of 0 compiles another kernel
+            torch.testing.assert_close(scaled_dot_product_attention(q, k, v, **options), torchs(q, k, v, **options))
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", LEADING)
 @pytest.mark.parametrize("queries, keys", [(9, 5), (5, 9)])
 def test_leading_dims_and_the_causal_alignment(name, queries, keys):
