@@ -82,6 +82,7 @@ def expectation(case):
     if agree("kinks") and is_plain and all(run.is_finite for run in runs):
         for name, x in gradients[0].items():
             value, error = _expected(x, [each[name] for each in gradients[1:]], floor)
+            error = error + floor * (runs[0].coarsest != "f32")  # sums that cancel may be rounded apart
             expected[name] = Expected(value, torch.where(value.isfinite(), error, math.inf))
     return expected
 

@@ -26,6 +26,7 @@ _DEPENDENT = (
     "{x} / wg.max(wg.abs({x}), dim={d})",
     "{x} / (wg.sum(wg.abs({x}), dim={d}) + 1)",
     "{x} - wg.logsumexp({x}, dim={d})",
+    "wg.where({x} == wg.max({x}, dim={d}), {x}, 0.0)",
     "({x} - wg.min({x}, dim={d})) * wg.max({x}, dim={d})",
     "wg.sigmoid({x}) / (wg.sum(wg.sigmoid({x}), dim={d}) + 1)",
     "wg.sum(wg.sigmoid({x}) * wg.tanh(wg.sum({x}, dim={d})), dim={d})",
