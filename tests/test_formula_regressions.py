@@ -25,6 +25,7 @@ FAULTS = {
     "a part that also divides": "t = wg.sigmoid(X) / (wg.sum(Y * Y, dim=N) + 1); wg.sum(wg.sigmoid(Y) * t / t, dim=N)",
     "a count under a mask": "wg.sum(wg.where(wg.index(N) < wg.index(M), X, -inf) - wg.max(A, dim=K) > 0, dim=N)",
     "a softmax over nothing": "wg.sum(wg.softmax(X * wg.index(J), dim=J) * Y, dim=J) + X",
+    "a product that equals its maximum": "s = wg.mma(A, B) + X; wg.where(s == wg.max(s, dim=N), s, 0.0)",
     "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
 }
 

@@ -199,7 +199,8 @@ class _Interpreter:
             self.spans[dim] = first, min(first + step, self.sizes[dim])
             later = self.block(node.blocks[0], carried)
             own, self.terms = self.terms[len(outer) :], outer
-            for term in own if self.sizes[dim] % 2 else ():  # a step may be skipped where nothing in it is valid
+            # A scalar term skips the step. Any other may, where nothing in it is valid.
+            for term in (term for term in own if not term.dims or self.sizes[dim] % 2):
                 runs = self.values[term].any(self.axis(dim), keepdim=True)
                 later = [torch.where(runs, new, old) for new, old in zip(later, carried)]
             carried = later

@@ -13,6 +13,7 @@ from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.source import Parameter
 
 from .formula import Formula, Sizes
+from .settling import is_picked_from_settled
 
 SPARE_BYTES = 1 << 30  # that any call may take, however small its tensors
 # Writing and reading an f32 takes a GPU as long as a product of this depth: 800 TFLOP/s, beside 4 TB/s.
@@ -82,7 +83,7 @@ def _stand_ins(results: Sequence[Value]) -> dict[Value, int]:
     used = [source for value in backward_slice(results) for source in _inputs(value)]
     found = {}
     for place, result in enumerate(results):
-        if _is_costly(result):
+        if _is_costly(result) and not is_picked_from_settled(result):
             found[result] = place
             cast = result.made_by("cast")
             if cast and result.dtype.is_float and result.dtype.bytes == 2 and used.count(cast.inputs[0]) == 1:
@@ -95,6 +96,8 @@ def _is_worth_keeping(value: Value, sizes: Sizes) -> bool:
     node = value.node
     assert node
     if node.op in POINTWISE or not node.inputs or node.op in ("read", "lookup", "detach", "settled"):
+        return False
+    if is_picked_from_settled(value):
         return False
     count, largest = sizes.count(value.dims), max(sizes.count(each.dims) for each in node.inputs)
     if node.op == "mma":

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 
 from wavegen.ir import Error, Node, Value, bf16, f32
-from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import DIM, DIMS, GROUP, KIND, NAMES, REVERSE, TF32
 from wavegen.ir.divided import divisor_of
 from wavegen.ops.elementwise import cos, exp, log, sin, where
@@ -19,10 +18,9 @@ from wavegen.ops.promotion import convert
 from .builder import dims_of, indexed, tile
 from .factored import Gradient, building, product_of, with_totals_in_exponents
 from .formula import Sizes
+from .settling import is_unsettled
 
 Rule = Callable[[Node, Gradient, int, Sizes], Gradient | None]
-
-_ROUNDED_IN_ANY_WAY = ("mul", "fma", "mma", "reduce", "cumsum", "scan")  # they may fuse, or add in another order
 
 # The derivative of y = f(x), as factors.
 _DERIVATIVES: dict[str, Callable[[Expression, Expression], Sequence[ValueLike]]] = {
@@ -92,7 +90,7 @@ def _reduce(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradien
     gradient = _ungrouped(gradient, node)
     if node[KIND] == "add":
         return gradient
-    if any(value.made_by(*_ROUNDED_IN_ANY_WAY) for value in backward_slice([x]) if value.dtype.is_float):
+    if is_unsettled(x):
         x = builder.emit("settled", [x], x.type)
         peak = builder.reduce(node[KIND], x, node[DIM], group)
     ties = builder.cast(builder.apply("eq", x, peak), f32)

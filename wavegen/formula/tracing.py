@@ -20,6 +20,7 @@ from wavegen.ops.promotion import convert
 
 from .builder import FormulaBuilder, needed_nodes
 from .formula import Formula
+from .settling import settle_compared
 
 
 def trace_formula(
@@ -42,7 +43,7 @@ def trace_formula(
     sized = {dim for each in parameters if each.kind == "size" or each.dtype for dim in each.dims}
     twins = find_twins(replace(graph, body=Block([], builder.renames)), sized, set())
     _check_sized(graph, sized, twins)
-    return Formula(verify(graph), tuple(parameters), results, tuple(twins.items()))
+    return Formula(verify(settle_compared(graph)), tuple(parameters), results, tuple(twins.items()))
 
 
 def unused_names(stem: str, parameters: Sequence[Parameter]) -> Any:
