@@ -26,6 +26,7 @@ FAULTS = {
     "a count under a mask": "wg.sum(wg.where(wg.index(N) < wg.index(M), X, -inf) - wg.max(A, dim=K) > 0, dim=N)",
     "a softmax over nothing": "wg.sum(wg.softmax(X * wg.index(J), dim=J) * Y, dim=J) + X",
     "a product that equals its maximum": "s = wg.mma(A, B) + X; wg.where(s == wg.max(s, dim=N), s, 0.0)",
+    "a maximum of a ranking": "wg.max(wg.topk(X, dim=N, into=K)[0], dim=M)",
     "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
 }
 

@@ -131,6 +131,7 @@ def _finished(draft):
     scalars = {name.lower(): size for name, size in sizes.items() if Dim(name) not in axes and name not in twins}
     scalars |= {"scale": draft.scale} if "scale" in used else {}
     settings = {name: rng.choice(choices) for name, choices in _SETTINGS.items()} if rng.random() < 0.85 else {}
+    settings |= {"planning.lookups.LONGEST_RANKED": settings["planning.ranks.LONGEST_RANKED"]} if settings else {}
     unused = rng.randrange(len(results)) if results[1:] and rng.random() < 0.3 else None
     name = f"formula_{rng.getrandbits(32):08x}"
     return Case(name, tuple(lines), tuple(results), sizes, tensors, scalars, settings, unused)

@@ -176,7 +176,9 @@ class _Detacher(FormulaRewriter):
 
 def _maximised_products(nodes: Sequence[Node]) -> set[Value]:
     operands = (node.inputs[0] for node in nodes if node.op == "reduce" and node[KIND] in ("max", "min"))
-    reached = backward_slice(operands, lambda node: node.op == "select" or unrounded(node.result) is not node.result)
+    reached = backward_slice(
+        operands, lambda node: node.op == "select" or unrounded(node.results[0]) not in node.results
+    )
     return {value for value in reached if value.made_by("mul") and value.dtype == f32}
 
 
