@@ -93,7 +93,8 @@ def _drop_ins():
     q, new, pages = q.transpose(1, 2), _empty(1, 1, 2, 128), _empty(4, 256, 2, 128)
     flash_attn.flash_attn_varlen_func(q[0], pages, pages, offsets, offsets, 512, 1024, causal=True, block_table=table)
     flash_attn.flash_attn_with_kvcache(q, pages, pages, cache_seqlens=lengths, causal=True)
-    flash_attn.flash_attn_with_kvcache(new, pages, pages, new, new, *_empty(2, 256, 64), lengths, alibi_slopes=slopes)
+    caches, rotary = _empty(2, *pages.shape), _empty(2, 256, 64)
+    flash_attn.flash_attn_with_kvcache(new, *caches, new, new, *rotary, lengths, alibi_slopes=slopes)
     cache = _empty(1, 2, 2048, 128, dtype=torch.float8_e4m3fn)
     functional.attention_decode(x[:, :, :1], cache, cache, lengths)
     for dim, dropout_p in ((64, 0.1), (128, 0.1), (512, 0.0)):
