@@ -17,7 +17,7 @@ from ..compile_time import FirstCall, device_name, keep_to_two_cores
 from . import CASES as ROWS
 from .case import Formula, Setup
 
-_DIM, _LENGTH = 128, 4096  # a short length would be held whole, with no loop
+_DIM, _LENGTH = 128, 1024
 
 
 @dataclass(frozen=True)

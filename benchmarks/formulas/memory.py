@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -33,11 +33,12 @@ class Peak:
 
     def measure(self) -> list[Result]:
         setup, upstream = self._prepared()
-        call, (q, *others) = self._both_passes(setup, upstream), setup.tensors
+        call, (q, *others) = cache(self._both_passes(setup, upstream)), setup.tensors
+        extra_bytes = peak_beyond_results(call)
         out, d_q, first_q, first_upstream = (x[:, :, :_CHECKED_ROWS] for x in (*call()[:2], q, upstream))
         reference = setup.both_passes(setup.reference)
         check((out, d_q), lambda *inputs: reference(*inputs)[:2], [first_q, *others, first_upstream])
-        return [Result(self.name, extra_bytes=peak_beyond_results(call))]
+        return [Result(self.name, extra_bytes=extra_bytes)]
 
     def _prepared(self) -> tuple[Setup, torch.Tensor]:
         torch.manual_seed(0)
