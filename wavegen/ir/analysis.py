@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from .attributes import DIM, GROUP
 from .graph import Block, Node, Value
 
 Fact = TypeVar("Fact")
@@ -109,3 +110,13 @@ def tainted(
             reached.add(cause)
             pending += effects.get(cause, ())
     return {value for value in values if value in reached}
+
+
+def summed_both_ways(nodes: Iterable[Node]) -> list[Value]:
+    """The computed matrices that one of these MMAs sums along its rows, and another along its columns."""
+    depths: dict[Value, set[str]] = defaultdict(set)
+    for node in nodes:
+        for factor in node.inputs[:2] if node.op == "mma" and GROUP not in node else ():
+            if len(factor.dims) == 2 and not factor.made_by("read", "rename", "decompress"):
+                depths[factor].add(node[DIM])
+    return [factor for factor, dims in depths.items() if dims == set(factor.dims)]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, f8e8m0, i32
-from wavegen.ir.analysis import derive
+from wavegen.ir.analysis import derive, summed_both_ways
 from wavegen.ir.attributes import ATOMIC, DIM, GROUP, KIND, NAMES, TENSOR
 from wavegen.ir.opcodes import ELEMENTWISE
 from wavegen.job import Job
@@ -31,16 +30,6 @@ def _keeps_zero(value: Value) -> list[Value]:
     return node.inputs if node else []
 
 
-def _summed_both_ways(graph: Graph) -> set[tuple[str, ...]]:
-    """The dims of each computed matrix that one MMA sums along its rows, and another along its columns."""
-    depths: dict[Value, set[str]] = defaultdict(set)
-    for node in graph.walk():
-        for factor in node.inputs[:2] if node.op == "mma" and GROUP not in node else ():
-            if len(factor.dims) == 2 and not factor.made_by("read", "rename", "decompress"):
-                depths[factor].add(node[DIM])
-    return {factor.dims for factor, dims in depths.items() if dims == set(factor.dims)}
-
-
 class _Explicit(Combining):
     def __init__(self, graph: Graph, job: Job) -> None:
         super().__init__(job)
@@ -51,7 +40,7 @@ class _Explicit(Combining):
             for factor in node.inputs[:2]
             if (read := factor.made_by("read"))
         }
-        self.summed_both_ways = _summed_both_ways(graph)
+        self.summed_both_ways = {factor.dims for factor in summed_both_ways(graph.walk())}
         self.guarded_reads: dict[tuple[Value, Value, Block], Value] = {}
         self.find_run = RunFinder(job, self.sums)
         self.partial_dims: dict[Value, set[str]] = {}

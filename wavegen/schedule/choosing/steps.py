@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy
 
 from wavegen.ir import Node
+from wavegen.ir.analysis import summed_both_ways
 from wavegen.ir.attributes import DIM
 from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for
 from wavegen.schedule.gpu.pressure import WARPGROUP
@@ -94,9 +95,11 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
         streams = numpy.where(
             each.is_asynchronous, numpy.minimum(streams, each.rows / tilings.target.atoms[0].m), streams
         )
+    if is_exchanged := bool(summed_both_ways(phase.products)):  # so do all, whichever way round that operand lies
+        streams = tilings.ones
     is_rotated = nothing > 0
     awaited = sum(tilings.is_awaited(node, phase) for node in phase.products)
-    if is_staged and tilings.has_producer and tilings.products:
+    if is_staged and tilings.has_producer and tilings.products and not is_exchanged:
         has_room = tilings.registers + tilings.rotation_registers(phase) <= tilings.register_limit
         has_room &= tilings.stages > (2 if phase.rings == 1 else 1)
         is_rotated = has_room & tilings.is_asynchronous

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Value, i32
+from wavegen.ir.analysis import summed_both_ways
 from wavegen.ir.attributes import DIM
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer
@@ -79,7 +80,7 @@ class Operands:
             if node.op == "mma":
                 self._plan(node)
         self.transposed = {} if self.leading else find_transposed(graph, self.plans)
-        if self.transposed:  # both ways of reading an unchanging operand would each take registers
+        if summed_both_ways(self.plans):  # an unchanging operand is then read both ways too, and each takes registers
             self.plans = {node: replace(plan, keeps_descriptors=False) for node, plan in self.plans.items()}
         self.auxiliaries = set(self._find_auxiliaries(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
