@@ -40,7 +40,8 @@ def waste(tilings: Tilings, transfer: Transfer) -> Array:
 
 
 def traffic_of(tilings: Tilings, transfers: Iterable[Transfer]) -> Array:
-    return sum((tilings.bytes([each]) * waste(tilings, each) for each in transfers), start=0 * tilings.ones)
+    moved = (tilings.bytes([each]) * each.passes * waste(tilings, each) for each in transfers)
+    return sum(moved, start=0 * tilings.ones)
 
 
 def _product_cycles(tilings: Tilings, node: Node) -> tuple[Array, Array]:

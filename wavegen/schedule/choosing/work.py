@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from wavegen.ir import Block, Node, Value
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
-from wavegen.ir.attributes import DIM, TENSOR
+from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
 from wavegen.ir.combiner import ops_per_element
 from wavegen.ir.divided import COLUMNS_PER_VALUE
 from wavegen.ir.opcodes import POINTWISE, PURE
@@ -36,6 +36,7 @@ class Transfer:
     moves_with: frozenset[str]  # the dims along which it reaches other elements
     is_read: bool
     is_operand: bool
+    passes: int  # through the cache, which reads and writes for an atomic
 
 
 @dataclass
@@ -156,6 +157,7 @@ class Work:
             frozenset().union(*(self._moves[place] for place in stepped)),
             is_read,
             node in self._operands,
+            1 + (ATOMIC in node),
         )
 
     def _diagonal(self, condition: Node, phase: Phase) -> str | None:
