@@ -14,6 +14,7 @@ from wavegen.job import Job
 from .access import ACCESS, Axis, clipped_dims, find_access, repeated_axes, unclipped_tails
 from .atomics import addend, goes_singly
 from .combining import Combining
+from .diagonals import on_diagonal
 from .packed import with_packed_width
 from .positions import Term, scalar_bounds, unbroadcast
 from .runs import RunFinder
@@ -181,12 +182,13 @@ class _Explicit(Combining):
         return self.builder.broadcast(read, self.job.shaped(node.result.tile))
 
     def on_write(self, node: Node) -> list[Value]:
-        value, *coordinates = node.inputs
+        guarded = {dim for term in self.terms for dim in term.dims}
+        tile, coordinates = on_diagonal(self, node, guarded) or (self[node.inputs[0]], node.inputs[1:])
         dims = sorted({dim for coordinate in coordinates for dim in coordinate.dims})
         access, _ = find_access(self, node[TENSOR], coordinates)
         tails = unclipped_tails(self, dims, [access])
         terms = [term for term in self.terms if set(term.dims) <= set(dims)]
-        tile, conditions = addend(self, node, self.terms, self.partial_dims) if node.get(ATOMIC) else (self[value], [])
+        tile, conditions = addend(self, node, self.terms, self.partial_dims) if node.get(ATOMIC) else (tile, [])
         valid = self.builder.all([*(term.valid for term in (*terms, *tails)), *conditions])
         access, bases = find_access(self, node[TENSOR], coordinates, valid.dims)
         attrs = {name: attr for name, attr in node.attrs.items() if name != "tensor"}
