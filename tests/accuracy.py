@@ -17,7 +17,7 @@ def placed(tensor, device):
 @contextmanager
 def poisoned_allocations():
     """New tensors hold NaN, and not the right result of an earlier call."""
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # or a function that scatters would be refused
     try:
         yield
     finally:
