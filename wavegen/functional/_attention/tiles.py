@@ -73,8 +73,10 @@ def forward_tiles(problem: Problem) -> tuple[int, int]:
     rows, long = _height(target, queries), keys >= _LONG
     if target.serial:
         return rows, 128
+    if problem.drops:
+        return rows, 64 if target.tma or head_dim > 64 else 32
     if heavy:
-        return rows, 128 if head_dim <= 128 and target.tma and not problem.drops else 64
+        return rows, 128 if head_dim <= 128 and target.tma else 64
     if not target.tma:
         return rows, 128 if 64 < head_dim <= 128 else 64
     if head_dim <= 64:
