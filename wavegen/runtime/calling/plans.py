@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from struct import Struct
 from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
 
 from wavegen import simulator
-from wavegen.ir import Interface, ScalarSlot, Summary
+from wavegen.ir import Interface, ScalarSlot, Summary, boolean
 from wavegen.ops.context import listed, refuse
 from wavegen.runtime.block_mask import BlockMask
 from wavegen.runtime.launching.devices import multiprocessors
@@ -30,6 +31,8 @@ from .workspaces import Workspaces, with_workspaces
 
 _REMEMBERED_PLACEMENTS = 64
 _REMEMBERED_SCALARS = 16
+
+_Scalar = tuple[int, int, type]  # its slot's number, its argument's place, and float or int
 
 
 class Plans:
@@ -81,7 +84,7 @@ class Plan:
             if name in arguments.block_masks
         ]
         self._scalars: list[float] = [_geometry(slot, arguments) for slot in interface.scalars]
-        self._values = [
+        self._values: list[_Scalar] = [
             (number, places[slot.name], float if slot.dtype.is_float else int)
             for number, slot in enumerate(interface.scalars)
             if slot.kind == "value"
@@ -117,9 +120,36 @@ class Plan:
             for number, summary in self._masks
             for mask in [args[self._tensors[number]]._like]
         }
-        tape.add_launch(prepared, [places.get(number) or tape.place_at(x) for number, x in enumerate(tensors)])
+        sources = [places.get(number) or tape.place_at(x) for number, x in enumerate(tensors)]
+        slots = self._interface.scalars
+        if varying := [value for value in self._values if slots[value[0]].name in tape.scalars]:
+            launch = self._with_any_scalars(args, tensors, varying, prepared)
+            tape.add_launch(launch, [*sources, *(tape.scalars[slots[number].name] for number, _, _ in varying)])
+        else:
+            tape.add_launch(prepared, sources)
 
-    def _prepare(self, args: Sequence[Any], tensors: list[torch.Tensor], scalar_bits: bytes) -> Prepared:
+    def _with_any_scalars(
+        self, args: Sequence[Any], tensors: list[torch.Tensor], varying: Sequence[_Scalar], prepared: Prepared
+    ) -> Callable[[Sequence[Any]], None]:
+        """A launch that takes these scalars after its tensors. A tape may give it other views, so it keeps shapes."""
+        first, count = self._all_scalars(args, tensors), len(tensors)
+        shapes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in tensors]
+        slots, launcher = self._interface.scalars, self._variant.launcher(self._device)
+        codes = ("d" if kind is float else "?" if slots[at].dtype is boolean else "q" for at, _, kind in varying)
+        pack, known = Struct("".join(codes)).pack, Memo[Prepared](_REMEMBERED_SCALARS)
+        known.put(pack(*(args[place] for _, place, _ in varying)), prepared)
+
+        def launch(given: Sequence[Any]) -> None:
+            if (found := known.get(bits := pack(*given[count:]))) is None:
+                scalars = first.copy()
+                for (number, _, kind), value in zip(varying, given[count:]):
+                    scalars[number] = kind(value)
+                known.put(bits, found := launcher.prepare(shapes, scalars, self._workgroups))
+            found(given[:count])
+
+        return launch
+
+    def _all_scalars(self, args: Sequence[Any], tensors: list[torch.Tensor]) -> list[float]:
         scalars = self._scalars.copy()
         for number, place, kind in self._values:
             scalars[number] = kind(args[place])
@@ -127,6 +157,10 @@ class Plan:
         for number, scalar in enumerate(self._interface.scalars if tables else ()):
             if scalar.kind == "stride" and scalar.name in tables:  # it follows from the mask's shape and strides
                 scalars[number] = meaningful_strides(tables[scalar.name])[scalar.axis]
+        return scalars
+
+    def _prepare(self, args: Sequence[Any], tensors: list[torch.Tensor], scalar_bits: bytes) -> Prepared:
+        scalars = self._all_scalars(args, tensors)
         if self._simulated:
             return lambda tensors: self._simulate(tensors, scalars)
         launcher = self._variant.launcher(self._device)

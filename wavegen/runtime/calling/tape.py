@@ -5,7 +5,7 @@ A short kernel takes less time than the checks, views and choices that lead to i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import itemgetter, methodcaller
@@ -28,9 +28,12 @@ class Tape:
 
     A launch takes nothing of a tensor but its address, so any view that starts where a value does stands for that
     value. Any other tensor was made behind the tape's back, and spoils it. No step holds a tensor alive.
+
+    `scalars` has the places of the numbers that a replay may change, by the names that all kernels have for them.
     """
 
-    def __init__(self, args: Sequence[Any]) -> None:
+    def __init__(self, args: Sequence[Any], scalars: Mapping[str, int] | None = None) -> None:
+        self.scalars = scalars or {}
         self._values = [*args, None]
         self._steps: list[tuple[_Function, _Function]] = []  # each with what picks its operand from the values
         self._by_address: dict[int, int] = {}
@@ -48,7 +51,7 @@ class Tape:
         self._append(function, itemgetter(source), result)
         return place
 
-    def add_launch(self, launch: Callable[[Sequence[Tensor]], None], places: Sequence[int]) -> None:
+    def add_launch(self, launch: Callable[[Sequence[Any]], None], places: Sequence[int]) -> None:
         self._append(launch, picker(places), None)
 
     def place_at(self, tensor: Tensor) -> int:
