@@ -1,7 +1,7 @@
 """Proves that results do not depend on a value, as a softmax does not depend on the maximum that shifts it.
 
 Add a small `d` to that value. Each value after it then has a *response*: it stays, or gains `c * d`, or is scaled by
-`exp(c * d)`, where c is an expression in values that stay. Any other response ends the proof.
+`exp(c * d)`, where c is an expression in values that stay. Any other response is unknown, as is all that follows it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import sympy
 from wavegen.ir import Node, Value
 from wavegen.ir.attributes import DIM, KIND
 
-from .bounds import unrounded
+from .bounds import unguarded, unrounded
 
 _TOLERANCE = 1e-6  # constants such as log2(e) and log(2) are rounded to f32
 _BASES = {"exp": 1, "exp2": math.log(2), "log": 1, "log2": math.log(2)}
@@ -30,10 +30,17 @@ class _Response(NamedTuple):
 _STAYS = _Response()
 
 
-def are_independent(results: Sequence[Value], shift: Value, nodes: Iterable[Node]) -> bool:
-    """As gradients see it, for which what is detached stays. `nodes` are in program order, and all are needed."""
+def are_independent(results: Sequence[Value], shift: Value, nodes: Sequence[Node]) -> bool:
+    """As gradients see it, for which what is detached stays. `nodes` are in program order."""
     proof = _Proof([shift])
-    return proof.follow_all(nodes, {}) and all(proof.responses.get(result, _STAYS) == _STAYS for result in results)
+    unknown = proof.follow_all(nodes, {node: shift for node in nodes if _guards(node, shift)})
+    return all(result not in unknown and proof.responses.get(result, _STAYS) == _STAYS for result in results)
+
+
+def _guards(node: Node, shift: Value) -> bool:
+    """Whether it is the shift wherever that is finite. No gain moves an infinite one."""
+    test = node.inputs[0].made_by("eq", "ne") if node.op == "select" else None
+    return bool(test and node.inputs[2 if test.op == "eq" else 1] is shift and unguarded(node.result) is shift)
 
 
 def cancels(
@@ -44,7 +51,7 @@ def cancels(
     A node in `same` counts as that one of its inputs.
     """
     proof = _Proof(shifts)
-    if not proof.follow_all(nodes, same):
+    if proof.follow_all(nodes, same):
         return False
     responses = [(1 if op == "mul" else -1, proof.responses.get(value, _STAYS)) for op, value in factors]
     growth = _sum(*(sign * response.growth for sign, response in responses))
@@ -75,18 +82,23 @@ class _Proof:
         used = response.gain.free_symbols | response.growth.free_symbols
         return any(dim in value.dims for value in (shifted, *(v for v, s in self._symbols.items() if s in used)))
 
-    def follow_all(self, nodes: Iterable[Node], same: Mapping[Node, Value]) -> bool:
-        """Whether each node has a response."""
+    def follow_all(self, nodes: Iterable[Node], same: Mapping[Node, Value]) -> set[Value]:
+        """Gives the values that have no response."""
+        unknown: set[Value] = set()
         for node in nodes:
-            inputs = [self.responses.get(value, _STAYS) for value in node.inputs]
-            if node in same:
-                self.responses[node.result] = self.responses.get(same[node], _STAYS)
+            sources = [same[node]] if node in same else _deciding_inputs(node)
+            inputs = [self.responses.get(value, _STAYS) for value in sources]
+            if not unknown.isdisjoint(sources):
+                unknown.update(node.results)
+            elif node in same:
+                self.responses[node.result] = inputs[0]
             elif any(each != _STAYS for each in inputs):
                 response = self.follow(node, inputs) if len(node.results) == 1 else None
                 if response is None:
-                    return False
-                self.responses[node.result] = response
-        return True
+                    unknown.update(node.results)
+                else:
+                    self.responses[node.result] = response
+        return unknown
 
     def follow(self, node: Node, inputs: list[_Response]) -> _Response | None:
         op, first, last = node.op, inputs[0], inputs[-1]
@@ -123,6 +135,19 @@ class _Proof:
                 return None
             return _common([node.result, *node.inputs[count:]], [response, *inputs[count:]])
         return None
+
+
+def _deciding_inputs(node: Node) -> Sequence[Value]:
+    """Where `where(c, a, 0)` is scaled by `where(c, b, 1)`, as a row that may be empty is, only `b` counts."""
+    guard = node.inputs[1].made_by("select") if node.op in ("mul", "div") else None
+    if not guard or guard.inputs[2].constant != 1:
+        return node.inputs
+    first = node.inputs[0]
+    while (scaled := first.made_by("mul", "div")) and scaled.inputs[1].made_by("select"):
+        first = scaled.inputs[0]
+    masked = first.made_by("select")
+    is_zero = masked and masked.inputs[0] is guard.inputs[0] and masked.inputs[2].constant == 0
+    return [node.inputs[0], guard.inputs[1]] if is_zero else node.inputs
 
 
 def _common(values: Sequence[Value], responses: Sequence[_Response]) -> _Response | None:

@@ -18,13 +18,14 @@ from wavegen.ir.divided import undivided
 
 from .builder import FormulaRewriter, dims_of, tile
 from .scales import apply_scales_late
+from .takes import take_before_shifting
 
 _LOGARITHMS = {"exp": "log", "exp2": "log2"}
 
 
 def normalised(graph: Graph, positive: frozenset[str] = frozenset(), empty: Collection[str] = ()) -> Graph:
     """No factor leaves a sum along one of the `empty` dims: that is 0 whatever the factor."""
-    graph = apply_scales_late(graph, Bounds(positive))
+    graph = apply_scales_late(take_before_shifting(graph), Bounds(positive))
     return _Normaliser(Bounds(positive), empty).rewritten(graph)
 
 

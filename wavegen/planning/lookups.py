@@ -23,6 +23,7 @@ from .ranks import LONGEST_RANKED, Ranker
 from .substitution import Substitution, varies
 
 _LONGEST_SHUFFLED = 256  # up to here, a fixed permutation of a row is quicker in registers than as a second read
+_SHORTEST_SIDE = 16  # of an MMA. A shorter dim, as a convolution's taps are, goes one position at a time
 _MOST_COMPARED = 16  # positions that are each compared with a whole row, in place of atomics
 _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv}
 
@@ -76,7 +77,7 @@ class LookupResolver(FormulaRewriter):
         if (cast := source.made_by("cast")) and node_of(cast.inputs[0]).op in ("cast", *SCANS) and dim in position.dims:
             if all(each.dtype.is_float and each.dtype.bytes > 1 for each in (source, *cast.inputs)):
                 return builder.cast(self._looked_up(cast.inputs[0], at), source.dtype)  # where a loop may have it
-        if not others and position.dims == (dim,) and self._sizes[dim] <= _LONGEST_SHUFFLED and _is_fixed(position):
+        if not others and self._is_shuffle(dim, position):
             return builder.lookup(source, at)
         if all(substitution.enters(value) for value in inner if varies(value, at)):
             moved = builder.spread(substitution(source), dims)
@@ -88,6 +89,9 @@ class LookupResolver(FormulaRewriter):
         wide = convert(builder, source, working_dtype(source.dtype))
         picked = builder.select(self._is_at(dim, position), wide, 0)
         return convert(builder, builder.reduce("or" if wide.dtype == boolean else "add", picked, dim), source.dtype)
+
+    def _is_shuffle(self, dim: str, position: Value) -> bool:
+        return position.dims == (dim,) and self._sizes[dim] <= _LONGEST_SHUFFLED and _is_fixed(position)
 
     def _is_at(self, dim: str, position: Value) -> Value:
         return self.builder.apply("eq", self.builder.index(dim), self.builder.cast(position, i64))
@@ -143,9 +147,10 @@ class LookupResolver(FormulaRewriter):
         self, value: Value, dim: str, inverse: tuple[Value, bool], known: dict[Value, Value], others: dict[str, Value]
     ) -> tuple[Value, dict[str, Value]]:
         (position, is_in_range), builder, location = inverse, self.builder, self.builder.location
-        # Where the position varies with the value's own dims, an MMA at it would no longer be one of two matrices.
+        # Where the position varies with a side of an MMA, that would no longer be a product of two matrices.
+        is_product = all(self._sizes[each] < _SHORTEST_SIDE for each in set(position.dims) & set(value.dims) - {dim})
         substitution = Substitution(
-            builder, {dim: position}, through_sums=set(position.dims) & set(value.dims) <= {dim}
+            builder, {dim: position}, through_sums=is_product and not self._is_shuffle(dim, position)
         )
         substitution.images.update(known)
         moved, others = substitution(value), {axis: substitution(each) for axis, each in others.items()}
@@ -156,11 +161,15 @@ class LookupResolver(FormulaRewriter):
     def _inverse(self, position: Value, dim: str, axis: str) -> tuple[Value, bool] | None:
         """The position along `dim` that lands at the axis' index, and whether it is known to be in range."""
         builder, sizes = self.builder, self._sizes
-        target, is_plain = builder.index(axis), True
+        target, is_plain, invertible = builder.index(axis), True, ["add", "sub", "xor", "floordiv"]
+        if roll := position.made_by("mod"):
+            if not self._number(roll.inputs[1]) == sizes[dim] == sizes[axis] > 0:
+                return None
+            position, invertible = roll.inputs[0], ["add", "sub"]
         while indexed(position) != dim:
             node = node_of(position)
             varying = [at for at, each in enumerate(node.inputs) if dim in each.dims]
-            if node.op not in ("add", "sub", "xor", "floordiv") or len(varying) != 1 or position.dtype != i64:
+            if node.op not in invertible or len(varying) != 1 or position.dtype != i64:
                 return None
             position, other = node.inputs[varying[0]], node.inputs[1 - varying[0]]
             if node.op == "floordiv":
@@ -174,6 +183,8 @@ class LookupResolver(FormulaRewriter):
             else:
                 target = builder.apply("sub" if node.op == "add" else "xor", target, other)
             is_plain = False
+        if roll:
+            return builder.apply("mod", target, roll.inputs[1]), True
         return target, is_plain and sizes[axis] <= sizes[dim]
 
     def _new_dim(self, name: str, count: int) -> str:
