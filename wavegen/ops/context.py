@@ -47,7 +47,8 @@ def refuse(message: str) -> Error:
 
 def name_as_written(dim: object) -> str:
     if not (isinstance(dim, sympy.Symbol) and dim.name.isidentifier()):
-        raise refuse(f"expected a dim from wg.dims, not {dim!r}")
+        hint = "; for several, apply the op once for each" if isinstance(dim, tuple | list) else ""
+        raise refuse(f"expected a dim from wg.dims, not {dim!r}{hint}")
     return dim.name
 
 

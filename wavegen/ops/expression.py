@@ -45,6 +45,7 @@ def operand(x: object, *, nibbles: bool = False) -> Operand:
     if isinstance(x, numbers.Real):
         return Operand(trace.builder.constant(float(x), f32), weak=True)
     if isinstance(x, sympy.Basic):
+        x = x if x.is_Symbol else min(x.free_symbols, key=str, default=x)
         raise refuse(f"{x} is a dim, not a value; write wg.index({x}) for a position or wg.size({x}) for its length")
     hint = "; read it with wg.read" if type(x).__name__ == "Memory" else ""
     raise refuse(f"expected a traced value or a Python number, not {type(x).__name__}{hint}")
@@ -62,7 +63,7 @@ def _operators(op: str, rule: Callable[[str, Operand, Operand], Operand]) -> tup
     return forward, swapped
 
 
-class _NoAttribute(Error, AttributeError):
+class NoAttribute(Error, AttributeError):
     """So that `hasattr` still works."""
 
 
@@ -140,7 +141,7 @@ class Expression:
 
         def __getattr__(self, name: str) -> NoReturn:
             advice = "use wg's functions, as in wg.sum(value, dim=N)"
-            raise _NoAttribute(f"a traced value has .to and .dtype, but no .{name}; {advice}", user_location())
+            raise NoAttribute(f"a traced value has .to and .dtype, but no .{name}; {advice}", user_location())
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise refuse("NumPy's functions cannot be traced; use wg's functions, as in wg.exp(value)")

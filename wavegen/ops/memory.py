@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import sympy
 
@@ -13,8 +13,8 @@ from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import relative_among
 from wavegen.ir.source import Parameter
 
-from .context import as_wavegen_dtype, axis_name, current, listed, refuse
-from .expression import Expression, ValueLike, operand
+from .context import as_wavegen_dtype, axis_name, current, listed, refuse, user_location
+from .expression import Expression, NoAttribute, ValueLike, operand
 from .groups import aligned, check_not_finer, check_uncut, repeated, under_terms
 from .promotion import convert, working_dtype
 from .shape import position
@@ -67,6 +67,12 @@ class Memory:
 
     __getitem__ = __setitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _not_a_value
     __truediv__ = __rtruediv__ = __neg__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_value
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = "take a length with wg.size(dim), and the elements with wg.read"
+            raise NoAttribute(f"a wg.Memory has .dtype, but no .{name}; {advice}", user_location())
 
     @classmethod
     def __torch_function__(cls, function: object, *_: object, **__: object) -> NoReturn:
