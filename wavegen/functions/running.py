@@ -41,6 +41,14 @@ Results = tuple[Tensor, ...]
 _OP = "wavegen::function"
 
 
+class Boxed:
+    """A float that changes from call to call. A graph can pass one to an op only in a tensor, on the CPU."""
+
+    def __init__(self, number: float | Tensor) -> None:
+        is_tensor = isinstance(number, Tensor)
+        self.tensor: Any = number if is_tensor else torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
 @dataclass(frozen=True)
 class _Tracked:
     """What autograd's node is given beside the arguments."""
@@ -85,9 +93,19 @@ def dispatch(text: str, kinds: str, args: Sequence[Any]) -> Results:
     given = [x for kind, x in zip(kinds, args) if kind == "t"]
     masks = [place for place, x in enumerate(given) if isinstance(x, BlockMask)]
     integers = [x if kind == "i" else int(x) for kind, x in zip(kinds, args) if kind in "ib"]
-    floats = [float(x) for kind, x in zip(kinds, args) if kind == "f"]
+    floats = [x for kind, x in zip(kinds, args) if kind == "f"]
     tensors, bits = [stand_in(x) for x in given], [bits_of(given[place]) for place in masks]
-    return tuple(torch.ops.wavegen.function.default(text, tensors, integers, floats, masks, bits))
+    if any(map(_changes, floats)):
+        boxes = [(x if isinstance(x, Boxed) else Boxed(x)).tensor for x in floats]
+        return tuple(torch.ops.wavegen.function.boxed(text, tensors, integers, boxes, masks, bits))
+    return tuple(torch.ops.wavegen.function.default(text, tensors, integers, list(map(float, floats)), masks, bits))
+
+
+def _changes(number: Any) -> bool:
+    """Dynamo makes a symbol of a float once it has seen two values. torch.func's transforms would not see a box."""
+    if not is_dynamo_compiling() or are_transforms_active():
+        return isinstance(number, Boxed)
+    return isinstance(number, float) and not torch.fx.experimental.symbolic_shapes.has_static_value(number)
 
 
 def kind_of(parameter: Parameter) -> str:
@@ -107,7 +125,7 @@ def _untracked(routine: Routine, args: Sequence[Any]) -> Results:
 
 
 def _are_plain(args: Sequence[Any]) -> bool:
-    return all(has_elements(x) for x in map(described, args) if isinstance(x, Tensor))
+    return all(has_elements(x) if isinstance(x, Tensor) else not isinstance(x, Boxed) for x in map(described, args))
 
 
 def _exported(routine: Routine, args: Sequence[Any]) -> Results:
@@ -200,13 +218,15 @@ def _keep(context: Any, tracked: _Tracked, args: Sequence[Any], results: Results
 
 
 def _received(
-    text: str, tensors: list[Any], integers: list[int], floats: list[float], masks: list[int], bits: list[Tensor]
+    text: str, tensors: list[Any], integers: list[int], floats: list[Any], masks: list[int], bits: list[Tensor]
 ) -> tuple[Routine, list[Any]]:
     """The reverse of `dispatch`."""
     routine, tensors = Routine.named(text), list(tensors)
     for place, own in zip(masks, bits):
         tensors[place] = mask_from(tensors[place], own)
     whole = iter(integers)
+    if floats and isinstance(floats[0], Tensor):
+        floats = [Boxed(x) if is_watched() or not has_elements(x) else x.item() for x in floats]
     sources = {"t": iter(tensors), "i": whole, "b": map(bool, whole), "f": iter(floats), "n": iter(())}
     return routine, [next(sources[kind_of(each)], None) for each in routine.formula.parameters]
 
@@ -217,7 +237,7 @@ def _from_dispatcher(*received: Any) -> list[Tensor]:
 
 def _launch(*received: Any) -> list[Tensor]:
     routine, args = _received(*received)
-    return list(routine.launch(args))
+    return list(routine.launch([x.tensor.item() if isinstance(x, Boxed) else x for x in args]))
 
 
 def _fake(*received: Any) -> list[Tensor]:
@@ -229,11 +249,13 @@ def _fake(*received: Any) -> list[Tensor]:
     return new_results(routine.formula, args, like)
 
 
-torch.library.define(
-    _OP,
-    "(str formula, Tensor[] tensors, SymInt[] integers, float[] floats, int[] masks, Tensor[] bits) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-torch.library.impl(_OP, ["Autograd", "FuncTorchDynamicLayerFrontMode"], _from_dispatcher)
-torch.library.impl(_OP, "default", _launch)
-torch.library.register_fake(_OP, _fake)
+def _define(name: str, floats: str, *tags: torch.Tag) -> None:
+    schema = f"(str formula, Tensor[] tensors, SymInt[] integers, {floats}[] floats, int[] masks, Tensor[] bits)"
+    torch.library.define(name, f"{schema} -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag, *tags])
+    torch.library.impl(name, ["Autograd", "FuncTorchDynamicLayerFrontMode"], _from_dispatcher)
+    torch.library.impl(name, "default", _launch)
+    torch.library.register_fake(name, _fake)
+
+
+_define(_OP, "float")
+_define(f"{_OP}.boxed", "Tensor", torch.Tag.cudagraph_unsafe)  # a captured launch would keep the first value
