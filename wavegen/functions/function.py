@@ -22,7 +22,6 @@ from wavegen.language.torch_op.bare_kernel import arguments_like, deferred_chang
 from wavegen.ops.context import ACTIVE, as_wavegen_dtype, refuse
 from wavegen.ops.memory import MemoryType
 from wavegen.runtime.calling.arguments import check_arguments
-from wavegen.runtime.calling.fingerprint import KernelFingerprinter
 from wavegen.runtime.calling.tape import Replay
 from wavegen.runtime.memo import Memo
 from wavegen.runtime.saving.exporting import EXPORTER
@@ -42,14 +41,14 @@ from wavegen.targets import Target, find_target
 
 from .autocast import autocast_dtype, autocast_state, mere_operands
 from .compiled import CompiledFunction
+from .geometry import Geometry
 from .inlining import Returns, inline, trace_with_aliases
-from .routine import Routine, geometry
+from .routine import Routine
 from .running import dispatch, kind_of, run, shortcut
 from .shapes import first_tensor
 
 _REMEMBERED_TRACES = 256
 _REMEMBERED_GEOMETRIES = 1024
-_REMEMBERED_SCALARS = 16
 
 
 class _Traced(NamedTuple):
@@ -67,9 +66,9 @@ class Function:
         functools.update_wrapper(self, function, updated=())
         self._function, self._parameters, self._returns = function, Parameters(function), _returns_of(function)
         self._is_tuple = isinstance(self._returns, tuple)
-        self._fingerprinter = KernelFingerprinter(self._parameters.positional)
+        self._geometry = Geometry(self._parameters.positional)
         self._traces: Memo[_Traced] = Memo(_REMEMBERED_TRACES)
-        self._warm: Memo[tuple[Snapshot, Memo[Replay]]] = Memo(_REMEMBERED_GEOMETRIES)
+        self._warm: Memo[tuple[Snapshot, Replay]] = Memo(_REMEMBERED_GEOMETRIES)
 
     def __repr__(self) -> str:
         return f"<function {self._function.__name__} of wavegen>"
@@ -94,12 +93,11 @@ class Function:
         if is_watched() and (is_dynamo_compiling() or ACTIVE.get() is None):
             return self._call_in_graph(args, keywords)
         try:
-            key, scalar_bits = self._geometry(args, keywords)
-            snapshot, replays = self._warm[key]
-            replay = replays[scalar_bits] if snapshot.holds() else None
+            snapshot, replay = self._warm[self._key(args, keywords)]
+            is_warm = snapshot.holds()
         except Exception:  # a new call or a bad one: the checks tell which
-            replay = None
-        if replay is None:
+            is_warm = False
+        if not is_warm:
             return self._call_anew(args, keywords)
         return replay(args) if self._is_tuple else replay(args)[0]
 
@@ -112,12 +110,12 @@ class Function:
         with torch.enable_grad():  # so that a cast keeps `requires_grad`
             return CompiledFunction(routine, _passed(args, autocast, casts, aliases), chosen)
 
-    def _geometry(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Hashable, bytes]:
+    def _key(self, args: Sequence[Any], keywords: dict[str, Any]) -> Hashable:
         is_special = are_transforms_active() or is_dual_level_open() or ACTIVE.get() is not None
         key: list[Hashable] = [is_special, is_any_autocast_on() and autocast_state()]
         for name in keywords:
             key += name, constant_key(keywords[name])
-        return geometry(self._fingerprinter, args, key)
+        return self._geometry.of(args, key)
 
     def _call_anew(self, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         constants = self._parameters.constants(keywords)
@@ -127,14 +125,8 @@ class Function:
         routine, casts, aliases = self._trace(self._examples(args), constants, autocast)
         results = run(routine, passed := _passed(args, autocast, casts, aliases))
         if replay := shortcut(routine, passed):
-            self._remember(args, keywords, snapshot, _passing(replay, autocast, casts, aliases))
+            self._warm.put(self._key(args, keywords), (snapshot, _passing(replay, autocast, casts, aliases)))
         return results if self._is_tuple else results[0]
-
-    def _remember(self, args: Sequence[Any], keywords: dict[str, Any], snapshot: Snapshot, replay: Replay) -> None:
-        key, scalar_bits = self._geometry(args, keywords)
-        if (known := self._warm.get(key)) is None or known[0] is not snapshot:
-            self._warm.put(key, known := (snapshot, Memo(_REMEMBERED_SCALARS)))
-        known[1].put(scalar_bits, replay)
 
     def _call_in_graph(self, given: Sequence[Any], given_keywords: dict[str, Any]) -> Any:
         """Dynamo traces this method. The function that it runs instead reads its variables from here."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -21,16 +21,14 @@ from wavegen.ir.attributes import TENSOR
 from wavegen.language.kernel import default_target
 from wavegen.ops.context import refuse
 from wavegen.planning import Plan
-from wavegen.planning.order import order_settings
 from wavegen.runtime.calling.arguments import Arguments, check_arguments, check_runnable
 from wavegen.runtime.calling.cache import compiler_identity
-from wavegen.runtime.calling.fingerprint import KernelFingerprinter
 from wavegen.runtime.calling.tape import Replay, Tape, recording
 from wavegen.runtime.memo import Memo
 from wavegen.simulator import active_simulation
-from wavegen.targets import Target
 
 from .batching import batched
+from .geometry import Geometry
 from .plans import Plans
 from .serial import from_text, to_text
 from .shapes import first_tensor
@@ -38,16 +36,6 @@ from .shapes import first_tensor
 _FORMAT = "formula1"
 _REMEMBERED_ROUTINES = 4096
 _REMEMBERED_GEOMETRIES = 1024
-_REMEMBERED_SCALARS = 16
-
-
-@dataclass
-class Checked:
-    """Tensors of one geometry. A tape holds the values of the scalars, so there is one for each set of their bits."""
-
-    sizes: dict[str, int]
-    target: Target
-    replays: Memo[Replay] = field(default_factory=lambda: Memo(_REMEMBERED_SCALARS))
 
 
 class Routine:
@@ -55,9 +43,8 @@ class Routine:
 
     def __init__(self, formula: Formula, text: str) -> None:
         self.formula, self.text, self.plans = formula, text, Plans(formula, text)
-        declared = [replace(each, dtype=i32) if each.dtype is i64 else each for each in formula.parameters]
-        self._fingerprinter = KernelFingerprinter(declared)
-        self._checked: Memo[Checked] = Memo(_REMEMBERED_GEOMETRIES)
+        self._geometry = Geometry(formula.parameters)
+        self._replays: Memo[Replay] = Memo(_REMEMBERED_GEOMETRIES)
         self._gradients: Memo[Gradients] = Memo(_REMEMBERED_GEOMETRIES)
         self._batched: Memo[Routine] = Memo(_REMEMBERED_GEOMETRIES)
 
@@ -74,27 +61,19 @@ class Routine:
 
     def launch(self, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """On tensors that have elements, and that autograd need not follow."""
-        try:
-            key, scalar_bits = geometry(self._fingerprinter, args, [])
-            checked = self._checked[key]
-        except Exception:  # a new call or a bad one: the checks tell which
-            check_runnable(arguments := self.checked(args))
-            key, scalar_bits = geometry(self._fingerprinter, args, [])
-            checked = self._checked.get_or_make(key, lambda: Checked(arguments.sizes, default_target(arguments.device)))
-        if replay := checked.replays.get(scalar_bits):
+        if replay := self.replay_for(args):
             return replay(args)
-        results, replay = self.plans.attempt(
-            args, checked.sizes, checked.target, partial(_recorded, args, checked.sizes)
-        )
-        checked.replays.put(scalar_bits, replay)
+        check_runnable(arguments := self.checked(args))
+        sizes, target = arguments.sizes, default_target(arguments.device)
+        results, replay = self.plans.attempt(args, sizes, target, partial(_recorded, args, sizes))
+        self._replays.put(self._geometry.of(args, []), replay)
         return results
 
     def replay_for(self, args: Sequence[Any]) -> Replay | None:
         """What a launch just like this one has left. There is none for a call that autograd or a subclass must see."""
         try:
-            key, scalar_bits = geometry(self._fingerprinter, args, [])
-            return self._checked[key].replays[scalar_bits]
-        except Exception:
+            return self._replays[self._geometry.of(args, [])]
+        except Exception:  # a new call or a bad one: the checks tell which
             return None
 
     def checked(self, args: Sequence[Any]) -> Arguments:
@@ -167,18 +146,6 @@ class Gradients:
         return Backward(Routine.of(formula), list(compress(self._wanted, is_reached)))
 
 
-def geometry(fingerprinter: KernelFingerprinter, args: Sequence[Any], key: list[Hashable]) -> tuple[Hashable, bytes]:
-    """All that a tape depends on: this key extended, and the bits of the scalars. It may raise on bad arguments."""
-    simulation = active_simulation()
-    key += simulation and (simulation.target, simulation.multiprocessors), order_settings()
-    addresses, scalar_bits = fingerprinter.read(args, key)
-    if len(addresses) > 1 and len(set(addresses)) < len(
-        addresses
-    ):  # a tape cannot tell apart arguments that start at one address
-        key.append(tuple(map(addresses.index, addresses)))
-    return tuple(key), scalar_bits
-
-
 def _recorded(args: Sequence[Any], sizes: dict[str, int], plan: Plan) -> tuple[tuple[torch.Tensor, ...], Replay]:
     """The results, and the quickest way to those of a later call."""
 
@@ -189,7 +156,9 @@ def _recorded(args: Sequence[Any], sizes: dict[str, int], plan: Plan) -> tuple[t
         return run(args), run
     # A tape allocates beside its first value.
     first = () if isinstance(args[0], torch.Tensor) else (first_tensor(args).new_empty(0),)
-    with recording(tape := Tape([*first, *args])):
+    parameters = enumerate(plan.formula.parameters, len(first))
+    scalars = {each.name: place for place, each in parameters if each.kind == "scalar"}
+    with recording(tape := Tape([*first, *args], scalars)):
         results = run(args)
     replay = tape.replay(results)
     return results, (lambda args: replay([*first, *args])) if replay and first else replay or run

@@ -75,7 +75,7 @@ def run(routine: Routine, args: Sequence[Any]) -> Results:
 
 
 def shortcut(routine: Routine, args: Sequence[Any]) -> Replay | None:
-    """After `run`, the quickest way to the results for arguments of the same geometry and the same scalars."""
+    """After `run`, the quickest way to the results for arguments of the same geometry."""
     if is_watched() or are_transforms_active() or is_dual_level_open() or not _are_plain(args):
         return None
     if not (wanted := _wanted(routine, args)):
