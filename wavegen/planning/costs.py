@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from wavegen.algebra.bounds import Bounds
 from wavegen.formula.formula import Sizes
 from wavegen.ir import Node, Value
+from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import undivided
 
-from .nest import Scope
+from .nest import Pass, Scope
 from .nodes import folded_dim, leaders, node_of
 from .validity import find_validity
 
@@ -35,6 +36,9 @@ _LIVE = 0.6  # of the steps of a loop with a `where`, as under a causal mask
 # there for about 3,000 cycles, beside 2,560 of products.
 _TRANSPOSING = 1.2
 _TRANSPOSING_LONG = 1.5  # if it is held whole beyond a tile, which leaves its other side short
+# Registers hold this many f32 for each of an MMA's 64 rows, beside a step's own. With more, a tile has fewer rows, and
+# goes without wgmma.
+_WIDEST, _CROWDING = 320, 2
 
 _OPERATIONS = {
     **dict.fromkeys(("constant", "argument", "size", "broadcast", "detach", "repeat", "index"), 0),
@@ -99,6 +103,24 @@ class _Estimate:
         is_plain = len(dims) == 3 and leaders(node.inputs) - self.roles.units <= set(dims)
         return self.elements(node.inputs, open) * (_PRODUCT if is_plain else _OPERATION)
 
+    def is_crowded(self, top: Scope, each: Pass, loaded: Collection[Value]) -> bool:
+        """Whether the work around a loop of MMAs takes the registers that its accumulators leave."""
+
+        def width(value: Value) -> float:
+            held = [dim for dim in value.dims if undivided(dim) in self.whole]
+            has_rows = leaders([value]).difference(self.whole, self.roles.units)
+            return self.sizes.count(held) * value.dtype.bytes / 4 if has_rows and held else 0
+
+        if not (sums := sum(width(node.result) for node in each.carriers() if node.op == "mma")):
+            return False
+        computed = {value for value in top.values if value not in loaded and not value.made_by("read")}
+        before = computed.intersection(backward_slice(each.body.imports, lambda node: node.results[0] in computed))
+        waiting = before.intersection(source for value in computed - before for source in node_of(value).inputs)
+        taken = [x for x in computed - before if (take := x.made_by("lookup")) and take.inputs[0] in computed]
+        # After the loop, each of those comes with a result of its own.
+        others = sum(map(width, before.intersection(each.body.imports))) + 2 * sum(map(width, [*waiting, *taken]))
+        return others > max(_WIDEST - sums, sums / 4)
+
     def occupancy(self, top: Scope) -> float:
         roles, sizes = self.roles, self.sizes
         least = _LEAST_ROWS if self.has_products else 1
@@ -150,6 +172,7 @@ def kernel_time(
     if transposed:
         held = max(sizes.count(leaders([operand]).intersection(whole)) for operand in transposed)
         time *= _TRANSPOSING_LONG if held > _MATRIX_TILE else _TRANSPOSING
+    time *= _CROWDING if any(estimate.is_crowded(top, each, loaded) for each in top.passes) else 1
     return _LAUNCH + time / estimate.occupancy(top)
 
 

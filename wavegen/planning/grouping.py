@@ -46,6 +46,10 @@ def _candidates(graph: Graph) -> list[Value]:
     return list(dict.fromkeys(found))
 
 
+def _optional(found: Sequence[Value], results: Collection[Value]) -> list[Value]:
+    return [value for value in found if value not in results and node_of(value).op not in ALWAYS_STORED]
+
+
 class Storage:
     """A set of stored values, each with a kernel of its own."""
 
@@ -90,13 +94,24 @@ class Storage:
 def choose_storage(graph: Graph, sketcher: Sketcher) -> list[Storage]:
     """Two local optima: one from storing all that can be, and one from fusing all that can be."""
     results, found = graph.body.results, _candidates(graph)
-    optional = [value for value in found if value not in results and node_of(value).op not in ALWAYS_STORED]
+    optional = _optional(found, results)
     apart, fused = Storage(sketcher, results, found), Storage(sketcher, results, found)
     for value in optional:
         fused.try_toggle(value, lambda before, after: after < math.inf)
     for storage in (fused, apart):
         storage.improve(optional)
     return [fused, apart] if fused.kernels.keys() != apart.kernels.keys() else [fused]
+
+
+def leanest_storage(graph: Graph, sketcher: Sketcher, most: int) -> Storage:
+    """A local optimum that stores a value of more than `most` bytes only if it must."""
+    results, found = graph.body.results, _candidates(graph)
+    optional = _optional(found, results)
+    storage = Storage(sketcher, results, found)
+    for value in (value for value in optional if sketcher.sizes.bytes(value) > most):
+        storage.try_toggle(value, lambda before, after: after < math.inf)
+    storage.improve([value for value in optional if sketcher.sizes.bytes(value) <= most])
+    return storage
 
 
 def in_order(kernels: Sequence[Sketch], phase_of: Callable[[Value], Hashable]) -> list[list[Sketch]]:
@@ -115,7 +130,7 @@ def in_order(kernels: Sequence[Sketch], phase_of: Callable[[Value], Hashable]) -
     return [runs[key] for key in TopologicalSorter(needs).static_order()]
 
 
-def merged(storage: Storage, phase_of: Callable[[Value], Hashable]) -> list[Sketch]:
+def merged(storage: Storage, phase_of: Callable[[Value], Hashable], time_of: Callable[[Sketch], float]) -> list[Sketch]:
     """Joins kernels that share work, as long as that saves time. Only those of one phase can be joined."""
     sketcher, results = storage.sketcher, storage.results
     kernels = sorted(storage.kernels.values(), key=lambda kernel: sketcher.order[kernel.roots[0]])
@@ -131,7 +146,7 @@ def merged(storage: Storage, phase_of: Callable[[Value], Hashable]) -> list[Sket
             roots = [root for root in both if root in results or any(root in kernel.loads for kernel in others)]
             joined, tried = sketcher.sketch(sorted(roots, key=sketcher.order.__getitem__), stored, both), tried + 1
             saved = sketcher.storage_time(root for root in both if root not in roots)
-            if (gain := first.time + second.time + saved - joined.time) > 0:
+            if (gain := time_of(first) + time_of(second) + saved - time_of(joined)) > 0:
                 options.append((gain, sorted([*others, joined], key=lambda kernel: sketcher.order[kernel.roots[0]])))
         options.sort(key=lambda option: -option[0])
         if not (better := next((each for _, each in options if can_be_ordered(each, phase_of)), None)):

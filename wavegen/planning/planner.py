@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from wavegen.algebra.bounds import Bounds
 from wavegen.formula.builder import FormulaRewriter
 from wavegen.formula.formula import Formula, Sizes
 from wavegen.formula.keeping import SPARE_BYTES
 from wavegen.formula.normalising import normalised
+from wavegen.formula.takes import take_before_shifting
 from wavegen.formula.tracing import unused_names
 from wavegen.ir import CompilerError, Node, Value, i32
 from wavegen.ir.attributes import DIMS, NAME, TENSOR
@@ -20,7 +21,7 @@ from wavegen.ir.verifier import verify
 from .accesses import Slice, fresh
 from .adding import with_added_sums
 from .cancelling import with_dots
-from .grouping import Storage, choose_storage, in_order, merged
+from .grouping import Storage, choose_storage, in_order, leanest_storage, merged
 from .lookups import LookupResolver, exact_dims
 from .plan import Plan, Slices
 from .sketch import Limits, Sketch, Sketcher
@@ -55,13 +56,17 @@ def plan(
     """`positive` names the float parameters within `algebra.bounds.POSITIVE`, which let more steps be skipped."""
     known, facts, limits = formula.sizes(sizes), frozenset(positive), limits or Limits()
     resolver = LookupResolver(formula, known)
-    graph = with_dots(normalised(resolver.rewritten(formula.graph), facts), known, limits.side)
+    resolved = resolver.rewritten(take_before_shifting(formula.graph))
+    graph = with_dots(normalised(resolved, facts), known, limits.side)
     prepared = replace(formula, graph=verify(graph))
     sketcher = Sketcher(prepared, known, Bounds(facts), limits)
     allowed = max(SPARE_BYTES, formula.traffic(known))
-    options = [_finish(storage, allowed) for storage in choose_storage(prepared.graph, sketcher)]
-    time, runs, kernels = min(options, key=lambda option: option[0])
-    if time == math.inf:
+    best = min(_finish(storage, allowed) for storage in choose_storage(prepared.graph, sketcher))
+    if best.is_too_large or best.outgrows:
+        lean = _finish(leanest_storage(prepared.graph, sketcher, min(sketcher.largest, allowed)), allowed)
+        best = min(best, lean) if lean.running <= best.running or best.is_too_large else best
+    runs, kernels = best.runs, best.kernels
+    if best.time == math.inf:
         raise CompilerError(f"wavegen found no kernels for {formula.graph.name}")
     phases = {root: run for run in runs for root in run.roots}
     kernels = with_added_sums(kernels, sketcher, phases.get) if trades_order else kernels
@@ -69,13 +74,37 @@ def plan(
     return Plan(formula, steps, temporaries, zeroed, tuple(resolver.members.items()))
 
 
-def _finish(storage: Storage, allowed: int) -> tuple[float, dict[Run, int], list[Sketch]]:
+@dataclass(order=True)
+class _Option:
+    """The least is the best: one that keeps to the memory allowed, and then the quickest."""
+
+    is_too_large: bool
+    time: float  # with what its temporaries' bytes are worth
+    running: float = field(compare=False)  # without that
+    outgrows: bool = field(compare=False)  # whether a temporary is larger than any of the function's tensors
+    runs: dict[Run, int] = field(compare=False)
+    kernels: list[Sketch] = field(compare=False)
+
+
+def _finish(storage: Storage, allowed: int) -> _Option:
     storage, runs = sliced(storage, allowed, SPARE_BYTES)
+    sketcher, sizes = storage.sketcher, storage.sketcher.sizes
     phases = {root: run for run in runs for root in run.roots}
-    kernels = merged(storage, phases.get)
+
+    def time_of(kernel: Sketch) -> float:
+        """A slice may have too few workgroups where the whole has enough."""
+        if not (run := phases.get(kernel.roots[0])) or kernel.time == math.inf:
+            return kernel.time
+        part = sketcher.resized(run.dim, runs[run]).sketch(kernel.roots, kernel.loads).time
+        return max(kernel.time, part * sizes[run.dim] / runs[run] if part < math.inf else 0)
+
+    kernels = merged(storage, phases.get, time_of)
     temporaries = [root for kernel in kernels for root in kernel.roots if root not in storage.results]
-    time = sum(kernel.time for kernel in kernels) + storage.sketcher.storage_time(temporaries)
-    return time, runs, kernels
+    time = (running := sum(map(time_of, kernels))) + sketcher.storage_time(temporaries)
+    shares = {root: min(length / sizes[run.dim], 1) for run, length in runs.items() for root in run.local}
+    is_too_large = time == math.inf or sum(sizes.bytes(root) * shares.get(root, 1) for root in temporaries) > allowed
+    outgrows = any(sizes.bytes(root) > sketcher.largest for root in temporaries)
+    return _Option(is_too_large, time, running, outgrows, runs, kernels)
 
 
 class _Extractor(FormulaRewriter):
@@ -137,7 +166,7 @@ class _Assembler:
         parameters, slice = [each for each in offered if each.name in used], None
         if run:
             start = fresh("first", {each.name for each in offered})
-            unit = ROUND_LENGTH if self._runs[run] % ROUND_LENGTH == 0 else 1
+            unit = math.gcd(self._runs[run], ROUND_LENGTH)
             slice = Slice(run.dim, start, unit, fresh(f"{run.dim}_all", set(self._sketcher.sizes)))
             parameters.append(Parameter(start, "scalar", (), i32))
         sums = run.sums.intersection(kernel.roots) if run else kernel.added

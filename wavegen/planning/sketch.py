@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from wavegen.algebra.bounds import Bounds
 from wavegen.formula.formula import Formula, Sizes
 from wavegen.ir import Node, Value
+from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import DIM, GROUP, REVERSE, TENSOR
 from wavegen.ir.divided import undivided
 
@@ -41,6 +42,7 @@ class Limits:
 
 _ROWS = 64  # that an MMA's result has at least
 _ROWS_OF_A_PART = 128  # of an added sum. With fewer, the cache could not add as fast as the products come
+_SHORTEST_RUN = 16  # 16-bit elements, in the 32 bytes that memory moves at least
 _TIE = 1e-6
 
 
@@ -56,7 +58,8 @@ class Sketch:
 
 class Sketcher:
     def __init__(self, formula: Formula, sizes: Sizes, bounds: Bounds, limits: Limits) -> None:
-        self.sizes, self._limits = sizes, limits
+        self.sizes, self._limits, self._formula = sizes, limits, formula
+        self._resized: dict[tuple[str, int], Sketcher] = {}
         self._nesting = Nesting.of(formula.graph, bounds)
         nodes = formula.graph.body.nodes
         self.order = {value: at for at, node in enumerate(nodes) for value in node.results}
@@ -64,6 +67,12 @@ class Sketcher:
         self.depths = formula.depths
         self.largest = max(map(sizes.bytes, (*formula.tensors.values(), *formula.results)))
         self._known: dict[tuple[tuple[Value, ...], frozenset[Value], frozenset[Value]], Sketch] = {}
+
+    def resized(self, dim: str, size: int) -> Sketcher:
+        if (dim, size) not in self._resized:
+            sizes = Sizes({**self.sizes, dim: size})
+            self._resized[dim, size] = Sketcher(self._formula, sizes, self._nesting.bounds, self._limits)
+        return self._resized[dim, size]
 
     def storage_time(self, temporaries: Iterable[Value]) -> float:
         return math.fsum(storage_time(self.sizes.bytes(value), self.largest) for value in temporaries)
@@ -162,17 +171,26 @@ class _Kernel:
         """The dims to hold whole: all that are worth it and fit, and that without each in turn."""
         for walk in (None, *self._walks()):
             walked = {walk.dim} if walk else set()
+            wrapped = self._wrapped() - walked
             needed = {dim for node in self.anchors for dim in dims_needed_whole(node)} - walked
             needed |= dims_needed_whole(self.dot) if self.dot else set()
             needed |= self.dims - self.free - self.folded - walked
+            needed |= wrapped if not self.products and self._fit(needed | wrapped, walk) else set()
             whole = set(needed)
             for dim in sorted(self._worth_holding() - needed - walked, key=lambda dim: (self.sizes[dim], dim)):
-                if self._fit(whole | {dim}, walk):
+                if self._fit(whole | {dim}, walk) and self._leaves_runs(whole | {dim}):
                     whole.add(dim)
             is_last_resort = [node.op != "lookup" for node in self.anchors] in ([], [True]) and not any(self._walks())
             if self._fit(whole, walk) or is_last_resort:
                 fewer = [needed, *(whole - {dim} for dim in sorted(whole - needed)), whole]
                 yield from ((each, walk) for each in dict.fromkeys(map(frozenset, fewer)))
+
+    def _leaves_runs(self, whole: set[str]) -> bool:
+        """Whether a tile still has room for a run along the contiguous axis."""
+        least = min(self.depths.get(dim, math.inf) for dim in self.dims)
+        holds_run = any(self.depths.get(dim, least) == least for dim in whole)
+        room = self.limits.row // _SHORTEST_RUN
+        return bool(self.products) or holds_run or all(self._held(dims, whole) <= room for dims in self.shapes)
 
     def _walks(self) -> Iterator[Walk]:
         """Beside MMAs, a scan takes one position a step. Without any, it takes many."""
@@ -203,10 +221,18 @@ class _Kernel:
                 leaders(node.results) & self.folded or sum(folded_dim(each) == dim for each in self.anchors) > 1
             ):
                 worth.add(dim)
+        # A loop carries a scan only if it is the innermost, so a sum of the states needs its own dim whole.
+        worth |= self.folded & leaders(value for node in self.anchors if node.op in SCANS for value in node.results)
         batches = set()
         for node in self.products:
             batches |= leaders(node.inputs) - set(matrix_dims(node, self.sizes, ()))
         return worth - batches - self.spread
+
+    def _wrapped(self) -> set[str]:
+        """The short dims that positions wrap round. Only a size that is compiled in lets a read at those be wide."""
+        wraps = (node.inputs[1] for value in self.values if (node := value.made_by("mod")) and value.dims)
+        dims = (node[DIM] for value in backward_slice(wraps) if (node := value.made_by("size")))
+        return {dim for dim in dims if dim in self.free and self.sizes[dim] <= self.limits.side}
 
     def _held(self, dims: Sequence[str], whole: Collection[str]) -> int:
         return self.sizes.count(dim for dim in dims if undivided(dim) in whole)
@@ -215,7 +241,7 @@ class _Kernel:
         if not self.products:
             # A scan that is held whole along a strided axis would leave no room for the contiguous one.
             long = (node[DIM] for node in self.anchors if node.op in SCANS and node[DIM] in whole)
-            if walk is None and any(self._walks()) and any(self.sizes[dim] > 8 * self._step_width(dim) for dim in long):
+            if walk is None and any(self.sizes[dim] > 8 * self._step_width(dim) for dim in long):
                 return False
             room = self.limits.row // (walk.width if walk else 1)
             return all(self._held(dims, whole) <= room for dims in self.shapes)

@@ -17,6 +17,7 @@ from .nodes import crossed_dims, folded_dim, node_of
 from .sketch import Sketch
 
 ROUND_LENGTH = 128  # a slice starts at a multiple of this, if it is that long, so that tiles stay full and aligned
+_ALIGNED_LENGTH = 16  # and a shorter one at a multiple of this
 _SHARE_OF_SLICES = 0.75  # of the memory allowed; the other temporaries get the rest
 
 
@@ -45,23 +46,26 @@ def sliced(storage: Storage, allowed: int, spare: int) -> tuple[Storage, dict[Ru
             break
         options = [found for dim in largest.dims if (found := _run_along(storage, largest, dim, taken))]
         if options:
-            storage, run = min(options, key=lambda option: _extra_bytes(option[1], option[0]))
+            storage, run = min(options, key=lambda option: _drawbacks(option[1], option[0], spare))
             runs.append(run)
         refused.add(largest)
     room = min(_SHARE_OF_SLICES * spare, max(allowed - sum(map(sizes.bytes, whole_temporaries())), spare / 8))
     lengths = {}
     for run in runs:
         length = int(room / len(runs) * sizes[run.dim] / sum(map(sizes.bytes, run.local)))
-        count = math.ceil(sizes[run.dim] / max(length // ROUND_LENGTH * ROUND_LENGTH or length, 1))
-        unit = ROUND_LENGTH if length >= ROUND_LENGTH else 1
+        unit = next(unit for unit in (ROUND_LENGTH, _ALIGNED_LENGTH, 1) if unit <= max(length, 1))
+        count = math.ceil(sizes[run.dim] / max(length // unit * unit, 1))
         lengths[run] = math.ceil(sizes[run.dim] / count / unit) * unit
     return storage, lengths
 
 
-def _extra_bytes(run: Run, storage: Storage) -> tuple[int, int]:
-    """Each slice adds to all of the sums. Without any, the longer dim gives finer slices."""
-    sizes = storage.sketcher.sizes
-    return sum(map(sizes.bytes, run.sums)), -sizes[run.dim]
+def _drawbacks(run: Run, storage: Storage, spare: int) -> tuple[int, int, int]:
+    """The thinnest slice may still be large. Each adds to all of the sums, and reads again what lacks the dim."""
+    sizes, kernels = storage.sketcher.sizes, [storage.kernels[root] for root in run.roots]
+    read = (value for each in kernels for value in each.values if value in each.loads or value.made_by("read"))
+    again = sum(sizes.bytes(value) for value in read if run.dim not in value.dims)
+    thinnest = sum(map(sizes.bytes, run.local)) // sizes[run.dim]
+    return max(thinnest, spare // 4), 2 * sum(map(sizes.bytes, run.sums)) + again, -sizes[run.dim]
 
 
 def _members(storage: Storage, first: Value, dim: str) -> tuple[set[Value], set[Value]]:

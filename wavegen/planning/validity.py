@@ -174,7 +174,7 @@ class _Follower:
                 number = -number if (op, at) == ("sub", 1) else number
                 if beside and math.isinf(beside.number) and number != (beside.number if op == "add" else 0):
                     return None
-            elif op == "add" and number == 0 and beside and beside.number == 0:
+            elif op in ("add", "sub") and number == 0 and beside and beside.number == 0:
                 return _Known(0, known.witnesses | beside.witnesses)
             elif is_scaling and math.isinf(number) and self._bounds.is_positive(other):
                 return known
