@@ -46,10 +46,13 @@ def check_latent_attention(machine, depth, width, lengths):
         rows[length:] = torch.nan
     machine.run(latent_attention, q, cache, torch.tensor(lengths).int(), out := blank(len(lengths), 64, width))
     assert_close(out, torch.stack(expected), rtol=0, atol=3e-3)
+    return q, cache, torch.tensor(lengths).int(), out
 
 
 def test_latent_attention(hopper):
-    check_latent_attention(hopper, 576, 512, [0, 5, 200])
+    arguments = check_latent_attention(hopper, 576, 512, [0, 5, 200])
+    text = latent_attention.compile(*arguments, target="sm_90a").scheduled
+    assert (text.count("barrier ends_rings=True"), text.count("staged_write %")) == (1, 1)
 
 
 @pytest.mark.parametrize("depth, width", [(128, 64), (104, 40), (104, 128)])

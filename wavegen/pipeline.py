@@ -36,7 +36,7 @@ from .schedule.gpu.roles import split_roles
 from .schedule.gpu.split import merge_in_cluster
 from .schedule.gpu.staging import stage_operands
 from .schedule.gpu.waits import place_waits
-from .schedule.gpu.writes import drop_regrouping, stage_writes
+from .schedule.gpu.writes import drop_regrouping, stage_writes, write_over_stages
 from .schedule.interior import branch_around_masks
 from .schedule.order import order_tiles
 from .schedule.rankings import loop_over_ranks
@@ -153,6 +153,8 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = read_ahead(graph, job)
     graph = pin_narrow_loads(graph, job)
     graph = allocate_shared(graph)
+    if graph.decisions.shared_bytes > job.target.shared_bytes and write_over_stages(graph):
+        graph = allocate_shared(graph)
     if graph.decisions.shared_bytes > job.target.shared_bytes and drop_regrouping(graph, job):
         graph = allocate_shared(graph)
     return graph if job.target.serial else insert_barriers(graph)

@@ -55,6 +55,7 @@ def _test_for(type: Any) -> Callable[[object], bool]:
 VALUE = Attribute[float]("value")
 FILL = Attribute[float]("fill")
 KIND = Attribute[str]("kind")  # the op that a reduction folds with: add, min, max, and, or
+ENDS_RINGS = Attribute[bool]("ends_rings")  # after this barrier, no stage of a ring is in use
 EXACT = Attribute[bool]("exact")  # the result is known to fit its integer dtype, so nothing wraps
 UNDERFLOWS = Attribute[bool]("underflows")  # every user takes a result below 2^-40 to zero
 TF32 = Attribute[bool]("tf32")  # f32 operands may be rounded to tf32

@@ -247,7 +247,9 @@ _SCHEDULING = {
     "wave": Op("", "", "i32, among those that compute"),
     "take_turn": Op("", "", "waits until the warpgroup before this one has passed the turn on"),
     "pass_turn": Op("", "", "lets the next warpgroup take its turn"),
-    "barrier": Op("", "", "among the waves that compute"),
+    "barrier": Op(
+        "", "ends_rings?", "among the waves that compute; with `ends_rings`, what TMA filled is free after it"
+    ),
     "proxy_fence": Op("", "", "makes this thread's stores visible to asynchronous MMAs"),
     "cluster_barrier": Op("", "", "waits for every workgroup of the cluster"),
     "mma_wait": Op(

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from wavegen.ir import Block, Graph, Node
-from wavegen.ir.attributes import RANK
+from wavegen.ir.attributes import ENDS_RINGS, RANK
 from wavegen.ir.decisions import Place
 from wavegen.layout.buffer import BOX_ALIGNMENT, BUFFER, RING, Buffer, Ring, buffers_of
 
@@ -90,7 +90,12 @@ def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
 
     number(graph.body, (), clock := itertools.count())
     lives, always = {}, (0, next(clock))
+    end_of_rings = next((span for node, span in spans.items() if ENDS_RINGS in node), None)
     for buffer, paths in uses.items():
+        ops = {path[-1].op for path in paths}
+        if end_of_rings and not ops.isdisjoint(("fill", "write", "staged_write")):
+            lives[buffer] = (0, end_of_rings[0]) if "fill" in ops else (end_of_rings[1], always[1])
+            continue
         # Asynchronous work outlasts the node that starts it, and other workgroups read at times of their own.
         if buffer.stages > 1 or any(
             path[-1].op in ("fill", "copy", "staged_write", "share", "send") or RANK in path[-1] for path in paths

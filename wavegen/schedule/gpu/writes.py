@@ -16,7 +16,7 @@ from wavegen.ir.attributes import ATOMIC
 from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-from wavegen.layout.buffer import BUFFER, Buffer
+from wavegen.layout.buffer import BUFFER, Buffer, buffers_of
 from wavegen.layout.layout import Digit, Layout, layout_of
 from wavegen.simplify.access import ACCESS
 from wavegen.simplify.atomics import goes_singly
@@ -30,6 +30,29 @@ _STEEPEST = 1 << 16  # a coordinate that grows by more in a step might wrap arou
 
 def stage_writes(graph: Graph, job: Job) -> Graph:
     return _WriteStager(graph, job).run(graph) if job.write_stages else graph
+
+
+def write_over_stages(graph: Graph) -> bool:
+    """Lets last writes go through the rings' memory, behind a barrier. Returns whether there are such.
+
+    Only a leader's tiles are so wide that even two stages leave no other room.
+    """
+    roles = next((node for node in graph.body.nodes if node.op == "roles"), None)
+    if not (roles and graph.decisions.leader):
+        return False
+    nodes, filled = roles.blocks[1].nodes, {node[BUFFER] for node in roles.blocks[0].walk() if node.op == "fill"}
+
+    def writes(node: Node) -> bool:
+        return node.op in ("write", "staged_write") and BUFFER in node
+
+    def needs_stages(node: Node) -> bool:
+        return node.op in ("wait", "mma_start", "mma_wait") or not filled.isdisjoint(buffers_of(node))
+
+    first = next((place for place, node in enumerate(nodes) if any(map(writes, node.walk()))), None)
+    if first is None or any(needs_stages(inner) for node in nodes[first:] for inner in node.walk()):
+        return False
+    nodes.insert(first, Node("barrier", [], {"ends_rings": True}, location=nodes[first].location))
+    return True
 
 
 def drop_regrouping(graph: Graph, job: Job) -> bool:
