@@ -26,16 +26,16 @@ def dequantising(target):
     return four_bits.configure(stages=2).compile(x, meta(1024, 512, dtype=torch.int8), meta(1024, 8), x, target=target)
 
 
-# The scales are read before the loop for its first step, and then for each next one.
+# The scales are read before the loop for its first four steps, and then for each next four.
 show("a computed operand comes from its stage", dequantising("sm_90a").scheduled, only=MOVES)
 # CHECK-LABEL: [a computed operand comes from its stage]
 # CHECK-NEXT: in all: 6 lines
 # CHECK-NEXT: fill {{.*}} access=packed[N?,at+K/2?]
 # CHECK-NEXT: fill {{.*}} access=x[M?,K?]
-# CHECK-NEXT: read {{.*}} access=scales[N?,at?] : bf16[N: 8w@1 2r 8l@4]
+# CHECK-NEXT: read {{.*}} access=scales[N?,at+(steps)?] : bf16[(steps): 4l@1, N: 8w@1 2r 8l@4]
+# CHECK-NEXT: read {{.*}} access=scales[N?,at+(steps)?] : bf16[(steps): 4l@1, N: 8w@1 2r 8l@4]
 # CHECK-NEXT: load {{.*}} buffer=packed0 : i8[K/2: 16r 4l@1, N: 8w@1 2r 8l@4]
 # CHECK-NEXT: repeat {{.*}} : i8[K: 16r 4l@1 2r, N: 8w@1 2r 8l@4]
-# CHECK-NEXT: read {{.*}} access=scales[N?,at?] : bf16[N: 8w@1 2r 8l@4]
 
 show("without TMA it is copied ahead", dequantising("sm_80").scheduled, only="access=packed")
 # CHECK-LABEL: [without TMA it is copied ahead]

@@ -26,14 +26,14 @@ ONLY_ON = {
         assign_layouts barrier branch_around_choices convert deinterleave fma_chain insert_barriers instruction
         interleave join_strided_accesses keep_sums_per_lane lane pin_narrow_loads
         mma_chain permute pin print rare_sub read_ahead read_repeats_once reuse_masked_values route_through_shared
-        shuffle stage_operands thread_id uniform vote wave widen_accesses workgroup_count
+        shuffle skip_rare_work stage_operands thread_id uniform vote wave widen_accesses workgroup_count
     """,
     "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed pick_bytes reinterpret",
     "sm_90a": """
         acquire clear cluster_barrier copy_arrive fill gather_before_loops merge_nests mma_commit mma_fence mma_start
         mma_wait multiply_where_exchanged pass_turn place_waits proxy_fence receive release renew_operands roles
         rotate_loops send share share_prefixes shared_base split_leader split_roles stage_writes staged_write
-        merge merge_in_cluster part peer take_turn wait wave_sync
+        merge merge_in_cluster part peer scale_in_exponents hand_round spread_column_reads take_turn wait wave_sync
     """,
 }
 

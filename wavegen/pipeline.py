@@ -22,14 +22,17 @@ from .schedule.cpu.serial import walk_serially
 from .schedule.fitting.fit import fit, resolved_schedule
 from .schedule.fma import widen_fma_operands
 from .schedule.gpu.choices import branch_around_choices
+from .schedule.gpu.column_reads import spread_column_reads
 from .schedule.gpu.early_reads import gather_before_loops
 from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
+from .schedule.gpu.late_scales import scale_in_exponents
 from .schedule.gpu.leader import split_leader, without_leader
 from .schedule.gpu.narrow_loads import pin_narrow_loads
 from .schedule.gpu.nests import merge_nests
 from .schedule.gpu.pipelining import rotate_loops
 from .schedule.gpu.prefixes import share_prefixes
+from .schedule.gpu.rare_work import skip_rare_work
 from .schedule.gpu.read_ahead import read_ahead
 from .schedule.gpu.renewal import renew_operands
 from .schedule.gpu.roles import split_roles
@@ -139,6 +142,8 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = loop_over_ranks(graph, job)
         graph = route_through_shared(graph, job)
         graph = multiply_where_exchanged(graph)
+        graph = skip_rare_work(graph, job)
+        graph = scale_in_exponents(graph)
         graph = stage_writes(graph, job)
         graph = gather_before_loops(graph, job)
     graph = order_tiles(graph, job)
@@ -147,6 +152,7 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = split_leader(graph, job)
     if graph.decisions.leader and not graph.decisions.turns:
         return _schedule_tiles(without_leader(job))
+    graph = spread_column_reads(graph, job)
     graph = renew_operands(graph)
     graph = rotate_loops(graph, job)
     graph = place_waits(graph, job)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wavegen.ir import Value, Vector, boolean, f32, i8, i16, i32, i64
+from wavegen.ir import Node, Value, Vector, boolean, f32, i8, i16, i32, i64
+from wavegen.ir.attributes import DIM
+from wavegen.layout.layout import layout_of
 from wavegen.targets import Target
 
-from .fragments import Element, FragmentBuilder
+from .fragments import Element, FragmentBuilder, Fragments
 
 _WORD_BYTES = 4
 
@@ -24,6 +26,14 @@ def from_lane(builder: FragmentBuilder, elements: Sequence[Element], lane: Value
         vector = builder.emit("reinterpret", [word], vector.type)
         fetched += [(vector, index) for index in range(vector.length)]
     return fetched
+
+
+def expand_hand_round(builder: FragmentBuilder, node: Node, inputs: Sequence[Fragments], target: Target) -> Fragments:
+    (source, position), old, new = inputs, layout_of(node.inputs[0].tile), layout_of(node.result.tile)
+    axis, places = old.dims.index(node[DIM]), [place for piece in new.fragments for place in piece]
+    lane = builder.add(builder.sub(builder.id_of("lane"), builder.position(old, node[DIM])), position.take(builder))
+    elements = [source.elements[(*place[:axis], 0, *place[axis:])] for place in places]
+    return Fragments(new.dims, dict(zip(places, from_lane(builder, elements, lane, target))))
 
 
 def joined(builder: FragmentBuilder, low: Value, high: Value) -> Value:

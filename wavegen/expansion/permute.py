@@ -6,6 +6,8 @@ the first round it sends the element whose two bits are equal, and in the second
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from wavegen.ir import DType, Node, Value, Vector, i32
 from wavegen.layout.layout import Coordinate, Layout, layout_of
 from wavegen.layout.permutation import Bit, find_permutation
@@ -13,6 +15,8 @@ from wavegen.layout.permutation import Bit, find_permutation
 from .fragments import Element, FragmentBuilder, Fragments
 
 _WORD_BYTES = 4
+
+Picker = Callable[[list[Value], tuple[int, ...]], Value]
 
 
 def _pairs(layout: Layout, bit: Bit) -> dict[tuple[int, ...], tuple[Coordinate, Coordinate]]:
@@ -52,19 +56,32 @@ def expand_permute(builder: FragmentBuilder, node: Node, source: Fragments, lane
 
     given, taken = _pairs(old, plan.entering), _pairs(new, plan.leaving)
     positions, elements = list(given), dict[Coordinate, Element]()
+    swapped_from: dict[Value, tuple[Value, ...]] = {}
     for start in range(0, len(positions), per_word):
         group = (positions[start : start + per_word] * per_word)[:per_word]
         sent = swapped_if(held, *(as_word([given[position][side] for position in group]) for side in (0, 1)))
-        received = (builder.emit("permute", [word, partner], word.type) for word, partner in zip(sent, partners))
-        for side, word in enumerate(swapped_if(wanted, *received)):
+        received = tuple(builder.emit("permute", [word, partner], word.type) for word, partner in zip(sent, partners))
+        words = swapped_if(wanted, *received)
+        if per_word == _WORD_BYTES:  # beside 8-bit MMAs, the selects' time shows
+            swapped_from.update(dict.fromkeys(words, received))
+        for side, word in enumerate(words):
             elements.update((taken[position][side], (word, index)) for index, position in enumerate(group))
     if per_word == 1:
         return Fragments(new.dims, elements)
-    vectors = (_packed(builder, [elements[place] for place in piece], node.result.dtype) for piece in new.fragments)
+
+    def pick(pair: list[Value], numbers: tuple[int, ...]) -> Value:
+        """Bytes of two words that were swapped come straight from the unswapped, by a pick that differs among lanes."""
+        if pair[0] is pair[1] or (sources := swapped_from.get(pair[0])) != swapped_from.get(pair[1], ()):
+            return builder.emit("pick_bytes", pair, Vector(i32), bytes=numbers)
+        ordered = sources if pair == list(swapped_if(wanted, *sources)) else sources[::-1]
+        change = sum(((number ^ _WORD_BYTES) - number) << 4 * place for place, number in enumerate(numbers))
+        return builder.emit("pick_bytes", [*ordered, builder.mul(wanted, change)], Vector(i32), bytes=numbers)
+
+    vectors = (_packed(builder, [elements[at] for at in piece], node.result.dtype, pick) for piece in new.fragments)
     return Fragments.of(new.dims, new.fragments, vectors)
 
 
-def _packed(builder: FragmentBuilder, elements: list[Element], dtype: DType) -> Value:
+def _packed(builder: FragmentBuilder, elements: list[Element], dtype: DType, pick: Picker) -> Value:
     """A vector of narrow numbers that lie in words. LLVM would take the words apart, to put them together again."""
     parts = [(word, index * dtype.bytes + byte) for word, index in elements for byte in range(dtype.bytes)]
     words = []
@@ -73,7 +90,7 @@ def _packed(builder: FragmentBuilder, elements: list[Element], dtype: DType) -> 
         while len(sources := list(dict.fromkeys(word for word, _ in wanted))) > 1 or wanted != _bytes_of(sources[0]):
             pair = (sources * 2)[:2]
             numbers = tuple(_WORD_BYTES * pair.index(word) + byte if word in pair else 0 for word, byte in wanted)
-            picked = builder.emit("pick_bytes", pair, Vector(i32), bytes=numbers)
+            picked = pick(pair, numbers)
             wanted = [new if old[0] in pair else old for old, new in zip(wanted, _bytes_of(picked))]
         words.append(wanted[0])
     return builder.emit("reinterpret", [builder.gather(words)], Vector(dtype, len(elements)))

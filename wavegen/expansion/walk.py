@@ -21,6 +21,7 @@ from .fma import expand_fmas
 from .fragments import FragmentBuilder, Fragments
 from .groups import expand_repeat, expand_split
 from .handover import expand_receive, expand_send, send_between_links
+from .lanes import expand_hand_round
 from .mma import expand_mma
 from .permute import expand_permute
 from .random import expand_random
@@ -184,6 +185,9 @@ class _Expander(Walker[Fragments]):
 
     def on_permute(self, node: Node) -> Fragments:
         return expand_permute(self.builder, node, self[node.inputs[0]], self.job.target.lanes)
+
+    def on_hand_round(self, node: Node) -> Fragments:
+        return expand_hand_round(self.builder, node, self.all(node.inputs), self.job.target)
 
     def on_take(self, node: Node) -> Fragments:
         return expand_take(self.builder, node, self.all(node.inputs), self.job)

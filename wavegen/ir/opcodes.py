@@ -108,7 +108,7 @@ MACHINE = {
     "pick_bytes": Op(
         "a, b, step?",
         "bytes",
-        "an i32 of four of two others' bytes, from a's lowest on. `step` adds to the first number",
+        "an i32 of four of two others' bytes, from a's lowest on. `step` adds to the numbers, as hexadecimal digits",
     ),
     "and_xor": Op("a, b, c", "", "(a & b) ^ c of i32 scalars, in one instruction"),
     "packed": Op("a, b", "kind", "add, sub or mul of 16-bit floats, rounded to nearest even; it never fuses"),
@@ -275,6 +275,7 @@ TILE = {
         "a where `usual` holds, else (a - b) * factor, a scalar that is 1 unless `usual` holds nowhere. A wave in"
         " which it holds throughout skips the work",
     ),
+    "vote": Op("a", "", "whether it holds for any element that this wave has. A branch on it must keep to the wave"),
     "read": Op("*bases", "access, ahead?", "a tile of a tensor; see Access"),
     "write": Op(
         "value, valid, *bases",
@@ -299,6 +300,9 @@ TILE = {
     "split": Op("a", "dim", "the same elements, along the dim's groups and the positions within each"),
     "interleave": Op("*parts", "dim", "an element of each part in turn, along a dim that is as many times as long"),
     "deinterleave": Op("a", "dim, index", "one of the parts that `interleave` would make it from"),
+    "hand_round": Op(
+        "a, position", "dim", "the elements at one position of a dim that only the lowest lanes differ in"
+    ),
     "permute": Op("a", "", "the same, where they change lanes; see Permutation"),
     "reduce": Op(
         "a, init?", "kind, dim", "a result that still has the dim is partial, and keeps the digits in its layout"
@@ -419,6 +423,7 @@ REMOVABLE = {
     "fma_chain",
     "shuffle",
     "permute",
+    "hand_round",
     "uniform",
     "vote",
     "pin",

@@ -77,9 +77,10 @@ def _reinterpret(node: Node, lanes: int, *operands: Register) -> Register:
 
 
 def _pick_by_lane(node: Node, lanes: int, a: Register, b: Register, step: Register) -> Register:
-    numbers = np.tile(node[BYTES], (lanes, 1))
-    numbers[:, 0] += step
-    if ((numbers < 0) | (numbers > 7)).any():
+    shifts = 4 * np.arange(4)
+    selectors = np.broadcast_to((np.array(node[BYTES]) << shifts).sum() + step, lanes)
+    numbers = selectors[:, None] >> shifts & 15
+    if (numbers > 7).any() or (selectors >> 16).any():
         raise Fault("picks a byte beyond the eight of its inputs")
     rows = np.hstack([_bytes_of(word, node.result, lanes) for word in (a, b)])
     return np.ascontiguousarray(np.take_along_axis(rows, numbers, 1)).view(np.int32)[:, 0]

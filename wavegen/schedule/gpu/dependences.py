@@ -8,7 +8,20 @@ from wavegen.job import Job
 from wavegen.layout.mma_plan import PLAN
 from wavegen.simplify.access import ACCESS
 
-_WITHOUT_EFFECT = {*PURE, *COMBINING, "permute", "read", "load", "load_at", "pin", "if", "wait", "release"}
+_WITHOUT_EFFECT = {
+    *PURE,
+    *COMBINING,
+    "permute",
+    "hand_round",
+    "read",
+    "load",
+    "load_at",
+    "pin",
+    "vote",
+    "if",
+    "wait",
+    "release",
+}
 _ON_TENSORS = {*_WITHOUT_EFFECT, "write", "staged_write", "send"}
 _BESIDE_MMAS = {*_ON_TENSORS, "proxy_fence", "take_turn", "pass_turn"}
 

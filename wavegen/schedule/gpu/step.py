@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from wavegen.ir import Node, Value
 from wavegen.ir.analysis import carried_values
+from wavegen.ir.attributes import DIM
 from wavegen.ir.opcodes import POINTWISE, PURE
 from wavegen.job import Job
 from wavegen.layout.buffer import RING
@@ -27,6 +28,7 @@ from wavegen.layout.layout import layout_of
 from wavegen.layout.mma_plan import PLAN
 
 from .dependences import continued_by, is_asynchronous, keeps_its_order, keeps_waves_apart, left_registers
+from .pressure import WARPGROUP
 
 _MOST_MMAS = 8  # a step with more has enough of its own to overlap
 _FEW_REGISTERS = 4  # a read this small, such as a row's scale, is worth holding for a step to hide its latency
@@ -63,6 +65,22 @@ def plan_step(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | No
         return None
     order = _Order(cut)
     return Step(order.tasks, order.first_starts, cut.handed, cut.doubled, cut.copied()) if order.hides_work else None
+
+
+def against_rotation(loop: Node, job: Job) -> str | None:
+    """In the words of a remark, what made `plan_step` leave this finished loop alone, unless it had nothing to gain."""
+    nodes = loop.blocks[0].nodes
+    if inner := next((node for node in loop.blocks[0].walk() if node.op == "for" and DIM in node), None):
+        return f"it holds a loop along {inner[DIM]}"
+    mmas = [node for node in nodes if node.op == "mma_start"]
+    if not mmas:
+        return "it runs under a condition"
+    if len(mmas) > _MOST_MMAS:
+        return f"a step has more than {_MOST_MMAS} products"
+    if any(node.op == "store" for node in loop.walk()):
+        return "the step passes tiles through shared memory"
+    stages = min((node[RING].stages for node in nodes if node.op == "wait"), default=job.stages)
+    return f"there {'is only 1 stage' if stages == 1 else 'are only 2 stages'}" if stages < 3 else None
 
 
 def _is_work(node: Node) -> bool:
@@ -119,7 +137,10 @@ class _Cut:
             return set()
         last = [mma for mma in self.mmas if following[mma].isdisjoint(self.mmas)]
         late = [mma for mma in last if mma in after_work or mma not in before_work]
-        if not late and sum(layout_of(mma.result.tile).registers for mma in last) < _WORTH_HIDING:
+        is_brief = sum(layout_of(mma.result.tile).registers for mma in last) < _WORTH_HIDING
+        if not late and is_brief:
+            return set()
+        if is_brief and late == self.mmas and self._crowds_out(late):
             return set()
         behind = {*late, *self._downstream(late)} or {node for node in self._downstream(last) if node.op != "release"}
         if late:  # the followers' MMAs then run beside those behind, and hide more of the next step's work
@@ -130,6 +151,12 @@ class _Cut:
             if takers and behind.issuperset(takers) and given.isdisjoint(node.results) and self._follows(node, takers):
                 behind.add(node)
         return behind | self._downstream(behind)
+
+    def _crowds_out(self, mmas: list[Node]) -> bool:
+        """Whether a second set of left operands would cost small workgroups their neighbours, which hide far more."""
+        operands = (value for mma in mmas for value in left_registers(mma))
+        registers = sum(layout_of(value.tile).registers * value.dtype.bytes // 4 for value in operands)
+        return registers >= _WORTH_HIDING and self.job.waves == WARPGROUP and not self.job.schedule.pipeline
 
     def _follows(self, node: Node, takers: list[Node]) -> bool:
         """Whether a node that only serves the part behind goes with it, and so holds no registers between steps."""

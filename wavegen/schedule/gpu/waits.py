@@ -183,7 +183,7 @@ def _ends_early(mmas: list[Node], work: list[Node]) -> bool:
     with the work that follows the wait.
     """
     is_quick = all(buffer.dtype.bytes == 1 for mma in mmas for buffer in buffers_of(mma))
-    return is_quick and any(node.op == "rare_sub" for node in work)
+    return is_quick and any(node.op in ("rare_sub", "vote") for node in work)
 
 
 def _is_worth_pinning(value: Value) -> bool:
