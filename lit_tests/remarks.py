@@ -120,6 +120,28 @@ remarks("short steps", k_means.configure(loop={N: 64}, pipeline=True).compile(*a
 # CHECK: [short steps] 0 remarks
 
 
+@wg.kernel(grid={M: 128}, loop={N: 128, K: 64})
+def best_score(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M]):
+    @wg.iterate(N, init=0.0)
+    def best(so_far):
+        @wg.iterate(K, init=0.0)
+        def scores(acc):
+            return wg.mma(wg.read(a), wg.read(b), acc)
+
+        return wg.max(wg.abs(scores), so_far, dim=N)
+
+    wg.write(best, out)
+
+
+remarks("nested", best_score.compile(meta(512, 512), meta(512, 512), meta(512), target="sm_90a"))
+# CHECK: [nested] 1 remarks
+# CHECK-NEXT: `return wg.mma({{.*}}`: product not overlapped: each step along N waits for it
+# CHECK-SAME: since it holds a loop along K
+remarks("few stages", k_means.configure(loop={N: 64}, stages=1).compile(*arguments, target="sm_90a"))
+# CHECK: [few stages]
+# CHECK: product not overlapped: each step along N waits for it, since there is only 1 stage
+
+
 @wg.kernel(grid={M: 512}, loop={T: 1})
 def running_sum(x: wg.Memory[T, M], out: wg.Memory[T, M]):
     @wg.iterate(T, init=0.0)

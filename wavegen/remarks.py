@@ -13,13 +13,15 @@ from dataclasses import dataclass
 
 from .ir import Block, Graph, Location, Node, Value
 from .ir.analysis import backward_slice, carried_values
-from .ir.attributes import ATOMIC, DIM, IN_FLIGHT
-from .ir.opcodes import POINTWISE
+from .ir.attributes import ATOMIC, DIM, IN_FLIGHT, PENDING
+from .ir.opcodes import ELEMENTWISE, POINTWISE
 from .job import Job
 from .layout.buffer import BUFFER
 from .layout.layout import layout_of
 from .layout.mma_plan import PLAN
+from .schedule.gpu.column_reads import STEPS
 from .schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
+from .schedule.gpu.step import against_rotation
 from .schedule.obstacles import against_best_atom, against_tensor_cores, against_vectors
 from .simplify.access import ACCESS, Access
 from .simplify.atomics import goes_singly
@@ -111,6 +113,8 @@ def _exposed_loads(job: Job, scheduled: Graph) -> Iterator[Remark]:
         for read in () if any(map(_is_the_authors, body)) else body:
             if read.op != "read" or read[ACCESS].tensor not in job.traced.tensors:
                 continue
+            if any(axis.walk == STEPS for axis in read[ACCESS].axes):
+                continue
             if not all(_is_for_a_later_step(read, user, loop) for user in users[read.result]):
                 text = f"each step along {loop[DIM]} waits for {read[ACCESS].tensor}, since {_delay(read, loop, job)}"
                 yield Remark(read.location, "load not overlapped", text)
@@ -145,14 +149,30 @@ def _delay(read: Node, loop: Node, job: Job) -> str:
 
 
 def _exposed_products(job: Job, scheduled: Graph) -> Iterator[Remark]:
-    """The loops whose rotation was given up for want of registers."""
-    if job.rotates:
-        return
+    """The loops whose other work runs under no MMA of theirs."""
     for loop in filter(_is_the_authors, _computing(scheduled).walk()):
-        started = (node for node in loop.blocks[0].nodes if node.op == "mma_start" and not node.get(IN_FLIGHT))
-        if product := next(started, None):
-            text = f"each step along {loop[DIM]} waits for it, since a second step in flight would spill registers"
+        nodes = loop.blocks[0].nodes
+        started = (node for node in nodes if node.op == "mma_start" and not node.get(IN_FLIGHT))
+        if not job.rotates and (product := next(started, None)):
+            cause: str | None = "a second step in flight would spill registers"
+        else:
+            product = next((node for node in loop.walk() if node.op == "mma_start"), None)
+            cause = against_rotation(loop, job) if product and job.allows("pipeline") and _works_alone(nodes) else None
+        if product and cause:
+            text = f"each step along {loop[DIM]} waits for it, since {cause}"
             yield Remark(product.location, "product not overlapped", text)
+
+
+def _works_alone(nodes: list[Node]) -> bool:
+    """Whether a step has arithmetic on whole tiles, and none of it between an MMA's start and its wait."""
+    running, found = 0, False
+    for node in nodes:
+        running = node[PENDING] if node.op == "mma_wait" else running + (node.op == "mma_start")
+        if node.op in ELEMENTWISE and node.inputs and len(node.result.dims) > 1:
+            if running:
+                return False
+            found = True
+    return found
 
 
 def _slow_products(job: Job, scheduled: Graph) -> Iterator[Remark]:
