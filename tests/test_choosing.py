@@ -13,6 +13,7 @@ from benchmarks.chosen import opened
 from benchmarks.everyday import kernels as everyday
 from examples.attention import attention
 from examples.gemm import gemm
+from examples.mxfp4 import mxfp4_linear
 from examples.swiglu import swiglu
 from wavegen.ir.program import PART
 from wavegen.runtime.calling.arguments import check_arguments
@@ -127,6 +128,13 @@ def test_empty_dims():
 )
 def test_the_model_picks_what_measured_best(kernel, args, measured):
     assert choice_of(opened(kernel), *args) == measured
+
+
+@pytest.mark.parametrize("n, k", [(4096, 4096), (14336, 4096), (28672, 8192)])
+def test_each_wave_dequantises_weights_of_its_own(n, k):
+    """A step takes only a few bytes of each row of scales, which must not buy a long step with a thin tile."""
+    blocks, scales = meta(n, k // 2, dtype=torch.uint8), meta(n, k // 32, dtype=torch.uint8)
+    assert choice_of(opened(mxfp4_linear), half(16, k), blocks, scales, half(16, n))["N"] >= 64
 
 
 def test_few_tiles_are_split_to_fill_the_device_once():

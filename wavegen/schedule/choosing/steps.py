@@ -13,7 +13,7 @@ from wavegen.layout.mma_plan import MMA_GRANULE, atoms_for
 from wavegen.schedule.gpu.pressure import WARPGROUP
 
 from .tilings import Array, Tilings
-from .work import Phase, Transfer, operand_bytes
+from .work import Count, Phase, Transfer, operand_bytes
 
 _STALL = 100  # cycles that a step waits for its loads' barrier, for an MMA's result, or for a reduction's shuffles
 _HELD_STAGES = 1.5  # by MMAs: the one that they read, and part of the time the last one
@@ -28,14 +28,19 @@ def overlapped(*times: Array | float) -> Array:
     return numpy.sqrt(numpy.sqrt(sum(numpy.square(numpy.square(time)) for time in times)))
 
 
-def waste(tilings: Tilings, transfer: Transfer) -> Array:
-    """What short runs of contiguous bytes cost, as a factor."""
+def waste(tilings: Tilings, transfer: Transfer, *, in_memory: bool = False) -> Array:
+    """What short runs of contiguous bytes cost, as a factor.
+
+    A step may take only a few bytes of a sector, as of a group's scales. The next steps find the rest in the L2 cache.
+    """
     if not transfer.dims:
         return tilings.ones
     run = transfer.bytes * (tilings.elements((transfer.along,)) if transfer.along else tilings.ones)
     if transfer.along and tilings.work.traced.leader(transfer.along) in tilings.work.traced.whole:
         run = run * tilings.elements(transfer.dims) / tilings.elements((transfer.along,))  # rows lie end to end
     pages = 1 if tilings.work.products else 1 + _PAGE_BREAK / run
+    if in_memory and transfer.along and tilings.work.traced.leader(transfer.along) in tilings.work.traced.loops:
+        run = numpy.maximum(run, _SECTOR)
     return pages * numpy.sqrt(_LINE / numpy.clip(run, _SECTOR, _LINE)) * numpy.maximum(_SECTOR / run, 1)
 
 
@@ -64,7 +69,11 @@ def _product_cycles(tilings: Tilings, node: Node) -> tuple[Array, Array]:
     left = (each.left_is_read | (across > 1)) * across * each.rows * operand_bytes(a) / b.dtype.bytes
     by_groups = each.rows / best.m * each.columns + left
     fetched = numpy.where(each.is_asynchronous, by_groups, by_waves) * depth * b.dtype.bytes
-    return overlapped(area * depth / rate, fetched / rates.shared), nothing
+    return overlapped(area * depth * tilings.repeats(node.result.dims) / rate, fetched / rates.shared), nothing
+
+
+def _ops(tilings: Tilings, count: Count) -> Array:
+    return sum((ops * tilings.elements(dims) * tilings.repeats(dims) for dims, ops in count.items()), 0 * tilings.ones)
 
 
 def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, Array]:
@@ -72,12 +81,12 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     rates, nothing = tilings.target.rates, 0 * tilings.ones
     costs = [_product_cycles(tilings, node) for node in phase.products]
     matrix, vector = numpy.sum([(nothing, nothing), *costs], axis=0)
-    vector = vector + tilings.total(phase.vector.items()) / rates.vector
+    vector = vector + _ops(tilings, phase.vector) / rates.vector
     narrow = [
         each for each in phase.transfers if not tilings.target.serial and not tilings.work.tensors[each.tensor].even
     ]
     vector = vector + tilings.total((each.dims, _NARROW_ACCESS) for each in narrow) / rates.vector
-    special, cache = tilings.total(phase.special.items()) / rates.special, traffic / rates.cache
+    special, cache = _ops(tilings, phase.special) / rates.special, traffic / rates.cache
     if tilings.target.serial:
         return (total := matrix + vector + special + cache + _STALL), total
     reads = [each for each in phase.transfers if each.is_read and each.dims]

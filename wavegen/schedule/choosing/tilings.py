@@ -19,7 +19,7 @@ from wavegen.ir import Node, Value
 from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import Extents, divisor_of
 from wavegen.ir.source import Schedule
-from wavegen.layout.mma_plan import is_matrix_product, is_of_matrices, orient
+from wavegen.layout.mma_plan import MMA_GRANULE, is_matrix_product, is_of_matrices, orient
 from wavegen.schedule.fitting.tiles import LARGE_WORKGROUP, choose_waves
 from wavegen.schedule.gpu.pressure import WARPGROUP
 from wavegen.targets import Target
@@ -125,6 +125,17 @@ class Tilings:
             numpy.where(a_is_left, *is_read[::-1]),
             atom.asynchronous & numpy.where(first_is_rows, *suits) & (self.waves % atom.waves == 0),
         )
+
+    def repeats(self, dims: Dims) -> Array:
+        """How many waves do the same work on a tile. Each needs whole instructions of a product, however small."""
+        leader, found = self.work.traced.leader, self.ones
+        leaders = set(map(leader, dims))
+        for node, each in self.products.items():
+            sides = tuple(dim for dim in node.result.dims if leader(dim) in leaders)
+            if sides and leaders <= set(map(leader, (*sides, node[DIM]))):
+                pieces = self.elements(sides) / MMA_GRANULE ** len(sides)
+                found = numpy.maximum(found, ~each.is_asynchronous * self.waves / pieces)
+        return found
 
     @cached_property
     def is_asynchronous(self) -> Flags:

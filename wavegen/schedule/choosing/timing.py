@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 import numpy
 
 from wavegen.ir.attributes import DIM
+from wavegen.ir.divided import divisor_of
 from wavegen.schedule.gpu.pressure import WARPGROUP
 
 from .steps import overlapped, step_cycles, traffic_of, waste
@@ -107,7 +108,9 @@ class _Timer:
         self.phases, self.pairs = {phase.loops: phase for phase in self.work.phases}, paired_dims(tilings)
         self.spans = self._columns(tilings.tiles[dim] for dim in self.grid)
         self.memory = self._columns(
-            waste(tilings, each) * each.bytes * math.prod(lengths.get(dim, 1) for dim in each.moves_with)
+            waste(tilings, each, in_memory=True)
+            * (each.bytes / math.prod(map(divisor_of, each.dims)))
+            * math.prod(lengths.get(dim, 1) for dim in each.moves_with)
             for each in self.work.streams
         )
         unusual = [numpy.log2(tile) % 1 > 0 for tile in tilings.tiles.values()] + [tilings.waves == 3 * WARPGROUP]
