@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from wavegen.ir import Block, Node, Value, bf16, boolean, f16, f32
+from wavegen.ir import Block, DType, Node, Value, bf16, boolean, f16, f32, i32, i64
 from wavegen.ir.analysis import carried_values, defined_in
 from wavegen.ir.attributes import EXACT, KIND
 from wavegen.ir.rewrite import has_effect
@@ -193,8 +193,39 @@ def _keeps_order(cast: Node) -> bool:
     """Whether it only rounds. One that wraps or saturates would do so at other points in a part."""
     before, after = cast.inputs[0].dtype, cast.result.dtype
     if before.kind == after.kind == "int":
-        return EXACT in cast or after.bytes > before.bytes >= 4
+        return EXACT in cast or _is_within(cast.inputs[0], after)
     return {before, after} <= {f16, bf16, f32}
+
+
+def _is_within(value: Value, dtype: DType) -> bool:
+    """Whether an integer fits a dtype, as the greatest of several that were widened from it does."""
+    least, most = dtype.limits
+
+    def fits(each: Value) -> bool:
+        if each.dtype.kind != "int":
+            return False
+        low, high = each.dtype.limits if each.constant is None else (each.constant, each.constant)
+        return bool(least <= low and high <= most)
+
+    pending, seen = [value], set()
+    while pending:
+        if (each := pending.pop()) not in seen and not fits(each):
+            if not (candidates := _candidates(each)):
+                return False
+            seen.add(each)
+            pending += candidates
+    return True
+
+
+def _candidates(value: Value) -> list[Value]:
+    """Those whose elements are the only ones that a value can take, if that is known."""
+    if (node := value.made_by(*RANKINGS)) and len(node.inputs) > 2 and value is node.results[0]:
+        return node.inputs[:2]
+    if (node := value.made_by("reduce")) and node[KIND] in ("max", "min") and len(node.inputs) > 1:
+        return node.inputs
+    if (node := value.made_by("cast")) and value.dtype in (i32, i64) and node.inputs[0].dtype.bytes < value.dtype.bytes:
+        return node.inputs
+    return node.inputs if (node := value.made_by("max", "min", "broadcast", "repeat")) else []
 
 
 def _uncast(value: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import chain
 
-from wavegen.ir import Node, Tile, Value, boolean, f32, i32
+from wavegen.ir import Node, Tile, Value, boolean, f32, i32, i64, u32
 from wavegen.ir.attributes import DIM
 from wavegen.ir.folding import identity
 from wavegen.ir.rewrite import Rewriter
@@ -18,7 +18,9 @@ from .split import Split, is_spread
 
 
 def merged_type(tile: Tile) -> Tile:
-    """Parts meet in 32 bits or more."""
+    """Parts meet in 32 bits or more, and integers with a sign."""
+    if tile.dtype == u32:
+        return tile.of(i64)
     return tile.of(f32 if tile.dtype.is_float else i32) if tile.dtype.bytes < 4 else tile
 
 
