@@ -170,3 +170,22 @@ def test_bad_rankings_are_refused(pattern):
 
     with refused(pattern, "lambda x: wg."):
         wrong.compile(meta(4, 4), meta(4, 5), target="cpu")
+
+
+def test_a_long_row_is_ranked_in_chunks():
+    """As the manual has it. The 50 results are padded to 56, which no vector's lanes divide."""
+    Chunk, V = wg.dims("Chunk V")
+
+    @wg.kernel(grid={M: 1, Chunk: 1})
+    def rank_chunks(x: wg.Memory[M, V], length: wg.Size[N], best: wg.Memory[M, Chunk, K], at: wg.Memory[M, Chunk, K]):
+        v = (first := wg.index(Chunk) * wg.size(N)) + wg.index(N)
+        values, places = wg.topk(wg.where(v < wg.size(V), wg.read(x, at={V: v}), -torch.inf), dim=N, into=K)
+        wg.write(values, best)
+        wg.write(first + places, at)
+
+    x, best, at = whole_numbers(1, 1100, low=-99, high=0).half(), blank(1, 2, 50), positions(1, 2, 50)
+    with wg.simulate("sm_90a"):
+        rank_chunks(x, 1024, best, at)
+    order = best.flatten(1).sort(descending=True, stable=True).indices[:, :50]
+    assert_equal(at.flatten(1).gather(1, order), x.sort(descending=True, stable=True).indices[:, :50])
+    assert "spill" not in rank_chunks.compile(x, 16384, best, at, target="sm_90a").remarks

@@ -15,7 +15,7 @@ from functools import cache
 
 from wavegen.ir import Block, Graph, Node, Tile, Value
 from wavegen.ir.analysis import derive
-from wavegen.ir.attributes import DIM, INTO, NAMES
+from wavegen.ir.attributes import DIM, NAMES
 from wavegen.ir.builder import TileBuilder
 from wavegen.ir.opcodes import COMBINING, POINTWISE
 from wavegen.ir.rewrite import Walker
@@ -28,7 +28,7 @@ from .groups import after_split, before_repeat
 from .layout import LAYOUT, SCALAR, Digit, Layout
 from .mma_plan import PLAN
 from .scanning import best_for_scan, scannable
-from .takes import after_take, before_take, dealt
+from .takes import after_take, after_topk, before_take
 from .traffic import Traffic
 
 _SINKS = (*COMBINING, "topk", "split", "write", "store", "print")  # these work in the layout of their first input
@@ -208,7 +208,7 @@ class _Homes:
             self.of_sink[node] = self.in_whole_groups(node, self.of_sink[node])
             return self._settle(node.result, after_split(node, self.of_sink[node]) or SCALAR)
         if node.op == "topk" and node in self.of_sink:  # the threads that share a row share its results
-            layout = next(dealt(self.of_sink[node], [node[DIM]], {node[INTO]: self.job.extents[node[INTO]]}))
+            layout = after_topk(node, self.of_sink[node], self.job)
             return [value for result in node.results for value in self._settle(result, layout)]
         results = [result for result in node.results if result.dims and node in self.of_sink]
         return [value for each in results for value in self._settle(each, self.of_sink[node].restrict(each.dims))]

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from wavegen.ir import Node
-from wavegen.ir.attributes import DIM
+from wavegen.ir.attributes import DIM, INTO
 from wavegen.job import Job
 from wavegen.simplify.takes import NOWHERE, TABLE
 
@@ -20,6 +20,7 @@ from .layout import Digit, Layout
 from .routes import find_route
 
 _STEPS = (2, 4, 8)  # of a strided slice, or how often each element is repeated
+_FEW_RANKS = 8  # a thread may as well hold so many of a topk's results, and then needs no shuffles for them
 
 
 def _fresh_dims(node: Node) -> list[str]:
@@ -94,3 +95,9 @@ def after_take(node: Node, source: Layout, usual: Layout, job: Job) -> Layout:
 def before_take(node: Node, result: Layout, usual: Layout, job: Job) -> Layout:
     layouts = dealt(result, _fresh_dims(node), {node[DIM]: node.inputs[0].tile.shape[node[DIM]]})
     return _cheapest(node, ((layout, result) for layout in _within_reason(layouts, usual, result)), job)[0]
+
+
+def after_topk(node: Node, source: Layout, job: Job) -> Layout:
+    """Lanes share the results, which for a length like 56 takes the lanes' digits before those of a vector."""
+    layouts = dealt(source, [node[DIM]], {node[INTO]: job.extents[node[INTO]]})
+    return min(layouts, key=lambda layout: max(layout.restrict([node[INTO]]).registers, _FEW_RANKS))
