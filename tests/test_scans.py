@@ -127,6 +127,7 @@ BAD_SCANS = {
     "cannot write, add": lambda x, out: wg.scan(lambda a, b: (wg.atomic_add(1, out), b)[1], x, dim=N),
     "element by element": lambda x, out: wg.scan(lambda a, b: wg.read(out, at={N: a.to(wg.i32)}), x, dim=N),
     "varies along N": lambda x, out: wg.scan(lambda a, b: a + b * x, x, dim=N),
+    "has no truth": lambda x, out: wg.scan(max, x, dim=N),
     "must take 4 values": lambda x, out: wg.scan(lambda a, b: a, x, x, dim=N),
     "has 1 values, but `combine` returns 2": lambda x, out: wg.scan(lambda a, b: (a, b), x, dim=N),
     "the limit is 512": lambda x, out: wg.scan(lambda a, b: sum([a] * 600, b), x, dim=N),

@@ -46,6 +46,11 @@ def refuse(message: str) -> Error:
 
 
 def name_as_written(dim: object) -> str:
+    if isinstance(dim, sympy.Mod):
+        full, length = dim.args
+        raise refuse(f"{full} % {length} only says where to reduce; the groups lie along {full} / {length}")
+    if isinstance(dim, sympy.floor):
+        raise refuse(f"groups are written with a single /, as {dim.args[0]}, whose size is rounded up")
     if not (isinstance(dim, sympy.Symbol) and dim.name.isidentifier()):
         hint = "; for several, apply the op once for each" if isinstance(dim, tuple | list) else ""
         raise refuse(f"expected a dim from wg.dims, not {dim!r}{hint}")

@@ -28,6 +28,8 @@ def check_arity(function: Callable[..., Any], count: int, expectation: str) -> N
         inspect.signature(function).bind(*range(count))
     except TypeError:
         raise refuse(expectation) from None
+    except ValueError:  # a builtin such as `max` has no signature, and its call tells what is wrong
+        pass
 
 
 def iterate(

@@ -130,7 +130,10 @@ class Expression:
     __float__ = __int__ = __index__ = __round__ = __trunc__ = __divmod__ = __rdivmod__ = _not_a_number
 
     def _not_a_sequence(self, *_: object) -> NoReturn:
-        raise refuse("a traced value cannot be indexed or unpacked; pick positions with wg.read(memory, at={dim: ...})")
+        raise refuse(
+            "a traced value cannot be indexed or unpacked; pick positions with wg.take(x, at={dim: ...}) or"
+            " wg.read(memory, at={dim: ...})"
+        )
 
     __getitem__ = __setitem__ = __iter__ = __len__ = _not_a_sequence
 

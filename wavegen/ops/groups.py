@@ -27,6 +27,9 @@ def reduced_axis(dim: object, *operands: Value) -> tuple[str, int]:
     full, length = dim.args
     if not (length.is_Integer and length > 1 and int(length).bit_count() == 1):
         raise refuse(f"the length of a group is a power of two, as in K % 32, not {length}")
+    if isinstance(full, sympy.Mul):
+        root, span = undivided(name := axis_name(full)), length * divisor_of(name)
+        raise refuse(f"a group's length counts positions of {root}, and not of {name}; write dim={root} % {span}")
     own = relative_among(dims, along := dim_name(full))
     along = own if own and divisor_of(own) < length else along
     return along, int(length) // divisor_of(along)
