@@ -27,6 +27,14 @@ FAULTS = {
     "a softmax over nothing": "wg.sum(wg.softmax(X * wg.index(J), dim=J) * Y, dim=J) + X",
     "a product that equals its maximum": "s = wg.mma(A, B) + X; wg.where(s == wg.max(s, dim=N), s, 0.0)",
     "a maximum of a ranking": "wg.max(wg.topk(X, dim=N, into=K)[0], dim=M)",
+    "a softmax beside its total": "wg.softmax(X, dim=N) * wg.logsumexp(X, dim=N)",
+    "a guarded maximum that counts": "m = wg.max(X, dim=N); wg.exp(X - wg.where(m == -inf, 0.0, m))",
+    "a second mask": (
+        "c = wg.index(N) <= wg.index(M); wg.sum(wg.where(c, wg.softmax(wg.where(c, X, -inf), dim=N), 0.0) * Y, dim=N)"
+    ),
+    "a take of a log-softmax": "wg.take(1 - (X - wg.logsumexp(X, dim=N)), at={N: wg.index(M) * 7 - 2})",
+    "a roll": "wg.read(x, at={N: (3 - wg.index(N)) % wg.size(N)}) * Y",
+    "a roll before a product": "wg.mma(wg.read(x, at={N: (wg.index(N) + 25) % wg.size(N)}), wg.read(b), dim=N)",
     "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
 }
 

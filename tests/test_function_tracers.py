@@ -47,6 +47,14 @@ def test_scalars_sizes_and_changes_to_python_state(backend, monkeypatch):
         assert_equal(function(torch.ones(length), start, negated), expected)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_graph_serves_every_value_of_a_float(backend):
+    function = compiled(lambda x, weight, scale: softmax(x, weight, scale), backend)
+    for call, scale in enumerate((0.5, 0.7, 2.0, -1.0)):
+        with torch._dynamo.config.patch(error_on_recompile=call > 1):
+            assert_alike(function, exact_softmax, *leaves((5, 8), 8), scale)
+
+
 def test_a_change_that_leaves_the_formula_compiles_nothing(monkeypatch):
     function, x = compiled(lambda x: counted(x, 8, 5, True, step=2), "eager"), torch.ones(8)
     before = function(x)
