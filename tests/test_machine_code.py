@@ -12,7 +12,9 @@ from shipped import CALLS, shipped
 from support import meta
 from tiled_examples import gemm
 
+from examples.formulas import attention
 from wavegen import functional
+from wavegen.planning.order import trading_order
 
 # C75xx: serialised wgmma, or an ignored setmaxnreg.
 _COMPLAINT = re.compile(r"^.*(?:C75\d\d|\b[1-9]\d* bytes spill).*$", re.MULTILINE)
@@ -72,6 +74,18 @@ def test_each_shape_of_rotated_loop_assembles_cleanly(complaints):
         for number, (kernel, args, constants) in enumerate(calls)
     }
     assert_clean(complaints, "sm_90a", programs)
+
+
+@pytest.mark.parametrize(
+    "depth, causal", [(128, True), *(pytest.param(*x, marks=pytest.mark.sweep) for x in [(128, 0), (64, 0), (64, 1)])]
+)
+def test_five_products_assemble_cleanly(complaints, depth, causal):
+    x = meta(4, 16, 4096, depth, dtype=torch.bfloat16).requires_grad_()
+    with trading_order():
+        compiled = attention.attention.compile(x, x, x, 0.1, causal=bool(causal), target="sm_90a")
+        _, joined, _ = compiled.backward_kernels
+    assert joined.schedule.tiles["N"] == 128 and "ldmatrix" not in joined.asm
+    assert_clean(complaints, "sm_90a", {"joined": joined})
 
 
 def test_every_public_function_is_covered():
