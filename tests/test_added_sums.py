@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 import wavegen as wg
 from benchmarks.case import check
 from benchmarks.formulas import plans
-from examples.formulas import attention, references
+from examples.formulas import attention, norms, references
 from wavegen.functions.plans import Plans
 from wavegen.planning import Plan
 from wavegen.planning.order import trading_order
@@ -143,6 +143,15 @@ def test_gradients_with_five_products(hopper, long_plans):
 @pytest.mark.parametrize("name", ["causal", "alibi", "sink", "documents", "relative", "sigmoid", "pair bias"])
 def test_those_of_each_variant(machine, name, long_plans):
     check_added(machine, name, long_plans)
+
+
+def test_a_norm_sums_its_weights_gradients_in_parts(hopper):
+    tensors = [normal(*shape).to(hopper.device) for shape in ((4100, 72), (72,), (72,))]
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    (kernel,) = norms.layer_norm.compile(*leaves, target="sm_90a").backward_kernels
+    assert kernel.schedule.splits > 1
+    assert len(norms.layer_norm.compile(*leaves, target="cpu").backward_kernels) == 2  # whose cores share no loop
+    check(both_passes(norms.layer_norm, [], *tensors), partial(both_passes, references.layer_norm, []), tensors)
 
 
 @wg.function

@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from wavegen.ir import ScheduleError
 from wavegen.language.kernel import Kernel
 from wavegen.planning import Limits
 from wavegen.runtime.calling.cache import own_files
+from wavegen.targets import TARGETS
 
 S, D = wg.dims("S D")
 SHIFT = 1.0
@@ -61,7 +63,7 @@ def test_a_plan_that_the_machine_refuses_gives_way_to_a_smaller_one():
     routine, args = softmax._trace((torch.float32, torch.float32, 1.0), {}, None).routine, (None, None, 1.0)
     for attempts in (2, 1):
         tried = []
-        routine.plans.attempt(args, {"M": 512, "N": Limits().row}, "a small machine", refusing)
+        routine.plans.attempt(args, {"M": 512, "N": Limits().row}, replace(TARGETS["sm_80"], name="small"), refusing)
         assert len(tried) == attempts
 
 

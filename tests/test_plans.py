@@ -69,7 +69,8 @@ def test_every_kernel_under_a_causal_mask_skips():
 def test_a_norm_reads_its_rows_once():
     x, weight = half(16384, 4096), half(4096)
     forward, backward = planned(norms.layer_norm, x, weight, weight, 1e-5, wanted=["x", "weight", "bias"])
-    assert "grid [M]; loop []; whole [N]" in forward.text and (len(forward.steps), len(backward.steps)) == (1, 2)
+    assert "grid [M]; loop []; whole [N]" in forward.text and (len(forward.steps), len(backward.steps)) == (1, 1)
+    assert "grid []; loop [M]; whole [N]" in backward.text
 
 
 def test_cross_entropy_takes_three_products_in_slices():

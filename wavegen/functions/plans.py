@@ -16,6 +16,7 @@ from wavegen.planning import Limits, Plan, plan, size_classes
 from wavegen.planning.order import check_order, may_trade_order
 from wavegen.runtime.calling.cache import cached_bytes
 from wavegen.runtime.memo import Memo
+from wavegen.targets import Target
 
 from .serial import from_text, to_text
 
@@ -43,17 +44,24 @@ class Plans:
         return self._classes.get_or_make((*sizes.items(),), lambda: (*size_classes(self._formula, sizes).items(),))
 
     def attempt(
-        self, args: Sequence[Any], sizes: Mapping[str, int], machine: object, use: Callable[[Plan], _Outcome]
+        self,
+        args: Sequence[Any],
+        sizes: Mapping[str, int],
+        machine: Target,
+        use: Callable[[Plan], _Outcome],
+        is_exported: bool = False,
     ) -> _Outcome:
         """`use` of the plan for these arguments. While the machine refuses a kernel, one that holds less is tried."""
         classes = self.classes(sizes)
         positive = tuple(name for place, name in self._floats if POSITIVE[0] <= args[place] <= POSITIVE[1])
-        limits = self._fitting.get((classes, positive, machine)) or Limits()
+        key = classes, positive, machine, is_exported
+        # Many workgroups share a loop only through a workspace, which neither of these has.
+        limits = self._fitting.get(key) or (Limits(shared_row=0) if machine.serial or is_exported else Limits())
         for _ in range(_MOST_HALVINGS):
             try:
                 return use(self._plan(classes, positive, limits))
             except ScheduleError:
-                self._fitting.put((classes, positive, machine), limits := limits.halved())
+                self._fitting.put(key, limits := limits.halved())
         return use(self._plan(classes, positive, limits))
 
     def _plan(self, classes: tuple[tuple[str, int], ...], positive: tuple[str, ...], limits: Limits) -> Plan:

@@ -138,7 +138,8 @@ def _exported(routine: Routine, args: Sequence[Any]) -> Results:
     # torch leaves a global's tensor real until an op takes it, but the module will not run on that address.
     traced = [x.detach() if isinstance(x, Tensor) and has_elements(x) else x for x in args]
     like = first_tensor(traced)
-    return routine.plans.attempt(args, sizes, default_target(like.device), lambda plan: plan.run(traced, sizes, like))
+    target = default_target(like.device)
+    return routine.plans.attempt(args, sizes, target, lambda plan: plan.run(traced, sizes, like), is_exported=True)
 
 
 def _wanted(routine: Routine, args: Sequence[Any]) -> tuple[str, ...]:

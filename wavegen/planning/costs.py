@@ -19,7 +19,7 @@ from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import undivided
 
 from .nest import Pass, Scope
-from .nodes import folded_dim, leaders, node_of
+from .nodes import folded_dim, leaders, node_of, summed_dim
 from .validity import find_validity
 
 # Seconds for each.
@@ -48,6 +48,7 @@ _OPERATIONS = {
 _MATRIX_TILE, _LEAST_ROWS = 128, 64
 _PLAIN_TILE = 8192  # elements, in a kernel without MMAs
 _SHORTEST_PART, _MOST_PARTS = 512, 128  # of a loop that is split among workgroups
+_FEWEST_ROWS = 32  # in a part that writes whole rows, which are then much more than the sums that it hands on
 
 
 @dataclass(frozen=True)
@@ -121,13 +122,24 @@ class _Estimate:
         others = sum(map(width, before.intersection(each.body.imports))) + 2 * sum(map(width, [*waiting, *taken]))
         return others > max(_WIDEST - sums, sums / 4)
 
-    def occupancy(self, top: Scope) -> float:
+    def occupancy(self, top: Scope, shared_row: int) -> float:
         roles, sizes = self.roles, self.sizes
         least = _LEAST_ROWS if self.has_products else 1
         count = math.prod(sizes[dim] if dim in roles.units else math.ceil(sizes[dim] / least) for dim in roles.grid)
-        if len(top.passes) == 1 and not (top.passes[0].writes or roles.walk):
-            count *= min(max(sizes[top.passes[0].dim] // _SHORTEST_PART, 1), _MOST_PARTS)
+        if len(top.passes) == 1 and not roles.walk:
+            (only,) = top.passes
+            if not only.writes:
+                count *= min(max(sizes[only.dim] // _SHORTEST_PART, 1), _MOST_PARTS)
+            elif self._sums_beside_rows(only, shared_row):
+                count *= min(max(sizes[only.dim] // _FEWEST_ROWS, 1), _MOST_PARTS)
         return min(max(count, 1) / _MULTIPROCESSORS, 1)
+
+    def _sums_beside_rows(self, each: Pass, longest: int) -> bool:
+        """Whether a loop only writes whole rows and sums them, in few enough registers. Its parts then need no order."""
+        row = self.sizes.count(self.whole)
+        is_plain = not (self.has_products or self.roles.grid or each.body.passes or each.rescaled)
+        is_plain &= all(map(summed_dim, each.reductions)) and not any(x.made_by("scatter") for x in each.writes)
+        return is_plain and bool(each.reductions) and 1 < row * max(len(each.reductions) / 2, 1) <= longest
 
 
 def kernel_time(
@@ -138,6 +150,7 @@ def kernel_time(
     extents: Mapping[Value, int],
     sizes: Sizes,
     bounds: Bounds,
+    shared_row: int,
 ) -> float:
     """`extents` has the bytes of the tensor behind each read."""
     products = [
@@ -173,7 +186,7 @@ def kernel_time(
         held = max(sizes.count(leaders([operand]).intersection(whole)) for operand in transposed)
         time *= _TRANSPOSING_LONG if held > _MATRIX_TILE else _TRANSPOSING
     time *= _CROWDING if any(estimate.is_crowded(top, each, loaded) for each in top.passes) else 1
-    return _LAUNCH + time / estimate.occupancy(top)
+    return _LAUNCH + time / estimate.occupancy(top, shared_row)
 
 
 def storage_time(count: int, largest: int) -> float:

@@ -35,9 +35,10 @@ class Limits:
     row: int = 16384  # along the whole dims of one value, in a kernel without MMAs
     side: int = 576  # the same beside an MMA's rows
     tile: int = 64 * 512  # of all the accumulators of a loop, or of a matrix that is whole
+    shared_row: int = 8192  # as `row`, in a loop that writes and sums and that workgroups share; 0 where they cannot
 
     def halved(self) -> Limits:
-        return Limits(self.row // 2, self.side // 2, self.tile // 2)
+        return Limits(self.row // 2, self.side // 2, self.tile // 2, self.shared_row // 2)
 
 
 _ROWS = 64  # that an MMA's result has at least
@@ -130,10 +131,8 @@ class Sketcher:
             if kernel.carried_fit(top, whole):
                 # Of equal kernels: a whole dim's size is compiled in, but a grid dim's tile may come out smaller.
                 bias = 1 + _TIE * (len(whole - kernel.free) - len(whole & kernel.free))
-                yield (
-                    bias * kernel_time(top, roles, whole, loads, self._extents, self.sizes, self._nesting.bounds),
-                    roles,
-                )
+                bounds, shared_row = self._nesting.bounds, self._limits.shared_row
+                yield bias * kernel_time(top, roles, whole, loads, self._extents, self.sizes, bounds, shared_row), roles
 
 
 def _is_placed(value: Value) -> bool:
