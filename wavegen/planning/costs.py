@@ -135,7 +135,7 @@ class _Estimate:
         return min(max(count, 1) / _MULTIPROCESSORS, 1)
 
     def _sums_beside_rows(self, each: Pass, longest: int) -> bool:
-        """Whether a loop only writes whole rows and sums them, in few enough registers. Its parts then need no order."""
+        """Whether a loop only writes whole rows and sums them, in few enough registers. It can then be split."""
         row = self.sizes.count(self.whole)
         is_plain = not (self.has_products or self.roles.grid or each.body.passes or each.rescaled)
         is_plain &= all(map(summed_dim, each.reductions)) and not any(x.made_by("scatter") for x in each.writes)
