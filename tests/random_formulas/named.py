@@ -132,7 +132,11 @@ def _arithmetic(function, flipped=False):
         dtype = promoted(*operands, *[1.0] * (function is operator.truediv))
         run, dims, numbers = aligned(*(operands[::-1] if flipped else operands), dtype=dtype)
         result = product(run, *numbers) if function is operator.mul else function(*numbers)
-        return Named(run, run.rounded(result, dtype) if dtype in SHAKES else result, dims, dtype)
+        if dtype not in SHAKES:
+            return Named(run, result, dims, dtype)
+        # Even float64 may lose a small addend.
+        is_lost = function in (operator.add, operator.sub) and (result.abs().nan_to_num(0, 0) > 1e9).any()
+        return Named(run, run.rounded(result, dtype, result.detach().abs() if is_lost else None), dims, dtype)
 
     return method
 
