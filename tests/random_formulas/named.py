@@ -127,11 +127,16 @@ def product(run, a, b):
     return a * b
 
 
+def _quotient(run, a, b):
+    return a / torch.where((a == 0) & (b == 0), 1, b) if run.shake % 2 else a / b
+
+
 def _arithmetic(function, flipped=False):
     def method(*operands):
         dtype = promoted(*operands, *[1.0] * (function is operator.truediv))
         run, dims, numbers = aligned(*(operands[::-1] if flipped else operands), dtype=dtype)
-        result = product(run, *numbers) if function is operator.mul else function(*numbers)
+        masking = {operator.mul: product, operator.truediv: _quotient}.get(function)
+        result = masking(run, *numbers) if masking else function(*numbers)
         if dtype not in SHAKES:
             return Named(run, result, dims, dtype)
         # Even float64 may lose a small addend.
