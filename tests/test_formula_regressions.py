@@ -1,10 +1,13 @@
 """Functions that once failed. Each is checked as a random one is, with its dims held whole and in loops."""
 
 import pytest
+import torch
 from random_formulas.case import Case, Tensor, namespace
 from random_formulas.check import check, expectation
 from random_formulas.eager import Eager
 from random_formulas.named import Dim, Run
+
+import wavegen as wg
 
 SIZES = {"B": 2, "E": 3, "J": 0, "K": 6, "M": 5, "N": 21, "P": 21}
 M, N, K = map(Dim, "MNK")
@@ -58,3 +61,19 @@ def test_it_equals_its_eager_evaluation(fault, name):
     for case in (case_of(FAULTS[fault], {}), case_of(FAULTS[fault], SMALL)):
         expected = expectation(case)
         assert "x" in expected and check(case, expected, name)
+
+
+def test_a_function_prints_whole_values_in_each_simulated_call(capsys):
+    (M,) = wg.dims("M")
+
+    @wg.function
+    def shown(x: wg.Memory[M]) -> wg.Memory[()]:
+        wg.print(wg.read(x) * 2)
+        return wg.sum(wg.read(x), dim=M)
+
+    with wg.simulate("sm_80"):
+        assert [shown(torch.arange(3.0)).item() for _ in range(2)] == [3, 3]
+    printed = capsys.readouterr().out
+    assert [printed.count(text) for text in ("f32[M=0:3]", "wg.print(wg.read(x) * 2)", "[0. 2. 4.]")] == [2, 2, 2]
+    with pytest.raises(wg.Error, match=r"only under `with wg.simulate(.|\n)*wg.print\(wg.read"):
+        shown(torch.arange(3.0))

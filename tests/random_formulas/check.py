@@ -38,6 +38,7 @@ def _gradients(case, results, tensors):
 
 def _evaluated(case, shake):
     dtypes = {x.dtype for x in case.tensors.values()} | set(re.findall(r"wg\.(\w+)", case.source))
+    dtypes |= {"bf16"} if "f8e5m2" in dtypes else set()
     run = Run(case.sizes, shake, next((dtype for dtype in ("bf16", "f16") if dtype in dtypes), "f32"))
     tensors = {name: tensor.stored(tensor.elements(case.sizes)) for name, tensor in case.tensors.items()}
     for name, tensor in tensors.items():

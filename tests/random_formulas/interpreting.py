@@ -17,7 +17,7 @@ from wavegen.runtime.calling.arguments import check_arguments
 
 _PLAIN = {"max": torch.maximum, "min": torch.minimum, "fma": lambda a, b, c: (a.double() * b + c).float()}
 _PLAIN |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "select": torch.where}
-_PLAIN |= {"floordiv": operator.floordiv, "mod": operator.mod, "broadcast": lambda x: x}
+_PLAIN |= {"floordiv": operator.floordiv, "mod": operator.mod, "broadcast": lambda x: x, "partial": lambda x: x}
 _PLAIN |= {"ult": lambda a, b: (a < b) ^ ((a < 0) != (b < 0))}
 _FOLDS = {"add": torch.sum, "max": torch.amax, "min": torch.amin, "or": torch.any, "and": torch.all}
 

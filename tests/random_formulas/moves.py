@@ -26,6 +26,7 @@ _DEPENDENT = (
     "{x} / wg.max(wg.abs({x}), dim={d})",
     "{x} / (wg.sum(wg.abs({x}), dim={d}) + 1)",
     "{x} - wg.logsumexp({x}, dim={d})",
+    "{x} / (wg.max(wg.where({x} > 0, wg.sum({x} < 1, dim={d}), 1), dim={d}).to(wg.f32) + 1)",
     "wg.where({x} == wg.max({x}, dim={d}), {x}, 0.0)",
     "({x} - wg.min({x}, dim={d})) * wg.max({x}, dim={d})",
     "wg.sigmoid({x}) / (wg.sum(wg.sigmoid({x}), dim={d}) + 1)",
@@ -70,6 +71,7 @@ _CONDITIONS = (
         "wg.index({a}) % 3 != 1",
     ),
     *("wg.index({a}) >= wg.size({a}) - 3", "wg.index({a}) != wg.index({b})"),
+    "wg.random(7, wg.index({a}), wg.index({b})) < 0.7",
 )
 _POSITIONS = (
     *("wg.index({a})", "wg.index({a}) + 2", "wg.index({a}) - 1", "wg.index({a}) + 1", "wg.index({a}) ^ 1", "2", "-1"),
@@ -163,6 +165,19 @@ def product(draft, x, dim=None):
     return draft.let(f"wg.mma({a}, {b}, dim={along}){rng.choice(['', '', ' * scale', ' * 0.25'])}")
 
 
+def other_product(draft, x):
+    """Of integers, or of 8-bit floats."""
+    dim, y = draft.some_dim(x), draft.partner(x)
+    if dim not in draft[x].dims or dim not in draft[y].dims:
+        raise Unfit
+    spelling = draft.rng.choice(["({} > 0).to(wg.i64)", "wg.tanh({}).to(wg.f8e5m2)"])
+    return draft.let(f"wg.mma({spelling.format(x)}, {spelling.format(y)}, dim={dim}).to(wg.f32) * {y}")
+
+
+def spread(draft, x):
+    return draft.let(f"wg.full([{draft.some_dim(x, 0)}], {x})")
+
+
 def two_products(draft, x):
     dim = draft.some_dim(x)
     return draft.let(f"{product(draft, x, dim)} {draft.rng.choice('+-*')} {product(draft, unary(draft, x), dim)}")
@@ -200,6 +215,8 @@ def scan(draft, x):
     along = f"dim={dim}{rng.choice(['', ', reverse=True'])}"
     if rng.random() < 0.15:
         return draft.let(f"{x} - wg.scan(wg.{rng.choice(['maximum', 'minimum'])}, wg.detach({x}), {along})")
+    if rng.random() < 0.1:
+        return draft.let(f"{x} * wg.cumsum({x} > 0, {along}).to(wg.f32)")
     decay = rng.choice(["", ", decay=0.5", f", decay=wg.sigmoid({draft.partner(x)})"])
     y = draft.let(f"wg.cumsum({x}, {along}{decay})")
     if rng.random() < 0.3:
@@ -216,6 +233,8 @@ def ranking(draft, x):
         if into.divisor > 1 or dim.divisor > 1:
             raise Unfit
         best, place = (draft.let(f"wg.topk({x}, dim={dim}, into={into})[{at}]") for at in (0, 1))
+        if rng.random() < 0.2:
+            return draft.let(f"wg.where({x} >= wg.take({best}, at={{{into}: wg.size({into}) - 1}}), {x}, 0.0)")
         if rng.random() < 0.6:
             return best
     y = rng.choice([x, draft.partner(x)])
@@ -223,4 +242,4 @@ def ranking(draft, x):
 
 
 MOVES = {unary: 4, binary: 4, reduction: 3, dependent: 3, masked: 2, weighted: 5, product: 5, two_products: 1}
-MOVES |= {gather: 1.5, take: 2, rename: 1.5, scan: 2, ranking: 1.5}
+MOVES |= {gather: 1.5, take: 2, rename: 1.5, scan: 2, ranking: 1.5, other_product: 0.5, spread: 1}

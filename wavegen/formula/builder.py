@@ -18,7 +18,7 @@ from wavegen.ops.groups import folded_dims
 
 _ONLY_IN_KERNELS = {
     "write": "wg.write and the atomics store into a tensor, which a function only reads; return the value",
-    "print": "wg.print shows a tile, and a function has none; return the value",
+    "print": "`combine` cannot print: how often it runs is not fixed; print its result",
 }
 
 
@@ -42,6 +42,8 @@ class FormulaBuilder(RepeatingBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.renames: list[Node] = []
+        self.prints: list[Node] = []
+        self._body = self.block
         self._made: dict[Hashable, Node] = {}  # of those that are not pure in a kernel
 
     def node(
@@ -53,6 +55,9 @@ class FormulaBuilder(RepeatingBuilder):
         /,
         **attrs: object,
     ) -> Node:
+        if op == "print" and self.block is self._body:
+            self.prints.append(Node(op, [inputs[0]], location=self.location))
+            return self.prints[-1]
         if op not in FORMULA:
             raise refuse(f"{_ONLY_IN_KERNELS[op]}, or write a @wg.kernel")
         if op in ("argmax", "argmin") and inputs[1:]:

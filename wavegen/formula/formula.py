@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from wavegen.ir import Error, Graph, Value, print_graph
+from wavegen.ir import Error, Graph, Location, Value, print_graph
 from wavegen.ir.divided import divided_size, undivided
 from wavegen.ir.source import Parameter
 
@@ -35,6 +35,7 @@ class Formula:
     parameters: tuple[Parameter, ...]  # with their dtypes, and none for a tensor passed as None
     results: tuple[Parameter, ...]  # new tensors
     twins: tuple[tuple[str, str], ...] = ()  # each dim that `rename` ties to another, with that one
+    prints: tuple[tuple[Formula, Location | None], ...] = ()  # for each `wg.print`, a formula of what it shows
 
     @property
     def values(self) -> list[Value]:

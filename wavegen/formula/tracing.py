@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from wavegen.ir import Block, Error, Graph, Location, Value
+from wavegen.ir import Block, Error, Graph, Location, Node, Value
 from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import undivided
 from wavegen.ir.source import Parameter
@@ -16,7 +16,7 @@ from wavegen.language.tracing import stand_in
 from wavegen.ops.context import current, listed
 from wavegen.ops.expression import Expression, operand
 from wavegen.ops.memory import MemoryType
-from wavegen.ops.promotion import convert
+from wavegen.ops.promotion import convert, working_dtype
 
 from .builder import FormulaBuilder, needed_nodes
 from .formula import Formula
@@ -43,7 +43,16 @@ def trace_formula(
     sized = {dim for each in parameters if each.kind == "size" or each.dtype for dim in each.dims}
     twins = find_twins(replace(graph, body=Block([], builder.renames)), sized, set())
     _check_sized(graph, sized, twins)
-    return Formula(verify(settle_compared(graph)), tuple(parameters), results, tuple(twins.items()))
+    formula = Formula(verify(settle_compared(graph)), tuple(parameters), results, tuple(twins.items()))
+    return replace(formula, prints=tuple((_shown(formula, node, builder), node.location) for node in builder.prints))
+
+
+def _shown(formula: Formula, node: Node, builder: FormulaBuilder) -> Formula:
+    value = node.inputs[0]
+    value = value if value.dtype.torch_name else convert(builder, value, working_dtype(value.dtype))
+    graph = replace(formula.graph, body=Block([], needed_nodes([value], builder.block.nodes), [value]))
+    _check_sized(graph, {dim for each in formula.parameters for dim in each.dims}, dict(formula.twins))
+    return replace(formula, graph=settle_compared(graph), results=(formula.tensor_for(formula.results[0].name, value),))
 
 
 def unused_names(stem: str, parameters: Sequence[Parameter]) -> Any:

@@ -24,7 +24,8 @@ def batched(formula: Formula, names: Collection[str]) -> Formula:
 
     parameters = tuple(grown(each, each.name in names) for each in formula.parameters)
     results = tuple(grown(each, dim in value.dims) for each, value in zip(formula.results, graph.body.results))
-    return replace(formula, graph=graph, parameters=parameters, results=results)
+    prints = tuple((batched(shown, names), location) for shown, location in formula.prints)
+    return replace(formula, graph=graph, parameters=parameters, results=results, prints=prints)
 
 
 class _Batcher(FormulaRewriter):

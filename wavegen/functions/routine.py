@@ -15,7 +15,7 @@ import torch
 from wavegen.forking import new_lock
 from wavegen.formula import Formula, differentiate
 from wavegen.formula.builder import needed_nodes
-from wavegen.ir import Block, Error, i32, i64
+from wavegen.ir import Block, Error, Location, i32, i64
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import TENSOR
 from wavegen.language.kernel import default_target
@@ -65,8 +65,11 @@ class Routine:
             return replay(args)
         check_runnable(arguments := self.checked(args))
         sizes, target = arguments.sizes, default_target(arguments.device)
+        for shown, location in self.formula.prints:
+            _print(shown, location, args)
         results, replay = self.plans.attempt(args, sizes, target, partial(_recorded, args, sizes))
-        self._replays.put(self._geometry.of(args, []), replay)
+        if not self.formula.prints:
+            self._replays.put(self._geometry.of(args, []), replay)
         return results
 
     def replay_for(self, args: Sequence[Any]) -> Replay | None:
@@ -144,6 +147,15 @@ class Gradients:
             upstream = replace(primal.results[got.index(True)], name=self.upstream[got.index(True)])
             formula = replace(formula, parameters=(upstream, *formula.parameters))
         return Backward(Routine.of(formula), list(compress(self._wanted, is_reached)))
+
+
+def _print(shown: Formula, location: Location | None, args: Sequence[Any]) -> None:
+    """The whole value, from kernels of its own."""
+    if not active_simulation():
+        raise Error("wg.print works only under `with wg.simulate(target):`", location)
+    (x,), (result,) = Routine.of(shown).launch(args), shown.results
+    ranges = ", ".join(f"{dim}=0:{size}" for dim, size in zip(result.dims, x.shape))
+    print(f"{result.dtype}[{ranges}], {location}\n{(x.float() if x.is_floating_point() else x).cpu().numpy()}")
 
 
 def _recorded(args: Sequence[Any], sizes: dict[str, int], plan: Plan) -> tuple[tuple[torch.Tensor, ...], Replay]:

@@ -161,8 +161,16 @@ class Accessor:
             else:
                 is_part = node.op == "reduce" and folded_dim(node) in self.interface.roles.grid
                 image, self._builder.location = image_of(root), node.location
+                image = self._once(image, [root, *node.inputs[:is_part]]) if result.name in self._added else image
                 stored = Expression(marked_if_partial(image, node[DIM], "wg.sum") if is_part else image)
                 (atomic_add if result.name in self._added else write)(stored, self._memories[view], self._at(view, []))
+
+    def _once(self, image: Value, values: Sequence[Value]) -> Value:
+        """Another result may bring a grid dim that these values lack. Each of its units would add them again."""
+        builder, roles = self._builder, self.interface.roles
+        for dim in sorted(roles.units.intersection(roles.grid) - leaders(values)):
+            image = builder.select(builder.apply("eq", position(dim), 0), image, 0)
+        return image
 
     def _write_diagonal(self, node: Node, view: View, image_of: ImageOf) -> None:
         builder, roles, column = self._builder, self.interface.roles, self.interface.column
