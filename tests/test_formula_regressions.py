@@ -38,6 +38,11 @@ FAULTS = {
     "a take of a log-softmax": "wg.take(1 - (X - wg.logsumexp(X, dim=N)), at={N: wg.index(M) * 7 - 2})",
     "a roll": "wg.read(x, at={N: (3 - wg.index(N)) % wg.size(N)}) * Y",
     "a roll before a product": "wg.mma(wg.read(x, at={N: (wg.index(N) + 25) % wg.size(N)}), wg.read(b), dim=N)",
+    "one row of only -inf": (
+        "s = wg.where(wg.index(N) < 0, wg.sum(X, dim=M), -inf); w = wg.exp(s - wg.max(s, dim=N));"
+        " wg.sum(w * wg.tanh(w), dim=N)"
+    ),
+    "a sum over groups that a term lacks": "wg.sum(wg.sum(X, dim=N % 4) + wg.sum(Y, dim=N), dim=N / 4)",
     "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
 }
 
@@ -60,7 +65,21 @@ def case_of(text, settings):
 def test_it_equals_its_eager_evaluation(fault, name):
     for case in (case_of(FAULTS[fault], {}), case_of(FAULTS[fault], SMALL)):
         expected = expectation(case)
-        assert "x" in expected and check(case, expected, name)
+        assert ("x" in expected or "only -inf" in fault) and check(case, expected, name)
+
+
+def test_a_whole_ranking_fits_whatever_the_class_of_its_size():
+    N, K = wg.dims("N K")
+
+    @wg.function
+    def ranked(x: wg.Memory[N], count: wg.Size[K]) -> wg.Memory[K]:
+        return wg.topk(wg.read(x, at={N: wg.index(N) // 2}), dim=N, into=K)[0]
+
+    x = torch.tensor([3.0, 1, 2, 0, 0], requires_grad=True)
+    (best := ranked(x, 5)).sum().backward()
+    assert (best.tolist(), x.grad.tolist()) == ([3, 3, 2, 1, 1], [2, 2, 1, 0, 0])
+    with pytest.raises(wg.Error, match=r"cannot take 7 \(K\) of 5 \(N\)"):
+        ranked(x, 7)
 
 
 def test_a_function_prints_whole_values_in_each_simulated_call(capsys):

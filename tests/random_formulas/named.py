@@ -131,11 +131,15 @@ def _quotient(run, a, b):
     return a / torch.where((a == 0) & (b == 0), 1, b) if run.shake % 2 else a / b
 
 
+def _sum(run, a, b):
+    return torch.where((a == -math.inf) | (b == -math.inf), -math.inf, a + b) if run.shake % 2 else a + b
+
+
 def _arithmetic(function, flipped=False):
     def method(*operands):
         dtype = promoted(*operands, *[1.0] * (function is operator.truediv))
         run, dims, numbers = aligned(*(operands[::-1] if flipped else operands), dtype=dtype)
-        masking = {operator.mul: product, operator.truediv: _quotient}.get(function)
+        masking = {operator.mul: product, operator.truediv: _quotient, operator.add: _sum}.get(function)
         result = masking(run, *numbers) if masking else function(*numbers)
         if dtype not in SHAKES:
             return Named(run, result, dims, dtype)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from wavegen.ir import Block, DType, Graph, Node, Tile, Type, Value, i64
 from wavegen.ir.attributes import DIM
 from wavegen.ir.combiner import best_of
-from wavegen.ir.divided import finest
+from wavegen.ir.divided import divisor_of, finest, undivided
 from wavegen.ir.opcodes import FORMULA
 from wavegen.ir.repeating import RepeatingBuilder
 from wavegen.ir.rewrite import Rewriter
@@ -93,7 +93,8 @@ class FormulaBuilder(RepeatingBuilder):
         return self.emit("index", [], tile(i64, [dim]), dim=dim)
 
     def size(self, dim: str) -> Value:
-        return self.emit("size", [], Tile(i64), dim=dim)
+        size, divisor = self.emit("size", [], Tile(i64), dim=undivided(dim)), divisor_of(dim)
+        return self.apply("floordiv", self.add(size, divisor - 1), divisor) if divisor > 1 else size
 
     def spread(self, value: Value, dims: Iterable[str]) -> Value:
         return self.broadcast(value, tile(value.dtype, {*value.dims, *dims}))

@@ -33,9 +33,10 @@ def exact_dims(formula: Formula, sizes: Sizes) -> set[str]:
     scatters = [node for node in formula.graph.body.nodes if node.op == "scatter"]
     positions = backward_slice(position for node in scatters for position in node.inputs[1:])
     named = (node[DIM] for value in positions if (node := value.made_by("size", "index")))
-    ranked = (node for node in formula.graph.body.nodes if node.op == "topk")
-    long = [dim for node in ranked if sizes[node[DIM]] > LONGEST_RANKED for dim in (node[DIM], node[INTO])]
-    return set(map(undivided, (*named, *long, *(dim for node in scatters for dim in node[DIMS]))))
+    ranked = [(node[DIM], node[INTO]) for node in formula.graph.body.nodes if node.op == "topk"]
+    odd = [dim for dim, into in ranked if not sizes[into] <= sizes[dim] <= LONGEST_RANKED]
+    axes = (dim for node in scatters for dim in node[DIMS])
+    return set(map(undivided, (*named, *odd, *(into for _, into in ranked), *axes)))
 
 
 class LookupResolver(FormulaRewriter):

@@ -114,6 +114,11 @@ def _is_positional(term: Value, inside: list[Value]) -> bool:
     return not any(value.dtype.is_float or is_anchor(node_of(value)) or value.made_by("random") for value in own)
 
 
+def _is_given(value: Value) -> bool:
+    """Whether it comes from scalar arguments alone, as a scale does."""
+    return not any(each.dims for each in backward_slice([value]))
+
+
 class _Follower:
     def __init__(self, dim: str, bounds: Bounds, known: dict[Value, _Known | None]) -> None:
         self._dim, self._bounds, self._known = dim, bounds, known
@@ -180,7 +185,7 @@ class _Follower:
                 return known
             elif not (is_scaling and number == 0 and not (op == "div" and beside and beside.number == 0)):
                 continue
-            is_row = other.dims and other.dtype.is_float and self._dim not in leaders([other]) and not beside
+            is_row = other.dtype.is_float and self._dim not in leaders([other]) and not beside and not _is_given(other)
             witness = Witness(op, (other, known.number) if at else (known.number, other))
             return _Known(number, known.witnesses | ({witness} if is_row else set()))
         return None
