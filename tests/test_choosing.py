@@ -12,6 +12,7 @@ import wavegen as wg
 from benchmarks.chosen import opened
 from benchmarks.everyday import kernels as everyday
 from examples.attention import attention
+from examples.block_fp8 import block_fp8
 from examples.gemm import gemm
 from examples.mxfp4 import mxfp4_linear
 from examples.swiglu import swiglu
@@ -135,6 +136,11 @@ def test_each_wave_dequantises_weights_of_its_own(n, k):
     """A step takes only a few bytes of each row of scales, which must not buy a long step with a thin tile."""
     blocks, scales = meta(n, k // 2, dtype=torch.uint8), meta(n, k // 32, dtype=torch.uint8)
     assert choice_of(opened(mxfp4_linear), half(16, k), blocks, scales, half(16, n))["N"] >= 64
+
+
+def test_one_scale_a_step_does_not_hide_idle_multiprocessors():
+    a, b = (meta(rows, 4096, dtype=torch.float8_e4m3fn) for rows in (16, 2048))
+    assert choice_of(opened(block_fp8), a, b, meta(16, 32), meta(16, 32), half(16, 2048))["splits"] > 2
 
 
 def test_few_tiles_are_split_to_fill_the_device_once():

@@ -39,7 +39,7 @@ def waste(tilings: Tilings, transfer: Transfer, *, in_memory: bool = False) -> A
     if transfer.along and tilings.work.traced.leader(transfer.along) in tilings.work.traced.whole:
         run = run * tilings.elements(transfer.dims) / tilings.elements((transfer.along,))  # rows lie end to end
     pages = 1 if tilings.work.products else 1 + _PAGE_BREAK / run
-    if in_memory and transfer.along and tilings.work.traced.leader(transfer.along) in tilings.work.traced.loops:
+    if in_memory and transfer.runs_on:
         run = numpy.maximum(run, _SECTOR)
     return pages * numpy.sqrt(_LINE / numpy.clip(run, _SECTOR, _LINE)) * numpy.maximum(_SECTOR / run, 1)
 

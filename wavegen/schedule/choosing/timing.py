@@ -9,7 +9,6 @@ from dataclasses import dataclass, fields
 import numpy
 
 from wavegen.ir.attributes import DIM
-from wavegen.ir.divided import divisor_of
 from wavegen.schedule.gpu.pressure import WARPGROUP
 
 from .steps import overlapped, step_cycles, traffic_of, waste
@@ -109,7 +108,7 @@ class _Timer:
         self.spans = self._columns(tilings.tiles[dim] for dim in self.grid)
         self.memory = self._columns(
             waste(tilings, each, in_memory=True)
-            * (each.bytes / math.prod(map(divisor_of, each.dims)))
+            * (each.bytes / each.spacing)
             * math.prod(lengths.get(dim, 1) for dim in each.moves_with)
             for each in self.work.streams
         )

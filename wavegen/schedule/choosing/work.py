@@ -10,7 +10,7 @@ from wavegen.ir import Block, Node, Value
 from wavegen.ir.analysis import backward_slice, carried_values, defined_in
 from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
 from wavegen.ir.combiner import ops_per_element
-from wavegen.ir.divided import COLUMNS_PER_VALUE
+from wavegen.ir.divided import COLUMNS_PER_VALUE, divisor_of
 from wavegen.ir.opcodes import POINTWISE, PURE
 from wavegen.ir.source import Signature, Traced
 
@@ -34,6 +34,8 @@ class Transfer:
     bytes: float  # for each element of the tile, so less than an element's where a position is divided
     along: str | None  # the dim of the tile that lies along the tensor's contiguous axis
     moves_with: frozenset[str]  # the dims along which it reaches other elements
+    spacing: int  # how many positions of those dims share an element, as a group's do
+    runs_on: bool  # whether a loop's next step goes on along the contiguous axis
     is_read: bool
     is_operand: bool
     passes: int  # through the cache, which reads and writes for an atomic
@@ -148,13 +150,17 @@ class Work:
         assert parameter.dtype is not None
         places = node.inputs[len(node.inputs) - len(parameter.dims) :]
         stepped = [place for axis, place in enumerate(places) if axis not in signature.broadcast]
-        along = () if signature.unit_axis is None else places[signature.unit_axis].dims
+        inner = None if signature.unit_axis is None else places[signature.unit_axis]
+        along = inner.dims if inner else ()
+        counted = {index[DIM] for place in stepped if (index := place.made_by("index"))}
         return Transfer(
             name,
             tuple(sorted({dim for place in stepped for dim in place.dims})),
             parameter.dtype.bytes / math.prod(map(_repeats, stepped)),
             along[-1] if along else None,
             frozenset().union(*(self._moves[place] for place in stepped)),
+            math.prod(map(divisor_of, counted.union(*(place.dims for place in stepped)))),
+            bool(inner and inner not in self._from_memory and self._moves[inner].intersection(self.traced.loops)),
             is_read,
             node in self._operands,
             1 + (ATOMIC in node),
