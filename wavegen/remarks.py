@@ -144,7 +144,7 @@ def _delay(read: Node, loop: Node, job: Job) -> str:
     if any(value.node in inside and value.made_by("read", "load", "reduce", "if") for value in sources):
         return "its position is found in the same step"
     if not set(carried_values(loop)).isdisjoint(sources):
-        return "its position depends on what the loop carries"
+        return "its position depends on what the loop carries, which includes the index if it skips or overlaps steps"
     return f"{against_vectors(read[ACCESS], job) or 'no stage takes it'}, and registers are short for a second tile"
 
 
