@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Tile, Value, i32
+from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import TENSOR
 from wavegen.ir.builder import TileBuilder
 
@@ -86,10 +87,20 @@ def _count_bits(builder: TileBuilder, bits: Value) -> Value:
     return builder.apply("shr", builder.mul(bits, 0x01010101), 24)
 
 
+def _reads_behind(valid: Value) -> list[Value]:
+    return [value for value in backward_slice([valid], lambda node: node.op != "before") if value.made_by("read")]
+
+
+def _crosses_vectors(valid: Value) -> bool:
+    """Whether a matrix of bools is made from the vectors that are read along its sides, as a document mask is."""
+    sides = {read.dims for read in _reads_behind(valid) if read.dims}
+    return len(valid.dims) == 2 and sides == {(dim,) for dim in valid.dims}
+
+
 def scan_tiles(
     positions: Positions, dim: str, first: Value, last: Value, enter: Callable[[Value], list[Term]]
 ) -> Value:
-    """A bit for each step from `first` on that has a valid position."""
+    """A bit for each step from `first` on that may have a valid position."""
     builder = positions.builder
 
     def bits_of(number: Value) -> Value:
@@ -98,6 +109,9 @@ def scan_tiles(
         reads = [read for term in terms if (read := term.valid.made_by("read"))]  # which give False past an end
         tails = unclipped_tails(positions, dims, [read[ACCESS] for read in reads])
         valid = builder.all([term.valid for term in (*terms, *tails)])
+        if any(_crosses_vectors(term.valid) for term in terms):
+            # No load hides this scan's arithmetic. Positions would triple it, and only rule out a step at an edge.
+            valid = builder.all([term.valid for term in terms if _reads_behind(term.valid)])
         return builder.select(valid, builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32)), 0)
 
     with builder.inside():  # a trial, for the dims alone
