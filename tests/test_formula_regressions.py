@@ -14,6 +14,7 @@ M, N, K = map(Dim, "MNK")
 TENSORS = {"x": (M, N), "y": (M, N), "a": (M, K), "b": (N, K)}
 WEIGHTS = "w = wg.exp(X - wg.max(X, dim=N))"
 SMALL = {"functions.plans.Limits": (4, 2, 8), "planning.planner.SPARE_BYTES": 256, "planning.costs._LAUNCH": 0}
+SMALL |= {"planning.lookups.LONGEST_RANKED": 8}
 
 # The last line gives the result. `X` is `wg.read(x)`, and so on.
 FAULTS = {
@@ -43,6 +44,7 @@ FAULTS = {
         " wg.sum(w * wg.tanh(w), dim=N)"
     ),
     "a sum over groups that a term lacks": "wg.sum(wg.sum(X, dim=N % 4) + wg.sum(Y, dim=N), dim=N / 4)",
+    "a long scan of groups": "wg.cumsum(wg.sum(X, dim=N % 2), dim=N / 2, decay=0.5, reverse=True)",
     "a take along groups": "wg.take(wg.sum(X, dim=N % 2), at={N / 2: wg.index(K) + 2})",
 }
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping
 
-from wavegen.formula.builder import FormulaRewriter, dims_of, indexed
+from wavegen.formula.builder import FormulaRewriter, dims_of, indexed, tile
 from wavegen.formula.formula import Formula, Sizes
 from wavegen.ir import Error, Node, Value, boolean, i64
 from wavegen.ir.analysis import backward_slice, derive
@@ -29,14 +29,19 @@ _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "flo
 
 
 def exact_dims(formula: Formula, sizes: Sizes) -> set[str]:
-    """Those whose very size decides how a scatter or a `topk` is made."""
+    """Those whose very size decides how a scatter, a `topk` or a scan is made."""
     scatters = [node for node in formula.graph.body.nodes if node.op == "scatter"]
     positions = backward_slice(position for node in scatters for position in node.inputs[1:])
     named = (node[DIM] for value in positions if (node := value.made_by("size", "index")))
     ranked = [(node[DIM], node[INTO]) for node in formula.graph.body.nodes if node.op == "topk"]
     odd = [dim for dim, into in ranked if not sizes[into] <= sizes[dim] <= LONGEST_RANKED]
     axes = (dim for node in scatters for dim in node[DIMS])
+    odd += [node[DIM] for node in formula.graph.body.nodes if _scans_many_groups(node, sizes)]
     return set(map(undivided, (*named, *odd, *(into for _, into in ranked), *axes)))
+
+
+def _scans_many_groups(node: Node, sizes: Sizes) -> bool:
+    return node.op in SCANS and divisor_of(node[DIM]) > 1 and sizes[node[DIM]] > LONGEST_RANKED
 
 
 class LookupResolver(FormulaRewriter):
@@ -64,6 +69,20 @@ class LookupResolver(FormulaRewriter):
                 f"wg.topk cannot take {self._sizes[into]} ({into}) of {self._sizes[dim]} ({dim})", node.location
             )
         return Ranker(self.builder, self._sizes, self._new_dim, self._looked_up).topk(self[node.inputs[0]], dim, into)
+
+    def on_cumsum(self, node: Node) -> Value | list[Value]:
+        """A loop cannot walk groups, so many of them get a dim of their own."""
+        if not _scans_many_groups(node, self._sizes):
+            return self.default(node)
+        builder, groups = self.builder, node[DIM]
+        dim = self._new_dim(f"{undivided(groups)}_group", self._sizes[groups])
+        at = {groups: builder.index(dim)}
+        inputs = [self._looked_up(x, at) if groups in x.dims else x for x in self.all(node.inputs)]
+        types = [tile(result.dtype, {*result.dims, dim} - {groups}) for result in node.results]
+        scanned = builder.node(node.op, inputs, types, **{**node.attrs, "dim": dim}).results
+        return [builder.lookup(result, {dim: builder.index(groups)}) for result in scanned]
+
+    on_scan = on_cumsum
 
     def on_lookup(self, node: Node) -> Value:
         source, *positions = self.all(node.inputs)
