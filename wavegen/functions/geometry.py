@@ -34,8 +34,8 @@ class Geometry:
         if len(set(addresses)) < len(addresses):  # a tape cannot tell apart arguments that start at one address
             key.append(tuple(map(addresses.index, addresses)))
         for place in self._sizes:
-            key += type(args[place]), args[place]
+            key.append((type(args[place]), args[place]))
         for place, low, high, least, most in self._scalars:
             x = args[place]
-            key += type(x), low <= x <= high or (None if least <= x <= most else repr(x))
+            key.append((type(x), low <= x <= high or (None if least <= x <= most else repr(x))))
         return tuple(key)

@@ -35,7 +35,8 @@ def find_transposed(graph: Graph, plans: Mapping[Node, MmaPlan]) -> dict[Node, V
         return [each for each in inputs if each.dims == value.dims]
 
     def rows(value: Value, of_sources: list[str | None]) -> str | None:
-        return plans[value.node].rows if value.node in plans else next(filter(None, of_sources), None)
+        plan = plans.get(value.node) if value.node else None
+        return plan.rows if plan else next(filter(None, of_sources), None)
 
     for block in _blocks(graph):
         own = set(block.nodes)
