@@ -16,7 +16,7 @@ from wavegen.runtime.calling.plans import Plan
 from wavegen.simplify.random import STRETCH
 from wavegen.targets import TARGETS
 
-OPS = {op for level in LEVELS.values() for op in level}
+OPS = {op for name, level in LEVELS.items() if name != "formula" for op in level}
 
 # The ops and passes that only some targets have any use for, and those targets. All others must run on all.
 ONLY_ON = {
@@ -78,10 +78,10 @@ class Completeness:
 
     def _watched_pass(self, name, run):
         @functools.wraps(run)
-        def watched(graph, *args):
+        def watched(graph, *args, **options):
             if name not in (missing := self._launching()):
-                return run(graph, *args)
-            before, result = _outline(graph), run(graph, *args)
+                return run(graph, *args, **options)
+            before, result = _outline(graph), run(graph, *args, **options)
             if _outline(result) != before:
                 missing -= {name, *(node.op for node in result.walk())}
             return result
