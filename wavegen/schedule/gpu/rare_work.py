@@ -178,10 +178,9 @@ class _Skipper(Rewriter):
         widenings = [value.made_by("cast") for value in difference.inputs] if difference and dtype in _CARRIERS else []
         sides = [node.inputs[0] for node in widenings if node and node.inputs[0].dtype == dtype]
         if len(sides) == 2 and _is_small_field(sides[0], _CARRIERS[dtype]) and _is_worth_a_vote(*sides):
-            source = sides[1]
-            while earlier := source.made_by("cast", "repeat", "broadcast", "convert"):
-                (source,) = earlier.inputs
-            if source.dtype.is_float and source.constant is None:  # lowering knows the others to be whole
+            # Lowering itself knows a zero point to be whole if it comes from integers.
+            sources = backward_slice(sides[1:], lambda node: node.op in PURE)
+            if any(value.dtype.is_float and value.made_by("read", "load") for value in sources):
                 self.zero_points[cast] = sides[0], sides[1]
 
     def on_cast(self, cast: Node) -> Value | list[Value]:
