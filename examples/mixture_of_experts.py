@@ -19,8 +19,8 @@ def route(
     x: wg.Memory[Token, D],
     router: wg.Memory[Expert, D],
     shares: wg.Memory[Token, Choice],
-    counts: wg.Memory[Expert],
-    queues: wg.Memory[Expert, Slot],
+    counts: wg.Memory[Expert, wg.i32],
+    queues: wg.Memory[Expert, Slot, wg.i32],
 ):
     @wg.iterate(D, init=0.0)
     def logits(acc):
@@ -35,7 +35,10 @@ def route(
 
 @wg.kernel(grid={Block: 1})
 def cut_into_blocks(
-    counts: wg.Memory[Expert], queues: wg.Memory[Expert, Slot], experts: wg.Memory[Block], pairs: wg.Memory[Block, M]
+    counts: wg.Memory[Expert, wg.i32],
+    queues: wg.Memory[Expert, Slot, wg.i32],
+    experts: wg.Memory[Block, wg.i32],
+    pairs: wg.Memory[Block, M, wg.i32],
 ):
     """Each block's expert and pairs. A row without a pair gets -1, and a block left over an expert past the last."""
     blocks = (wg.read(counts) + BLOCK - 1) // BLOCK
@@ -52,8 +55,8 @@ def gathered_swiglu(
     x: wg.Memory[Token, D],
     gate: wg.Memory[Expert, F, D],
     up: wg.Memory[Expert, F, D],
-    experts: wg.Memory[Block],
-    pairs: wg.Memory[Block, M],
+    experts: wg.Memory[Block, wg.i32],
+    pairs: wg.Memory[Block, M, wg.i32],
     hidden: wg.Memory[Block, M, F],
     *,
     top,
@@ -73,8 +76,8 @@ def gathered_swiglu(
 def project_down(
     hidden: wg.Memory[Block, M, F],
     down: wg.Memory[Expert, D, F],
-    experts: wg.Memory[Block],
-    pairs: wg.Memory[Block, M],
+    experts: wg.Memory[Block, wg.i32],
+    pairs: wg.Memory[Block, M, wg.i32],
     parts: wg.Memory[Pair, D],
 ):
     expert = wg.read(experts)
@@ -121,10 +124,8 @@ def reference(x, router, gate, up, down, top):
     parts = x.new_zeros(len(x), top, x.shape[1])
     for expert in range(len(router)):
         tokens, choices = (chosen == expert).nonzero(as_tuple=True)
-        rows = x[tokens]
-        parts[tokens, choices] = (torch.nn.functional.silu(rows @ gate[expert].T) * (rows @ up[expert].T)) @ down[
-            expert
-        ].T
+        hidden = torch.nn.functional.silu(x[tokens] @ gate[expert].T) * (x[tokens] @ up[expert].T)
+        parts[tokens, choices] = hidden @ down[expert].T
     return (parts * best.softmax(1)[..., None]).sum(1).to(x.dtype)
 
 
