@@ -79,11 +79,13 @@ class Completeness:
     def _watched_pass(self, name, run):
         @functools.wraps(run)
         def watched(graph, *args, **options):
-            if name not in (missing := self._launching()):
+            if missing := self._launching():
+                missing -= {node.op for node in graph.walk()}
+            if name not in missing:
                 return run(graph, *args, **options)
             before, result = _outline(graph), run(graph, *args, **options)
             if _outline(result) != before:
-                missing -= {name, *(node.op for node in result.walk())}
+                missing.discard(name)
             return result
 
         return watched

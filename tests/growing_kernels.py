@@ -47,7 +47,7 @@ def writes(n):
 
 
 def atomics(n):
-    return _repeated(n, lambda value, x, y, i: wg.atomic_add(value, y) or value * 1.5)
+    return _repeated(n, lambda value, x, y, i: (wg.atomic_add(value, y), value * 1.5)[1])
 
 
 def conditions(n):

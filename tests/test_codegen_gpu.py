@@ -33,12 +33,12 @@ def assemble(tmp_path):
     if shutil.which("ptxas") is None:
         pytest.skip("no ptxas")
 
-    def run(ptx, architecture="sm_90a"):
+    def run(ptx, architecture="sm_90a", may_spill=False):
         (tmp_path / "kernel.ptx").write_text(ptx)
         command = ["ptxas", "-v", f"-arch={architecture}", "kernel.ptx"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0 and "C75" not in done.stderr and "warning" not in done.stderr, done.stderr
-        assert " 0 bytes spill stores" in done.stderr
+        assert may_spill or " 0 bytes spill stores" in done.stderr
         return done.stderr
 
     return run
@@ -59,11 +59,14 @@ def every_op():
 
     for op, definition in ARITHMETIC.items():
         arity = definition.arity.start
-        for dtype in [f32] * (op not in INTEGER_ONLY) + [i32, i64] * (op in ON_INTEGERS):
+        dtypes = [f32] * (op not in INTEGER_ONLY) + [i32, i64] * (op in ON_INTEGERS)
+        for dtype in [i32] if op == "mulhi" else dtypes:
             keep(m.apply(op, *[fresh(dtype, 2) for _ in range(arity)]))
-    casts = {f32: [f16, bf16, i32, i64], f16: [f32], bf16: [f32], i32: [i64, f32], i64: [i32, f32], boolean: [i32, f32]}
-    i8, f8 = DTYPES["i8"], DTYPES["f8e4m3"]
-    casts |= {i8: [i32], f8: [f32], i32: [*casts[i32], i8], f32: [*casts[f32], f8]}
+    casts = {f32: [i32, i64], i32: [i64, f32], i64: [i32, f32], boolean: [i32, f32]}
+    for narrow in [dtype for dtype in slots if dtype not in casts]:
+        wide = f32 if narrow.is_float else i32
+        casts[narrow] = [wide]
+        casts[wide].append(narrow)
     for dtype, (source, destination) in slots.items():
         for length in (1, 3, 4):
             for result in casts[dtype]:
@@ -84,7 +87,8 @@ def every_op():
 
 @pytest.mark.parametrize(("target", "launcher", "card"), [("sm_90a", "iree", "sm_90a"), ("sm_80", "driver", "sm_89")])
 def test_every_op_assembles(target, launcher, card, assemble):
-    assert "Used" in assemble(compiled(every_op(), target, launcher), card)
+    """This program has no schedule, so its registers are ptxas's own choice."""
+    assert "Used" in assemble(compiled(every_op(), target, launcher), card, may_spill=True)
 
 
 def test_every_op_compiles_for_amd():

@@ -53,8 +53,10 @@ def test_a_mixture_of_experts(hopper, options):
     slots, chosen = (torch.randperm(3 * 104) - 6).view(3, 104).int(), torch.tensor([1, 0, 1]).int()
     gates, out = whole_numbers(300, low=-1, high=2), blank(300, 72, dtype=F16)
     kernel, args = experts.configure(**options), (x, weights, slots, chosen, gates, out)
-    assert scheduled(kernel, *args).count("copy_arrive") == 1
     hopper.run(kernel, *args)
+    text = scheduled(kernel, *args)
+    assert text.count("copy_arrive") == 1
+    assert "splits" in options or text.index("access=gates") < text.index("mma_start")
     products, live = rows_of(x, slots // 2) @ weights[chosen].double().mT, (0 <= slots) & (slots < 300)
     assert_equal(out[slots[live]], products[live] * gates[slots[live], None])
 

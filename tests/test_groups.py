@@ -231,7 +231,7 @@ def test_a_products_result_is_reduced_and_scaled_in_groups(machine, columns, len
         (lambda x, half: wg.mma(wg.read(x), wg.read(x), wg.read(half), dim=K % 4), r"the contracted dim K/2"),
         (lambda x, half: wg.max(wg.read(half), dim=K / 2), r"one workgroup's part"),
         (lambda x, half: wg.write(wg.read(x), half), r"reduce each group first, with dim=K % 2"),
-        (lambda x, half: wg.index(K % 2), r"expected a dim"),
+        (lambda x, half: wg.index(K % 2), r"K % 2 only says where to reduce"),
     ],
 )
 def test_bad_groups_are_refused(body, message):

@@ -211,7 +211,7 @@ def test_bad_arguments(argument, tensor, message):
         (lambda v, e, b: wg.sparse_mma(v.to(wg.f32), e, b.to(wg.f32)), r"cannot multiply f32 by f32"),
         (lambda v, e, b: wg.when(wg.index(K) < wg.index(M))(lambda: wg.sparse_mma(v, e, b)), r"only b can be zeroed"),
         (lambda v, e, b: wg.Memory[M, K / 3], r"divided by a power of two"),
-        (lambda v, e, b: wg.index(K % 2), r"expected a dim"),
+        (lambda v, e, b: wg.index(K % 2), r"K % 2 only says where to reduce"),
     ],
 )
 def test_bad_kernels(body, message):
