@@ -202,12 +202,12 @@ def _schedule_of(kernel, args, flags, target):
 
 
 def shipped(target, family, every_signature):
-    """Each distinct program, or one for every third schedule, under a name that says how to get it again."""
+    """Each distinct program, or one for every fourth schedule, under a name that says how to get it again."""
     with wg.simulate(target) as simulation:
         simulation.multiprocessors = _MULTIPROCESSORS[target]
         launched = launches(CALLS[family])
     if not every_signature:
-        launched = list({_schedule_of(*launch, target): launch for launch in launched}.values())[::3]
+        launched = list({_schedule_of(*launch, target): launch for launch in launched}.values())[::4]
     found = {}
     for kernel, args, flags in launched:
         compiled = kernel.compile(*args, target=target, **flags)

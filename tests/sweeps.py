@@ -16,6 +16,11 @@ def covering(combinations):
     return chosen
 
 
+def sweeps(*values):
+    """These values of a parameter, for `make test-all` alone."""
+    return [pytest.param(value, marks=pytest.mark.sweep) for value in values]
+
+
 def _values(item):
     return frozenset((name, repr(value)) for name, value in item.callspec.params.items())
 

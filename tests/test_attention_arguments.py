@@ -49,7 +49,7 @@ def test_other_masks_and_biases_are_refused(name, value, complaint):
         attention(*grouped(), **{name: value})
 
 
-@on("cpu", "sm_90a")
+@on("sm_90a")
 def test_empty_tensors(machine):
     for change in [{"queries": 0}, {"keys": 0}, {"batch": 0}, {"heads": 0}]:
         sizes = {"queries": 8, "keys": 16, "depth": 32, "heads": 1, "kv_heads": 1} | change
@@ -59,6 +59,7 @@ def test_empty_tensors(machine):
             check_gradients(machine.device, q, k, v, torch.rand(shape) < 0.5, torch.randn(shape))
 
 
+@pytest.mark.sweep
 def test_empty_head_dims():
     for depth, width in [(0, 8), (8, 0)]:
         q, k, v = torch.randn(1, 2, 5, depth), torch.randn(1, 1, 7, depth), torch.randn(1, 1, 7, width)

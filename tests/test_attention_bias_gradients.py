@@ -49,6 +49,7 @@ def test_paths(machine, path):
     check_path(machine, path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("machine, path", list(zip(["sm_80", "gfx942"] * 3, PATHS)), indirect=["machine"])
 def test_paths_without_tma(machine, path):
     check_path(machine, path)
@@ -59,6 +60,7 @@ def test_paths_under_a_frozen_mask(machine, path):
     check_path(machine, path, frozen)
 
 
+@pytest.mark.sweep
 @spread("depth", [256], ["sm_90a"])
 def test_wide_heads_take_a_pass_for_each_gradient(machine, depth):
     queries, keys = (70, 80) if machine.simulated else (700, 912)
@@ -66,6 +68,7 @@ def test_wide_heads_take_a_pass_for_each_gradient(machine, depth):
     check_gradients(machine.device, *inputs, by_tiles(queries, keys, side=16), normal(queries, keys, dtype=BF16))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "shape", [pytest.param(each, marks=[pytest.mark.sweep] * (at % 3 > 0)) for at, each in enumerate(SHAPES)], ids=str
 )
@@ -77,6 +80,7 @@ def test_each_shape_of_bias(hardware, shape):
         check_gradients(hardware.device, *grouped(), mask, bias, deterministic=deterministic)
 
 
+@pytest.mark.sweep
 def test_deterministic_gradients_repeat(hardware):
     make, length, times = (on_gpu, 1024, 6) if hardware.name == "gpu" else (normal, 144, 3)
     q, k, v = operands(length, length, 32, batch=3, heads=4, kv_heads=2, make=make)

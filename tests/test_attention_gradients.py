@@ -39,12 +39,14 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sweep
 @spread("options", OPTIONS, ["sm_90a", "sm_80", "cpu"])
 def test_options_under_a_bias(machine, options):
     bias = normal(136, 208, dtype=torch.float16)
     check_gradients(machine.device, *operands(136, 208, 24, 40, dtype=torch.float16), bias=bias, **OPTIONS[options])
 
 
+@pytest.mark.sweep
 def test_f32_on_the_cpu():
     inputs = operands(113, 203, 17, 3, batch=2, heads=6, kv_heads=2, dtype=torch.float32)
     for scale in (None, 0):
@@ -69,6 +71,7 @@ def test_inputs_that_are_views(hardware):
     check_gradients(hardware.device, q, k, v, causal=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_only_some_inputs_need_gradients(count):
     for wanted in itertools.combinations(EVERYTHING, count):

@@ -10,6 +10,7 @@ import torch
 from accuracy import check, placed
 from attention_support import BF16, by_tiles, check_gradients, on, operands, plain_attention, spread
 from support import assert_close, assert_equal
+from sweeps import sweeps
 
 import wavegen as wg
 from examples.context_parallel import merged
@@ -61,7 +62,7 @@ def test_scores_up_to_the_end_of_f32(machine):
         check_attention(machine.device, *large(scale), causal=True, through=(0, 1) if scale == 1e3 else (0,))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, *sweeps(torch.float32, torch.float16)], ids=str)
 def test_as_accurate_as_torchs_fused_attention(dtype):
     """Also where a few keys still share a row's weight."""
     ours, fused = (
@@ -73,6 +74,7 @@ def test_as_accurate_as_torchs_fused_attention(dtype):
         check("cpu", ours, fused, *inputs, torch.randn_like(inputs[2]))
 
 
+@pytest.mark.sweep
 def test_gradients_from_the_output_and_the_log_sum_exp_together():
     """In f32, where the second must not be rounded to the size of what cancels in the first."""
     check_gradients("cpu", *large(1e5, dtype=torch.float32))
@@ -118,11 +120,13 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sweep
 @spread("options", OPTIONS, ["cpu", "cpu", "sm_80", "sm_90a"])
 def test_options(machine, options):
     check_attention(machine.device, *large(1e5, heads=2, kv_heads=1), through=(0,), **OPTIONS[options])
 
 
+@pytest.mark.sweep
 @on("cpu", "sm_90a")
 def test_masks_and_biases(machine):
     mask, bias = by_tiles(QUERIES, KEYS, side=16), torch.randn(QUERIES, KEYS)
@@ -150,6 +154,7 @@ def test_packed_sequences(machine):
     check_large(machine.device, packed, plain, *large(1e5, heads=2, kv_heads=1))
 
 
+@pytest.mark.sweep
 @on("cpu", "sm_90a")
 def test_the_most_important_keys(machine):
     importance, allowed = torch.randn(1, 1, KEYS), torch.ones(QUERIES, KEYS, dtype=torch.bool).tril(KEYS - QUERIES)

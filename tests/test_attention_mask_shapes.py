@@ -16,6 +16,7 @@ def test_each_shape_of_mask(hardware, shape):
     check_gradients(hardware.device, *grouped(), by_tiles(*shape, side=32))
 
 
+@pytest.mark.sweep
 def test_leading_dims_may_be_left_out():
     for shape in [(2, QUERIES, KEYS), (KEYS,)]:
         check_gradients("cpu", *grouped(), torch.rand(shape) < 0.5, normal(*shape, dtype=BF16))
@@ -28,6 +29,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sweep
 @spread("view", VIEWS, ["sm_90a", "sm_80", "cpu"])
 def test_views(machine, view):
     mask, bias = (VIEWS[view](x) for x in (by_tiles(72, 80, side=16), torch.randn(72, 80)))

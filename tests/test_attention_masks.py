@@ -22,6 +22,7 @@ def full(value, dtype):
     return torch.full((QUERIES, KEYS), value, dtype=dtype)
 
 
+@pytest.mark.sweep
 @on("cpu", "sm_90a")
 def test_only_the_top_left_is_kept(machine):
     mask = torch.zeros(8, 8, dtype=torch.bool)
@@ -58,6 +59,7 @@ def test_rows_of_minus_infinity_and_of_the_least_number(machine):
     assert lse[0, 0, 4] == least and not d_bias.cpu()[~mask].any()
 
 
+@pytest.mark.sweep
 @spread("dtypes", [(BF16, torch.float32), (torch.float16, torch.float16)], ["sm_90a", "cpu"])
 def test_the_least_number_of_other_dtypes(machine, dtypes):
     """Per key, so that the first causal rows see nothing else."""
@@ -88,6 +90,7 @@ def test_rows_that_are_not_aligned(machine):
     check_gradients(machine.device, *operands(QUERIES, keys, 32), mask, bias)
 
 
+@pytest.mark.sweep
 @on("cpu")
 def test_documents_and_a_dynamic_mask(machine):
     q, k, v = operands(304, 304, 32, batch=2, heads=4, kv_heads=2)

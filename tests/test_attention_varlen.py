@@ -53,12 +53,14 @@ def check_varlen(device, q, k, v, cu_q, cu_k, longest=100, wanted="qkv", **optio
     return check(device, ours, plain, q, k, v, *upstream_for(q, v), **options)
 
 
+@pytest.mark.sweep
 def test_causal_sequences_that_start_anywhere(machine):
     # Rows before the first offset and after the last, empty sides, and more queries than keys.
     cu_q, cu_k = offsets_of([150, 0, 7, 40, 3, 53], first=3), offsets_of([150, 9, 0, 12, 70, 30])
     check_varlen(machine.device, *packed(262, 280), cu_q, cu_k, causal=True)
 
 
+@pytest.mark.sweep
 def test_large_scores_in_f32():
     q, k, v = packed(70, 200, dtype=torch.float32)
     check_varlen("cpu", q * 1e5, k * 1e5, v, offsets_of([30, 40]), offsets_of([90, 110]))
@@ -107,6 +109,7 @@ def test_wide_heads_and_one_gradient(machine):
     check_varlen(machine.device, *packed(40, 40, 144), offsets_of([30, 10]), offsets_of([5, 35]), 40, wanted="v")
 
 
+@pytest.mark.sweep
 @on("sm_90a")
 def test_empty_packs(machine):
     for queries, keys in ((0, 5), (5, 0)):

@@ -20,6 +20,7 @@ class Model(torch.nn.Module):
         return self.function(x @ torch.eye(x.shape[-1], device=x.device, dtype=x.dtype), *rest)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "sparse_matmul"])
 def test_an_exported_call_casts_as_an_eager_one(hardware, name):
     model, args = Model(CALLS[name].function), arguments_of(CALLS[name], hardware.device, 19)

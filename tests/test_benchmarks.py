@@ -30,6 +30,7 @@ def test_the_mean_is_geometric_and_missing_after_a_failure():
     assert report.group_record("", [*results, Result("broken", error="no")])["geometric_mean"] is None
 
 
+@pytest.mark.sweep
 def test_failures_and_skipped_groups_are_reported(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("WAVEGEN_LAUNCHER", "neither")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -39,6 +40,7 @@ def test_failures_and_skipped_groups_are_reported(tmp_path, monkeypatch, capsys)
     assert (document["format"], document["skipped"], len(document["groups"]["cpu"]["cases"])) == (1, ["gemm"], 2)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", list(SPELLINGS)[1:])
 def test_each_spelling_is_attention(machine, name):
     q, k, v, out = placed(torch.randn(4, 1, 1, 140, 64).bfloat16(), machine.device)

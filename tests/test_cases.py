@@ -170,6 +170,7 @@ def check_accumulate(machine, kernel, m, n, k):
     assert_equal(c, expected, f"{m}x{n}x{k}")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("band, persistent", [(1, False), (3, True), (8, False)])
 def test_each_tile_is_computed_once_in_any_order(machine, band, persistent):
     for m, n, k in [(256, 256, 256), (128, 1280, 2048), (1, 1, 1), (300, 136, 8)]:
@@ -177,6 +178,7 @@ def test_each_tile_is_computed_once_in_any_order(machine, band, persistent):
         check_accumulate(machine, accumulate.configure(band=band, persistent=persistent), m, n, depth)
 
 
+@pytest.mark.sweep
 def test_rows_that_are_not_aligned(machine):
     size = 4097 if machine.name == "gpu" else 257
     a, b = (torch.randint(-4, 5, (size, size)).half() for _ in range(2))
@@ -254,6 +256,7 @@ print(*outputs.mean(1)[2:].tolist(), "wavegen.pipeline" in sys.modules)
 """
 
 
+@pytest.mark.sweep
 def test_the_disk_cache_serves_only_the_same_kernel(tmp_path):
     def run(seed, **source):
         script = tmp_path / "program.py"

@@ -9,6 +9,7 @@ import pytest
 from command import ROOT
 
 
+@pytest.mark.sweep
 def test_the_example_passes_and_a_wrong_pattern_fails(tmp_path):
     pytest.importorskip("lit")
     pytest.importorskip("filecheck")

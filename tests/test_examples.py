@@ -34,6 +34,7 @@ def softmax_attention(q, k, v, scale, causal):
     return scores.softmax(-1) @ v
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "dtype, depth, width, causal",
     [

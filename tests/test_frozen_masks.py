@@ -10,6 +10,7 @@ import pytest
 import torch
 from attention_support import plain_attention
 from support import assert_close, assert_equal, blank, frozen, meta, needs_driver, whole_numbers
+from sweeps import sweeps
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import wavegen as wg
@@ -143,7 +144,7 @@ def test_a_plain_mask_is_summarised_on_each_call_once_for_both_passes(hardware, 
         mask.data.copy_(mask.flip(1))
 
 
-@pytest.mark.parametrize("tool", ["eager", "aot_eager", "inductor", "checkpoint"])
+@pytest.mark.parametrize("tool", ["eager", "aot_eager", *sweeps("inductor"), "checkpoint"])
 def test_a_frozen_mask_keeps_its_summaries_and_is_never_unpacked(hardware, made, tool, monkeypatch):
     monkeypatch.setattr("wavegen.runtime.block_mask.unpack", None)
     function = {"eager": layer, "checkpoint": selectively_checkpointed}.get(tool)

@@ -7,12 +7,13 @@ import pytest
 import torch
 from small_functions import Layer, M, assert_alike, exact_softmax, leaves, linear, softmax
 from support import assert_equal
+from sweeps import sweeps
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import wavegen as wg
 
 SHIFT = 1.0
-BACKENDS = ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
+BACKENDS = ["eager", "aot_eager", *sweeps("inductor")]
 
 
 @wg.function

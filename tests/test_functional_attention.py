@@ -30,6 +30,7 @@ def test_f32_is_for_the_cpu():
     check_attention("cpu", *operands(113, 203, 40, 72, heads=2, dtype=torch.float32), causal=True, return_lse=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("causal", [False, True])
 def test_lengths(machine, causal):
     long = [(130, 1023)] if machine.simulated else [(1023, 1023), (1024, 1024)]

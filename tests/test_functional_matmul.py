@@ -83,6 +83,7 @@ def test_a_batch_against_a_matrix_or_a_vector(machine):
     check_exact(machine.device, whole_numbers(12, dtype=BF16), batch)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("m, n, k", [(8, 64, 8200), (120, 16, 4104), (64, 64, 2056)], ids=str)
 def test_skinny_and_deep(machine, m, n, k):
     check_exact(machine.device, whole_numbers(m, k, dtype=BF16), whole_numbers(k, n, dtype=BF16))

@@ -60,6 +60,7 @@ def test_no_function_runs_more_often_than_in_proportion_to_the_graph(make, targe
     assert not [key for key, (first, second) in steps.items() if second > 1.5 * max(first, 0) + 10]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("make", "target"), [(growing_kernels.elementwise, "sm_80"), (growing_kernels.terms, "sm_90a")]
 )

@@ -108,6 +108,7 @@ def test_an_op_that_another_replaced_refuses_to_run():
     assert_equal(y, -2)
 
 
+@pytest.mark.sweep
 def test_inductor_forgets_an_op_that_is_defined_anew():
     a, b, d_c = _whole("cpu", 19, 21).requires_grad_(), _whole("cpu", 5, 21), _whole("cpu", 19, 5)
     for factor in (1.0, 2.0):

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from support import assert_equal, refused
+from sweeps import sweeps
 
 import wavegen as wg
 
@@ -90,7 +91,7 @@ def test_a_loaded_kernel_marks_too(x, tmp_path):
         y.sum().backward()
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", *sweeps("inductor")])
 def test_compiled_code_raises_only_in_a_backward_pass_that_needs_the_kernel(x, backend):
     def both(x, out):
         y = doubled(x)

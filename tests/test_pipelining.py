@@ -32,6 +32,7 @@ def scheduled(kernel, *shapes, **constants):
     return kernel.compile(*tensors, target="sm_90a", **constants).scheduled
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("options", [{}, {"waves": 4, "grid": {M: 64}, "stages": 3}, {"stages": 2}], ids=str)
 def test_steps_of_a_product(hopper, name, options):

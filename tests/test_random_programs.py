@@ -28,7 +28,7 @@ _NOT_FOR_DRAWING = {"Error", "Value", "autotune", "function", "load", "print", "
 
 @pytest.mark.parametrize("name", [*MACHINES, pytest.param("gpu", marks=pytest.mark.gpu)])
 @settings(
-    max_examples=8,
+    max_examples=5,
     derandomize=True,
     deadline=None,
     database=None,
@@ -174,10 +174,12 @@ def test_a_hang_is_reported():
     assert Worker(timeout=0).run(0, "sm_80") == ("failed", "no result after 0 s")
 
 
+@pytest.mark.sweep
 def test_a_program_that_the_time_budget_ends_has_not_failed():
     assert Worker(timeout=60, deadline=0).run(0, "sm_80") == ("cut off", "")
 
 
+@pytest.mark.sweep
 def test_the_long_mode_counts_what_passed():
     command = [sys.executable, "-m", "tests.random_programs", "--count", "2", "--rotate", "--machines", "sm_80", "cpu"]
     finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True)

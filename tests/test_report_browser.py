@@ -50,6 +50,7 @@ def texts(page, selector):
     return page.eval_on_selector_all(selector, "elements => elements.map(each => each.textContent)")
 
 
+@pytest.mark.sweep
 def test_a_line_is_followed_through_hoppers_attention(report):
     options, scores = "-t sm_90a --set causal=True", line_of("wg.read(k)", ATTENTION)
     with report(options, ATTENTION) as page:

@@ -263,6 +263,7 @@ print(programs[0].asm)
 """
 
 
+@pytest.mark.sweep
 def test_stages_do_not_depend_on_the_hash_seed(tmp_path):
     def printed(seed):
         environment = os.environ | {"PYTHONHASHSEED": seed, "WAVEGEN_CACHE_DIR": str(tmp_path / seed)}

@@ -47,6 +47,7 @@ def test_any_number_of_steps(machine):
         check_gemm(machine, tiled(stages=3), 64, 16, k)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("dtype", "tiles"),
     [

@@ -62,6 +62,7 @@ PLACES = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 def test_repeated_positions(machine, place):
     table, out = guarded(torch.arange(1.0, 1 + 37 * 48).view(37, 48)), blank(70, 150)
@@ -145,6 +146,7 @@ def cubes(x: wg.Memory[G, M, N], out: wg.Memory[M, N], *, dtype, flipped):
     wg.write(total, out)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("dtype, flipped, size", [(F16, True, 64), (F16, False, 56), (torch.float32, False, 64)])
 def test_operands_under_other_names(machine, dtype, flipped, size):
     x, out = whole_numbers(3, size, size, dtype=dtype, low=-2, high=3), blank(size, size)

@@ -103,6 +103,7 @@ def test_without_causal(hardware, kind):
         check_topk(hardware.device, *small(70, 96), IMPORTANCE[kind](2, 2, 96), keep, causal=False)
 
 
+@pytest.mark.sweep
 @on("cpu")
 def test_strides_and_dtypes(machine):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in operands(270, 270, 40, 17, heads=2))

@@ -50,6 +50,7 @@ def test_opcheck(hardware, call):
             torch.library.opcheck(op, args, rtol=2**-7, atol=1e-5)
 
 
+@pytest.mark.sweep
 @each_call
 def test_one_compiled_graph_serves_every_length(hardware, call):
     compiled = torch.compile(call.function, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -7,6 +7,7 @@ import numpy
 import pytest
 import torch
 from support import assert_equal
+from sweeps import sweeps
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import wavegen as wg
@@ -76,7 +77,7 @@ def _whole(length=40, device="cpu"):
     return torch.randint(1, 9, (length,), device=device).float()
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", *sweeps("inductor")])
 def test_one_graph_launches_kernels_at_every_length(hardware, backend):
     def several(x, out):
         y = _doubled(x, bias=x)

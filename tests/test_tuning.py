@@ -57,6 +57,7 @@ def searches(capsys):
     return capsys.readouterr().err.count("wavegen: tuning")
 
 
+@pytest.mark.sweep
 def test_the_default_candidates_on_a_real_clock(hardware, capsys):
     dtype = torch.bfloat16 if hardware.name == "gpu" else torch.float32
     a, b = (torch.randint(-4, 5, (rows, 40), device=hardware.device).to(dtype) for rows in (300, 200))
@@ -114,6 +115,7 @@ def test_shapes_strides_kernels_and_candidates_each_have_their_winner(clock, cap
     assert searches(capsys) == 5
 
 
+@pytest.mark.sweep
 def test_another_process_finds_the_winner(clock):
     call(wg.autotune(add, TILES))
     script = "import test_tuning as t; print(t.call(t.wg.autotune(t.add, t.TILES)))"

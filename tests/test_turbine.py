@@ -9,6 +9,7 @@ import pytest
 import torch
 from library_calls import CALLS, arguments_of
 from support import assert_close, assert_equal, refused
+from sweeps import sweeps
 
 import wavegen as wg
 from examples.gemm import gemm
@@ -150,7 +151,9 @@ def test_writes_mean_what_they_do_in_torch(tmp_path):
         assert_equal(actual, right, number)
 
 
-@pytest.mark.parametrize("name", ["matmul", "rms_norm", "mask and bias", "attention_varlen", "attention_decode"])
+@pytest.mark.parametrize(
+    "name", ["matmul", "rms_norm", "attention_decode", *sweeps("mask and bias", "attention_varlen")]
+)
 def test_the_library_exports(name, tmp_path):
     args = [x.detach().float() if x.is_floating_point() else x for x in arguments_of(CALLS[name], "cpu", 19)]
     expected = CALLS[name].function(*args)
@@ -228,6 +231,7 @@ def test_iree_does_not_narrow_the_f64_inside_a_kernel(tmp_path):
     assert_close(compiled(export(model, (x,)), tmp_path)(x)[0], x.double().sin(), 1e-6, 1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shapes", [None, {"args": ({0: ROWS},)}])
 def test_equal_tensors_stay_apart(shapes, tmp_path):
     def function(x):
@@ -304,6 +308,7 @@ def test_what_would_be_lost_or_fail_in_iree_is_refused():
         export(model, (torch.zeros(40, 5), torch.zeros(5)), dynamic_shapes={"args": (None, {0: torch.export.Dim.AUTO})})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("length", [torch.export.Dim.AUTO, torch.export.Dim.DYNAMIC], ids=["auto", "dynamic"])
 def test_an_unnamed_length_exports_only_if_torch_assumed_nothing_of_it(length, tmp_path):
     examples, shapes = (torch.ones(20), torch.ones(20)), {"args": ({0: length},) * 2}
@@ -368,6 +373,7 @@ def test_a_model_compiles_for_hopper(tmp_path):
     assert set(re.findall(rb"\.target (\w+)", content)) == {b"sm_80", b"sm_90a"} and b"wgmma.mma_async" in content
 
 
+@pytest.mark.sweep
 def test_a_frozen_mask_is_exported_as_its_tensor(tmp_path):
     q, mask = torch.randn(1, 1, 20, 16), torch.rand(20, 20) < 0.8
     kept = wg.BlockMask(mask).frozen()

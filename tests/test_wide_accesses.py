@@ -64,6 +64,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", COLUMNS)
 def test_coordinates_that_count_up(name):
     column, read_bytes, written_bytes = COLUMNS[name]
@@ -264,6 +265,7 @@ def test_a_product_with_rows_of_odd_length(machine, dtype):
     assert_equal(c, a.float() @ b.float().T)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ["a size", "four back", "flipped halves", "blocks", "pairs", "in part"])
 def test_a_product_at_other_columns(machine, name):
     columns = {"pairs": [lambda n, *_: 2 * n, lambda n, *_: 2 * n + 1], "in part": [lambda n, *_: n]}

@@ -123,13 +123,16 @@ def functions(mesh):
         function(distribute_tensor(torch.ones(10, 8), mesh, [Shard(0)]), torch.ones(8))
 
 
-CHECKS = by_batch, by_head, one_key_head, uneven_parts, other_placements_follow_q, compiled, refusals, ring, functions
+CHECKS = {
+    "main": (by_batch, compiled, refusals, functions),
+    "others": (by_head, one_key_head, uneven_parts, other_placements_follow_q, ring),
+}
 
 if __name__ == "__main__":
     store = dist.FileStore(sys.argv[1], 2)
     dist.init_process_group("gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=timedelta(minutes=3))
     mesh = init_device_mesh("cpu", (2,))
-    for each in CHECKS:
+    for each in CHECKS[sys.argv[3]]:
         each(mesh)
         print(each.__name__, flush=True)
     dist.destroy_process_group()
