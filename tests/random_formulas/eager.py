@@ -9,7 +9,7 @@ import torch
 from .named import DTYPES, SHAKES, Dim, Group, Named, Unfit, aligned, finest, product, promoted
 
 _FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos")
-_philox = import_module(f"{__package__.removesuffix('formulas')}programs.philox")  # with or without `tests.` before it
+philox = import_module(f"{__package__.removesuffix('formulas')}programs.philox")  # with or without `tests.` before it
 _INTEGERS = torch.iinfo(torch.int64)
 
 
@@ -40,7 +40,7 @@ class Eager:
 
     def random(self, seed, *counters):
         _, dims, numbers = aligned(*counters)
-        return Named(self.run, torch.as_tensor(_philox.random(seed, *(x.numpy() for x in numbers))), dims, "f32")
+        return Named(self.run, torch.as_tensor(philox.random(seed, *(x.numpy() for x in numbers))), dims, "f32")
 
     def detach(self, x):
         return Named(self.run, x.data.detach(), x.dims, x.dtype)

@@ -15,10 +15,12 @@ from wavegen.ir.divided import divisor_of, grouped, undivided
 from wavegen.ir.folding import identity
 from wavegen.runtime.calling.arguments import check_arguments
 
+from .eager import philox
+
 _PLAIN = {"max": torch.maximum, "min": torch.minimum, "fma": lambda a, b, c: (a.double() * b + c).float()}
 _PLAIN |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "select": torch.where}
 _PLAIN |= {"floordiv": operator.floordiv, "mod": operator.mod, "broadcast": lambda x: x, "partial": lambda x: x}
-_PLAIN |= {"ult": lambda a, b: (a < b) ^ ((a < 0) != (b < 0))}
+_PLAIN |= {"ult": lambda a, b: (a < b) ^ ((a < 0) != (b < 0)), "shr": operator.rshift}
 _FOLDS = {"add": torch.sum, "max": torch.amax, "min": torch.amin, "or": torch.any, "and": torch.all}
 
 
@@ -86,6 +88,11 @@ class _Interpreter:
 
     def on_index(self, node):
         return self.positions(node[DIM])
+
+    def on_random(self, node, low, high, *counters):
+        """The generator draws only f32, which takes a word."""
+        seed = (high << 32 | low & 0xFFFFFFFF).numpy()
+        return torch.as_tensor(philox.random(seed, *(x.numpy() for x in counters), dtype="i32"))
 
     def on_cast(self, node, x):
         return x.to(getattr(torch, node.result.dtype.torch_name))
