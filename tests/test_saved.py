@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from iree._runtime import libs
@@ -79,12 +80,23 @@ def test_the_module_refuses_wrong_inputs(update_file, place, value, message):
     assert message in run_module(update_file, *inputs)
 
 
-def test_the_module_refuses_one_buffer_for_an_input_and_an_output(gemm_file):
+def on_this_thread(file):
+    """The module under the driver that has no workers, and two matrices of ones for it."""
     from iree import runtime
 
     config = runtime.Config("local-sync")
-    module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, gemm_file.read_bytes()), config)
-    x, y = (runtime.asdevicearray(config.device, torch.ones(4, 4).numpy()) for _ in range(2))
+    module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, file.read_bytes()), config)
+    return module, *(runtime.asdevicearray(config.device, torch.ones(4, 4).numpy()) for _ in range(2))
+
+
+def test_the_module_leaves_its_callers_arithmetic_alone(gemm_file):
+    module, x, y = on_this_thread(gemm_file)
+    module.main(x, x, y)
+    assert numpy.longdouble(1) + numpy.longdouble(2) == 3
+
+
+def test_the_module_refuses_one_buffer_for_an_input_and_an_output(gemm_file):
+    module, x, y = on_this_thread(gemm_file)
     assert module.main(x, x, y).to_host().tolist() == [[4.0] * 4] * 4
     with pytest.raises(ValueError, match="c is written, so it cannot share its buffer with b"):
         module.main(x, y, y)

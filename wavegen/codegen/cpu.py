@@ -16,6 +16,7 @@ from .host import architecture, layout
 from .writer import Ssa, length_of
 
 _QUIET_BF16_NAN = 0x7FC0
+_DEFAULT_MXCSR = 0x1F80  # rounds to nearest, masks every exception and keeps subnormals
 
 
 class CpuEmitter(Emitter):
@@ -36,11 +37,14 @@ class CpuEmitter(Emitter):
         return [*map(self.binding, range(len(self.interface.tensors))), *self.scalars_from(words)]
 
     def keep_subnormals(self) -> None:
-        """IREE's workers flush them to zero."""
-        if architecture() == "aarch64":  # where `reset.fpenv` calls `fesetenv`, which IREE links to a stub
-            self.writer.intrinsic("llvm.aarch64.set.fpcr", [self.writer.constant(0, "i64")], [])
+        """IREE flushes them to zero. It puts this one register back afterwards, so nothing else may change."""
+        writer = self.writer
+        if architecture() == "aarch64":
+            writer.intrinsic("llvm.aarch64.set.fpcr", [writer.constant(0, "i64")], [])
         else:
-            self.writer.intrinsic("llvm.reset.fpenv", [], [])
+            slot = writer.value("llvm.alloca", [writer.constant(1, "i32")], "!llvm.ptr", elem_type="i32")
+            writer.op("llvm.store", [writer.constant(_DEFAULT_MXCSR, "i32"), slot])
+            writer.intrinsic("llvm.x86.sse.ldmxcsr", [slot], [])
 
     def binding(self, number: int) -> Ssa:
         writer = self.writer
