@@ -2,6 +2,9 @@
 
 A checkpoint's `weight` is fp8, and its `weight_scale_inv` holds an f32 factor for each block of 128 x 128. Activations
 are quantised on the way in, with a factor for each 128 channels of a token.
+
+The example does not read the checkpoint's `quantization_config`. It takes `fmt` to be e4m3, `weight_block_size` to be
+128 x 128 and `activation_scheme` to be dynamic.
 """
 
 import torch

@@ -2,7 +2,12 @@
 
 An int32 of `qweight` holds eight weights along the inputs, the first in its lowest bits. Each group of 128 inputs has a
 scale and a zero point for each output. An int32 of `qzeros` holds eight zero points along the outputs, each less one.
-Groups must be neighbours, as they are where `desc_act` is off.
+
+That is the `checkpoint_format` called `gptq`, with 4 bits and a `group_size` of 128. The example does not read:
+
+- `g_idx`. An input's group is its position over 128, which is wrong for a checkpoint that `desc_act` has reordered.
+- `gptq_v2`, which stores the zero points themselves. Drop the `+ 1` for that.
+- A zero point of 0, which only `sym=False` gives. It underflows when it is stored, and a stored 15 counts as 16 here.
 """
 
 import torch

@@ -2,6 +2,8 @@
 
 For each expert, `blocks` is uint8 `[outputs, inputs / 32, 16]`. A byte holds two f4e2m1, the first in its low half.
 `scales` is uint8 `[outputs, inputs / 32]`, and holds each block's power of two as an f8e8m0.
+
+The example takes one expert's tensors, and adds no bias. It does not read GGUF's MXFP4, which orders a block otherwise.
 """
 
 import torch
