@@ -209,3 +209,29 @@ remarks("spill", product(batched.configure(grid={B: 1, M: 256, N: 256}, waves=8)
 # CHECK: [spill] 1 remarks
 # CHECK-NEXT: `wg.write(wg.mma({{.*}}`: spill: a thread needs about 272 registers and has 240
 # CHECK-SAME: this tile of M=256 x N=256 takes 256, since M is configured and N is configured
+
+
+@wg.kernel(grid={M: None})
+def shares(x: wg.Memory[M, N], out: wg.Memory[M, N]):
+    wg.write(wg.softmax(wg.read(x), dim=N), out)
+
+
+remarks("held by a cluster", shares.compile(*[meta(1, 1 << 19, dtype=torch.float32)] * 2, target="sm_90a"))
+# CHECK: [held by a cluster] 1 remarks
+# CHECK-NEXT: spill: {{.*}} this tile of N=65536 takes {{[0-9]+}}, since N is held whole
+
+
+@wg.kernel(grid={M: 16, N: 64}, loop={K: 64})
+def scaled(x: wg.Memory[M, K], words: wg.Memory[N, K / 8], scales: wg.Memory[N, K / 64], out: wg.Memory[M, N]):
+    @wg.iterate(K, init=0.0)
+    def total(acc):
+        parts = wg.mma(wg.read(x), wg.unpack(wg.read(words), wg.i4).to(wg.i8), dim=K % 64)
+        return wg.sum(parts * wg.read(scales), acc, dim=K / 64)
+
+    wg.write(total, out)
+
+
+operands = meta(16, 4096, dtype=torch.int8), meta(64, 512, dtype=torch.int32), meta(64, 64, dtype=torch.float32)
+remarks("a column of scales", scaled.compile(*operands, meta(16, 64, dtype=torch.float32), target="sm_90a"))
+# CHECK: [a column of scales]
+# CHECK-NEXT: scales is read 4 bytes at a time, since a step takes one position along K/64, the axis with stride 1

@@ -216,7 +216,8 @@ def _spills(job: Job, scheduled: Graph) -> Iterator[Remark]:
     largest = max(held, key=registers)
     tiles = " x ".join(f"{dim}={extent}" for dim, extent in largest.tile.shape.items())
     fixed = [dim for dim in map(job.traced.leader, largest.dims) if dim in job.sizes or dim in job.schedule.bound]
-    causes = [f"{dim} is {'held whole' if dim in job.sizes else 'configured'}" for dim in dict.fromkeys(fixed)]
+    whole = {*job.sizes, job.traced.spread}
+    causes = [f"{dim} is {'held whole' if dim in whole else 'configured'}" for dim in dict.fromkeys(fixed)]
     text = f"a thread needs about {needed} registers and has {budget}; this tile of {tiles} takes {registers(largest)}"
     assert largest.node
     yield Remark(largest.node.location, "spill", f"{text}, since {' and '.join(causes) or 'smaller tiles spill too'}")

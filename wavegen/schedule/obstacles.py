@@ -12,6 +12,8 @@ from wavegen.job import Job
 from wavegen.layout.mma_plan import MmaPlan, atoms_for
 from wavegen.simplify.access import Access
 
+from .gpu.column_reads import STEPS
+
 
 def against_vectors(access: Access, job: Job) -> str | None:
     name, signature, size = access.tensor, job.signature(access.tensor), job.target.vector_bytes
@@ -19,6 +21,8 @@ def against_vectors(access: Access, job: Job) -> str | None:
         return f"no axis of {name} has stride 1"
     axis = access.axes[signature.unit_axis]
     if access.along is None:
+        if axis.walk == STEPS:
+            return f"a step takes one position along {axis.dim}, the axis with stride 1"
         if axis.walk:
             return f"two of its coordinates change along {axis.walk}"
         how = "the tile is 1" if axis.plain else "its positions do not count up by 1"
