@@ -32,6 +32,7 @@ from . import (
     varlen,
 )
 from .case import Case
+from .formulas import library
 from .formulas.attention import BACKWARD_CASES, CALL_CASES
 from .formulas.compiling import CASES as PLANNING_CASES
 from .formulas.memory import CASES as PEAK_CASES
@@ -75,6 +76,8 @@ GROUPS = {
     "formula_training": Group("the same, forward and backward together", formulas.TRAINING_CASES),
     "formula_attention": Group("attention's formula, in four spellings, against ours", formulas.ATTENTION_CASES),
     "formula_backward": Group("the gradients of attention's formula against SDPA on cuDNN", BACKWARD_CASES),
+    "formula_library": Group("softmax, rms_norm and matmul as formulas, against the library's", library.CASES),
+    "formula_library_training": Group("the same, forward and backward together", library.TRAINING_CASES),
     "plans": Group("the same with five products, beside seven and beside the library's", PLAN_CASES),
     "formula_memory": Group("each attention formula's peak beyond inputs, outputs and gradients", PEAK_CASES),
     "formula_call": Group("host time of a warm call of attention's formula against our attention", CALL_CASES),

@@ -8,7 +8,17 @@ import torch
 
 from benchmarks import case as cases
 from benchmarks.backward import backward_of, gradients_by_key_head
-from benchmarks.formulas import ATTENTION_CASES, CASES, TRAINING_CASES, attention, compiling, layers, memory, spellings
+from benchmarks.formulas import (
+    ATTENTION_CASES,
+    CASES,
+    TRAINING_CASES,
+    attention,
+    compiling,
+    layers,
+    library,
+    memory,
+    spellings,
+)
 
 pytestmark = pytest.mark.sweep
 
@@ -31,8 +41,12 @@ def traced_peers(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
 
 
-# The other cases of attention differ from these only in size.
-@pytest.mark.parametrize("case", [*CASES, *TRAINING_CASES, *ATTENTION_CASES[-len(spellings.FORMULAS) :]], ids=_named)
+_SPELLINGS = ATTENTION_CASES[-len(spellings.FORMULAS) :]  # the other cases of attention differ only in size
+
+
+@pytest.mark.parametrize(
+    "case", [*CASES, *TRAINING_CASES, *_SPELLINGS, *library.CASES, *library.TRAINING_CASES], ids=_named
+)
 def test_each_row_is_right_and_its_peers_compute_the_same(case):
     case = replace(case, device="cpu", race=_race)
     assert case.measure()[0].ratio == 2
