@@ -109,3 +109,15 @@ def test_the_gradient_of_a_convolution_is_one():
 
     _, backward = planned(convolution, half(32, 4096, 256), half(256, 3, 256), wanted="x")
     assert (backward.products, backward.temporaries) == ([1], 0)
+
+
+def test_a_loss_may_return_its_predictions():
+    @wg.function
+    def loss(x: wg.Memory[B, M, K], w: wg.Memory[V, K], y: wg.Memory[B, M]) -> tuple[wg.Memory[()], wg.Memory[B, M]]:
+        s = 30 * wg.tanh(wg.mma(wg.read(x), wg.read(w)) / 30)
+        each = wg.logsumexp(s, dim=V) - 0.9 * wg.take(s, at={V: wg.read(y)}) - 0.1 * wg.mean(s, dim=V)
+        return wg.mean(wg.mean(each, dim=M), dim=B), wg.argmax(s, dim=V)
+
+    args = half(4, 4096, 2048), half(128256, 2048), meta(4, 4096, dtype=torch.int64)
+    forward, backward = planned(loss, *args, wanted="xw")
+    assert "slice" not in forward.text and forward.temporaries < GIB // 1000 and backward.temporaries <= GIB

@@ -100,6 +100,9 @@ def _finish(storage: Storage, allowed: int) -> _Option:
 
     kernels = merged(storage, phases.get, time_of)
     temporaries = [root for kernel in kernels for root in kernel.roots if root not in storage.results]
+    # Joining kernels may have left a run with nothing to slice.
+    runs = {run: length for run, length in runs.items() if not run.local.isdisjoint(temporaries)}
+    phases = {root: run for root, run in phases.items() if run in runs}
     time = (running := sum(map(time_of, kernels))) + sketcher.storage_time(temporaries)
     shares = {root: min(length / sizes[run.dim], 1) for run, length in runs.items() for root in run.local}
     is_too_large = time == math.inf or sum(sizes.bytes(root) * shares.get(root, 1) for root in temporaries) > allowed

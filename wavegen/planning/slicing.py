@@ -9,11 +9,10 @@ import math
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value
-from wavegen.ir.attributes import KIND
 from wavegen.ir.divided import undivided
 
 from .grouping import Storage
-from .nodes import crossed_dims, folded_dim, node_of
+from .nodes import crossed_dims, node_of, summed_dim
 from .sketch import Sketch
 
 ROUND_LENGTH = 128  # a slice starts at a multiple of this, if it is that long, so that tiles stay full and aligned
@@ -105,7 +104,7 @@ def _run_along(storage: Storage, first: Value, dim: str, taken: set[Value]) -> t
         if inner := used.intersection(value for node in crossing for value in node.results) - storage.kernels.keys():
             storage = Storage(storage.sketcher, storage.results, {*storage.kernels, *inner})
             continue
-        sums = {node.result for node in crossing if folded_dim(node) and node.get(KIND, "add") == "add"}
+        sums = {node.result for node in crossing if summed_dim(node)}
         kernels = [storage.kernels[root] for root in roots]
         dims = {each for kernel in kernels for value in kernel.values for each in value.dims if undivided(each) == dim}
         is_legal = (
