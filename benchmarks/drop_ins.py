@@ -124,22 +124,29 @@ def against_our_own(device: str = "cuda", batch: int = 64, length: int = 4096) -
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     def prompts() -> list[Tensor]:
-        return [*new(2, length, 3, 16, _DIM).unbind(2), integers(0, length, 2 * length)]
+        qkv = new(2, length, 3, 16, _DIM)
+        return [*qkv.unbind(2), qkv[:, :, 1:], qkv, integers(0, length, 2 * length)]
 
-    def packed(function: Function) -> Function:
-        def call(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
-            rows = (x.flatten(0, 1) for x in (q, k, v))
-            return function(*rows, offsets, offsets, length, length, causal=True).view(q.shape)
+    def batched(function: Function, *picks: int) -> Function:
+        return lambda *inputs: function(*(inputs[pick] for pick in picks), causal=True)
+
+    def packed(function: Function, *picks: int) -> Function:
+        sides = 1 if len(picks) == 1 else 2
+
+        def call(*inputs: Tensor) -> Tensor:
+            rows = (inputs[pick].flatten(0, 1) for pick in picks)
+            return function(*rows, *[inputs[-1]] * sides, *[length] * sides, causal=True).view(inputs[0].shape)
 
         return call
 
-    dense = _by_head(lambda q, k, v, _: functional.attention(q, k, v, causal=True))
-    sdpa = _by_head(lambda q, k, v, _: functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2))
-    for name, ours, peer in (
-        ("scaled_dot_product_attention", sdpa, dense),
-        ("flash_attn_func", lambda q, k, v, _: flash_attn.flash_attn_func(q, k, v, causal=True), dense),
-        ("flash_attn_varlen_func", packed(flash_attn.flash_attn_varlen_func), packed(functional.attention_varlen)),
-    ):
+    dense = _by_head(lambda q, k, v, *_: functional.attention(q, k, v, causal=True))
+    sdpa = _by_head(lambda *qkv: functional.scaled_dot_product_attention(*qkv[:3], is_causal=True).transpose(1, 2))
+    contenders = {"scaled_dot_product_attention": (sdpa, dense)}
+    for kind, called, peer in (("", batched, dense), ("varlen_", packed, packed(functional.attention_varlen, 0, 1, 2))):
+        for form, picks in (("", (0, 1, 2)), ("kvpacked_", (0, 3)), ("qkvpacked_", (4,))):
+            name = f"flash_attn_{kind}{form}func"
+            contenders[name] = called(getattr(flash_attn, name), *picks), peer
+    for name, (ours, peer) in contenders.items():
         yield Contest(f"{name}, causal, length {length}", prompts, ours, peer, _plain_batch, 4 * 16 * length**2 * _DIM)
 
     def step() -> list[Tensor]:

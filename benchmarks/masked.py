@@ -6,6 +6,7 @@ Each case runs every share, so that FlexAttention is compiled once for each dire
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -19,24 +20,29 @@ from wavegen.functional import attention
 
 from .backward import backward_of, gradients_by_key_head, split_by_key_head
 from .case import Function, Result, check, normal
-from .timing import Call, race_on_device
+from .timing import Call, Race, race_on_device
 
 Tensor = torch.Tensor
 
 HEADS, KEY_HEADS, DIM = 16, 4, 128
-_LENGTH, _TILE = 8192, 128
+_TILE = 128
 _LIVE_SHARES = (1.0, 0.25, 0.1)
 _KEPT_IN_A_LIVE_TILE = 0.9
 # With its defaults, FlexAttention's backward pass runs out of shared memory.
 FLEX_OPTIONS = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "bwd_num_stages": 2}
 
 
+@dataclass(frozen=True)
 class Forward:
     name = "forward"
+    length: int = 8192
+    device: str = "cuda"
+    race: Race = race_on_device
+    backend: SDPBackend = SDPBackend.CUDNN_ATTENTION
 
     def warm(self) -> None:
-        inputs = _inputs(_LIVE_SHARES[-1])
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        inputs = _inputs(_LIVE_SHARES[-1], self.length, self.device)
+        with sdpa_kernel(self.backend):
             for contenders in self._races(*inputs).values():
                 for call in contenders:
                     call()
@@ -45,11 +51,11 @@ class Forward:
     def measure(self) -> list[Result]:
         results = []
         for share in _LIVE_SHARES:
-            inputs = _inputs(share)
+            inputs = _inputs(share, self.length, self.device)
             for form, contenders in self._races(*inputs).items():
                 check(contenders[0](), _reference, inputs)
-                with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                    ours, flex, sdpa = race_on_device(contenders)
+                with sdpa_kernel(self.backend):
+                    ours, flex, sdpa = self.race(contenders)
                 peers = {"FlexAttention": flex, "SDPA": sdpa}
                 results.append(Result(f"forward, {share:.0%}, {form}", ours, min(flex, sdpa), others=peers))
         return results
@@ -71,10 +77,14 @@ class Forward:
         }
 
 
+@dataclass(frozen=True)
 class Backward:
     """SDPA is no peer here: on cuDNN it gives no bias gradient, and its other backends are slower throughout."""
 
     name = "backward"
+    length: int = 8192
+    device: str = "cuda"
+    race: Race = race_on_device
 
     def warm(self) -> None:
         inputs = self._inputs(_LIVE_SHARES[-1])
@@ -88,12 +98,12 @@ class Backward:
             inputs = self._inputs(share)
             contenders = self._contenders(*inputs)
             check(contenders[0](), gradients_by_key_head(plain_attention), inputs)
-            ours, flex = race_on_device(contenders)
+            ours, flex = self.race(contenders)
             results.append(Result(f"backward, {share:.0%}, with the bias gradient", ours, flex))
         return results
 
     def _inputs(self, share: float) -> list[Tensor]:
-        inputs = _inputs(share)
+        inputs = _inputs(share, self.length, self.device)
         return [*inputs, torch.randn_like(inputs[0])]
 
     def _contenders(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor, d_out: Tensor) -> list[Call]:
@@ -103,10 +113,10 @@ class Backward:
         return [given(attention, wg.BlockMask(mask).frozen()), given(_flex, _flex_mask(create_block_mask, mask))]
 
 
-def _inputs(share: float) -> list[Tensor]:
+def _inputs(share: float, length: int, device: str) -> list[Tensor]:
     torch.manual_seed(0)
-    q, k, v = (normal(1, heads, _LENGTH, DIM) for heads in (HEADS, KEY_HEADS, KEY_HEADS))
-    bias, tiles = normal(1, KEY_HEADS, _LENGTH, _LENGTH), _LENGTH // _TILE
+    q, k, v = (normal(1, heads, length, DIM, device=device) for heads in (HEADS, KEY_HEADS, KEY_HEADS))
+    bias, tiles = normal(1, KEY_HEADS, length, length, device=device), length // _TILE
     live = torch.rand(1, KEY_HEADS, tiles, tiles, device=q.device) < share
     live = live.repeat_interleave(_TILE, 2).repeat_interleave(_TILE, 3)
     return [q, k, v, live & (torch.rand(bias.shape, device=q.device) < _KEPT_IN_A_LIVE_TILE), bias]
