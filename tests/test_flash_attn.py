@@ -121,6 +121,9 @@ NEW = {"k": X[:, :1], "v": X[:, :1], "cache_seqlens": ONE}
         (flash_attn_with_kvcache, {"cache_leftpad": ONE[None]}, r"cache_leftpad has shape \(1, 1\)"),
         (flash_attn_with_kvcache, {"cache_batch_idx": ONE, "block_table": ONE[None]}, "cache_batch_idx is not"),
         (flash_attn_with_kvcache, {"num_splits": -1}, "num_splits must be"),
+        (flash_attn_with_kvcache, NEW | dict.fromkeys("kv", X.repeat(1, 2, 1, 1)), "16 new keys, but .* holds 8"),
+        (flash_attn_with_kvcache, NEW | {"rotary_cos": TURNS[:0], "rotary_sin": TURNS[:0]}, "rotary_cos has 0 rows"),
+        (flash_attn_func, {"softmax_scale": torch.ones((), requires_grad=True)}, "must be a Python number"),
     ],
 )
 def test_refusals(function, change, message):
@@ -128,6 +131,21 @@ def test_refusals(function, change, message):
     with pytest.raises(wg.Error, match=message):
         function(X + 1, *cache, **change)
     assert_equal(cache, 0)
+
+
+def test_fp8_keys_get_no_gradient():
+    k, offsets = X.to(torch.float8_e4m3fn).requires_grad_(), integers([0, 8])
+    with pytest.raises(wg.Error, match="k is fp8"):
+        flash_attn_func(X, k, k)
+    with pytest.raises(wg.Error, match="k is fp8"):
+        flash_attn_varlen_func(X[0], k[0], k[0], offsets, offsets, 8, 8)
+
+
+def test_a_refusal_names_the_operands_and_their_axes():
+    with pytest.raises(wg.Error, match=r"v \(batch 1, heads 2, length 5, dim 32\) must agree"):
+        flash_attn_func(X, X, X[:, :5])
+    with pytest.raises(wg.Error, match="k_cache is torch.float16, but q is"):
+        flash_attn_with_kvcache(X, X.half(), X.half(), **NEW)
 
 
 def test_other_layouts_are_refused():

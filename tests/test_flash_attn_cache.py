@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 
+import numpy
 import pytest
 import torch
 from accuracy import assert_replays, check, on_gpu, placed
@@ -145,6 +146,18 @@ def test_autograd_notices_each_append_and_finds_no_gradient():
             saved.backward()
     with pytest.raises(wg.Error, match="has no gradient"):
         _step(q * weight, *caches, q, q, 3).sum().backward()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_append_under_autocast_follows_the_cache(dtype):
+    (q, k, v), caches = torch.randn(3, 2, 1, 2, 32), torch.randn(2, 2, 30, 2, 32).to(dtype)
+    v, copies = v.bfloat16(), caches.clone()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=numpy.int64(3), softmax_scale=torch.tensor(0.5))
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    assert_equal(out, flash_attn_with_kvcache(q, *copies, k, v, cache_seqlens=3, softmax_scale=0.5))
+    assert_equal(caches, copies)
 
 
 @pytest.mark.gpu

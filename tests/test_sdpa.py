@@ -98,6 +98,12 @@ def test_compiled_with_dynamic_lengths_and_under_autocast():
         assert scaled_dot_product_attention(k, k.bfloat16(), v, torch.zeros(7, 7)).dtype == torch.bfloat16
 
 
+@pytest.mark.sweep
+def test_a_tensor_with_no_dims_is_a_number():
+    qkv, numbers = torch.randn(3, 2, 3, 9, 16), {"dropout_p": torch.tensor(0.0), "scale": torch.tensor(0.7)}
+    torch.testing.assert_close(scaled_dot_product_attention(*qkv, **numbers), torchs(*qkv, **numbers))
+
+
 X = torch.zeros(2, 4, 5, 8)
 
 

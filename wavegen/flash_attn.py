@@ -15,12 +15,13 @@ from torch import Tensor
 
 from wavegen import Error
 from wavegen.functional._attention.append import append_and_attend
-from wavegen.functional._attention.arguments import Options, checked_options
+from wavegen.functional._attention.arguments import Options, checked_options, unwrapped, with_scales
 from wavegen.functional._attention.decode import attend_cached
 from wavegen.functional._attention.dense import attend
 from wavegen.functional._attention.paged import attend_paged
 from wavegen.functional._attention.varlen import attend_packed, check_longest
 from wavegen.functional._attention.weights import padded, positions_in_sequences, signed_weights
+from wavegen.functional._autocast import autocast_device, autocast_dtype
 from wavegen.functional._common import FLOATS, check_number, check_tensors, is_count
 from wavegen.runtime.torch_link.eager import needs_gradient
 
@@ -56,7 +57,7 @@ def flash_attn_func(
     """
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     q, k, v = _heads_first("q", q), _heads_first("k", k), _heads_first("v", v)
-    options = options.seeded(q, head_axes=2)
+    options = with_scales(options, q, k, v, None, None).seeded(q, head_axes=2)
     out, lse = attend(q, k, v, None, None, options, bool(return_attn_probs), by_token=True)
     if lse is None or not dropout_p:
         return _results(out.transpose(1, 2), lse)
@@ -137,7 +138,8 @@ def flash_attn_varlen_func(
         check_longest(max_q, max_k)
         k, v = _heads_first("k", k), _heads_first("v", v)
         return _results(*attend_paged(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, max_q, *options, with_lse))
-    packing, options = (cu_seqlens_q, cu_seqlens_k, max_q, max_k), options.seeded(q, head_axes=1)
+    packing = cu_seqlens_q, cu_seqlens_k, max_q, max_k
+    options = with_scales(options, q, k, v, None, None).seeded(q, head_axes=1)
     out, lse = attend_packed(q, k, v, *packing, options, with_lse)
     if lse is None or not dropout_p:
         return _results(out, lse)
@@ -220,11 +222,11 @@ def flash_attn_with_kvcache(
     if not is_count(num_splits) or num_splits < 0:
         raise Error(f"num_splits must be an int that is not negative, not {num_splits!r}")
     q, k_cache, v_cache = _heads_first("q", q), _heads_first("k_cache", k_cache), _heads_first("v_cache", v_cache)
-    lengths: Any = cache_seqlens
+    lengths: Any = cache_seqlens if isinstance(cache_seqlens, Tensor) else _plain(cache_seqlens)
     if is_count(lengths):
         is_paged = isinstance(block_table, Tensor) and block_table.dim() == 2
         room = k_cache.shape[2] * (block_table.shape[1] if block_table is not None and is_paged else 1)
-        room -= 0 if k is None else _heads_first("k", k).shape[2]
+        room = room if k is None else max(room - _heads_first("k", k).shape[2], 0)
         if not 0 <= lengths <= room:
             raise Error(f"cache_seqlens is {lengths}, but must be from 0 to {room}, or the keys overrun the cache")
         lengths = torch.full((q.shape[0],), lengths, dtype=torch.int32, device=q.device)
@@ -238,8 +240,8 @@ def flash_attn_with_kvcache(
             raise Error("k and v are appended at cache_seqlens, so that must be given")
         if needs_gradient(k_cache, v_cache):
             raise Error("the cache requires grad, and autograd cannot follow an append; call under torch.no_grad()")
-        new = _heads_first("k", k), _heads_first("v", v), rotary_cos, rotary_sin, bool(rotary_interleaved)
-        out, lse = append_and_attend(q, *cache, *new, *options)
+        q, k, v = (_cast_for(k_cache, x) for x in (q, _heads_first("k", k), _heads_first("v", v)))
+        out, lse = append_and_attend(q, *cache, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved), *options)
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)
 
 
@@ -250,9 +252,17 @@ def _options(dropout_p: float, scale: float | None, causal: bool, window: Any, s
     if needs_gradient(slopes):
         raise Error("alibi_slopes requires grad, but gets no gradient; detach it")
     sides = None if window[0] < 0 else window[0], None if window[1] < 0 else window[1]
+    scale, softcap, dropout_p = unwrapped(scale), unwrapped(softcap), unwrapped(dropout_p)
     scale = None if scale is None else check_number("softmax_scale", scale)
     cap = None if check_number("softcap", softcap) <= 0 else softcap
     return Options(*checked_options(bool(causal), sides, scale, cap, dropout_p=dropout_p)[:6], slopes)
+
+
+def _cast_for(cache: Tensor, x: Tensor) -> Tensor:
+    """Autocast cannot cast a cache that is written, so the other operands take its dtype."""
+    if not autocast_device(x) or x.dtype not in FLOATS:
+        return x
+    return x.to(cache.dtype if cache.dtype in FLOATS else autocast_dtype(x))
 
 
 def _check_rank(name: str, x: Any, axes: str) -> None:

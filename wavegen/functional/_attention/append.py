@@ -33,7 +33,11 @@ class _New(NamedTuple):
     sin: Any
     interleaved: bool
 
-    def check(self, q: Tensor, cache: Cache) -> None:
+    def positions(self, q: Tensor, options: Options) -> int:
+        """How many rows of `cos` a sequence needs, from its length on."""
+        return max(self.k.shape[2], q.shape[2] if options.limited else 1)
+
+    def check(self, q: Tensor, cache: Cache, options: Options) -> None:
         check_tensors(FLOATS, q=q, k=self.k, v=self.v)
         check_same_dtype(q=q, k=self.k, v=self.v)
         for name, x, cached in (("k", self.k, cache.k), ("v", self.v, cache.v)):
@@ -41,6 +45,8 @@ class _New(NamedTuple):
             if x.shape != (batch, heads, length, dim):
                 shape = tuple(x.transpose(1, 2).shape)
                 raise wg.Error(f"{name} has shape {shape}, but must be {[batch, length, heads, dim]}")
+        if self.k.shape[2] > cache.capacity:
+            raise wg.Error(f"k has {self.k.shape[2]} new keys, but the cache holds {cache.capacity} for a sequence")
         if self.cos is not None or self.sin is not None:
             check_tensors(FLOATS, q=q, rotary_cos=self.cos, rotary_sin=self.sin)
             if self.cos.dim() != 2 or self.cos.shape != self.sin.shape or 2 * self.cos.shape[1] > q.shape[3]:
@@ -48,6 +54,8 @@ class _New(NamedTuple):
                     f"rotary_cos {tuple(self.cos.shape)} and rotary_sin {tuple(self.sin.shape)} must both be"
                     f" [positions, pairs], with at most {q.shape[3] // 2} pairs"
                 )
+            if (rows := self.cos.shape[0]) < (needed := self.positions(q, options)):
+                raise wg.Error(f"rotary_cos has {rows} rows, but the new tokens alone have {needed} positions")
 
 
 @remembered
@@ -58,7 +66,7 @@ def _kernel(tokens: int, paged: bool) -> Callable[..., None]:
 def _parsed(args: tuple[Any, ...]) -> tuple[Tensor, Cache, _New, Options]:
     q, cache, new, options = args[0], Cache(*args[1:7]), _New(*args[7:12]), Options(*args[12:])
     check_cached(q, cache, options, by_token=True)
-    new.check(q, cache)
+    new.check(q, cache, options)
     return q, cache, new, options
 
 
@@ -78,7 +86,7 @@ def _run(*args: Any) -> tuple[Tensor, Tensor]:
     (batch, _, queries, depth), (_, groups, added, _) = q.shape, new.k.shape
     options = options.resolved(depth, max(queries, cache.capacity))
     rotary = None if new.cos is None else Rotary(2 * new.cos.shape[1], new.interleaved, options.limited)
-    last_position = None if rotary is None else len(new.cos) - max(added, queries if options.limited else 1)
+    last_position = None if rotary is None else len(new.cos) - new.positions(q, options)
     check_on_cpu(partial(_check_elements, queries, options.left, added, last_position), *cache)
 
     turned, ends = new_heads(q, q.shape, by_token=True) if rotary else None, new_tensor(q, (batch,), torch.int32)

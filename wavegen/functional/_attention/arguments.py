@@ -112,6 +112,11 @@ def checked_options(
     return Options(left, 0 if causal else right, scale, softcap, dropout_p)
 
 
+def unwrapped(x: Any) -> Any:
+    """torch's and FlashAttention's functions take a tensor with no dims for a number."""
+    return x.item() if isinstance(x, Tensor) and not x.dim() and not x.requires_grad else x
+
+
 def with_scales(options: Options, q: Tensor, k: Tensor, v: Tensor, k_scale: Any, v_scale: Any) -> Options:
     """For fp8 keys and values, whose scales are numbers or tensors."""
     if k_scale is None and v_scale is None and getattr(k, "dtype", None) not in FP8:
@@ -145,22 +150,33 @@ def check_operands(
     same_batch: bool = True,
     largest_head_dim: int = _LARGEST_HEAD_DIM,
     narrow: tuple[torch.dtype, ...] = FP8,
+    names: tuple[str, str] = ("k", "v"),
 ) -> None:
     """`axes` names those before the head dim. k and v have the dtype of q, or both one of the `narrow` ones."""
+    shared = dict(zip(names, (k, v)))
+    operands = {"q": q} | shared
     check_tensors(FLOATS, q=q)
-    check_tensors((*FLOATS, *narrow), q=q, k=k, v=v)
-    check_same_dtype(**({"k": k} if k.dtype in narrow else {"q": q, "k": k}), v=v)
-    for name, x in (("q", q), ("k", k), ("v", v)):
+    check_tensors((*FLOATS, *narrow), **operands)
+    check_same_dtype(**(shared if k.dtype in narrow else operands))
+    for name, x in operands.items():
         if x.dim() != len(axes) + 1:
             raise wg.Error(f"{name} must be [{', '.join(axes)}, dim], but has shape {tuple(x.shape)}")
         if x.shape[-1] > largest_head_dim:
             raise wg.Error(f"{name} has head dim {x.shape[-1]}, but the largest is {largest_head_dim}")
+
+    def sized(name: str) -> str:
+        """With each axis named, since a drop-in's caller has them in another order."""
+        sizes = (f"{axis} {size}" for axis, size in zip((*axes, "dim"), operands[name].shape))
+        return f"{name} ({', '.join(sizes)})"
+
     if k.shape[:-1] != v.shape[:-1]:
-        raise wg.Error(f"k {tuple(k.shape)} and v {tuple(v.shape)} must agree in {', '.join(axes[:-1])} and {axes[-1]}")
+        raise wg.Error(f"{sized(names[0])} and {sized(names[1])} must agree in {', '.join(axes[:-1])} and {axes[-1]}")
     if q.shape[-1] != k.shape[-1] or (same_batch and q.shape[0] != k.shape[0]):
-        raise wg.Error(f"q {tuple(q.shape)} and k {tuple(k.shape)} must agree in {'batch and ' * same_batch}head dim")
+        raise wg.Error(f"{sized('q')} and {sized(names[0])} must agree in {'batch and ' * same_batch}head dim")
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
-        raise wg.Error(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} that k and v have")
+        raise wg.Error(
+            f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} that {' and '.join(names)} have"
+        )
 
 
 def check_mask_and_bias(q: Tensor, k: Tensor, mask: Any, bias: Tensor | None) -> None:

@@ -63,7 +63,14 @@ def _lengths_name(by_token: bool) -> str:
 
 def check_cached(q: Tensor, cache: Cache, options: Options, by_token: bool) -> None:
     own_pages = cache.block_table is None and cache.batches is None
-    check_operands(q, cache.k, cache.v, same_batch=own_pages and not by_token, largest_head_dim=LARGEST_CACHED_HEAD_DIM)
+    check_operands(
+        q,
+        cache.k,
+        cache.v,
+        same_batch=own_pages and not by_token,
+        largest_head_dim=LARGEST_CACHED_HEAD_DIM,
+        names=("k_cache", "v_cache"),
+    )
     if own_pages and cache.k.shape[0] < q.shape[0]:
         raise wg.Error(f"q has a batch of {q.shape[0]}, but the cache has only {cache.k.shape[0]}")
     cache.check_shapes(q, q.shape[0], _lengths_name(by_token))

@@ -12,7 +12,7 @@ import wavegen as wg
 from wavegen.functional._autocast import autocast_dtype
 from wavegen.functional._common import FLOATS, check_tensors
 
-from .arguments import Options, checked_options
+from .arguments import Options, checked_options, unwrapped
 from .dense import attend
 
 Tensor = torch.Tensor
@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
     right = queries - keys if is_causal else None
     if type(attn_mask).__name__ == "CausalBias":  # from torch.nn.attention.bias, which is slow to import
         right, attn_mask = _right_of(attn_mask, queries, keys, is_causal), None
-    options = Options(None, right, *checked_options(False, None, scale, dropout_p=dropout_p)[2:])
+    options = Options(None, right, *checked_options(False, None, unwrapped(scale), dropout_p=unwrapped(dropout_p))[2:])
 
     batches, heads = leading[:-1], leading[-1] if leading else 1
     mask = None if attn_mask is None else _as_scores(attn_mask, (*leading, queries, keys))
