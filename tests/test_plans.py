@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import meta
 
+from benchmarks.formulas import library
 from examples.formulas import attention, layers, linear_attention, norms
 from wavegen.formula import differentiate, trace_formula
 from wavegen.planning import plan, size_classes
@@ -71,6 +72,11 @@ def test_a_norm_reads_its_rows_once():
     forward, backward = planned(norms.layer_norm, x, weight, weight, 1e-5, wanted=["x", "weight", "bias"])
     assert "grid [M]; loop []; whole [N]" in forward.text and (len(forward.steps), len(backward.steps)) == (1, 1)
     assert "grid []; loop [M]; whole [N]" in backward.text
+
+
+def test_a_result_is_not_read_where_its_operands_are():
+    _, backward = planned(library.softmax, half(16384, 8192), wanted=["x"])
+    assert "reads x, kept0, kept1, upstream0\n" in backward.text and len(backward.steps) == 1
 
 
 def test_cross_entropy_takes_three_products_in_slices():

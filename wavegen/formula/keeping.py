@@ -19,6 +19,7 @@ SPARE_BYTES = 1 << 30  # that any call may take, however small its tensors
 # Writing and reading an f32 takes a GPU as long as a product of this depth: 800 TFLOP/s, beside 4 TB/s.
 _DEPTH_OF_A_TRIP = 800
 _SHRINKAGE = 16  # a product this many times smaller than an operand costs nothing to keep
+_CHEAP = {*POINTWISE, "detach"}
 
 
 @dataclass
@@ -31,7 +32,30 @@ class Choice:
 def choose_kept(
     gradients: Sequence[Value], results: Sequence[Value], upstream: Sequence[Parameter], formula: Formula, sizes: Sizes
 ) -> Choice:
-    choice, stand_ins, names = Choice(), _stand_ins(results), {each.name for each in upstream}
+    stand_ins = _stand_ins(results)
+    choice, at_hand = _choose(gradients, results, upstream, formula, sizes, stand_ins)
+    if spared := {value for value in choice.stand_ins if _is_pointwise_in(at_hand, value)}:
+        stand_ins = {value: place for value, place in stand_ins.items() if place not in map(stand_ins.get, spared)}
+        choice, _ = _choose(gradients, results, upstream, formula, sizes, stand_ins)
+    return choice
+
+
+def _is_pointwise_in(at_hand: set[Value], value: Value) -> bool:
+    """Then computing it again costs less than reading it, as with a softmax beside its input, peak and total."""
+    found = backward_slice([value], lambda node: node.op in _CHEAP)
+    return all(each in at_hand or each.made_by(*_CHEAP) or not _inputs(each) for each in found)
+
+
+def _choose(
+    gradients: Sequence[Value],
+    results: Sequence[Value],
+    upstream: Sequence[Parameter],
+    formula: Formula,
+    sizes: Sizes,
+    stand_ins: dict[Value, int],
+) -> tuple[Choice, set[Value]]:
+    """It also gives the values that the backward pass then reads from memory, other than results."""
+    choice, names = Choice(), {each.name for each in upstream}
     room, early = max(SPARE_BYTES, 2 * formula.traffic(sizes)), dict[Value, bool]()
 
     def is_early(value: Value) -> bool:
@@ -60,7 +84,7 @@ def choose_kept(
                 seen.add(source)
                 pending.append(source)
     choice.kept = list(dict.fromkeys(_finished(value, users, is_early) for value in found))
-    return choice
+    return choice, {*found, *filter(_tensor, seen)}
 
 
 def _inputs(value: Value) -> list[Value]:
@@ -95,7 +119,7 @@ def _stand_ins(results: Sequence[Value]) -> dict[Value, int]:
 def _is_worth_keeping(value: Value, sizes: Sizes) -> bool:
     node = value.node
     assert node
-    if node.op in POINTWISE or not node.inputs or node.op in ("read", "lookup", "detach", "settled"):
+    if node.op in _CHEAP or not node.inputs or node.op in ("read", "lookup", "settled"):
         return False
     if is_picked_from_settled(value):
         return False
@@ -111,7 +135,7 @@ def _finished(value: Value, users: dict[Value, set[Node]], is_early: Callable[[V
     while len(users[value]) == 1:
         (user,) = users[value]
         others = [each for each in user.inputs if each is not value]
-        if (user.op not in POINTWISE and user.op != "detach") or any(each.dims for each in others):
+        if user.op not in _CHEAP or any(each.dims for each in others):
             break
         if user.result.dims != value.dims or not is_early(user.result):
             break
