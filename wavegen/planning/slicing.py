@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from wavegen.ir import Node, Value
 from wavegen.ir.divided import undivided
 
-from .grouping import Storage
+from .grouping import Storage, can_be_ordered
 from .nodes import crossed_dims, node_of, summed_dim
 from .sketch import Sketch
 
@@ -44,7 +44,7 @@ def sliced(storage: Storage, allowed: int, spare: int) -> tuple[Storage, dict[Ru
         if not (largest := next((root for root in left if root not in refused | taken), None)):
             break
         options = [found for dim in largest.dims if (found := _run_along(storage, largest, dim, taken))]
-        if options:
+        if options := [(changed, run) for changed, run in options if _take_turns(changed, [*runs, run])]:
             storage, run = min(options, key=lambda option: _drawbacks(option[1], option[0], spare))
             runs.append(run)
         refused.add(largest)
@@ -56,6 +56,11 @@ def sliced(storage: Storage, allowed: int, spare: int) -> tuple[Storage, dict[Ru
         count = math.ceil(sizes[run.dim] / max(length // unit * unit, 1))
         lengths[run] = math.ceil(sizes[run.dim] / count / unit) * unit
     return storage, lengths
+
+
+def _take_turns(storage: Storage, runs: list[Run]) -> bool:
+    """Two runs cannot each wait for the other's last slice."""
+    return can_be_ordered([*storage.kernels.values()], {root: run for run in runs for root in run.roots}.get)
 
 
 def _drawbacks(run: Run, storage: Storage, spare: int) -> tuple[int, int, int]:
