@@ -33,6 +33,13 @@ FAULTS = {
     "a maximum of a ranking": "wg.max(wg.topk(X, dim=N, into=K)[0], dim=M)",
     "a softmax beside its total": "wg.softmax(X, dim=N) * wg.logsumexp(X, dim=N)",
     "a guarded maximum that counts": "m = wg.max(X, dim=N); wg.exp(X - wg.where(m == -inf, 0.0, m))",
+    "a guarded total under a mask that its maximum lacks": (
+        f"{WEIGHTS}; t = wg.sum(wg.where(wg.index(N) < wg.index(M), w, 0.0), dim=N); g = wg.where(t == 0, 1.0, t);"
+        " wg.log(g) + wg.max(X, dim=N)"
+    ),
+    "a guarded total under a mask that its dividend lacks": (
+        f"{WEIGHTS}; t = wg.sum(wg.where(wg.index(N) < wg.index(M), w, 0.0), dim=N); w / wg.where(t == 0, 1.0, t)"
+    ),
     "a second mask": (
         "c = wg.index(N) <= wg.index(M); wg.sum(wg.where(c, wg.softmax(wg.where(c, X, -inf), dim=N), 0.0) * Y, dim=N)"
     ),

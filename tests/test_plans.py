@@ -1,11 +1,13 @@
 """What the planner makes of the examples at full size. Nothing is compiled."""
 
+import math
 import re
 
 import pytest
 import torch
 from support import meta
 
+import wavegen as wg
 from benchmarks.formulas import library
 from examples.formulas import attention, layers, linear_attention, norms
 from wavegen.formula import differentiate, trace_formula
@@ -77,6 +79,34 @@ def test_a_norm_reads_its_rows_once():
 def test_a_result_is_not_read_where_its_operands_are():
     _, backward = planned(library.softmax, half(16384, 8192), wanted=["x"])
     assert "reads x, kept0, kept1, upstream0\n" in backward.text and len(backward.steps) == 1
+
+
+@pytest.mark.parametrize("fill, with_lse", [(-math.inf, True), (-1e4, True), (None, False)])
+def test_a_guarded_total_costs_no_stored_scores(fill, with_lse):
+    M, N, D, E = wg.dims("M N D E")
+
+    @wg.function
+    def guarded(q: wg.Memory[M, D], k: wg.Memory[N, D], v: wg.Memory[N, E]) -> wg.Memory[M, E]:
+        visible, scores = wg.index(N) < wg.index(M), wg.mma(wg.read(q), wg.read(k))
+        scores = scores if fill is None else wg.where(visible, scores, fill)
+        peak = wg.max(scores, dim=N)
+        weights = wg.where(visible, wg.exp(scores - peak), 0.0)
+        total = wg.where(wg.sum(weights, dim=N) == 0, 1.0, wg.sum(weights, dim=N))
+        return wg.mma(weights.to(v.dtype), wg.read(v)) / total + (wg.log(total) + peak if with_lse else 0)
+
+    _, backward = planned(guarded, *[half(65536, 128)] * 3, wanted=["q", "k", "v"])
+    assert backward.products == [3, 4]
+
+
+def test_two_huge_temporaries_that_wait_for_each_other():
+    M, N, K = wg.dims("M N K")
+
+    @wg.function
+    def crossed(a: wg.Memory[M, K], b: wg.Memory[N, K], c: wg.Memory[N, K]) -> tuple[wg.Memory[N], wg.Memory[N]]:
+        first, second = wg.mma(wg.read(a), wg.read(b)), wg.mma(wg.read(a), wg.read(c))
+        return tuple(wg.sum(x * wg.sum(wg.tanh(y), dim=N), dim=M) for x, y in ((first, second), (second, first)))
+
+    assert planned(crossed, *[half(65536, 8192)] * 3).temporaries <= 3 * GIB
 
 
 def test_cross_entropy_takes_three_products_in_slices():

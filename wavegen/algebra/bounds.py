@@ -84,7 +84,7 @@ def addends(value: Value) -> list[Value]:
     return [part for part in backward_slice([value], lambda node: node.op == "add") if not part.made_by("add")]
 
 
-def _contenders(peak: Value, kind: str) -> Iterator[tuple[Value, Hashable]]:
+def contenders(peak: Value, kind: str) -> Iterator[tuple[Value, Hashable]]:
     """What a peak is the `max` or the `min` of, each with what it is reduced along."""
     pending, seen = [unguarded(peak)], set()
     while pending:
@@ -105,7 +105,7 @@ def _under_peak(weight: Value) -> tuple[Value, Value, str] | None:
     power = weight.made_by("exp", "exp2")
     difference = as_difference(power.inputs[0]) if power else None
     sides = ((difference.x, difference.shift, "max"), (difference.shift, difference.x, "min")) if difference else ()
-    return next((side for side in sides if any(x is side[0] for x, _ in _contenders(*side[1:]))), None)
+    return next((side for side in sides if any(x is side[0] for x, _ in contenders(*side[1:]))), None)
 
 
 def is_shifted(weight: Value) -> bool:
@@ -147,7 +147,7 @@ class Bounds:
             )
             if found := _under_peak(unrounded(weight)):
                 weighed.setdefault(found[1:], set()).add((found[0], dim))
-        return any(found.issuperset(_contenders(*peak)) for peak, found in weighed.items())
+        return any(found.issuperset(contenders(*peak)) for peak, found in weighed.items())
 
     def _rule(self, value: Value, inputs: list[Interval]) -> Interval:
         node = value.node

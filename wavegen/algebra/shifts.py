@@ -7,7 +7,7 @@ Add a small `d` to that value. Each value after it then has a *response*: it sta
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -16,6 +16,7 @@ from wavegen.ir import Node, Value
 from wavegen.ir.attributes import DIM, KIND
 
 from .bounds import unguarded, unrounded
+from .totals import counts_its_peak, zero_with
 
 _TOLERANCE = 1e-6  # constants such as log2(e) and log(2) are rounded to f32
 _BASES = {"exp": 1, "exp2": math.log(2), "log": 1, "log2": math.log(2)}
@@ -32,9 +33,16 @@ _STAYS = _Response()
 
 def are_independent(results: Sequence[Value], shift: Value, nodes: Sequence[Node]) -> bool:
     """As gradients see it, for which what is detached stays. `nodes` are in program order."""
-    proof = _Proof([shift])
-    unknown = proof.follow_all(nodes, {node: shift for node in nodes if _guards(node, shift)})
-    return all(result not in unknown and proof.responses.get(result, _STAYS) == _STAYS for result in results)
+    same = {node: shift for node in nodes if _guards(node, shift)}
+
+    def holds(proof: _Proof, zeros: Collection[Value] = ()) -> bool:
+        unknown = proof.follow_all((node for node in nodes if node.results[0] not in zeros), same)
+        return all(result not in unknown and proof.responses.get(result, _STAYS) == _STAYS for result in results)
+
+    # A second proof covers the rows in which a total is 0, unless no gradient reaches the shift's operand in those.
+    return holds(first := _Proof([shift])) and all(
+        counts_its_peak(total, shift) or holds(_Proof([shift]), zero_with(total)) for total in first.assumed_nonzero
+    )
 
 
 def _guards(node: Node, shift: Value) -> bool:
@@ -51,7 +59,7 @@ def cancels(
     A node in `same` counts as that one of its inputs.
     """
     proof = _Proof(shifts)
-    if proof.follow_all(nodes, same):
+    if proof.follow_all(nodes, same) or proof.assumed_nonzero:
         return False
     responses = [(1 if op == "mul" else -1, proof.responses.get(value, _STAYS)) for op, value in factors]
     growth = _sum(*(sign * response.growth for sign, response in responses))
@@ -71,6 +79,7 @@ def _sum(*expressions: sympy.Expr) -> sympy.Expr:
 class _Proof:
     def __init__(self, shifts: Sequence[Value]) -> None:
         self.responses = dict.fromkeys(shifts, _Response(gain=sympy.Integer(1)))
+        self.assumed_nonzero: set[Value] = set()
         self._symbols: dict[Value, sympy.Symbol] = {}
 
     def _expression(self, value: Value) -> sympy.Expr:
@@ -127,7 +136,7 @@ class _Proof:
         if op in ("eq", "ne", "lt", "le"):
             return _STAYS if _common(node.inputs, inputs) else None
         if op == "select":
-            return _common(node.inputs[1:], inputs[1:]) or _under_guard(node, inputs)
+            return _common(node.inputs[1:], inputs[1:]) or self._of_guarded_total(node, inputs)
         if op in ("mma", "reduce") and grows and node.get(KIND, "add") == "add":
             count = 2 if op == "mma" else 1
             response = _Response(growth=_sum(*(each.growth for each in inputs[:count])))
@@ -135,6 +144,15 @@ class _Proof:
                 return None
             return _common([node.result, *node.inputs[count:]], [response, *inputs[count:]])
         return None
+
+    def _of_guarded_total(self, node: Node, inputs: list[_Response]) -> _Response | None:
+        """`where(total == 0, 1, total)`, in the rows where it is the total."""
+        test, (_, zero_side, total) = node.inputs[0].made_by("eq"), node.inputs
+        is_guard = test and test.inputs[0] is total and test.inputs[1].constant == 0 and zero_side.constant is not None
+        if not is_guard or inputs[2].gain != 0:
+            return None
+        self.assumed_nonzero.add(total)
+        return inputs[2]
 
 
 def _deciding_inputs(node: Node) -> Sequence[Value]:
@@ -156,10 +174,3 @@ def _common(values: Sequence[Value], responses: Sequence[_Response]) -> _Respons
     fixed = (math.inf, -math.inf, *([0] if grows else []))
     first, *others = (response for value, response in zip(values, responses) if value.constant not in fixed)
     return first if all(_sum(a, -b) == 0 for other in others for a, b in zip(first, other)) else None
-
-
-def _under_guard(node: Node, inputs: list[_Response]) -> _Response | None:
-    """`where(total == 0, 1, total)`. A total of weights is 0 only where they all are, whatever it is replaced by."""
-    test, (_, zero_side, total) = node.inputs[0].made_by("eq"), node.inputs
-    is_guard = test and test.inputs[0] is total and test.inputs[1].constant == 0 and zero_side.constant is not None
-    return inputs[2] if is_guard and inputs[2].gain == 0 else None
