@@ -10,6 +10,7 @@ from examples.formulas.attention import Keys, Output, Queries, Values, causally,
 
 B, C, D, K, L, M, N, S, T, V = wg.dims("B C D K L M N S T V")
 HEADS = half(4, 16, 4096, 128)
+Rows = wg.Memory[B, M, S]
 
 
 def log_softmax(x, dim):
@@ -121,3 +122,22 @@ def test_a_loss_may_return_its_predictions():
     args = half(4, 4096, 2048), half(128256, 2048), meta(4, 4096, dtype=torch.int64)
     forward, backward = planned(loss, *args, wanted="xw")
     assert "slice" not in forward.text and forward.temporaries < GIB // 1000 and backward.temporaries <= GIB
+
+
+def test_values_that_are_projected_first_leave_attention_one_pass():
+    @wg.function
+    def attention(q: wg.Memory[B, M, D], k: wg.Memory[B, N, D], x: wg.Memory[N, C], w: wg.Memory[B, S, C]) -> Rows:
+        v = wg.mma(wg.read(x), wg.read(w), dim=C).to(q.dtype)
+        return wg.mma(wg.softmax(wg.mma(wg.read(q), wg.read(k), dim=D), dim=N).to(q.dtype), v, dim=N).to(q.dtype)
+
+    heads = half(64, 8192, 128)
+    assert planned(attention, heads, heads, half(8192, 2048), half(64, 128, 2048)).products == [1, 2]
+
+
+def test_the_gradient_of_the_best_scores_stores_no_others():
+    @wg.function
+    def best(q: wg.Memory[M, D], keys: wg.Memory[N, D], count: wg.Size[K]) -> wg.Memory[M, K]:
+        return wg.topk(wg.mma(wg.read(q), wg.read(keys)), dim=N, into=K)[0]
+
+    for each in planned(best, half(8192, 256), half(262144, 256), 32, wanted=["q", "keys"]):
+        assert each.temporaries <= GIB

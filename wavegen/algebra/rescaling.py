@@ -58,9 +58,11 @@ def find_rescaling(total: Node, peaks: Iterable[Value], bounds: Bounds) -> Resca
         weights = tuple(weight for each in weighing if (weight := found[each]))
         others = [each.value for each in product.factors if each not in weighing] + [*dict(product.conditions)]
         # Within the loop a weight has another value, which only the sum's own factor may see.
-        if weights and is_safe and {weight.value for weight in weights}.isdisjoint(backward_slice(others)):
+        values = {weight.value for weight in weights}
+        if weights and is_safe and values.isdisjoint(backward_slice(others)):
+            outer = (part for part in product.parts if not values.isdisjoint(backward_slice([part])))
             inner = (value for weight in weights for value in (*weight.path[1:], weight.value))
-            return Rescaling(peak, weights, frozenset({*product.parts, *inner}))
+            return Rescaling(peak, weights, frozenset({*outer, *inner}))
     return None
 
 

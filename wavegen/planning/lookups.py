@@ -25,6 +25,7 @@ from .substitution import Substitution, varies
 _LONGEST_SHUFFLED = 256  # up to here, a fixed permutation of a row is quicker in registers than as a second read
 _SHORTEST_SIDE = 16  # of an MMA. A shorter dim, as a convolution's taps are, goes one position at a time
 _MOST_COMPARED = 16  # positions that are each compared with a whole row, in place of atomics
+_MOST_COMPARED_FOR_ROOM = 512  # the same, where the atomics would need a huge temporary
 _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv}
 
 
@@ -47,8 +48,9 @@ def _scans_many_groups(node: Node, sizes: Sizes) -> bool:
 class LookupResolver(FormulaRewriter):
     """It also removes what only gradients cared about, and what is empty. `members` has the dims that it makes."""
 
-    def __init__(self, formula: Formula, sizes: Sizes) -> None:
+    def __init__(self, formula: Formula, sizes: Sizes, allowed: int) -> None:
         super().__init__()
+        self._allowed = allowed  # bytes of temporaries
         self._formula, self._sizes, self._twins = formula, sizes, dict(formula.twins)
         self.members: dict[str, int] = {}
 
@@ -140,16 +142,23 @@ class LookupResolver(FormulaRewriter):
     def on_scatter(self, node: Node) -> Value:
         builder, (value, *positions) = self.builder, self.all(node.inputs)
         left, settled = dict(zip(node[DIMS], positions)), set(node.result.dims) - set(node[DIMS])
+        most = _MOST_COMPARED_FOR_ROOM if self._is_huge(node.result) else _MOST_COMPARED
         for axis in node[DIMS]:
-            if found := self._gathered(value, axis, left, settled):
+            if found := self._gathered(value, axis, left, settled, most):
                 value, left = found
                 settled.add(axis)
         for dim in sorted(set(value.dims) - settled - dims_of(left.values()), key=lambda dim: -self._sizes[dim]):
             value = builder.reduce("add", value, dim) if self._sizes[dim] else builder.constant(0, node.result.type)
         return builder.scatter(value, left, node.result.dims) if left else builder.spread(value, node.result.dims)
 
+    def _is_huge(self, scattered: Value) -> bool:
+        """A scatter cannot be sliced. It must leave room for other temporaries, unless a tensor is as large."""
+        sizes, tensors = self._sizes, (*self._formula.tensors.values(), *self._formula.results)
+        outgrows = all(sizes.count(scattered.dims) > sizes.count(each.dims) for each in tensors)
+        return outgrows and 2 * sizes.bytes(scattered) > self._allowed
+
     def _gathered(
-        self, value: Value, axis: str, at: Mapping[str, Value], settled: set[str]
+        self, value: Value, axis: str, at: Mapping[str, Value], settled: set[str], most_compared: int
     ) -> tuple[Value, dict[str, Value]] | None:
         """The value along the axis itself, and the other positions. Summing its other dims finishes the scatter."""
         builder, position = self.builder, at[axis]
@@ -159,7 +168,7 @@ class LookupResolver(FormulaRewriter):
             is_free = undivided(axis) not in leaders([value]) - {dim} and undivided(dim) == dim
             if is_free and (inverse := self._inverse(position, dim, axis)):
                 return self._inverted(value, dim, inverse, {position: builder.index(axis)}, others)
-        if undivided(axis) not in leaders([value]) and self._sizes.count(summed) <= _MOST_COMPARED:
+        if undivided(axis) not in leaders([value]) and self._sizes.count(summed) <= most_compared:
             return builder.select(self._is_at(axis, position), value, 0), others
         return None
 

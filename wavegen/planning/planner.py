@@ -55,12 +55,12 @@ def plan(
 ) -> Plan:
     """`positive` names the float parameters within `algebra.bounds.POSITIVE`, which let more steps be skipped."""
     known, facts, limits = formula.sizes(sizes), frozenset(positive), limits or Limits()
-    resolver = LookupResolver(formula, known)
+    allowed = max(SPARE_BYTES, formula.traffic(known))
+    resolver = LookupResolver(formula, known, allowed)
     resolved = resolver.rewritten(take_before_shifting(formula.graph))
     graph = with_dots(normalised(resolved, facts), known, limits.side)
     prepared = replace(formula, graph=verify(graph))
     sketcher = Sketcher(prepared, known, Bounds(facts), limits)
-    allowed = max(SPARE_BYTES, formula.traffic(known))
     best = min(_finish(storage, allowed) for storage in choose_storage(prepared.graph, sketcher))
     if best.is_too_large or best.outgrows:
         lean = _finish(leanest_storage(prepared.graph, sketcher, min(sketcher.largest, allowed)), allowed)
