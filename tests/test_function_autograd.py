@@ -176,3 +176,12 @@ def test_both_passes_are_captured_in_a_graph():
 
     needs_driver()
     assert_replays(step, torch.randn(500, 80, device="cuda"), torch.randn(80, device="cuda"))
+
+
+def test_a_batch_of_upstream_gradients_needs_vmap():
+    a, b = leaves(5, 5)
+    product, upstream = three(a, b)[0], torch.eye(5)
+    (rows,) = torch.vmap(lambda row: torch.autograd.grad(product, a, row, retain_graph=True))(upstream)
+    assert torch.equal(rows, b.diag())
+    with pytest.raises(wg.Error, match=r"is_grads_batched.*torch\.vmap over"):
+        torch.autograd.grad(product, a, upstream, is_grads_batched=True)

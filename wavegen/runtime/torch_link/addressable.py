@@ -6,6 +6,8 @@ import torch
 
 from wavegen.ops.context import refuse
 
+from .internals import is_batched_by_autograd
+
 
 def check_tensor(name: str, tensor: torch.Tensor) -> None:
     """That a kernel can address its elements."""
@@ -27,6 +29,11 @@ def _check_memory(name: str, tensor: torch.Tensor) -> None:
         present = not tensor.numel() or tensor.untyped_storage().data_ptr() != 0
     except RuntimeError:
         address, present = 0, False
+    if not present and is_batched_by_autograd(tensor):
+        raise refuse(
+            "torch.autograd's is_grads_batched=True and vectorize=True cannot batch a kernel; leave that out, or, for a"
+            " wg.function, use torch.func.jacrev, or torch.vmap over torch.autograd.grad"
+        )
     if not present:
         raise refuse(f"{name} has no memory: it is a wrapper (as under torch.vmap), or its storage was freed")
     if address % tensor.itemsize:

@@ -36,6 +36,7 @@ has_pre_dispatch_mode = partial(
     _find("torch._C:_dispatch_tls_is_dispatch_key_included"), _find("torch._C:DispatchKey.PreDispatch")
 )
 are_transforms_active = _find("torch._C:_are_functorch_transforms_active")
+is_batched_by_autograd = _find("torch._C:_functorch.is_legacy_batchedtensor")
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
 is_any_autocast_on = _find("torch._C:_is_any_autocast_enabled")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
