@@ -189,6 +189,14 @@ def test_one_dim_has_at_most_eight_variants(dim, lengths):
     assert 1 < len({specialised(*_SWEPT[dim](length))[0] for length in lengths}) <= 8
 
 
+def test_the_alignment_of_a_tensor_of_scalars_adds_no_variant():
+    @wg.kernel(grid={B: 1, N: 256})
+    def scale(x: wg.Memory[B, N], factors: wg.Memory[B], out: wg.Memory[B, N]):
+        wg.write(wg.read(x) * wg.read(factors), out)
+
+    assert len({specialised(scale, half(rows, 512), meta(rows), half(rows, 512))[0] for rows in range(1, 9)}) == 1
+
+
 def test_what_is_configured_holds_and_none_hands_it_back():
     args = product(4096, 4096, 4096)
     fixed = gemm.configure(grid={M: 64}, stages=2)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
+from .attributes import TENSOR
 from .divided import undivided
 from .graph import Graph
 from .types import DType, i32
@@ -43,6 +45,12 @@ class Traced:
     def leader(self, dim: str) -> str:
         """The dim whose tile decides where this one's lies."""
         return self.root(undivided(dim))
+
+    @cached_property
+    def in_tiles(self) -> frozenset[str]:
+        """The tensors of which some access takes several elements. No other's alignment matters."""
+        accesses = (node for node in self.graph.walk() if TENSOR in node)
+        return frozenset(node[TENSOR] for node in accesses if any(value.dims for value in node.inputs))
 
 
 LONGEST_STEP = 4  # between the elements that a vector may serve, as of a pixel's channels

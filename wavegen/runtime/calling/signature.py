@@ -29,7 +29,7 @@ def signature_of(arguments: Arguments, traced: Traced, aliases: Mapping[str, str
         strides = meaningful_strides(tensor)
         unit_axis = _unit_axis(tensor, [dim in traced.whole for dim in traced.tensors[name].dims])
         aligned, vector, records = False, 0, None
-        if unit_axis is not None and target.backend != "cpu" and tensor.numel():
+        if unit_axis is not None and target.backend != "cpu" and tensor.numel() and name in traced.in_tiles:
             aligned, vector = _alignment(tensor, unit_axis) == ALIGNMENT, _vector_bytes(tensor, unit_axis)
             records = _records(tensor, unit_axis, name, traced)
         axes = list(enumerate(zip(tensor.shape, tensor.stride())))
