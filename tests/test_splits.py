@@ -73,6 +73,24 @@ def test_several_carried_values_with_their_starts(machine, options):
             assert_equal(out, wanted, f"length {length}")
 
 
+@pytest.mark.thinned
+@MEANS
+def test_parts_write_along_the_groups_of_their_dim(machine, options):
+    @wg.kernel(grid={M: 4}, loop={N: 16})
+    def group_sums(x: wg.Memory[M, N], sums: wg.Memory[M, N / 32], peaks: wg.Memory[M]):
+        @wg.iterate(N, init=-math.inf)
+        def peak(old):
+            wg.write(each := wg.sum(wg.read(x), dim=N % 32), sums)
+            return wg.max(each, old, dim=N / 32)
+
+        wg.write(peak, peaks)
+
+    x, sums, peaks = whole_numbers(5, 200), blank(5, 7), blank(5)
+    machine.run(group_sums.configure(**options), x, sums, peaks)
+    assert_equal(sums, torch.stack([group.double().sum(1) for group in x.split(32, 1)], 1))
+    assert_equal(peaks, sums.amax(1))
+
+
 @wg.kernel(grid={M: 64, N: 64}, loop={K: 32})
 def masked_product(a: wg.Memory[M, K], b: wg.Memory[N, K], kept: wg.Memory[K], bias: wg.Memory[N], c: wg.Memory[M, N]):
     @wg.iterate(K, init=(wg.read(bias).to(wg.f32), 0.0), where=lambda: wg.read(kept))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from wavegen.ir import Block, Node, Tile, Value
 from wavegen.ir.analysis import defined_in
 from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAMES, TENSOR
+from wavegen.ir.divided import undivided
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.rewrite import has_effect
 from wavegen.ir.source import MOST_SPLITS, Schedule, Signature, Traced
@@ -155,11 +156,14 @@ def is_spread(write: Node, dim: str) -> bool:
 
 
 def _counts_along(place: Value, dim: str, outer: Node) -> bool:
-    """Whether a coordinate is the dim's index, plus what is the same all along it."""
+    """Whether a coordinate is the dim's index or its groups', plus what is the same all along it.
+
+    No tile cuts a group that is written, so no two parts share one.
+    """
     varying = defined_in(outer) if outer.op == "iterate" else set()
     while node := place.made_by("add", "sub", "cast"):
         moving = [x for x in node.inputs if x.dims or (x in varying and x.constant is None)]
         if len(moving) != 1 or place.dtype.is_narrow:
             return False
         (place,) = moving
-    return (index := place.made_by("index")) is not None and index[DIM] == dim
+    return (index := place.made_by("index")) is not None and undivided(index[DIM]) == dim
