@@ -99,7 +99,7 @@ def _integer(name: str, value: object) -> int:
     if not isinstance(value, Integral):
         raise refuse(f"{name} must be an int, not {type(value).__name__}")
     if not i64.limits[0] <= int(value) <= i64.limits[1]:
-        raise refuse(f"{name} does not fit in 64 bits")
+        raise refuse(f"{name} does not fit in 64 bits with a sign")
     return int(value)
 
 
