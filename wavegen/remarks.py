@@ -20,7 +20,7 @@ from .layout.buffer import BUFFER
 from .layout.layout import layout_of
 from .layout.mma_plan import PLAN
 from .schedule.gpu.column_reads import STEPS
-from .schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
+from .schedule.gpu.pressure import REGISTERS_FOR_SCALARS, SLACK_FOR_THE_MODEL, register_budget, register_pressure
 from .schedule.gpu.step import against_rotation
 from .schedule.obstacles import against_best_atom, against_tensor_cores, against_vectors
 from .simplify.access import ACCESS, Access
@@ -216,6 +216,8 @@ def _spills(job: Job, scheduled: Graph) -> Iterator[Remark]:
     largest = max(held, key=registers)
     tiles = " x ".join(f"{dim}={extent}" for dim, extent in largest.tile.shape.items())
     fixed = [dim for dim in map(job.traced.leader, largest.dims) if dim in job.sizes or dim in job.schedule.bound]
+    if not fixed and needed <= budget + SLACK_FOR_THE_MODEL:  # no smaller tile need have been tried
+        return
     whole = {*job.sizes, job.traced.spread}
     causes = [f"{dim} is {'held whole' if dim in whole else 'configured'}" for dim in dict.fromkeys(fixed)]
     text = f"a thread needs about {needed} registers and has {budget}; this tile of {tiles} takes {registers(largest)}"

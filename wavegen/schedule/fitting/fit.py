@@ -13,7 +13,7 @@ from wavegen.ir.divided import Extents, divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
 from wavegen.schedule.gpu.leader import without_leader
-from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
+from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, SLACK_FOR_THE_MODEL, register_budget, register_pressure
 from wavegen.targets import Target
 
 from .refusals import refusal
@@ -30,7 +30,6 @@ from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, la
 _LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
 _MOST_UNROLLED_OPS = 1 << 19  # a thread's, counted by the element: 512 ops on `_MOST_REGISTERS` each
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
-_SLACK_FOR_THE_MODEL = 8  # registers. It has left room by its own count, and ptxas fitted its tiles at this excess
 _SWITCHES = (
     "producer",
     "pipeline",
@@ -69,7 +68,7 @@ def _fit_schedule(
     sizes = whole_sizes(traced, dict(signature.sizes))
     extents = first_extents(traced, sizes, schedule, target)
 
-    slack = _SLACK_FOR_THE_MODEL if signature.choice.tiles else 0
+    slack = SLACK_FOR_THE_MODEL if signature.choice.tiles else 0
 
     def search(schedule: Schedule) -> tuple[Job, Graph]:
         return _fit_tiles(partial(_first_job, traced, signature, schedule, target, sizes), extents, build, slack)

@@ -15,6 +15,7 @@ from wavegen.simplify.access import ACCESS
 
 WARPGROUP = 4  # waves
 REGISTERS_FOR_SCALARS = 16  # addresses, counters and predicates, which `register_pressure` leaves out
+SLACK_FOR_THE_MODEL = 8  # registers. It has left room by its own count, and ptxas fitted its tiles at this excess
 _MOST_PER_THREAD = 256
 _REGISTER_STEP = 8  # a thread's registers are handed out in multiples of this
 # Whole warpgroups. One has all that a thread can use anyway, and five would have under 100 registers.
