@@ -43,6 +43,14 @@ FAULTS = {
     "a second mask": (
         "c = wg.index(N) <= wg.index(M); wg.sum(wg.where(c, wg.softmax(wg.where(c, X, -inf), dim=N), 0.0) * Y, dim=N)"
     ),
+    "a second mask with dropout, on a row of only -inf": (
+        "c = wg.index(N) < wg.index(M); kept = c & (wg.random(7, wg.index(M), wg.index(N)) < 0.7);"
+        " wg.sum(wg.where(kept, wg.softmax(wg.where(c, X, -inf), dim=N), 0.0) * Y, dim=N)"
+    ),
+    "a random mask that leaves a row only -inf": (
+        "c = wg.random(7, wg.index(M), wg.index(N)) < 0.03;"
+        " wg.sum(wg.where(c, wg.softmax(wg.where(c, X, -inf), dim=N), 0.0) * Y, dim=N)"
+    ),
     "a take of a log-softmax": "wg.take(1 - (X - wg.logsumexp(X, dim=N)), at={N: wg.index(M) * 7 - 2})",
     "a roll": "wg.read(x, at={N: (3 - wg.index(N)) % wg.size(N)}) * Y",
     "a roll before a product": "wg.mma(wg.read(x, at={N: (wg.index(N) + 25) % wg.size(N)}), wg.read(b), dim=N)",

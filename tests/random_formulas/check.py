@@ -83,7 +83,8 @@ def expectation(case):
     if agree("kinks") and is_plain and all(run.is_finite for run in runs):
         for name, x in gradients[0].items():
             value, error = _expected(x, [each[name] for each in gradients[1:]], floor)
-            error = error + floor * (runs[0].coarsest != "f32")  # sums that cancel may be rounded apart
+            # Sums that cancel may be rounded apart.
+            error = error + floor * ((runs[0].coarsest != "f32") | (value.abs() < 1e-12))
             expected[name] = Expected(value, torch.where(value.isfinite(), error, math.inf))
     return expected
 

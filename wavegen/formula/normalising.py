@@ -114,11 +114,16 @@ class _Normaliser(FormulaRewriter):
         return self.builder.spread(derive(operand, sources, rule), set(operand.dims) - dims_of(moved))
 
     def _anywhere(self, product: Product, dim: str) -> Value:
-        """Whether a row has a term that is not chosen to be 0. Dropout is taken to leave one."""
-        builder = self.builder
-        kept = [
-            condition if holds else builder.negate(condition)
-            for condition, holds in product.conditions
-            if not any(value.made_by("random") for value in backward_slice([condition]))
-        ]
+        """Whether a row has a term that is not chosen to be 0.
+
+        Dropout is taken to leave one, unless the factors depend on its numbers too, which may then empty their row.
+        """
+        builder, kept, pending = self.builder, [], product.conditions[::-1]
+        behind = set(backward_slice(factor.value for factor in product.factors))
+        while pending:
+            condition, holds = pending.pop()
+            if all(value in behind for value in backward_slice([condition]) if value.made_by("random")):
+                kept.append(condition if holds else builder.negate(condition))
+            elif joined := condition.made_by("and" if holds else "or"):
+                pending += [(each, holds) for each in joined.inputs]
         return builder.reduce("or", builder.all(kept), dim) if kept else builder.all([])
