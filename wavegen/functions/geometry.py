@@ -26,7 +26,7 @@ class Geometry:
             if each.kind == "scalar"
         ]
 
-    def of(self, args: Sequence[Any], key: list[Hashable]) -> Hashable:
+    def of(self, args: Sequence[Any], key: list[Any]) -> Hashable:
         """This key, extended. It may raise on bad arguments."""
         simulation = active_simulation()
         key += simulation and (simulation.target, simulation.multiprocessors), order_settings()
