@@ -18,6 +18,7 @@ from examples.mxfp4 import mxfp4_linear
 from examples.swiglu import swiglu
 from wavegen.ir.program import PART
 from wavegen.runtime.calling.arguments import check_arguments
+from wavegen.schedule.choosing.chooser import Chooser
 from wavegen.targets import TARGETS
 from wavegen.tuning import candidates
 
@@ -187,6 +188,22 @@ _SOME_LENGTHS = sorted(
 @pytest.mark.parametrize("dim", _SWEPT)
 def test_one_dim_has_at_most_eight_variants(dim, lengths):
     assert 1 < len({specialised(*_SWEPT[dim](length))[0] for length in lengths}) <= 8
+
+
+def test_a_chosen_step_is_in_step_with_the_groups():
+    @wg.kernel(grid={M: None, N: None}, loop={K: None})
+    def scaled(x: wg.Memory[M, K], words: wg.Memory[K, N / 8], scales: wg.Memory[K / 128, N], out: wg.Memory[M, N]):
+        @wg.iterate(K, init=0.0)
+        def total(acc):
+            return wg.mma(wg.read(x), wg.unpack(wg.read(words), wg.u4).to(x.dtype) * wg.read(scales), acc)
+
+        wg.write(total, out)
+
+    args = half(4096, 4096), meta(4096, 512, dtype=torch.int32), half(32, 4096), half(4096, 4096)
+    variant, arguments = specialised(scaled, *args)
+    chooser = Chooser(variant.traced, variant.signature, scaled._schedule, variant.target)
+    steps = {dict(choice.tiles)["K"] for choice in chooser.ranked(arguments.sizes, 200)}
+    assert steps and all(128 % step == 0 or step % 128 == 0 for step in steps)
 
 
 def test_the_alignment_of_a_tensor_of_scalars_adds_no_variant():

@@ -12,9 +12,9 @@ from wavegen.ir.attributes import DIM
 from wavegen.ir.divided import divisor_of
 from wavegen.ir.source import Choice, Schedule, Signature, Traced
 from wavegen.layout.mma_plan import MMA_GRANULE
-from wavegen.schedule.fitting.tiles import first_extents, granules, whole_sizes
+from wavegen.schedule.fitting.tiles import first_extents, granules, in_step_with_groups, whole_sizes
 from wavegen.schedule.gpu.pressure import WARPGROUP
-from wavegen.simplify.groups import one_group_a_step
+from wavegen.simplify.groups import held_groups, one_group_a_step
 from wavegen.splitting import Split, find_split
 from wavegen.targets import Target
 
@@ -58,7 +58,7 @@ class Chooser:
         self._batches = [dim for dim in traced.grid if dim in traced.units]
         given = first_extents(traced, self._whole, schedule, target) | dict.fromkeys(traced.units, 1)
         self._given = {dim: tile for dim, tile in given.items() if divisor_of(dim) == 1}
-        self._granules = granules(traced, target)
+        self._granules, self._groups = granules(traced, target), held_groups(traced.graph)
         matrices = [
             node
             for node in self._work.products
@@ -145,7 +145,8 @@ class Chooser:
             tiles = _MATRIX_STEPS if is_loop else _MATRIX_TILES
             if not any(atom.widest for atom in self._target.atoms):  # only that takes any width at full speed
                 tiles = [tile for tile in tiles if tile.bit_count() == 1 and tile <= (128 if is_loop else 256)]
-        ladder = sorted({-(-tile // granule) * granule for tile in tiles})
+        tiles = {-(-tile // granule) * granule for tile in tiles}
+        ladder = sorted({in_step_with_groups(self._traced, self._groups, dim, tile) for tile in tiles})
         return [tile for tile in ladder if tile <= widest] or ladder[:1]
 
     def _tilings(self, widest: Mapping[str, int]) -> Tilings:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from wavegen.ir import Error, Node, ScheduleError
 from wavegen.ir.attributes import DIM, NAMES
@@ -66,9 +66,9 @@ def _round_up(number: int, granule: int) -> int:
     return -(-number // granule) * granule
 
 
-def _in_step_with_groups(extent: int, lengths: list[int]) -> int:
-    """The next extent that is whole groups, or divides a group, for each of these lengths."""
-    for length in sorted(lengths):
+def in_step_with_groups(traced: Traced, groups: Iterable[str], dim: str, extent: int) -> int:
+    """The next extent that is whole groups, or divides a group, for each of these that divides the dim."""
+    for length in sorted(divisor_of(each) for each in groups if traced.leader(each) == dim):
         extent = _round_up(extent, min(length, 1 << (extent - 1).bit_length()))
     return extent
 
@@ -104,8 +104,7 @@ def first_extents(traced: Traced, sizes: Mapping[str, int], schedule: Schedule, 
     groups = held_groups(traced.graph)
 
     def legal(dim: str, extent: int) -> int:
-        lengths = [divisor_of(each) for each in groups if traced.leader(each) == dim]
-        return _in_step_with_groups(_round_up(extent, least.get(dim, 1)), lengths)
+        return in_step_with_groups(traced, groups, dim, _round_up(extent, least.get(dim, 1)))
 
     extents = {dim: legal(dim, _padded(size, dim in matrix, target)) for dim, size in sizes.items()}
     for dim, tile in schedule.tiles.items():
