@@ -141,3 +141,21 @@ def test_the_gradient_of_the_best_scores_stores_no_others():
 
     for each in planned(best, half(8192, 256), half(262144, 256), 32, wanted=["q", "keys"]):
         assert each.temporaries <= GIB
+
+
+def test_the_finalists_of_a_long_topk_are_sliced_with_its_scores():
+    @wg.function
+    def best(q: wg.Memory[B, M, D], keys: wg.Memory[B, N, D], count: wg.Size[K]) -> wg.Memory[B, M, K, wg.i32]:
+        return wg.topk(wg.mma(wg.read(q), wg.read(keys), dim=D), dim=N, into=K)[1]
+
+    x = half(16, 16384, 128)
+    assert planned(best, x, x, 64).temporaries <= GIB
+
+
+def test_the_scores_of_rows_with_each_other_are_sliced():
+    @wg.function
+    def hardest(x: wg.Memory[M, D]) -> wg.Memory[M]:
+        s = wg.mma(wg.read(x), wg.rename(wg.read(x), {M: N}), dim=D)
+        return wg.max(wg.where(wg.index(M) == wg.index(N), -torch.inf, s), dim=N)
+
+    assert planned(hardest, half(65536, 512), wanted="x")[1].temporaries <= GIB

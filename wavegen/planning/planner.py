@@ -87,7 +87,14 @@ class _Option:
 
 
 def _finish(storage: Storage, allowed: int) -> _Option:
-    storage, runs = sliced(storage, allowed, SPARE_BYTES)
+    option = _sliced_and_merged(storage, allowed, is_thorough=False)
+    if option.is_too_large and not (thorough := _sliced_and_merged(storage, allowed, is_thorough=True)).is_too_large:
+        return thorough
+    return option
+
+
+def _sliced_and_merged(storage: Storage, allowed: int, is_thorough: bool) -> _Option:
+    storage, runs = sliced(storage, allowed, SPARE_BYTES, is_thorough)
     sketcher, sizes = storage.sketcher, storage.sketcher.sizes
     phases = {root: run for run in runs for root in run.roots}
 

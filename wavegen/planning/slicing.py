@@ -28,8 +28,11 @@ class Run:
     sums: frozenset[Value]
 
 
-def sliced(storage: Storage, allowed: int, spare: int) -> tuple[Storage, dict[Run, int]]:
-    """The storage that slicing needs, and each run with the length of its slices, which take about `spare` bytes."""
+def sliced(storage: Storage, allowed: int, spare: int, is_thorough: bool) -> tuple[Storage, dict[Run, int]]:
+    """The storage that slicing needs, and each run with the length of its slices, which take about `spare` bytes.
+
+    A run's local temporaries are nearly as large as its largest or, if `is_thorough`, as the memory allowed.
+    """
     sizes = storage.sketcher.sizes
     runs: list[Run] = []
     refused: set[Value] = set()
@@ -43,7 +46,8 @@ def sliced(storage: Storage, allowed: int, spare: int) -> tuple[Storage, dict[Ru
         taken = {root for run in runs for root in run.roots}
         if not (largest := next((root for root in left if root not in refused | taken), None)):
             break
-        options = [found for dim in largest.dims if (found := _run_along(storage, largest, dim, taken))]
+        least = min(sizes.bytes(largest), allowed if is_thorough else math.inf) / 8
+        options = [found for dim in largest.dims if (found := _run_along(storage, largest, dim, least, taken))]
         if options := [(changed, run) for changed, run in options if _take_turns(changed, [*runs, run])]:
             storage, run = min(options, key=lambda option: _drawbacks(option[1], option[0], spare))
             runs.append(run)
@@ -72,13 +76,11 @@ def _drawbacks(run: Run, storage: Storage, spare: int) -> tuple[int, int, int]:
     return max(thinnest, spare // 4), 2 * sum(map(sizes.bytes, run.sums)) + again, -sizes[run.dim]
 
 
-def _members(storage: Storage, first: Value, dim: str) -> tuple[set[Value], set[Value]]:
+def _members(storage: Storage, first: Value, dim: str, least: float) -> tuple[set[Value], set[Value]]:
     """The local temporaries, and the roots of the run: their writers, their readers, and all between those."""
     sizes, kernels = storage.sketcher.sizes, storage.kernels
     large = {
-        root
-        for root in kernels
-        if root not in storage.results and dim in root.dims and 8 * sizes.bytes(root) >= sizes.bytes(first)
+        root for root in kernels if root not in storage.results and dim in root.dims and sizes.bytes(root) >= least
     }
     local, roots = set[Value](), {first}
     while new := {value for root in roots for value in (root, *kernels[root].loads) if value in large} - local:
@@ -98,19 +100,23 @@ def _crossing(kernel: Sketch, dim: str) -> set[Node]:
     return {node_of(value) for value in kernel.values - kernel.loads if dim in crossed_dims(node_of(value))}
 
 
-def _run_along(storage: Storage, first: Value, dim: str, taken: set[Value]) -> tuple[Storage, Run] | None:
+def _run_along(storage: Storage, first: Value, dim: str, least: float, taken: set[Value]) -> tuple[Storage, Run] | None:
     if undivided(dim) != dim:
         return None
     while first in storage.kernels and storage.time() < math.inf:
-        local, roots = _members(storage, first, dim)
+        local, roots = _members(storage, first, dim, least)
         crossing = {node for root in roots for node in _crossing(storage.kernels[root], dim)}
         # A reduction along the dim moves into a kernel of its own, so that what follows it can wait for all slices.
         used = {value for root in roots for value in storage.kernels[root].values}
-        if inner := used.intersection(value for node in crossing for value in node.results) - storage.kernels.keys():
-            storage = Storage(storage.sketcher, storage.results, {*storage.kernels, *inner})
-            continue
         sums = {node.result for node in crossing if summed_dim(node)}
         kernels = [storage.kernels[root] for root in roots]
+        apart = used.intersection(value for node in crossing for value in node.results)
+        # So does one along another dim, in a kernel that has to wait.
+        waiting = (value for kernel in kernels if not sums.isdisjoint(kernel.loads) for value in kernel.values)
+        apart |= {value for value in waiting if summed_dim(node_of(value)) in first.dims}
+        if inner := apart - storage.kernels.keys():
+            storage = Storage(storage.sketcher, storage.results, {*storage.kernels, *inner})
+            continue
         dims = {each for kernel in kernels for value in kernel.values for each in value.dims if undivided(each) == dim}
         is_legal = (
             len(sums) == len(crossing)
