@@ -141,6 +141,7 @@ def test_a_forward_pass_by_the_decoding_kernels(machine):
     check_attention(machine.device, *large(1e5, 3, 600, 64, heads=2, kv_heads=1), through=(0,))
 
 
+@pytest.mark.sweep
 @on("cpu", "sm_90a")
 def test_packed_sequences(machine):
     rows, keys = (placed(torch.tensor(x, dtype=torch.int32), machine.device) for x in ([0, 30, 70], [0, 90, 200]))

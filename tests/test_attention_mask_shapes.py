@@ -5,13 +5,14 @@ import torch
 from accuracy import placed
 from attention_support import BF16, KEYS, QUERIES, SHAPES, by_tiles, check_gradients, grouped, operands, spread
 from support import normal
+from sweeps import sweeps
 
 from wavegen.functional import BlockMask, attention
 
 pytestmark = pytest.mark.thinned
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES[::2], *sweeps(*SHAPES[1::2])], ids=str)
 def test_each_shape_of_mask(hardware, shape):
     check_gradients(hardware.device, *grouped(), by_tiles(*shape, side=32))
 

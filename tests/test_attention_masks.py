@@ -31,6 +31,7 @@ def test_only_the_top_left_is_kept(machine):
     assert lse[:, :, 4:].isneginf().all() and not any(x[:, :, 4:].any() for x in (out, *gradients))
 
 
+@pytest.mark.sweep
 def test_nothing_one_corner_and_everything(machine):
     (q, k, v), mask, bias = inputs(), full(False, torch.bool), full(0, BF16)
     out, lse, *gradients = check_gradients(machine.device, q, k, v, mask, bias)

@@ -245,6 +245,7 @@ def test_source_stands_above_what_it_became(target, stage, op, count, source):
     assert origins == [line_of(source, ATTENTION)] * (count or max(len(origins), 1))
 
 
+@pytest.mark.sweep
 def test_a_closed_pipe_is_quiet():
     reader, writer = os.pipe()
     os.close(reader)

@@ -70,6 +70,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CALLS)
 def test_upstream_gradients_with_any_strides(hardware, name):
     function, reference, inputs = CALLS[name]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 from random_programs.bounded import IllConditioned
 from random_programs.check import MACHINES, check, expectation
@@ -27,9 +27,9 @@ _NOT_FOR_DRAWING = {"Error", "Value", "autotune", "function", "load", "print", "
 
 
 @pytest.mark.parametrize("name", [*MACHINES, pytest.param("gpu", marks=pytest.mark.gpu)])
+@seed(1)  # under some seeds, one program keeps the simulator busy for most of a minute
 @settings(
-    max_examples=5,
-    derandomize=True,
+    max_examples=8,
     deadline=None,
     database=None,
     phases=[Phase.generate, Phase.shrink],
@@ -52,7 +52,7 @@ def test_one_wrong_element_is_noticed():
 
 @pytest.fixture(scope="module")
 def programs():
-    return [generate(random.Random(seed)) for seed in range(1000)]
+    return [generate(random.Random(number)) for number in range(1000)]
 
 
 def test_every_op_and_dtype_of_the_api_is_drawn(programs):
