@@ -12,7 +12,7 @@ from wavegen.functional import BlockMask, attention
 pytestmark = pytest.mark.thinned
 
 
-@pytest.mark.parametrize("shape", [*SHAPES[::2], *sweeps(*SHAPES[1::2])], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES[::3], *sweeps(*SHAPES[1::3], *SHAPES[2::3])], ids=str)
 def test_each_shape_of_mask(hardware, shape):
     check_gradients(hardware.device, *grouped(), by_tiles(*shape, side=32))
 
