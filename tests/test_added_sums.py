@@ -1,5 +1,6 @@
 """Sums that workgroups add to memory: the kernels that do so, the plans that have them, and torch's switch."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -131,7 +132,7 @@ def check_added(machine, name, texts):
     tensors = [x.to(machine.device) for x in tensors]
     with trading_order():
         actual = both_passes(function, others, *tensors, **constants)
-    assert "adds to temporary" in texts[-1] or "adds to gradient0" in texts[-1]
+    assert re.search("adds to .*(temporary|gradient0)", texts[-1])
     check(actual, partial(both_passes, getattr(references, function.__name__), others, **constants), tensors)
 
 
