@@ -31,6 +31,7 @@ Flags = NDArray[numpy.bool_]
 
 _MOST_REGISTERS = 256  # of a thread
 _SHARE_FOR_TILES = 0.85  # of a thread's registers; with more, ptxas spills addresses or serialises the MMAs
+_FOR_FRAGMENTS = 32  # of a thread, where both operands of an MMA pass through registers
 _OTHER_REGISTERS = 24  # of a thread, for addresses and counters; also all that a producer keeps
 _MOST_RESIDENT_WAVES = 64
 _MOST_RESIDENT = 32  # workgroups
@@ -164,7 +165,8 @@ class Tilings:
         lanes, groups = self.target.lanes * WARPGROUP, numpy.ceil(self.waves / WARPGROUP)
         pool = self.target.registers / lanes - (2 * _OTHER_REGISTERS if self.has_producer else 0) * (groups > 2)
         pool -= _OTHER_REGISTERS * self.has_producer * (groups <= 2)
-        return numpy.minimum(pool / groups, _MOST_REGISTERS) * _SHARE_FOR_TILES
+        loads_fragments = bool(self.products) and not any(atom.reads_shared for atom in self.target.atoms)
+        return numpy.minimum(pool / groups, _MOST_REGISTERS) * _SHARE_FOR_TILES - _FOR_FRAGMENTS * loads_fragments
 
     def rotation_registers(self, phase: Phase) -> Array:
         """A rotated loop also holds the last step's computed operands, or else a second result."""

@@ -15,6 +15,7 @@ from wavegen.ir.attributes import OVER
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.layout import layout_of
+from wavegen.layout.mma_plan import PLAN
 from wavegen.simplify.access import ACCESS
 
 from .prefetch import predictable_reads
@@ -22,12 +23,14 @@ from .pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
 
 _MOST_REGISTERS = 32  # a thread's; eight 16-byte loads in flight, and more would only crowd out other workgroups
 _LONGEST_CHAIN = 2  # a read, and the one that gives its position, which so runs two steps ahead
+# Operands' fragments and their addresses take the rest, which `register_pressure` leaves out. With more, ptxas spills.
+_SHARE_BESIDE_FRAGMENTS = 5 / 8
 
 
 def read_ahead(graph: Graph, job: Job) -> Graph:
     if job.target.serial or not any(predictable_reads(loop, job) for loop in _loops(graph)):
         return graph
-    spare = min(register_budget(graph, job) - register_pressure(graph) - REGISTERS_FOR_SCALARS, _MOST_REGISTERS)
+    spare = min(_registers_for_tiles(graph, job) - register_pressure(graph), _MOST_REGISTERS)
     for _ in range(_LONGEST_CHAIN):
         users, cached = graph.users(), _read_by_producer(graph)
         chosen = {loop: reads for loop in _loops(graph) if (reads := _choose(loop, users, cached, spare, job))}
@@ -36,6 +39,12 @@ def read_ahead(graph: Graph, job: Job) -> Graph:
         spare -= max(sum(map(_registers, reads)) for reads in chosen.values())
         graph = _Reader(chosen).run(graph)
     return graph
+
+
+def _registers_for_tiles(graph: Graph, job: Job) -> int:
+    budget = register_budget(graph, job)
+    loads_fragments = any(PLAN in node and not node[PLAN].atom.reads_shared for node in graph.walk())
+    return int(budget * _SHARE_BESIDE_FRAGMENTS) if loads_fragments else budget - REGISTERS_FOR_SCALARS
 
 
 def _loops(graph: Graph) -> Iterator[Node]:
