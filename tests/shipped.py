@@ -160,10 +160,14 @@ def _examples():
     for file in pkgutil.iter_modules(examples.__path__):
         module = importlib.import_module(f"examples.{file.name}")
         for kernel in (value for value in vars(module).values() if isinstance(value, Kernel)):
-            flags = [name for name, each in inspect.signature(kernel).parameters.items() if each.default is False]
+            parameters = inspect.signature(kernel).parameters.values()
+            flags = [each.name for each in parameters if each.default is False]
+            counts = {
+                each.name: 8 for each in parameters if each.kind == each.KEYWORD_ONLY and each.default is each.empty
+            }
             for size, settings in itertools.product((64, 128), itertools.product((False, True), repeat=len(flags))):
                 args = [_stand_in(each, size) if each.kind == "memory" else 1 for each in kernel._parameters.positional]
-                kernel(*args, **dict(zip(flags, settings)))
+                kernel(*args, **counts, **dict(zip(flags, settings)))
     # The tiles that are None grow with the lengths.
     x, q = meta(4096, 4096, dtype=torch.bfloat16), meta(2, 16, 4096, 128, dtype=torch.bfloat16)
     gemm.gemm(x, x, x)
