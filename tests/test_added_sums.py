@@ -183,8 +183,8 @@ def test_the_race_of_the_plans():
         return [float(len(call())) + place for place, call in enumerate(contenders)]
 
     case = plans.CASES[3]
-    small = replace(case.formula, inputs=lambda: [normal(1, 2, 200, 32, dtype=BF16) for _ in range(3)])
-    case = replace(case, formula=small, race=race, backend=SDPBackend.MATH)
+    small = replace(case.forward, inputs=lambda: [normal(1, 2, 200, 32, dtype=BF16) for _ in range(3)])
+    case = replace(case, forward=small, race=race, backend=SDPBackend.MATH)
     case.warm()
     (result,) = case.measure()
     assert (len(plans.CASES), result.ratio, result.others) == (18, 2, {"seven products": 4, "the library": 5})

@@ -5,8 +5,9 @@ import torch
 from support import assert_close, assert_equal, blank, guarded, normal, whole_numbers
 
 import wavegen as wg
+from benchmarks.everyday.kernels import w4a16
 
-D, E, G, K, M, N, P, V = wg.dims("D E G K M N P V")
+D, E, K, M, N, V = wg.dims("D E K M N V")
 BF16, F16, F8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
@@ -39,18 +40,7 @@ def test_a_label_counts_only_where_all_its_bits_match(machine, offset, rows, wav
     assert kernel.compile(*arguments, offset=offset, target="sm_90a").scheduled.count("= vote") == 1
 
 
-@wg.kernel(grid={M: 16, N: 64}, loop={K: 128})
-def quantised(
-    x: wg.Memory[M, K], packed: wg.Memory[N, P], scales: wg.Memory[N, G], zeros: wg.Memory[N, G], out: wg.Memory[M, N]
-):
-    @wg.iterate(K, init=0.0)
-    def product(acc):
-        k = wg.index(K)
-        q = (wg.read(packed, at={P: k // 2}) >> (k % 2 * 4)) & 15
-        w = (q.to(x.dtype) - wg.read(zeros, at={G: k // 128})) * wg.read(scales, at={G: k // 128})
-        return wg.mma(wg.read(x), w, acc)
-
-    wg.write(product, out)
+quantised = wg.kernel(w4a16.__wrapped__, grid={M: 16, N: 64}, loop={K: 128})
 
 
 def check_weights(machine, kernel, dtype, depth, columns):

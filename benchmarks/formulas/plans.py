@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from wavegen.planning.order import trading_order
 
 from .. import attention as library
-from ..backward import backward_of, gradients_by_key_head
-from ..case import Contest, Result, check
+from ..backward import Backward, backward_of, gradients_by_key_head
+from ..case import Result, check
 from ..timing import Call, Race, race_on_device
 from .attention import BACKWARD_CASES
 
@@ -29,41 +29,25 @@ def _planned(call: Call, trades_order: bool) -> Call:
 
 
 @dataclass(frozen=True)
-class Plans:
-    formula: Contest
+class Plans(Backward):
     by_hand: Callable[..., torch.Tensor]
     race: Race = race_on_device
     backend: SDPBackend = SDPBackend.CUDNN_ATTENTION
-
-    @property
-    def name(self) -> str:
-        return self.formula.name
-
-    def warm(self) -> None:
-        inputs = self._inputs()
-        for call in self._contenders(inputs):
-            call()
-        gradients_by_key_head(self.formula.reference)(*inputs)
 
     def measure(self) -> list[Result]:
         inputs = self._inputs()
         contenders = self._contenders(inputs)
         for plan in contenders[:2]:
-            check(plan(), gradients_by_key_head(self.formula.reference), inputs)
+            check(plan(), gradients_by_key_head(self.forward.reference), inputs)
         five, seven, by_hand, peer = self.race(contenders)
-        assert self.formula.flops
+        assert self.forward.flops
         others = {"seven products": seven, "the library": by_hand}
-        return [Result(self.name, five, peer, 2.5 * self.formula.flops, others=others)]
-
-    def _inputs(self) -> list[torch.Tensor]:
-        torch.manual_seed(0)
-        q, k, v = self.formula.inputs()
-        return [q, k, v, torch.randn_like(q)]
+        return [Result(self.name, five, peer, 2.5 * self.forward.flops, others=others)]
 
     def _contenders(self, inputs: Sequence[torch.Tensor]) -> list[Call]:
-        ours = backward_of(self.formula.ours, *inputs)
+        ours = backward_of(self.forward.ours, *inputs)
         with sdpa_kernel(self.backend):  # the forward pass decides which backward pass runs
-            peer = backward_of(self.formula.peer, *inputs)
+            peer = backward_of(self.forward.peer, *inputs)
         return [_planned(ours, True), _planned(ours, False), backward_of(self.by_hand, *inputs), peer]
 
 

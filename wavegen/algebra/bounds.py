@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, boolean
-from wavegen.ir.analysis import backward_slice, derive
+from wavegen.ir.analysis import derive, joined_by
 from wavegen.ir.attributes import DIM, GROUP, KIND, NAME
 
 Interval = tuple[float, float]
@@ -80,10 +80,6 @@ def as_difference(exponent: Value) -> Difference | None:
     return Difference(x, shift, frozenset(rates))
 
 
-def addends(value: Value) -> list[Value]:
-    return [part for part in backward_slice([value], lambda node: node.op == "add") if not part.made_by("add")]
-
-
 def contenders(peak: Value, kind: str) -> Iterator[tuple[Value, Hashable]]:
     """What a peak is the `max` or the `min` of, each with what it is reduced along."""
     pending, seen = [unguarded(peak)], set()
@@ -138,7 +134,7 @@ class Bounds:
         Under a guard they may all be 0 instead. Whatever is then divided by their total is 0 too.
         """
         weighed: dict[tuple[Value, str], set[tuple[Value, Hashable]]] = {}
-        for part in addends(value):
+        for part in joined_by("add", value):
             if part is not value and self._known[part][0] < 0:
                 return False
             node = part.made_by("reduce")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from wavegen.ir import Node, Value
-from wavegen.ir.analysis import backward_slice
+from wavegen.ir.analysis import joined_by
 from wavegen.ir.attributes import DIM, GROUP, KIND
 
 from .bounds import Bounds, as_difference, contenders, unguarded, unrounded
@@ -16,12 +16,8 @@ def _masked_forms(value: Value, is_filler: Callable[[float | None], bool]) -> tu
     forms, masks = [unrounded(value)], set[Value]()
     while (node := forms[-1].made_by("select")) and is_filler(node.inputs[2].constant):
         forms.append(unrounded(node.inputs[1]))
-        masks |= _conjuncts(node.inputs[0])
+        masks.update(joined_by("and", node.inputs[0]))
     return forms, masks
-
-
-def _conjuncts(mask: Value) -> set[Value]:
-    return {each for each in backward_slice([mask], lambda node: node.op == "and") if not each.made_by("and")}
 
 
 def _sum_behind(total: Value) -> Node | None:
@@ -32,9 +28,9 @@ def _sum_behind(total: Value) -> Node | None:
         return None
     masks = _masked_forms(fold.inputs[0], lambda filler: filler == 0)[1]
     for anywhere in (each.made_by("reduce") for each in required):
-        if not (
-            anywhere and anywhere.attrs == {**fold.attrs, "kind": "or"} and _conjuncts(anywhere.inputs[0]) <= masks
-        ):
+        if not anywhere or anywhere.attrs != {**fold.attrs, "kind": "or"}:
+            return None
+        if not masks.issuperset(joined_by("and", anywhere.inputs[0])):
             return None
     return fold
 

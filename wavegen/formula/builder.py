@@ -165,3 +165,16 @@ class FormulaRewriter(Rewriter):
 
     def rewritten(self, graph: Graph) -> Graph:
         return self.graph(graph.name, self.copy(graph.body.results, graph.body.nodes))
+
+
+class Wrapper(FormulaRewriter):
+    """Passes each of these values through one op, which keeps its type."""
+
+    def __init__(self, op: str, values: set[Value]) -> None:
+        super().__init__()
+        self._op, self._values = op, values
+
+    def visit(self, node: Node) -> None:
+        super().visit(node)
+        for value in self._values.intersection(node.results):
+            self.images[value] = self.builder.emit(self._op, [self[value]], value.type)

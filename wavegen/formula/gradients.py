@@ -17,7 +17,7 @@ from wavegen.ir.source import Parameter
 from wavegen.ir.verifier import verify
 from wavegen.ops.promotion import convert
 
-from .builder import FormulaRewriter, needed_nodes
+from .builder import FormulaRewriter, Wrapper, needed_nodes
 from .factored import Gradient, building, total
 from .formula import Formula, Sizes
 from .keeping import choose_kept
@@ -37,7 +37,7 @@ class Differentiated:
     def __init__(self, formula: Formula, wanted: Sequence[str], sizes: Sizes) -> None:
         self._formula, self._wanted, self._sizes = formula, wanted, sizes
         graph = normalised(formula.graph, empty=[dim for dim, size in sizes.items() if not size])
-        self._joint = _Detacher(_idle_shifts(graph))
+        self._joint = Wrapper("detach", _idle_shifts(graph))
         self._results = self._joint.copy(graph.body.results, graph.body.nodes)
         self._nodes = needed_nodes(self._results, self._joint.builder.block.nodes)
         self._rounded = _maximised_products(self._nodes)
@@ -161,17 +161,6 @@ def _idle_shifts(graph: Graph) -> set[Value]:
                 seen |= later
                 pending += [value for value in later if value.dims == shift.dims or value.made_by("max", "min")]
     return idle
-
-
-class _Detacher(FormulaRewriter):
-    def __init__(self, idle: set[Value]) -> None:
-        super().__init__()
-        self._idle = idle
-
-    def visit(self, node: Node) -> None:
-        super().visit(node)
-        for value in self._idle.intersection(node.results):
-            self.images[value] = self.builder.emit("detach", [self[value]], value.type)
 
 
 def _maximised_products(nodes: Sequence[Node]) -> set[Value]:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from wavegen.algebra.bounds import Bounds, addends, is_shifted, unrounded
+from wavegen.algebra.bounds import Bounds, is_shifted, unrounded
 from wavegen.algebra.products import Factor, Product, as_product, magnitude
 from wavegen.algebra.rescaling import summed_operands
 from wavegen.ir import Graph, Node, Value, bf16, f32
-from wavegen.ir.analysis import backward_slice, derive
+from wavegen.ir.analysis import backward_slice, derive, joined_by
 from wavegen.ir.attributes import DIM, GROUP, KIND
 from wavegen.ir.divided import undivided
 
@@ -90,7 +90,7 @@ class _Normaliser(FormulaRewriter):
             return product.tolerates_scaling(factor, moved, bounds)
         # Under a rate that may be negative, weights can exceed 1. They then overflow about where their total does.
         weights |= {each.value for each in product.factors if is_shifted(each.value)}
-        parts = addends(unrounded(factor.value))
+        parts = joined_by("add", unrounded(factor.value))
         sums = (node for part in parts if (node := part.made_by("reduce")) and node[KIND] == "add" and node[DIM] == dim)
         return (
             factor.divides

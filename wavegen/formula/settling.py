@@ -10,7 +10,7 @@ from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import KIND
 from wavegen.ir.opcodes import COMPARISONS
 
-from .builder import FormulaRewriter
+from .builder import Wrapper
 
 _ROUNDED_IN_ANY_WAY = ("mul", "fma", "mma", "reduce", "cumsum", "scan")
 _PICKS_ACROSS = ("reduce", "argmax", "argmin", "topk", "lookup", "scan")
@@ -45,15 +45,4 @@ def settle_compared(graph: Graph) -> Graph:
             if any(value.node and _picks(value.node) and value.made_by(*_PICKS_ACROSS) for value in first ^ second):
                 shared = (value for value in first & second if value.node and not _picks(value.node))
                 compared.update(value for value in shared if value.dtype.is_float and is_unsettled(value))
-    return _Settler(compared).rewritten(graph) if compared else graph
-
-
-class _Settler(FormulaRewriter):
-    def __init__(self, compared: set[Value]) -> None:
-        super().__init__()
-        self._compared = compared
-
-    def visit(self, node: Node) -> None:
-        super().visit(node)
-        for value in self._compared.intersection(node.results):
-            self.images[value] = self.builder.emit("settled", [self[value]], value.type)
+    return Wrapper("settled", compared).rewritten(graph) if compared else graph

@@ -24,6 +24,11 @@ def backward_slice(values: Iterable[Value], through: Callable[[Node], bool] = la
                 pending.extend(reversed(value.node.inputs))
 
 
+def joined_by(op: str, value: Value) -> list[Value]:
+    """What a tree of this op joins, as the terms of a sum. A value that another op makes is its own only part."""
+    return [part for part in backward_slice([value], lambda node: node.op == op) if not part.made_by(op)]
+
+
 def derive(
     value: Value,
     sources: Callable[[Value], Sequence[Value]],

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 
 from wavegen.ir import Block, Tile, Value, boolean, f32
-from wavegen.ir.analysis import backward_slice
+from wavegen.ir.analysis import joined_by
 
 from .atomic import is_nothing
 from .context import LoopMemory, current, dim_name, refuse
@@ -20,7 +20,7 @@ from .promotion import convert, promote
 def _terms(condition: Value) -> list[Value]:
     if condition.dtype != boolean:
         raise refuse(f"a condition must be a bool, not {condition.dtype}; compare it with 0")
-    return [part for part in backward_slice([condition], lambda node: node.op == "and") if not part.made_by("and")]
+    return joined_by("and", condition)
 
 
 def check_arity(function: Callable[..., Any], count: int, expectation: str) -> None:
