@@ -96,6 +96,36 @@ def test_a_chosen_tile_of_one_has_no_special_meaning(machine):
     assert_equal(out, x.double().sum(1))
 
 
+@wg.kernel(grid={M: None, N: None})
+def copy_and_add(x: wg.Memory[M, N], y: wg.Memory[N], out: wg.Memory[M, N], total: wg.Memory[N]):
+    wg.write(wg.read(x), out)
+    wg.atomic_add(wg.read(y), total)
+
+
+def test_a_chosen_tile_of_one_does_not_repeat_an_addition():
+    x, y, out, total = whole_numbers(3, 4096), whole_numbers(4096), blank(3, 4096), torch.zeros(4096)
+    with wg.simulate("sm_90a") as simulation:
+        simulation.multiprocessors = 132
+        assert choice_of(copy_and_add, x, y, out, total)["M"] == 1
+        copy_and_add(x, y, out, total)
+    assert_equal(out, x)
+    assert_equal(total, y)
+
+
+@wg.kernel(grid={B: 2, M: 16})
+def multiply_and_add(a: wg.Memory[B, M, K], b: wg.Memory[B, N, K], out: wg.Memory[B, M, N], total: wg.Memory[M]):
+    wg.write(wg.mma(wg.read(a), wg.read(b), dim=K), out)
+    wg.atomic_add(wg.index(M), total)
+
+
+@pytest.mark.thinned
+def test_a_batch_of_products_does_not_repeat_an_addition(machine):
+    a, b, out, total = *whole_numbers(2, 3, 16, 16, dtype=BF16), blank(3, 16, 16), torch.zeros(16)
+    machine.run(multiply_and_add, a, b, out, total)
+    assert_equal(out, a.double() @ b.double().mT)
+    assert_equal(total, torch.arange(16))
+
+
 def test_empty_dims():
     out = blank(2, 3, 4)
     linear(torch.empty(2, 3, 0), torch.empty(0, 4), out)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from wavegen.ir import Error
-from wavegen.ir.attributes import DIM
+from wavegen.ir import Error, Value
+from wavegen.ir.attributes import ATOMIC, DIM
 from wavegen.ir.printer import print_graph
 from wavegen.ir.source import Schedule, Traced
 from wavegen.runtime.calling.arguments import Arguments
 from wavegen.runtime.memo import Memo
+from wavegen.simplify.atomics import added_once_along
 from wavegen.targets import Target
 
 from .batches import batch_dims
@@ -61,7 +62,12 @@ class Definition(ABC):
         """The same kernel, which takes these dims one position at a time too if it can."""
         contracted = {traced.leader(node[DIM]) for node in traced.graph.walk() if node.op == "mma"}
         # Without `dim=`, an MMA finds its dim by which ones its operands share.
-        if units := frozenset(dims) - traced.units - contracted.intersection(self._schedule.open_dims):
+        units = frozenset(dims) - traced.units - contracted.intersection(self._schedule.open_dims)
+        partial_dims: dict[Value, set[str]] = {}
+        for node in traced.graph.walk():
+            if node.get(ATOMIC) == "add":  # each position would add again
+                units -= added_once_along(traced, node, partial_dims)
+        if units:
             with suppress(Error):  # such a dim cannot be renamed or divided
                 return self._trace(arguments, constants, traced.units | units)
         return traced

@@ -8,6 +8,7 @@ from wavegen.ir import Node, Value
 from wavegen.ir.analysis import derive
 from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
 from wavegen.ir.folding import identity
+from wavegen.ir.source import Traced
 
 from .positions import Positions, Term
 
@@ -15,6 +16,14 @@ from .positions import Positions, Term
 def _partial_dims(value: Value, of_inputs: list[set[str]]) -> set[str]:
     """Those of the partial sums behind a value."""
     return set().union(*of_inputs, [node[DIM]] if (node := value.made_by("partial")) else [])
+
+
+def added_once_along(traced: Traced, write: Node, partial_dims: dict[Value, set[str]]) -> set[str]:
+    """The tiled grid dims along which all workgroups hold the same addend, so that only the first may add it."""
+    value = write.inputs[0]
+    partial = derive(value, lambda value: value.node.inputs if value.node else [], _partial_dims, partial_dims)
+    own = {traced.leader(dim) for each in write.inputs for dim in each.dims}
+    return set(traced.grid) - traced.units - partial - own
 
 
 def goes_singly(write: Node) -> bool:
@@ -38,13 +47,11 @@ def addend(
     for dim in summed:
         total = positions.reduce(kind, total, dim, [])
 
-    partial = derive(value, lambda value: value.node.inputs if value.node else [], _partial_dims, partial_dims)
-    conditions = []
+    once, conditions = added_once_along(traced, write, partial_dims), []
     for dim in traced.grid:
-        if dim in traced.units or dim in map(traced.leader, kept):
-            continue
-        if dim in partial or dim in map(traced.leader, summed):  # a cluster may have a whole tile past the end
-            conditions.append(builder.apply("lt", positions.origin(dim), positions.size(dim)))
-        else:  # all tiles along the dim hold the same value
+        if dim in once:
             conditions.append(builder.apply("eq", positions.origin(dim), 0))
+        elif dim not in traced.units and dim not in map(traced.leader, kept):
+            # A cluster may have a whole tile past the end.
+            conditions.append(builder.apply("lt", positions.origin(dim), positions.size(dim)))
     return builder.cast(total, dtype), conditions
