@@ -51,6 +51,17 @@ def traced_results(a, b):
     return [*plain, a << b, a >> b, a // b, a % b, wg.maximum(a, b), wg.minimum(a, b), a < b, a >= b]
 
 
+def test_no_i16_is_negated_in_16_bits():
+    """ptxas would not wrap -32768."""
+
+    def negations(a, b):
+        return [-a, abs(a), a * -1, -b.to(wg.i32) << 16 >> 16, (-b.to(wg.i64)).to(wg.i16)]
+
+    x, out = torch.zeros(64, dtype=torch.int16), blank(5, 64, dtype=torch.int64)
+    ptx = tabulate.compile(x, x, out, function=negations, target="sm_90a").asm
+    assert "neg.s32" in ptx and "neg.s16" not in ptx and "abs.s16" not in ptx
+
+
 @pytest.mark.thinned
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_arithmetic_wraps(machine, dtype):

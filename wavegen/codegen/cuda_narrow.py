@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from wavegen.ir import DType, Node, bf16, f8e4m3, f8e5m2, f16, f32
+from wavegen.ir import DType, Node, bf16, f8e4m3, f8e5m2, f16, f32, i16, i32, i64, u32
 from wavegen.ir.attributes import BYTES, KIND
 from wavegen.ir.types import FLOAT8
 
@@ -21,6 +22,7 @@ _CASTS_OF_PAIRS = {
     f8e4m3: ("f8x2", "i16", {"dstTy": "f8E4M3FN", "sat": "#nvvm.sat_mode<satfinite>"}),
     f8e5m2: ("f8x2", "i16", {"dstTy": "f8E5M2", "sat": "#nvvm.sat_mode<satfinite>"}),
 }
+_REGISTERS = {2: "h", 4: "r", 8: "l"}  # by bytes, in inline PTX
 _E5M2_OVERFLOWS = 61440.0  # halfway from its largest number to the next power of two
 
 
@@ -60,7 +62,16 @@ class NarrowEmitter(GpuEmitter):
             return self._narrow_pairs(value, result)
         if source == bf16 and node.result.length % 2 == 0:
             return self._widen_pairs(value)
+        if i16 in (source, result) and {source, result} & {i32, u32, i64}:
+            return self._hidden_cast(value, source, result)
         return super().emit_cast(node, value)
+
+    def _hidden_cast(self, value: Ssa, source: DType, result: DType) -> Ssa:
+        """If LLVM saw it, it would compute in 16 bits. And ptxas does not wrap the result of `neg.s16`."""
+        writer, text = self.writer, f'"cvt.s{8 * result.bytes}.s{8 * source.bytes} $0, $1;"'
+        constraints = f'"={_REGISTERS[result.bytes]},{_REGISTERS[source.bytes]}"'
+        cast = partial(writer.value, "llvm.inline_asm", asm_string=text, constraints=constraints)
+        return writer.join([cast([element], self.element(result)) for element in writer.split(value)])
 
     def _pairs(self, value: Ssa) -> list[Sequence[Ssa]]:
         """An odd last element makes a pair with itself."""
