@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._functorch.config
 from accuracy import check, on_gpu, placed
 from attention_support import BF16, operands, plain_attention
 from flash_support import integers, plain_sequence, seeds
@@ -84,7 +85,7 @@ def test_the_share_that_is_dropped(hardware, p):
     q, k = (torch.zeros(2, 2, length, 16, device=hardware.device) for length in (2048, 1024))
     out = attention(q, k, k + 1, dropout_p=p)[..., 0].double()
     if p == 1:
-        return assert_equal(out, 0)
+        return assert_equal(out.cpu(), 0)
     stays = out * (1 - torch.tensor(p).item())
     assert abs(stays.mean() - (1 - p)) < 5 * (p * (1 - p) / (out.numel() * 1024)) ** 0.5
     assert len({tuple(head.tolist()) for head in out.flatten(0, 1)}) == 4
@@ -119,6 +120,7 @@ def _dropped(x):
 
 
 @pytest.mark.sweep
+@torch._functorch.config.patch(graphsafe_rng_functionalization=False)  # which gives a checkpoint its own generator
 def test_it_follows_the_generator(hardware):
     x = torch.randn(2, 4, 13, 16, device=hardware.device)
     expected = seeded(_trained, _dropped, x)
