@@ -15,7 +15,6 @@ import torch
 import wavegen as wg
 from examples.attention import attention as example_attention
 from examples.gemm import gemm as example_gemm
-from wavegen.functional._op import LibraryOp
 from wavegen.ir.source import Schedule
 from wavegen.language.kernel import Kernel
 
@@ -44,7 +43,7 @@ def _with_open_tiles() -> Iterator[list[tuple[Kernel, tuple[Any, ...], dict[str,
         launches.append((kernel, args, constants))
         call(opened(kernel), *args, **constants)
 
-    untaped = mock.patch.object(LibraryOp, "_launch", lambda op, args: op._run(*args))
+    untaped = mock.patch("wavegen.functional._op._tape_key", return_value=None)
     with mock.patch.object(Kernel, "__call__", record), untaped:
         yield launches
 

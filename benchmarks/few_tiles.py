@@ -14,7 +14,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from wavegen.functional import attention, matmul, softmax
 
-from .attention import plain_attention
 from .case import Function, Result, check, compiled, normal
 from .timing import Call, race_on_device
 
@@ -64,19 +63,34 @@ def _product(m: int, n: int, k: int, transposed: bool = False) -> AgainstBest:
     return AgainstBest(name, inputs, matmul, torch.matmul, {"cuBLAS": torch.matmul})
 
 
-def _grouped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    by_group = q.unflatten(1, (k.shape[1], -1))
-    return plain_attention(by_group, k[:, :, None], v[:, :, None], causal=False).flatten(1, 2)
+def _grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    scores = q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT * q.shape[3] ** -0.5
+    return ((scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1) @ v).view(q.shape)
 
 
-def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+def _attention(name: str, inputs: Callable[[str, bool], list[Tensor]]) -> AgainstBest:
+    def ours(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return attention(q, k, v, mask=mask)
+
+    peers = {backend.name: partial(_sdpa, backend) for backend in _BACKENDS}
+    return AgainstBest(f"attention, {name}, 32 heads over 8", inputs, ours, _grouped, peers)
 
 
 def _few_queries(device: str, small: bool) -> list[Tensor]:
     heads, groups, queries, keys, dim = (2, 1, 64, 1024, 64) if small else (32, 8, 128, 32768, 128)
     return [_normal(device, 1, heads, queries, dim), *(_normal(device, 1, groups, keys, dim) for _ in range(2))]
+
+
+def _one_padded_query(device: str, small: bool) -> list[Tensor]:
+    """Each sequence is padded on the left, by up to a quarter."""
+    batch, heads, groups, keys, dim = (2, 2, 1, 512, 64) if small else (8, 32, 8, 8192, 128)
+    mask = torch.arange(keys, device=device) >= torch.randint(keys // 4, (batch, 1, 1, 1), device=device)
+    return [_normal(device, batch, heads, 1, dim), *(_normal(device, batch, groups, keys, dim) for _ in range(2)), mask]
 
 
 def _plain_softmax(x: Tensor) -> Tensor:
@@ -96,13 +110,8 @@ CASES = [
     _product(768, 768, 32768, transposed=True),
     _product(64, 4096, 14336),
     _product(768, 3072, 768),
-    AgainstBest(
-        "attention, 128 queries on 32768 keys, 32 heads over 8",
-        _few_queries,
-        attention,
-        _grouped,
-        {backend.name: partial(_sdpa, backend) for backend in _BACKENDS},
-    ),
+    _attention("128 queries on 32768 keys", _few_queries),
+    _attention("1 query on 8192 padded keys, batch 8", _one_padded_query),
     _softmax(8, 131072),
     _softmax(4096, 50257),
 ]

@@ -15,6 +15,7 @@ Race = Callable[[Sequence[Call]], list[float]]
 _ROUNDS = 7
 _HOST_ROUNDS = 21  # a shared host's speed jumps by half from one moment to the next
 _PAUSE = 0.05  # a card throttles under steady load, and a CPU's idle threads spin for a while
+_SHORT_PAUSE, _SHORT_ROUND = 0.02, 0.006  # after so short a round, a longer pause gives the same times
 _GRAPH_BELOW = 100e-6
 _CALLS_IN_GRAPH = 20
 _DEVICE_ROUND = 5e-3
@@ -27,7 +28,9 @@ def race_on_device(contenders: Sequence[Call], graph_below: float = _GRAPH_BELOW
     if fastest < graph_below:
         contenders, calls_in_one = [_captured(call).replay for call in contenders], _CALLS_IN_GRAPH
     count = max(3, round(_DEVICE_ROUND / (fastest * calls_in_one)))
-    return [seconds / calls_in_one for seconds in _medians(partial(_device_seconds, count=count), contenders)]
+    pause = _SHORT_PAUSE if count * fastest * calls_in_one < _SHORT_ROUND else _PAUSE
+    medians = _medians(partial(_device_seconds, count=count), contenders, pause=pause)
+    return [seconds / calls_in_one for seconds in medians]
 
 
 def race_briefly(contenders: Sequence[Call]) -> list[float]:
@@ -50,11 +53,13 @@ def race_to_launch(contenders: Sequence[Call]) -> list[float]:
     return _medians(host_seconds, contenders, _HOST_ROUNDS)
 
 
-def _medians(clock: Callable[[Call], float], contenders: Sequence[Call], rounds: int = _ROUNDS) -> list[float]:
+def _medians(
+    clock: Callable[[Call], float], contenders: Sequence[Call], rounds: int = _ROUNDS, pause: float = _PAUSE
+) -> list[float]:
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):
         for own, call in zip(times, contenders):
-            time.sleep(_PAUSE)
+            time.sleep(pause)
             own.append(clock(call))
     return [statistics.median(own) for own in times]
 

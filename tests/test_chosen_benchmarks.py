@@ -9,6 +9,7 @@ import wavegen as wg
 from benchmarks import chosen, everyday, few_tiles
 from benchmarks.attention import CPU_CASE
 from benchmarks.case import check
+from wavegen.functional import softmax
 
 pytestmark = pytest.mark.sweep
 
@@ -26,6 +27,14 @@ def test_a_backward_pass_is_recorded_and_both_sides_run():
     ours, hand = chosen.against_hand("backward", partial(chosen._backward, case)).contenders()
     assert [call.func.__name__ for call in hand.args[0]] == ["row_deltas", "query_gradients", "key_gradients"]
     ours(), hand()
+
+
+def test_a_call_that_has_a_tape_is_recorded_too():
+    x = torch.randn(4, 64)
+    case = chosen.replace(CPU_CASE, inputs=lambda: [x], ours=softmax, reference=lambda x: x.softmax(-1))
+    softmax(x)
+    ours, hand = chosen.against_hand("softmax", partial(chosen._forward, case)).contenders()
+    assert len(ours.args[0]) == len(hand.args[0]) == 1
 
 
 def test_no_hand_picked_side_is_left_to_the_compiler():
