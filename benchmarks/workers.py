@@ -9,6 +9,7 @@ import itertools
 import multiprocessing
 import os
 import traceback
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -28,38 +29,46 @@ _Step = Literal["warm", "measure"]
 
 def measure_groups(names: Sequence[str], match: str, jobs: int) -> Iterator[tuple[str, list[Result]]]:
     places = [(name, at) for name in names for at, case in enumerate(GROUPS[name].cases) if match in case.name]
-    workers = _assign(places, jobs)
-    failures: dict[_Place, list[Result]] = {}
+    waiting = {target: deque[_Place]() for target in {GROUPS[name].target for name, _ in places}}
+    for place in places:
+        waiting[GROUPS[place[0]].target].append(place)
+    # Each target gets workers in proportion to its cases.
+    workers = [
+        _Worker(target) for target, own in waiting.items() for _ in range(max(1, jobs * len(own) // len(places)))
+    ]
+    warmed: dict[_Place, tuple[_Worker, list[Result]]] = {}
 
     def warm(worker: _Worker) -> None:
-        failures.update({place: worker.run("warm", place) for place in places if workers[place] is worker})
+        """Cases differ a hundredfold in what they compile, so each worker takes the next one that waits."""
+        while place := _next(waiting[worker.target]):
+            warmed[place] = worker, worker.run("warm", place)
 
-    distinct = set(workers.values())
+    def measure(place: _Place) -> list[Result]:
+        worker, failure = warmed[place]
+        return failure or worker.run("measure", place)
+
     try:
-        with ThreadPoolExecutor(max(len(distinct), 1)) as pool:
-            list(pool.map(warm, distinct))
+        with ThreadPoolExecutor(max(len(workers), 1)) as pool:
+            list(pool.map(warm, workers))
         for name, own in itertools.groupby(places, key=lambda place: place[0]):
-            yield name, [result for place in own for result in failures[place] or workers[place].run("measure", place)]
+            yield name, [result for place in own for result in measure(place)]
     finally:
-        for worker in distinct:
+        for worker in workers:
             worker.stop()
 
 
-def _assign(places: Sequence[_Place], jobs: int) -> dict[_Place, _Worker]:
-    """Each target gets workers in proportion to its cases."""
-    workers: dict[_Place, _Worker] = {}
-    for target in {GROUPS[name].target for name, _ in places}:
-        own = [place for place in places if GROUPS[place[0]].target == target]
-        team = [_Worker(target) for _ in range(max(1, jobs * len(own) // len(places)))]
-        workers.update(zip(own, itertools.cycle(team)))
-    return workers
+def _next(waiting: deque[_Place]) -> _Place | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
 
 
 class _Worker:
     """Its process starts when needed, and again after any failure."""
 
     def __init__(self, target: str | None) -> None:
-        self._target = target
+        self.target = target
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def run(self, step: _Step, place: _Place) -> list[Result]:
@@ -84,7 +93,7 @@ class _Worker:
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("spawn")
         near, far = context.Pipe()
-        process = context.Process(target=_serve, args=(far, self._target))
+        process = context.Process(target=_serve, args=(far, self.target))
         process.start()
         far.close()
         return process, near
