@@ -1,11 +1,13 @@
 """The formulas' benchmarks run, and pass their own checks, at small sizes on the CPU."""
 
+import re
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
+import wavegen as wg
 from benchmarks import case as cases
 from benchmarks.backward import backward_of, gradients_by_key_head
 from benchmarks.formulas import (
@@ -19,6 +21,7 @@ from benchmarks.formulas import (
     memory,
     spellings,
 )
+from examples.formulas import references
 
 pytestmark = pytest.mark.sweep
 
@@ -95,3 +98,15 @@ def test_a_warm_call(requires_grad):
 @pytest.mark.parametrize("case", compiling.CASES, ids=_named)
 def test_each_time_to_compile(case):
     assert all(result.seconds > 0 for result in case.measure())
+
+
+@pytest.mark.parametrize(("scale", "waits"), [(0.3, True), (-0.3, False)])
+def test_a_scale_joins_a_change_of_base_behind_a_mask(scale, waits):
+    q, k, v = torch.randn(3, 1, 1, 40, 16).half()
+    options = {"causal": True, "spelling": spellings.divided_last}
+    with wg.simulate("sm_80"):
+        out = spellings.spelled(q, k, v, scale, **options)
+    expected = references.attention(q.double(), k.double(), v.double(), scale, causal=True)
+    torch.testing.assert_close(out.double(), expected, atol=3e-3, rtol=2e-3)
+    (kernel,) = spellings.spelled.compile(q, k, v, scale, target="sm_80", **options).kernels
+    assert not waits or re.search(r"(%\d+) = mma .*\n.* = reduce \1,", kernel.graph)
