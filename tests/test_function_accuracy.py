@@ -67,6 +67,18 @@ def test_each_function_keeps_its_bound(machine):
     assert not faults
 
 
+def test_tanh_gives_the_same_bits_beside_any_neighbours(machine):
+    @wg.kernel(grid={N: 4096})
+    def tanh(x: wg.Memory[N], out: wg.Memory[N]):
+        wg.write(wg.tanh(wg.read(x)), out)
+
+    x = (torch.rand(4096) * 1.24 - 0.62).index_fill(0, torch.tensor(1), -0.0).repeat(2)
+    x[4096::4] = torch.randn(1024) * 4
+    machine.run(tanh, x, out := blank(len(x)))
+    assert (rank(out) - rank(x.double().tanh().float())).abs().max() <= 2 and out[1].signbit()
+    assert torch.equal(*out.view(2, -1, 4)[:, :, 1:])
+
+
 FLOATS = [math.nan, math.inf, -math.inf, 3.4e38, -3.4e38, 2.0**63, -(2.0**63), 2.0**31, -3e9, 65520, 500, -129, 127.9]
 FLOATS += [-0.9, 2.5, -0.0]
 INTEGERS = [2**63 - 1, -(2**63), 2**32 + 5, 2**31, -(2**31) - 1, 65520, -65520, 500, 256, 128, -129, 0, 17, 19, -1, 3]

@@ -10,10 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from wavegen.expansion import tanh
+
 from .writer import Ssa, Writer, element_of
 
 _EXP2 = (1.0, 0.6931470444, 0.2402293056, 0.05548528052, 0.009675451733, 0.001246784512, 0.0002161291897)  # on [0, 1]
-_TANH = (-0.3333328392, 0.1333149125, -0.05374349527, 0.02065057904, -0.005717036599)  # (tanh(x) / x - 1) / x^2
 _ERF = (  # erf(x) / x - 1, in x^2 on [0, 1]
     0.1283791659,
     -0.3761262714,
@@ -199,9 +200,9 @@ def _pow(base: Lanes, exponent: Lanes) -> Lanes:
 
 def _tanh(x: Lanes) -> Lanes:
     size, square = abs(x), x * x
-    near = size.mad(square * square.polynomial(_TANH), size)
+    near = size.mad(square * square.polynomial(tanh.COEFFICIENTS), size)
     far = x.like(1) - x.like(2) / (_exp2(size * (2 / math.log(2))) + 1)
-    return (size < 0.625).choose(near, far).with_sign_of(x)
+    return (size < tanh.NEAR).choose(near, far).with_sign_of(x)
 
 
 def _erf(x: Lanes) -> Lanes:

@@ -27,6 +27,7 @@ from .permute import expand_permute
 from .random import expand_random
 from .reduce import expand_reduce
 from .take import expand_load_at, expand_take
+from .tanh import expand_tanh
 
 
 def expand(graph: Graph, job: Job) -> Graph:
@@ -85,6 +86,11 @@ class _Expander(Walker[Fragments]):
         if shares_divisors(node, self.job):
             return divide_by_reciprocal(self.builder, node, self[node.inputs[0]], self[unrepeated_divisor(node)[0]])
         return self.default(node)
+
+    def on_tanh(self, node: Node) -> Fragments | list[Fragments]:
+        if self.job.target.serial:
+            return self.default(node)
+        return _regrouped(node.results, expand_tanh(self.builder, self._flattened(node.inputs)))
 
     def on_rare_sub(self, node: Node) -> list[Fragments]:
         builder, (a, b, usual, *factor), layout = self.builder, node.inputs, layout_of(node.result.tile)
