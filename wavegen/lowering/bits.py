@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wavegen.ir import Value, i32
+from wavegen.ir import Value, Vector, i32
 from wavegen.ir.source import BITS_PER_BYTE
 
 from .machine import MachineBuilder
@@ -20,7 +20,10 @@ def unpack(machine: MachineBuilder, packed: Value, position: Value, shift: int, 
     """`length` bools from the one at `position + shift` on: the same bit of as many bytes, or the next bits of one."""
     first = machine.apply("and", machine.add(machine.cast(position, i32), shift % BITS_PER_BYTE), BITS_PER_BYTE - 1)
     words = machine.cast(packed, i32)
-    if packed.length == length:
+    if packed.length == length and length in (2, 4) and not machine.job.target.serial:  # the bytes stay in one word
+        words = machine.build([machine.emit("reinterpret", [packed], Vector(i32))] * length)
+        bits = [machine.apply("shl", 1 << BITS_PER_BYTE * step, first) for step in range(length)]
+    elif packed.length == length:
         bits = [machine.apply("shl", 1, first)] * length
     else:
         words, bits = (
