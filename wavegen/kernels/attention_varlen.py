@@ -5,6 +5,7 @@ piece's sequence. So loads are those of dense attention, and no workgroup waits 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import wavegen as wg
 
@@ -12,6 +13,11 @@ from .attention import B, D, Dropout, E, G, M, N, R, Scores, Scoring, dropout_of
 from .attention_backward import any_peak, probabilities, score_gradients, through_cap
 from .kv_cache import Entry, Page, Pages, Slot
 from .pieces import Field, OwnPiece, Piece, Row
+
+
+def keys_by_sequence(scoring: Scoring) -> bool:
+    """Whether tiles of keys start with their sequence. Sixteen neighbours in the pack share dropout's random bits."""
+    return not scoring.drops
 
 
 def _attend(
@@ -58,9 +64,10 @@ def packed_attention(
     *,
     scoring: Scoring,
 ) -> None:
-    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, M)
-    dropout = dropout_of(scoring, seeds, dropout_p)
-    _attend(piece, scores, dropout, q, lambda: wg.read(k), lambda: wg.read(v), (out, lse, peaks, shifts))
+    scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
+    piece = OwnPiece(pieces, M, by_sequence=keys_by_sequence(scoring))
+    keys, values = (partial(piece.read_others, memory) for memory in (k, v))
+    _attend(piece, scores, dropout_of(scoring, seeds, dropout_p), q, keys, values, (out, lse, peaks, shifts))
 
 
 def packed_on_cache(
@@ -115,14 +122,15 @@ def packed_query_gradients(
     *,
     scoring: Scoring,
 ) -> None:
-    scores, piece = Scores(scoring, None, None, scale, softcap, left, right, slopes), OwnPiece(pieces, M)
+    scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
+    piece = OwnPiece(pieces, M, by_sequence=keys_by_sequence(scoring))
     queries, d_rows, peak, shift, delta = map(piece.read, (q, d_out, peaks, shifts, deltas))
     has_peaks, dropout = any_peak(peaked), dropout_of(scoring, seeds, dropout_p)
 
     @wg.iterate(N, init=0.0, where=piece.kept(scores))
     def total(acc: wg.Value) -> wg.Value:
-        keys = wg.read(k)
-        products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
+        keys = piece.read_others(k)
+        products, d_p = wg.mma(queries, keys), wg.mma(d_rows, piece.read_others(v))
         capped = scores.capped(products)
         p = probabilities(scores, scores.biased(capped, piece.bias(scores)), peak, shift, has_peaks)
         d_p = dropout.restored(dropout.thinning(piece.rows, wg.index(N))(d_p))

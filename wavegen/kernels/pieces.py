@@ -79,9 +79,10 @@ def cut_pieces(
     other_rows: int,
     *,
     block: int,
+    by_sequence: bool,
 ) -> None:
-    """The other side's tiles count from the start of its pack, so a diagonal crosses fewest if the blocks do too."""
-    cut = _Cut(offsets, rows, block, by_sequence=False)
+    """A diagonal crosses the fewest tiles if the blocks count from where the other side's tiles do."""
+    cut = _Cut(offsets, rows, block, by_sequence)
     first, end, outside = _bounds(other_offsets, cut.sequence, other_rows)
     cut.write(pieces, first, end, outside | (first > end))
 
@@ -114,20 +115,25 @@ def cut_pieces_on_cache(
 class OwnPiece:
     """This workgroup's rows, along M or N, and which rows of the other side they meet.
 
-    With a `multiple`, the tile starts at one of that, still within the piece's block.
+    With a `multiple`, the tile starts at one of that, still within the piece's block. With `by_sequence`, the other
+    side's tiles count from the start of the sequence.
     """
 
-    def __init__(self, pieces: wg.Memory, own: Any, multiple: int = 1) -> None:
+    def __init__(self, pieces: wg.Memory, own: Any, multiple: int = 1, by_sequence: bool = False) -> None:
         # Under a causal range, late queries and early keys have the most work, and should not come last.
         number = wg.size(Piece) - 1 - wg.index(Piece) if own == M else wg.index(Piece)
         first, self.end, self.other_first, self.other_end, self.diagonal, self.sequence = (
             wg.read(pieces, at={Field: field, Piece: number}) for field in FIELDS
         )
         self.own, self.rows = own, (first if multiple == 1 else first // multiple * multiple) + wg.index(own)
+        self.by_sequence = by_sequence
         self.is_own = lambda: (self.rows < self.end) & (multiple == 1 or self.rows >= first)
 
     def read(self, memory: wg.Memory) -> wg.Value:
         return wg.read(memory, at={Row: self.rows})
+
+    def read_others(self, memory: wg.Memory) -> wg.Value:
+        return wg.read(memory, at={N if self.own == M else M: self.others()})
 
     def write(self, value: wg.Value, memory: wg.Memory | None) -> None:
         if memory is not None:
@@ -136,20 +142,22 @@ class OwnPiece:
     def spoilt(self, x: Any) -> wg.Value:
         return wg.where(self.other_end == _WRONG, float("nan"), x)
 
-    def _others(self) -> wg.Value:
-        return wg.index(N if self.own == M else M)
+    def others(self) -> wg.Value:
+        """The step's rows of the other side."""
+        index = wg.index(N if self.own == M else M)
+        return index + self.other_first if self.by_sequence else index
 
     def _beyond(self) -> wg.Value:
         """How far a row of the other side lies past the diagonal."""
-        return self._others() - (self.rows + self.diagonal)
+        return self.others() - (self.rows + self.diagonal)
 
     def bias(self, scores: Scores) -> wg.Value | None:
         return scores.slope_bias(self._beyond(), {B: self.sequence})
 
     def kept(self, scores: Scores) -> Callable[[], wg.Value]:
         def condition() -> wg.Value:
-            others, beyond = self._others(), self._beyond()
-            in_sequence = (others >= self.other_first) & (others < self.other_end)
+            others, beyond = self.others(), self._beyond()
+            in_sequence = (others < self.other_end) & (self.by_sequence or others >= self.other_first)
             return in_sequence & scores.in_window(beyond if self.own == M else 0 - beyond)
 
         return condition

@@ -112,9 +112,11 @@ def new_pieces(offsets: Tensor, rows: int, block: int) -> Tensor:
     return new_tensor(offsets, (len(FIELDS), -(-rows // block) + len(offsets)))
 
 
-def _pieces(offsets: Tensor, other_offsets: Tensor, rows: int, other_rows: int, block: int) -> Tensor:
+def _pieces(
+    offsets: Tensor, other_offsets: Tensor, rows: int, other_rows: int, block: int, by_sequence: bool
+) -> Tensor:
     pieces = new_pieces(offsets, rows, block)
-    _cut_pieces(offsets, other_offsets, pieces, rows, other_rows, block=block)
+    _cut_pieces(offsets, other_offsets, pieces, rows, other_rows, block=block, by_sequence=by_sequence)
     return pieces
 
 
@@ -157,7 +159,8 @@ class _Call:
         kernel(*operands, *own, *options.scalars, *by_head, scoring=options.scoring())
 
     def launch_queries(self, body: _Kernel, block: int, step: int, *own: Tensor | None) -> None:
-        pieces = _pieces(self.query_offsets, self.key_offsets, len(self.q), len(self.k), block)
+        by_sequence = kernels.keys_by_sequence(self.options.scoring())
+        pieces = _pieces(self.query_offsets, self.key_offsets, len(self.q), len(self.k), block, by_sequence)
         self.launch(_by_queries(body, block, step), *own, pieces, block)
 
     def launch_keys(self, rows: list[Any], d_k: Tensor | None, d_v: Tensor | None) -> None:
@@ -165,7 +168,7 @@ class _Call:
             return
         # Without TMA, the addresses of a sequence's rows take as many registers as a mask does.
         block, step = tiles.key_tiles(self.problem if self.problem.target.tma else self.problem._replace(heavy=True))
-        pieces = _pieces(self.key_offsets, self.query_offsets, len(self.k), len(self.q), block)
+        pieces = _pieces(self.key_offsets, self.query_offsets, len(self.k), len(self.q), block, False)
         kernel = _by_keys(block, step, tiles.key_stages(self.problem))
         self.launch(kernel, *rows, *map(_heads_first, (d_k, d_v)), pieces, block)
 
