@@ -50,6 +50,14 @@ def with_totals_in_exponents(factors: Sequence[Value]) -> tuple[Value, ...]:
     return tuple(factors)
 
 
+def as_factor(value: Value) -> Value:
+    """The form that a quotient takes among a gradient's factors, so that it is computed only once."""
+    if not (quotient := value.made_by("div")):
+        return value
+    joined, *others = with_totals_in_exponents([quotient.inputs[0], building().apply("div", 1, quotient.inputs[1])])
+    return value if others else joined
+
+
 @dataclass(frozen=True)
 class Gradient:
     """All in f32. It is the same along any dim of its value that it lacks."""
@@ -95,6 +103,18 @@ class Gradient:
 
 
 def total(gradients: Sequence[Gradient]) -> Gradient:
+    """Those with one core add up their factors, which do not depend on the results' gradients."""
+    alike: dict[Value, list[Gradient]] = {}
+    for each in gradients:
+        alike.setdefault(each.core, []).append(each)
+    one, sums = building().constant(1, f32), []
+    for core, group in alike.items():
+        weight = _added([replace(each, core=one) for each in group])
+        sums.append(Gradient(core, (*weight.factors, weight.core), weight.negated) if group[1:] else group[0])
+    return _added(sums)
+
+
+def _added(gradients: Sequence[Gradient]) -> Gradient:
     if len(gradients) == 1:
         return gradients[0]
     builder, common, rests = building(), [], [list(each.factors) for each in gradients]

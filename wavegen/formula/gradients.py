@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from wavegen.algebra.bounds import unrounded
 from wavegen.algebra.shifts import are_independent
-from wavegen.ir import Error, Graph, Node, Value, f16, f32
+from wavegen.ir import Error, Graph, Node, Value, bf16, f16, f32
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import KIND, NAME, TENSOR
 from wavegen.ir.divided import undivided
@@ -20,7 +20,7 @@ from wavegen.ops.promotion import convert
 from .builder import FormulaRewriter, Wrapper, needed_nodes
 from .factored import Gradient, building, total
 from .formula import Formula, Sizes
-from .keeping import choose_kept
+from .keeping import Choice, choose_kept
 from .normalising import normalised
 from .rules import RULES, scattered, sources
 from .tracing import unused_names
@@ -44,17 +44,17 @@ class Differentiated:
         names = unused_names("upstream", formula.parameters)
         self._upstream = [replace(result, name=next(names)) for result in formula.results]
         self._scales_last = False
-        every = [True] * len(self._results)
-        choice = choose_kept(self._gradients(every), self._results, self._upstream, formula, sizes)
+        choice = self._choose_kept()
         # A scalar's gradient only scales the others, so the forward pass can make those while it has the products.
         # The scale is what keeps f16 gradients from underflowing, so there it must come first.
         is_half = any(node.op == "mma" and node.inputs[0].dtype == f16 for node in self._nodes)
         if choice.repeats_product and [result.dims for result in self._results] == [()] and not is_half:
             self._scales_last = True
-            choice = choose_kept(self._gradients(every), self._results, self._upstream, formula, sizes)
+            choice = self._choose_kept()
         self._stand_ins, names = choice.stand_ins, unused_names("kept", formula.parameters)
-        self._kept = {value: formula.tensor_for(next(names), value) for value in choice.kept}
-        graph = _extracted(formula.graph.name, [*self._results, *self._kept], self._joint, FormulaRewriter())
+        stored = [self._joint.builder.cast(value, bf16) if value in choice.rounded else value for value in choice.kept]
+        self._kept = {value: formula.tensor_for(next(names), each) for value, each in zip(choice.kept, stored)}
+        graph = _extracted(formula.graph.name, [*self._results, *stored], self._joint, FormulaRewriter())
         self.forward = replace(formula, graph=graph, results=(*formula.results, *self._kept.values()))
 
     def backward(self, got: Sequence[bool], *, from_inputs: bool = False) -> Formula:
@@ -85,6 +85,11 @@ class Differentiated:
     def upstream(self) -> list[str]:
         """The name of each result's gradient."""
         return [each.name for each in self._upstream]
+
+    def _choose_kept(self) -> Choice:
+        gradients = self._gradients([True] * len(self._results))
+        with self._joint.builder.tracing():
+            return choose_kept(gradients, self._results, self._upstream, self._formula, self._sizes)
 
     def _gradients(self, got: Sequence[bool]) -> list[Value]:
         builder, tensors = self._joint.builder, self._formula.tensors

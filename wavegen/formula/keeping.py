@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from wavegen.ir import Node, Value
+from wavegen.ir import Node, Value, bf16, f32
 from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.attributes import DIM, KIND, TENSOR
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.source import Parameter
 
+from .factored import as_factor
 from .formula import Formula, Sizes
 from .settling import is_picked_from_settled
 
@@ -21,10 +22,13 @@ _DEPTH_OF_A_TRIP = 800
 _SHRINKAGE = 16  # a product this many times smaller than an operand costs nothing to keep
 _CHEAP = {*POINTWISE, "detach"}
 
+Users = dict[Value, dict[Node, None]]
+
 
 @dataclass
 class Choice:
     kept: list[Value] = field(default_factory=list)
+    rounded: set[Value] = field(default_factory=set)  # those of them that are kept as bf16
     stand_ins: dict[Value, int] = field(default_factory=dict)  # the values that a result stands for, with its place
     repeats_product: bool = False  # whether one that is worth keeping is too large
 
@@ -36,12 +40,18 @@ def choose_kept(
     choice, at_hand = _choose(gradients, results, upstream, formula, sizes, stand_ins)
     if spared := {value for value in choice.stand_ins if _is_pointwise_in(at_hand, value)}:
         stand_ins = {value: place for value, place in stand_ins.items() if place not in map(stand_ins.get, spared)}
-        choice, _ = _choose(gradients, results, upstream, formula, sizes, stand_ins)
+        choice, at_hand = _choose(gradients, results, upstream, formula, sizes, stand_ins)
+    for place, result in enumerate(results):
+        if result.made_by(*_CHEAP) and not _is_costly(result):  # one such as a sum of two inputs saves a read
+            more = {result: place} | stand_ins
+            other, read = _choose(gradients, results, upstream, formula, sizes, more)
+            if sum(map(sizes.bytes, {*read, result})) < sum(map(sizes.bytes, at_hand)):
+                choice, at_hand, stand_ins = other, read, more
     return choice
 
 
 def _is_pointwise_in(at_hand: set[Value], value: Value) -> bool:
-    """Then computing it again costs less than reading it, as with a softmax beside its input, peak and total."""
+    """Then computing it again costs less than reading it, as with a norm beside its input and its scale."""
     found = backward_slice([value], lambda node: node.op in _CHEAP)
     return all(each in at_hand or each.made_by(*_CHEAP) or not _inputs(each) for each in found)
 
@@ -64,7 +74,7 @@ def _choose(
 
     forward = set(backward_slice(results))
     is_made_early = results[0].dims == () and len(results) == 1
-    users: dict[Value, set[Node]] = defaultdict(set)
+    users: Users = defaultdict(dict)
     pending, seen, found = list(gradients), set(gradients), []
     while pending:
         value = pending.pop()
@@ -79,11 +89,24 @@ def _choose(
                 continue
             choice.repeats_product |= value.node.op == "mma"
         for source in _inputs(value):
-            users[source].add(value.node)
+            users[source][value.node] = None
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
     choice.kept = list(dict.fromkeys(_finished(value, users, is_early) for value in found))
+    products = [value for value in users if value.made_by("mma") and value in forward and value not in stand_ins]
+    for dims in dict.fromkeys(value.dims for value in products if not is_made_early):
+        alike = [value for value in products if value.dims == dims]
+        last = _last_known(alike, users, is_early, gradients)
+        rounded = {value for value in last if _is_rounded_anyway(value, users, gradients)}
+        count = sum(sizes.bytes(value) // (2 if value in rounded else 1) for value in last)
+        replaced = {_finished(value, users, is_early): sizes.bytes(value) for value in alike if value in found}
+        more = count - sum(replaced.values())
+        pays = more <= 0 or (more <= room and count <= _bytes_worth(alike, gradients, results, sizes))
+        if pays and rounded and all(map(_can_be_stored, last)):
+            choice.kept = list(dict.fromkeys([*(value for value in choice.kept if value not in replaced), *last]))
+            choice.rounded |= rounded
+            room -= more
     return choice, {*found, *filter(_tensor, seen)}
 
 
@@ -113,7 +136,7 @@ def _stand_ins(results: Sequence[Value]) -> dict[Value, int]:
             if cast and result.dtype.is_float and result.dtype.bytes == 2 and used.count(cast.inputs[0]) == 1:
                 if not ((fold := cast.inputs[0].made_by("reduce")) and fold[KIND] != "add"):
                     found.setdefault(cast.inputs[0], place)
-    return found
+    return {as_factor(value): place for value, place in found.items()} | found
 
 
 def _is_worth_keeping(value: Value, sizes: Sizes) -> bool:
@@ -129,7 +152,7 @@ def _is_worth_keeping(value: Value, sizes: Sizes) -> bool:
     return count < largest
 
 
-def _finished(value: Value, users: dict[Value, set[Node]], is_early: Callable[[Value], bool]) -> Value:
+def _finished(value: Value, users: Users, is_early: Callable[[Value], bool]) -> Value:
     """The last and narrowest function of it through which all its uses go, as `1 / total` is for a total."""
     best = value
     while len(users[value]) == 1:
@@ -142,6 +165,47 @@ def _finished(value: Value, users: dict[Value, set[Node]], is_early: Callable[[V
         value = user.result
         best = value if value.dtype.bytes <= best.dtype.bytes and _can_be_stored(value) else best
     return best
+
+
+def _last_known(
+    products: Sequence[Value], users: Users, is_early: Callable[[Value], bool], gradients: Sequence[Value]
+) -> list[Value]:
+    """Their last elementwise functions that the forward pass can know, such as an activation and its slope."""
+    reached, last = list(products), []
+    for value in reached:
+        following = [
+            user.result
+            for user in users[value]
+            if user.op in _CHEAP and user.result.dims == value.dims and is_early(user.result)
+        ]
+        reached += (each for each in following if each not in reached)
+        last += [value] if len(following) < len(users[value]) or value in gradients else []
+    return last
+
+
+def _bytes_worth(
+    products: Sequence[Value], gradients: Sequence[Value], results: Sequence[Value], sizes: Sizes
+) -> float:
+    """How many bytes make a trip in the time that these take, if each gradient's kernel computes them again.
+
+    Scores, which a reduction sees, count for nothing: memory is what limits their lengths.
+    """
+    reduced = (node.inputs[0] for value in backward_slice(results) if (node := value.made_by("reduce")))
+    if not set(products).isdisjoint(backward_slice(reduced, lambda node: node.op in _CHEAP)):
+        return 0
+    again = [value for gradient in gradients for value in backward_slice([gradient]) if value in products]
+    return sum(sizes.bytes(value) * sizes[value.node[DIM]] for value in again if value.node) / _DEPTH_OF_A_TRIP
+
+
+def _is_rounded_anyway(value: Value, users: Users, gradients: Sequence[Value]) -> bool:
+    """Whether it is only a factor of what is then cast to bf16. That has f32's range, so the error at most doubles."""
+    if value.dtype != f32 or value in gradients or any(user.op != "mul" for user in users[value]):
+        return False
+    products = [user.result for user in users[value]]
+    casts = (user for product in products for user in users[product])
+    return set(products).isdisjoint(gradients) and all(
+        cast.op == "cast" and cast.result.dtype == bf16 for cast in casts
+    )
 
 
 def _can_be_stored(value: Value) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from wavegen.ir import Error, Node, Value, bf16, f32
 from wavegen.ir.attributes import DIM, DIMS, GROUP, KIND, NAMES, REVERSE, TF32
@@ -16,7 +17,7 @@ from wavegen.ops.expression import Expression, ValueLike, operand
 from wavegen.ops.promotion import convert
 
 from .builder import dims_of, indexed, tile
-from .factored import Gradient, building, product_of, with_totals_in_exponents
+from .factored import Gradient, as_factor, building, product_of, with_totals_in_exponents
 from .formula import Sizes
 from .settling import is_unsettled
 
@@ -63,7 +64,7 @@ def _function(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradi
 
 def _div(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
     scaled = _times(gradient, 1 / Expression(node.inputs[1]))
-    return -scaled.times(node.result) if place else scaled
+    return -replace(scaled, factors=(*scaled.factors, as_factor(node.result))) if place else scaled
 
 
 def _mod(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:
@@ -129,17 +130,29 @@ def _cumsum(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradien
         return builder.lookup(value, {dim: builder.add(builder.index(dim), by)}) if dim in value.dims else value
 
     inside, outside = gradient.split([dim])
-    inputs = [builder.spread(builder.mul(gradient.core, product_of(inside)), [dim])]
-    inputs += [shifted(decay, step) for decay in node.inputs[1:]]
+    terms = builder.spread(builder.mul(gradient.core, product_of(inside)), [dim])
+    if unmoved := _before_moving(terms, dim, -step):  # the scan goes first, as a loop has the state before at hand
+        inputs = [unmoved, *node.inputs[1:]]
+    else:
+        inputs = [terms, *(shifted(decay, step) for decay in node.inputs[1:])]
     attrs = {"reverse": True} if step > 0 else {}
-    scanned = Gradient(
-        builder.emit("cumsum", inputs, tile(f32, dims_of(inputs)), dim=dim, **attrs), outside, gradient.negated
-    )
+    states = builder.emit("cumsum", inputs, tile(f32, dims_of(inputs)), dim=dim, **attrs)
+    scanned = Gradient(shifted(states, step) if unmoved else states, outside, gradient.negated)
     if place:
         scanned = scanned.times(shifted(node.result, -step))
     for other in sorted(set(node.result.dims) - set(node.inputs[place].dims)):
         scanned = scanned.summed(other)
     return scanned
+
+
+def _before_moving(value: Value, dim: str, by: int) -> Value | None:
+    """What a scatter took, if all that it did was to move each element so far along the dim."""
+    scatter = value.made_by("scatter")
+    is_along = scatter and scatter[DIMS] == (dim,) and scatter.inputs[0].dims == value.dims
+    shift = scatter.inputs[1].made_by("add", "sub") if scatter and is_along else None
+    if not (scatter and shift and indexed(shift.inputs[0]) == dim):
+        return None
+    return scatter.inputs[0] if shift.inputs[1].constant == (by if shift.op == "add" else -by) else None
 
 
 def _mma(node: Node, gradient: Gradient, place: int, sizes: Sizes) -> Gradient:

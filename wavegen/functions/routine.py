@@ -97,7 +97,7 @@ class Routine:
 
 class Backward(NamedTuple):
     routine: Routine
-    reached: list[str]  # the tensors whose gradients it gives
+    reached: dict[str, int]  # the tensors whose gradients it gives, each with its place among the results
 
     def arguments(self, known: Mapping[str, Any], sizes: Mapping[str, Any]) -> list[Any]:
         parameters = self.routine.formula.parameters
@@ -140,13 +140,17 @@ class Gradients:
         if not any(is_reached := [name in read for name in self._wanted]):
             return None
         whole = self._passes.backward(got, from_inputs=differentiable)
-        values = list(compress(whole.values, is_reached))
+        # Tensors that are only added to each other share one gradient, as in torch.
+        gradients = [(value, result.dims) for value, result in zip(whole.values, whole.results)]
+        results = dict(compress(zip(gradients, whole.results), is_reached))
+        places = {name: [*results].index(each) for name, each in compress(zip(self._wanted, gradients), is_reached)}
+        values = [value for value, _ in results]
         graph = replace(whole.graph, body=Block([], needed_nodes(values, whole.graph.body.nodes), values))
-        formula = replace(whole, graph=graph, results=tuple(compress(whole.results, is_reached)))
+        formula = replace(whole, graph=graph, results=tuple(results.values()))
         if not formula.tensors:  # its gradients are zeros, but it needs a device
             upstream = replace(primal.results[got.index(True)], name=self.upstream[got.index(True)])
             formula = replace(formula, parameters=(upstream, *formula.parameters))
-        return Backward(Routine.of(formula), list(compress(self._wanted, is_reached)))
+        return Backward(Routine.of(formula), places)
 
 
 def _print(shown: Formula, location: Location | None, args: Sequence[Any]) -> None:

@@ -178,7 +178,8 @@ class Formula(torch.autograd.Function):
         known = {name: x.resolve_neg() for name, x in zip(gradients.upstream, upstream) if x is not None}
         for place, x, other in zip(gradients.saved, context.saved_tensors, context.others):
             known[gradients.names[place]] = other if x is None else getattr(x, "_block_mask", x)
-        found = dict(zip(backward.reached, run(backward.routine, backward.arguments(known, context.sizes))))
+        results = run(backward.routine, backward.arguments(known, context.sizes))
+        found = {name: results[place] for name, place in backward.reached.items()}
         return None, *[found.get(each.name) for each in gradients.routine.formula.parameters]
 
     @staticmethod
