@@ -12,7 +12,7 @@ from benchmarks.formulas import library
 from examples.formulas import attention, layers, linear_attention, norms
 from wavegen.formula import differentiate, trace_formula
 from wavegen.planning import plan, size_classes
-from wavegen.planning.plan import Slices
+from wavegen.planning.plan import Slices, flattened
 from wavegen.runtime.calling.arguments import check_arguments
 
 GIB = 1 << 30
@@ -25,7 +25,7 @@ def half(*shape):
 class Planned:
     def __init__(self, formula, sizes):
         self.plan, self.sizes = plan(formula, size_classes(formula, sizes), ["scale"]), formula.sizes(sizes)
-        self.steps = [each for step in self.plan.steps for each in (step.steps if isinstance(step, Slices) else [step])]
+        self.steps = [step for step in flattened(self.plan.steps) if not isinstance(step, Slices)]
         self.text, self.temporaries = self.plan.describe(sizes), sum(self.plan.temporary_bytes(sizes).values())
         self.products = [sum(node.op == "mma" for node in step.formula.graph.walk()) for step in self.steps]
         self.kept = [each for each in formula.results if each.name.startswith("kept")]
@@ -76,9 +76,12 @@ def test_a_norm_reads_its_rows_once():
     assert "grid []; loop [M]; whole [N]" in backward.text
 
 
-def test_a_result_is_not_read_where_its_operands_are():
-    _, backward = planned(library.softmax, half(16384, 8192), wanted=["x"])
-    assert "reads x, kept0, kept1, upstream0\n" in backward.text and len(backward.steps) == 1
+def test_a_result_is_read_only_in_place_of_its_operands():
+    rows = half(16384, 8192)
+    _, backward = planned(library.softmax, rows, wanted=["x"])
+    assert "reads result0, upstream0\n" in backward.text and len(backward.steps) == 1
+    _, backward = planned(norms.add_rms_norm, rows, rows, half(8192), 1e-6, wanted=["x", "residual", "weight"])
+    assert "reads weight, result1, kept0, upstream0, upstream1\n" in backward.text
 
 
 @pytest.mark.parametrize("fill, with_lse", [(-math.inf, True), (-1e4, True), (None, False)])

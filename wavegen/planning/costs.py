@@ -30,6 +30,7 @@ _BYTE = 1 / 4e12
 _CACHED_BYTE = 1 / 12e12
 _STEP = 1e-7  # of a loop, in one workgroup: a wait for the loads, and for the MMAs
 _MULTIPROCESSORS = 132
+_CACHE = 25 << 20  # bytes. Each half of the L2 cache holds its own copy of what its multiprocessors read
 _OUTGROWING = 8
 _LIVE = 0.6  # of the steps of a loop with a `where`, as under a causal mask
 # A computed operand of two MMAs along different dims goes through shared memory. Attention's step then moves bytes
@@ -158,6 +159,13 @@ def kernel_time(
     ]
     estimate, fetched = _Estimate(roles, sizes, whole, bool(products)), dict[Value, float]()
 
+    def is_evicted(value: Value, scope: Scope) -> bool:
+        """Whether each step of an outer loop reads it again, from beyond the cache. A split would keep it there."""
+        if len(scope.open) < 2 or scope.open[0] in leaders([value]) or len(top.passes) == 1:
+            return False
+        workgroups = math.prod(estimate.steps[dim] for dim in roles.grid)
+        return fetched[value] * _MULTIPROCESSORS > _CACHE * max(workgroups, _MULTIPROCESSORS)
+
     def time_of(scope: Scope, carried: Sequence[Node]) -> float:
         time = sum(sizes.bytes(value) * _BYTE for value in scope.writes)
         for value in (value for value in scope.writes if folded_dim(node_of(value)) in roles.grid):
@@ -172,7 +180,8 @@ def kernel_time(
             node = node_of(value)
             if value in loaded or node.op == "read" or (node.op == "lookup" and node.inputs[0] in loaded):
                 fetched[value] = min(sizes.bytes(value), extents.get(value, math.inf))
-                time += estimate.elements([value], scope.open) * value.dtype.bytes * _CACHED_BYTE
+                rate = _BYTE if is_evicted(value, scope) else _CACHED_BYTE
+                time += estimate.elements([value], scope.open) * value.dtype.bytes * rate
             elif value is node.results[0] and node not in inner:
                 time += estimate.work(node, scope.open)
         if len(scope.open) > 1:  # the pipeline drains whenever an inner loop ends

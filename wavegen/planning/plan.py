@@ -23,6 +23,7 @@ from .accesses import View
 from .step import Step
 
 Tensor = torch.Tensor
+Call = tuple[Kernel, list[Any]]
 _ROW_BYTES = 16  # a temporary's rows are padded to whole vectors
 
 
@@ -33,7 +34,33 @@ class Slices:
     dim: str
     length: int
     local: frozenset[str]  # the temporaries that hold one slice
-    steps: tuple[Step, ...]
+    steps: tuple[Step | Slices, ...]  # an inner run takes thinner slices of each one
+
+    def describe(self) -> list[str]:
+        inner = (f"  {line}" for step in self.steps for line in step.describe())
+        return [f"for each slice of {self.length} along {self.dim}:", *inner]
+
+    def calls(self, values: Mapping[str, Any], sizes: Sizes, span: range, starts: Mapping[str, int]) -> Iterator[Call]:
+        """`starts` has the position at which each local temporary of the runs around this one starts."""
+        for start in span[:: self.length]:
+            own, firsts = (
+                range(start, min(start + self.length, span.stop)),
+                {**starts, **dict.fromkeys(self.local, start)},
+            )
+            for step in self.steps:
+                if isinstance(step, Slices):
+                    yield from step.calls(values, sizes, own, firsts)
+                    continue
+                assert step.slice
+                scalars = {**values, step.slice.start: start // step.slice.unit}
+                lengths = Sizes({**sizes, self.dim: len(own), step.slice.size: sizes[self.dim]})
+                yield step.kernel, step.arguments(partial(_sliced, values, self.dim, own, firsts), scalars, lengths)
+
+
+def flattened(steps: Sequence[Step | Slices]) -> Iterator[Step | Slices]:
+    for step in steps:
+        yield step
+        yield from flattened(step.steps if isinstance(step, Slices) else ())
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +90,7 @@ class Plan:
 
     def scatters(self) -> list[Node]:
         """Those of floats."""
-        steps = (each for step in self.steps for each in (step.steps if isinstance(step, Slices) else [step]))
+        steps = (step for step in flattened(self.steps) if isinstance(step, Step))
         values = (value for step in steps for value in step.formula.values if value.dtype.is_float)
         return [node for value in values if (node := value.made_by("scatter"))]
 
@@ -77,21 +104,15 @@ class Plan:
             f"temporary {each.name}: {each.dtype}[{', '.join(each.dims)}], {taken[each.name]} bytes"
             for each in self.temporaries
         ]
-        for step in self.steps:
-            if isinstance(step, Slices):
-                lines.append(f"for each slice of {step.length} along {step.dim}:")
-                lines += (f"  {line}" for each in step.steps for line in each.describe())
-            else:
-                lines += step.describe()
+        lines += (line for step in self.steps for line in step.describe())
         return "".join(f"{line}\n" for line in lines)
 
     def _sizes(self, given: Mapping[str, int]) -> Sizes:
         return self.formula.sizes({**given, **dict(self.members)})
 
     def _shape(self, tensor: Parameter, sizes: Sizes) -> list[int]:
-        lengths = {
-            each.dim: each.length for each in self.steps if isinstance(each, Slices) and tensor.name in each.local
-        }
+        runs = (each for each in flattened(self.steps) if isinstance(each, Slices))
+        lengths = {run.dim: run.length for run in runs if tensor.name in run.local}
         return [min(sizes[dim], lengths.get(dim, sizes[dim])) for dim in tensor.dims]
 
     def _allocated(self, args: Sequence[Any], sizes: Sizes, make: Callable[..., Tensor]) -> dict[str, Any]:
@@ -102,19 +123,12 @@ class Plan:
             values[tensor.name] = make(shape, dtype, strides=strides, zeros=is_zeroed)
         return values
 
-    def _calls(self, values: dict[str, Any], sizes: Sizes) -> Iterator[tuple[Kernel, list[Any]]]:
+    def _calls(self, values: dict[str, Any], sizes: Sizes) -> Iterator[Call]:
         for step in self.steps:
             if isinstance(step, Step):
                 yield step.kernel, step.arguments(lambda view: values[view.tensor], values, sizes)
-                continue
-            for start in range(0, sizes[step.dim], step.length):
-                length = min(step.length, sizes[step.dim] - start)
-                tensor_of = partial(_sliced, values, step, start, length)
-                for each in step.steps:
-                    assert each.slice
-                    scalars = {**values, each.slice.start: start // each.slice.unit}
-                    own = Sizes({**sizes, step.dim: length, each.slice.size: sizes[step.dim]})
-                    yield each.kernel, each.arguments(tensor_of, scalars, own)
+            else:
+                yield from step.calls(values, sizes, range(sizes[step.dim]), {})
 
 
 def _dtype(tensor: Parameter) -> torch.dtype:
@@ -130,10 +144,10 @@ def _padded_strides(shape: Sequence[int], dtype: torch.dtype) -> list[int] | Non
     return [math.prod(padded[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _sliced(values: Mapping[str, Any], slices: Slices, start: int, length: int, view: View) -> Any:
-    if slices.dim not in view.dims:
+def _sliced(values: Mapping[str, Any], dim: str, span: range, starts: Mapping[str, int], view: View) -> Any:
+    if dim not in view.dims:
         return values[view.tensor]
-    axis, first = view.dims.index(slices.dim), 0 if view.tensor in slices.local else start
+    axis, first, length = view.dims.index(dim), span.start - starts.get(view.tensor, 0), len(span)
     return derived(
         lambda x: (x.tensor if isinstance(x, BlockMask) else x).narrow(axis, first, length), values[view.tensor]
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from wavegen.algebra.bounds import Bounds
@@ -25,7 +25,7 @@ from .grouping import Storage, choose_storage, in_order, leanest_storage, merged
 from .lookups import LookupResolver, exact_dims
 from .plan import Plan, Slices
 from .sketch import Limits, Sketch, Sketcher
-from .slicing import ROUND_LENGTH, Run, sliced
+from .slicing import ROUND_LENGTH, Run, inner_run, sliced
 from .step import Step
 
 
@@ -156,11 +156,22 @@ class _Assembler:
         for group in groups:
             run = next((run for run in self._runs if group[0].roots[0] in run.roots), None)
             made = tuple(self._step(next(names), kernel, run) for kernel in group)
-            local = frozenset(self._tensors[root][0].name for root in roots if run and root in run.local)
-            steps += [Slices(run.dim, self._runs[run], local, made)] if run else made
+            steps += [self._slices(run, group, made)] if run else made
         added = [root for root in roots if root.made_by("scatter") or any(root in run.sums for run in self._runs)]
         added += (root for kernel in kernels for root in kernel.added)
         return tuple(steps), temporaries, frozenset(each.name for root in added for each in self._tensors[root])
+
+    def _slices(self, run: Run, kernels: Sequence[Sketch], steps: tuple[Step, ...]) -> Slices:
+        def names(values: Iterable[Value]) -> frozenset[str]:
+            return frozenset(self._tensors[value][0].name for value in run.local.intersection(values))
+
+        length, local = self._runs[run], names(root for kernel in kernels for root in kernel.roots)
+        if not (inner := inner_run(run, length, kernels, self._sketcher.sizes)):
+            return Slices(run.dim, length, local, steps)
+        count, thin, thick = inner
+
+        waiting = names(value for kernel in kernels[count:] for value in (*kernel.roots, *kernel.loads))
+        return Slices(run.dim, thick, waiting, (Slices(run.dim, thin, local - waiting, steps[:count]), *steps[count:]))
 
     def _temporary(self, value: Value) -> Parameter:
         self._tensors[value] = [self._formula.tensor_for(next(self._names), value)]

@@ -13,9 +13,10 @@ import sympy
 from wavegen.algebra.bounds import Bounds
 from wavegen.algebra.rescaling import Rescaling, Weight
 from wavegen.ir import Node, Tile, Value
-from wavegen.ir.analysis import derive
+from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.attributes import DIM, DIMS, GROUP, KIND, TF32
 from wavegen.ir.folding import identity
+from wavegen.ir.opcodes import POINTWISE
 from wavegen.ops.context import current
 from wavegen.ops.control import iterate
 from wavegen.ops.expression import Expression, operand
@@ -25,7 +26,7 @@ from wavegen.ops.reduce import reduce_value
 from wavegen.ops.shape import position
 
 from .accesses import Accessor
-from .nest import Pass, Scope, weight_needs
+from .nest import Pass, Scope, weight_needs, written_values
 from .nodes import FOLDS, node_of, scan_before
 from .scans import scan_step
 from .validity import Validity, Witness, find_validity
@@ -81,7 +82,17 @@ class Replayer:
     def _scope(self, scope: Scope, frame: _Frame) -> None:
         for each in scope.passes:
             self._pass(each, frame)
-        for root in scope.writes:
+        self._write(scope.writes, frame)
+
+    def _write(self, roots: Sequence[Value], frame: _Frame) -> None:
+        """What follows elementwise from values at hand is made before a write, which then need not hold those."""
+        for at, root in enumerate(roots):
+            for value in written_values(root) if roots[at + 1 :] else ():
+                self._value(value, frame)
+            for later in roots[at + 1 :]:
+                missing = backward_slice([later], lambda node: node.results[0] not in frame.images)
+                if all(value in frame.images or value.made_by(*POINTWISE) for value in missing):
+                    self._value(later, frame)
             self._accessor.write(root, lambda value: self._value(value, frame))
 
     def _type(self, value: Value) -> Tile:
@@ -203,7 +214,9 @@ class Replayer:
         for value in () if each.body.scans else each.body.values:
             if value.made_by("mma") and value not in each.added:  # these go first, so that they run together
                 self._value(value, frame)
-        for node in each.reductions:
+        # A peak goes first, since other reductions can then use its masked operand in place of a copy of their own.
+        peaks_of_sums = {node_of(rescaling.peak) for rescaling in each.rescaled.values()}
+        for node in sorted(each.reductions, key=lambda node: node not in peaks_of_sums and node not in each.rescaled):
             carrier = each.joined.get(node, node)
             start = later.get(carrier) or earlier[node]
             if rescaling := each.rescaled.get(node):
@@ -214,8 +227,7 @@ class Replayer:
                 later[node] = [frame.finishes[continued[node].result].carried]
             else:
                 later[carrier] = self._reduction(node, [self._value(value, frame) for value in node.inputs], start)
-        for root in each.body.writes:
-            self._accessor.write(root, lambda value: self._value(value, frame))
+        self._write(each.body.writes, frame)
         for node in each.body.scans:
             self._value(node.results[0], frame)
         return later | frame.next_states

@@ -6,8 +6,10 @@ Within that run, a kernel either keeps the dim, or ends in a sum along it, to wh
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from wavegen.formula.formula import Sizes
 from wavegen.ir import Node, Value
 from wavegen.ir.divided import undivided
 
@@ -17,6 +19,7 @@ from .sketch import Sketch
 
 ROUND_LENGTH = 128  # a slice starts at a multiple of this, if it is that long, so that tiles stay full and aligned
 _ALIGNED_LENGTH = 16  # and a shorter one at a multiple of this
+_THINNEST = 512  # rows of an inner run. A product with fewer would wait for its other operand
 _SHARE_OF_SLICES = 0.75  # of the memory allowed; the other temporaries get the rest
 
 
@@ -60,6 +63,25 @@ def sliced(storage: Storage, allowed: int, spare: int, is_thorough: bool) -> tup
         count = math.ceil(sizes[run.dim] / max(length // unit * unit, 1))
         lengths[run] = math.ceil(sizes[run.dim] / count / unit) * unit
     return storage, lengths
+
+
+def inner_run(run: Run, length: int, kernels: Sequence[Sketch], sizes: Sizes) -> tuple[int, int, int] | None:
+    """How many of a run's first kernels take thinner slices, with their length and that of the others' slices.
+
+    Each addition to a large sum is a trip through memory. So the largest temporary gives up half of its room to those
+    that the later kernels read, which then add less often.
+    """
+    touched = [run.local.intersection((*kernel.roots, *kernel.loads)) for kernel in kernels]
+    largest = max(sizes.bytes(value) for each in touched for value in each)
+    count = 1 + max(at for at, each in enumerate(touched) if largest in map(sizes.bytes, each))
+    waiting = set[Value]().union(*touched[count:])
+    others = set[Value]().union(*touched) - waiting
+    thin, thick = (sum(map(sizes.bytes, each)) / sizes[run.dim] for each in (others, waiting))  # for each position
+    added = sum(sizes.bytes(root) for kernel in kernels[count:] for root in run.sums.intersection(kernel.roots))
+    half = length // 2 // ROUND_LENGTH * ROUND_LENGTH
+    if half < _THINNEST or not added > thick * length > 0:
+        return None
+    return count, half, int((length + (length - half) * thin / thick) / half) * half
 
 
 def _take_turns(storage: Storage, runs: list[Run]) -> bool:
