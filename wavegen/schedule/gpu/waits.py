@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from wavegen.ir import Block, Graph, Node, Value
+from wavegen.ir import Block, Graph, Node, Value, boolean
 from wavegen.ir.analysis import carried_values
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
@@ -154,20 +154,36 @@ class _Waiter(Rewriter):
         start, stop, stride, *initial = self.all(loop.inputs)
         sums = [mma.result for mma in mmas if mma not in self.continued]
 
+        freed = {mma: [release for release in releases if self._frees(release, mma)] for mma in mmas}
+        # A chain whose MMAs have rings of their own frees each as soon as the next runs, and so needs fewer stages.
+        one_by_one = len(sums) == 1 < len(mmas) and sum(map(len, freed.values())) == len(releases)
+        one_by_one &= not self._unguarded(mmas)
+        carried_over = freed[mmas[-1]] if one_by_one else releases
+
         def finish_step_before(values: list[Value], pending: int, index: Value) -> list[Value]:
             values = self._wait(mmas, values, pending)
-            for release in releases:
+            for release in carried_over:
                 builder.node("release", [builder.apply("lt", start, index)], **release.attrs)
             return values
+
+        def finish_mma_before(mma: Node, index: Value) -> None:
+            if mma is mmas[0]:
+                return self.bind(mma.results, finish_step_before(self.all(mma.results), 1, index))
+            self.bind(mma.results, self._wait(mmas, self.all(mma.results), 1))
+            for release in freed[mmas[mmas.index(mma) - 1]]:
+                builder.node("release", [builder.constant(True, boolean)], **release.attrs)
 
         def run_step(index: Value, *carried: Value) -> list[Value]:
             self.bind(body.arguments, [index, *carried])
             for node in body.nodes:
                 if is_asynchronous(node):
                     self._start(node, in_flight=True)
+                    if one_by_one:
+                        finish_mma_before(node, index)
                 elif node not in releases:
                     self.visit(node)
-            self.bind(sums, finish_step_before(self.all(sums), len(mmas), index))
+            if not one_by_one:
+                self.bind(sums, finish_step_before(self.all(sums), len(mmas), index))
             return self.all(body.results)
 
         results = builder.loop(start, stop, stride, initial, run_step, **loop.attrs)
