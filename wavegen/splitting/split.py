@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wavegen.ir import Block, Node, Tile, Value
-from wavegen.ir.analysis import defined_in
+from wavegen.ir.analysis import backward_slice, defined_in
 from wavegen.ir.attributes import ATOMIC, DIM, KIND, NAMES, TENSOR
 from wavegen.ir.divided import undivided
 from wavegen.ir.opcodes import POINTWISE
@@ -39,6 +39,19 @@ class Split:
     def ends_in_one(self) -> bool:
         """Whether the first part is alone after the last merge."""
         return not self.held and bool([*self.shared][-1].results)
+
+    @property
+    def repeated_reads(self) -> list[tuple[Node, Node]]:
+        """The MMA operands that an inner loop reads, if they vary with the grid but not with the first loop."""
+        found, inner = [], (node for node in next(iter(self.shared)).walk() if node.op == "iterate")
+        for loop in (loop for loop in inner if loop not in self.shared):
+            operands = (value for node in loop.blocks[0].nodes if node.op == "mma" for value in node.inputs[:2])
+            for read in dict.fromkeys(node for value in operands if (node := value.made_by("read"))):
+                indices = (index for value in backward_slice(read.inputs) if (index := value.made_by("index")))
+                dims = {self.traced.leader(index[DIM]) for index in indices}
+                if loop[DIM] in dims and self.dim not in dims and not dims.isdisjoint(self.traced.grid):
+                    found.append((loop, read))
+        return found
 
     def most(self, target: Target, schedule: Schedule) -> int:
         """The greatest number of parts."""

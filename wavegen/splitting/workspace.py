@@ -7,13 +7,15 @@ Each launch is an ordinary kernel. It computes again what it needs from before i
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from wavegen.ir import Block, Node, ScheduleError, Tile, Value
-from wavegen.ir.attributes import PART_COUNT, TENSOR
+from wavegen.ir.attributes import DIM, PART_COUNT, TENSOR
 from wavegen.ir.divided import divisor_of
+from wavegen.ir.opcodes import POINTWISE
 from wavegen.ir.program import PART, PARTS, Workspace
 from wavegen.ir.rewrite import has_effect
 from wavegen.ir.source import Choice, Parameter, Schedule, Signature, TensorSignature, Traced
@@ -26,6 +28,7 @@ _FEW_PARTS, _MOST_PARTS_A_STEP = 8, 32
 # What a workgroup reads in a step. A thread then has 8 parts of 8 neighbours, and adds them up without another's help.
 _MERGED_ELEMENTS, _MERGING_WAVES = 8192, 4
 _MERGED_ROW = 128  # elements along a dim: whole lines of the cache
+_SPREAD_ROW = 32  # the same along a dim that was held whole: one line
 _VECTOR = 4  # elements in 16 bytes
 
 
@@ -57,11 +60,21 @@ def in_workspace(split: Split, signature: Signature, schedule: Schedule, count: 
     schedule = replace(schedule, splits=1)
     if number:
         states = [value.tile for node in merges[:number] for value in node.results]
-        schedule = _merging_schedule(traced, signature, schedule, states, count)
+        if dim := _row_to_spread(traced, signature):
+            traced = replace(
+                traced, grid=(*traced.grid, dim), whole=tuple(each for each in traced.whole if each != dim)
+            )
+            signature = replace(signature, sizes=tuple(each for each in signature.sizes if each[0] != dim))
+            schedule = replace(schedule, grid=(*schedule.grid, (dim, _SPREAD_ROW)))
+        schedule = _merging_schedule(traced, signature, schedule, states, count, is_spread=dim is not None)
         traced, signature = replace(traced, loops=(*traced.loops, PARTS)), replace(signature, choice=Choice())
-    if builder.is_shared:  # first, since workgroups of one part are those that load the same operands
-        traced = replace(traced, grid=(PART, *traced.grid), units=traced.units | {PART})
-        schedule = replace(schedule, grid=((PART, 1), *schedule.grid))
+    if builder.is_shared:
+        # As a rule, workgroups of one part load the same operands, and so run together. But what each step reads again
+        # stays in the L2 cache only if few tiles run at once, with all their parts.
+        is_last = not number and bool(split.repeated_reads)
+        grid = (*schedule.grid, (PART, 1)) if is_last else ((PART, 1), *schedule.grid)
+        traced = replace(traced, grid=tuple(dim for dim, _ in grid), units=traced.units | {PART})
+        schedule = replace(schedule, grid=grid)
     return Launch(traced, signature, schedule, count, len(merges) + 1, tuple(spaces.values()))
 
 
@@ -105,12 +118,34 @@ def _only_merges(traced: Traced) -> bool:
     return not (has_groups or traced.steps or any(node.op == "mma" or PART_COUNT in node for node in nodes))
 
 
+def _row_to_spread(traced: Traced, signature: Signature) -> str | None:
+    """A long whole dim that can become the grid of a merge that has none, since each position goes by itself."""
+    nodes = list(traced.graph.walk())
+    size, dim = max(((size, dim) for dim, size in signature.sizes), default=(0, ""))
+    if size * _MOST_PARTS_A_STEP <= _MERGED_ELEMENTS or set(traced.grid) - traced.units or not _only_merges(traced):
+        return None
+    storage = {name: each.same_as or name for name, each in signature.tensors}
+    accesses = Counter(storage[node[TENSOR]] for node in nodes if TENSOR in node)
+
+    def goes_by_itself(node: Node) -> bool:
+        if has_effect(node) and not node.blocks:
+            places = (index[DIM] for place in node.inputs[1:] if (index := place.made_by("index")))
+            return node.op == "write" and dim in places and accesses[storage[node[TENSOR]]] == 1
+        is_elementwise = node.op in (*POINTWISE, "read", "index", "size") or node.get(DIM) == PARTS
+        return is_elementwise or not any(dim in value.dims for value in (*node.inputs, *node.results))
+
+    is_renamed = dim in (*traced.twins, *traced.twins.values())
+    return dim if not is_renamed and all(map(goes_by_itself, nodes)) else None
+
+
 def _merging_schedule(
-    traced: Traced, signature: Signature, asked: Schedule, states: list[Tile], count: int
+    traced: Traced, signature: Signature, asked: Schedule, states: list[Tile], count: int, *, is_spread: bool
 ) -> Schedule:
     """A merge waits for memory, so it gets small tiles, which keep many multiprocessors at it."""
     tiles = dict.fromkeys(asked.open_dims, 1) | asked.tiles | dict(signature.choice.tiles)
     tiles[PARTS] = min(1 << (count - 1).bit_length(), _FEW_PARTS if count <= 2 * _FEW_PARTS else _MOST_PARTS_A_STEP)
+    if is_spread:  # there are about as many parts as multiprocessors, or more
+        tiles[PARTS] = _MERGED_ELEMENTS // _SPREAD_ROW
     options: dict[str, Any] = {name: False for name, value in vars(asked).items() if value is False}
     if _only_merges(traced):
         sizes = {traced.root(dim): max(size, 1) for dim, size in signature.sizes}
