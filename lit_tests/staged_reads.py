@@ -70,3 +70,20 @@ show("a row runs one step ahead, and its position two", summing(), only=r" = (re
 show("with one stage nothing runs ahead", summing(stages=1), only=r" = read ")
 # CHECK-LABEL: [with one stage nothing runs ahead]
 # CHECK-NEXT: in all: 2 lines
+
+
+@wg.kernel(grid={M: 16, N: 64}, loop={K: 64})
+def byte_weights(x: wg.Memory[M, K], weights: wg.Memory[K, N], out: wg.Memory[M, N]):
+    @wg.iterate(K, init=0.0)
+    def product(acc):
+        return wg.mma(wg.read(x), wg.read(weights).to(x.dtype), acc)
+
+    wg.write(product, out)
+
+
+x, weights = meta(16, 1024), meta(1024, 1024, dtype=torch.int8)
+thin = byte_weights.configure(pipeline=False).compile(x, weights, x, target="sm_90a")
+show("bytes along an operand's rows are transposed in pairs", thin.asm, only=r"ldmatrix|ld\.shared")
+# CHECK-LABEL: [bytes along an operand's rows are transposed in pairs]
+# CHECK-NEXT: in all: 2 lines
+# CHECK-COUNT-2: ldmatrix.sync.aligned.m8n8.x4.trans

@@ -170,3 +170,20 @@ def test_a_condition_that_repeats(machine, side):
     x, live, out = whole_numbers(70, 200), torch.rand(-(-70 // side), -(-200 // side)) < 0.5, blank(70)
     machine.run(in_live_blocks, x, live, out, side=side)
     assert_equal(out, (x * live[torch.arange(70)[:, None] // side, torch.arange(200) // side]).sum(1))
+
+
+@wg.kernel(grid={M: 16, N: 64}, loop={K: 48})
+def byte_weights(x: wg.Memory[M, K], weights: wg.Memory[K, N], scales: wg.Memory[N], out: wg.Memory[M, N]):
+    @wg.iterate(K, init=0.0)
+    def product(acc):
+        return wg.mma(wg.read(x), wg.read(weights).to(x.dtype), acc)
+
+    wg.write(product * wg.read(scales), out)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype, n, waves", [(torch.int8, 80, 4), (torch.float8_e4m3fn, 80, 2), (torch.int8, 70, 4)])
+def test_bytes_that_lie_along_the_rows_of_an_operand(machine, dtype, n, waves):
+    x, weights, scales = whole_numbers(19, 104, dtype=F16), whole_numbers(104, n, dtype=dtype), whole_numbers(n)
+    machine.run(byte_weights.configure(waves=waves), x, weights, scales, out := blank(19, n))
+    assert_equal(out, x.double() @ weights.double() * scales)

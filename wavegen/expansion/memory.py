@@ -227,6 +227,10 @@ def spots_of(buffer: Buffer, layout: Layout, piece: Sequence[Coordinate], shifts
 
 def _shared_pieces(buffer: Buffer, layout: Layout) -> list[list[Coordinate]]:
     """Fragments as they are, unless other pieces are contiguous in the buffer and they are not."""
+    if buffer.dtype.bytes == 1 and layout.holds_transposed_pairs(buffer.dims):
+        outer, inner = buffer.dims
+        rows = math.gcd(len(layout.offsets(outer)), 8)  # of four matrices
+        return Layout.of(dict(zip(layout.dims, layout.digits)), [(outer, rows), (inner, 2)]).fragments
     ends_along_inner = layout.fragment and layout.fragment[-1][0] == buffer.inner
     if buffer.inner in layout.dims and layout.run(buffer.inner) > 1 and not ends_along_inner:
         return in_runs(layout, buffer.inner, buffer.panel)

@@ -130,6 +130,11 @@ class Layout:
         digits = self[dim]
         return digits[-1].size if digits and digits[-1].owner == "register" else 1
 
+    def holds_transposed_pairs(self, dims: tuple[str, ...]) -> bool:
+        """Whether pairs of neighbours along the second dim lie as the elements of a transposed 8 x 8 matrix do."""
+        pairs = [(Digit(4, "lane", 1), Digit(2)), (Digit(8, "lane", 4), Digit(2))]
+        return set(dims) == set(self.dims) and [self[dim][-2:] for dim in dims] == pairs
+
     @cached_property
     def box(self) -> tuple[int, ...]:
         return tuple(math.prod(digit.size for digit in digits if digit.owner == "register") for digits in self.digits)

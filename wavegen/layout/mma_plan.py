@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wavegen.ir import DType, Node, Value, f16, f32
 from wavegen.ir.attributes import DIM, GROUP, NAMES, TF32, Attribute
@@ -16,6 +16,7 @@ from wavegen.targets import Atom, Target
 from .layout import Digit, Layout
 
 MMA_GRANULE = 16  # every atom takes rows and columns that are multiples of this
+THIN = 64  # columns of an MMA. Up to these, it is over sooner than its left operand can be unpacked
 _FULL_RATE_WIDTH = 64  # a narrower wgmma takes longer to fetch its left operand than to multiply
 _REGISTERS_BESIDE_A_RESULT = 32  # a thread's, left for the operands, descriptors and counters
 
@@ -47,6 +48,16 @@ class MmaPlan:
     def name_of(self, dim: str, role: str) -> str:
         """What this MMA calls a dim of an operand's buffer."""
         return dict(self.aliases[role == "right"]).get(dim, dim)
+
+    def with_neighbouring_rows(self) -> MmaPlan:
+        """A lane has rows 0 and 8 of the instruction. With a left operand in registers, they can stand for 0 and 1."""
+
+        def moved(layout: Layout) -> Layout:
+            *outer, registers, lanes = layout[self.rows]
+            rows = [*outer, Digit(registers.size // 2), lanes, Digit(2)]
+            return Layout.of(dict(zip(layout.dims, layout.digits)) | {self.rows: rows}, layout.fragment)
+
+        return replace(self, left=moved(self.left), result=moved(self.result))
 
     def __str__(self) -> str:
         return f"{self.atom}.m{self.atom.m}n{self.width}k{self.atom.k}({self.rows},{self.columns},{self.depth})"

@@ -75,8 +75,8 @@ class NarrowArithmetic:
             result = self.machine.cast(self._from_e2m1(value, f16) or value, f32)
             self.sources[result] = value
             return result
-        is_cut = value.dtype.kind == dtype.kind == "int" and dtype.bytes == 1
-        return self._bytes(value, dtype) if is_cut and value.length % 4 == 0 else None
+        is_cut = value.dtype.kind == dtype.kind == "int" and dtype.bytes < 4
+        return self._in_words(value, dtype) if is_cut and value.length * dtype.bytes % 4 == 0 else None
 
     # Floats of 16 bits.
 
@@ -95,10 +95,21 @@ class NarrowArithmetic:
             if (source.dtype, dtype) == (f8e8m0, bf16):
                 return machine.cast(value, dtype)
             is_direct = source.dtype in FLOAT8 and dtype == f16 and machine.job.target.float8_casts
-            return machine.cast(source, dtype) if is_direct or source.dtype == dtype else None
+            if is_direct:
+                return self._from_float8(source)
+            return source if source.dtype == dtype else None
         node = value.made_by("extract", "build", "splat")
         parts = self._all_exactly(node.inputs, dtype) if node else None
         return machine.emit(node.op, parts, type, **node.attrs) if node and parts else None
+
+    def _from_float8(self, value: Value) -> Value:
+        """Bytes that came in less than words are cast in pairs, or they would first be put together into words."""
+        machine, parts = self.machine, _rearranged(value)
+        vectors = [vector for part in parts for vector in _rearranged(part) or [part]]
+        if len(parts) <= 2 or len(parts) % 2 or any(vector.length > 2 for vector in vectors):
+            return machine.cast(value, f16)
+        pairs = (machine.cast(machine.build(parts[first : first + 2]), f16) for first in range(0, len(parts), 2))
+        return machine.build([half for pair in pairs for half in machine.elements(pair)])
 
     def _all_exactly(self, values: Sequence[Value], dtype: DType) -> list[Value] | None:
         found = []
@@ -194,8 +205,8 @@ class NarrowArithmetic:
 
     # Bytes.
 
-    def _bytes(self, value: Value, dtype: DType) -> Value | None:
-        bits = [bit for element in self.words.bits[value] for bit in element[:8]]
+    def _in_words(self, value: Value, dtype: DType) -> Value | None:
+        bits = [bit for element in self.words.bits[value] for bit in element[: 8 * dtype.bytes]]
         words = [self.words.assembled(bits[first : first + WORD_BITS]) for first in range(0, len(bits), WORD_BITS)]
         return self.words.vector(list(filter(None, words)), dtype, value.length) if all(words) else None
 

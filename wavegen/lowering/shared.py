@@ -110,14 +110,16 @@ def _matrices(
         or len(offsets) % packed
     ):
         return None
-    # The axis of the buffer along which a lane holds neighbours. Only 16-bit elements can be transposed.
-    paired = int(packed != 2 or offsets[0][0] == offsets[1][0])
-    across, down = layout[buffer.dims[paired]], layout[buffer.dims[1 - paired]]
-    word = (Digit(4, "lane", 1), Digit(packed))[: min(packed, 2)]
-    if across[-len(word) :] != word or down[-1:] != (Digit(8, "lane", 4),):
-        return None
+    # Only 16 bits can be transposed: an element, or two neighbouring bytes.
+    transposed = packed > 1 and offsets[0][0] != offsets[packed // 2][0]
+    word = (2, packed // 2) if transposed else (1, packed)  # its sides
+    strides = (1, 4) if transposed else (4, 1)  # of the lanes along each
+    for dim, side, stride in zip(buffer.dims, word, strides):
+        digits = (Digit(4 if stride == 1 else 8, "lane", stride), Digit(side))[: min(side, 2)]
+        if layout[dim][-len(digits) :] != digits:
+            return None
     if any(
-        other != (first[0] + step * (1 - paired), first[1] + step * paired) or first[paired] % packed
+        other != (first[0] + step // word[1], first[1] + step % word[1]) or first[0] % word[0] or first[1] % word[1]
         for step in range(packed)
         for first, other in zip(offsets[::packed], offsets[step::packed])
     ):
@@ -125,10 +127,10 @@ def _matrices(
 
     def groups() -> Iterator[tuple[int, int, bool, list[Value], Offsets]]:
         lane, corners = machine.lane, offsets[::packed]
-        lane_parts = {
-            paired: machine.mul(machine.apply("urem", lane, 4), packed),
-            1 - paired: machine.apply("udiv", lane, 4),
-        }
+        lane_parts = [
+            machine.mul(machine.apply("urem" if stride == 1 else "udiv", lane, 4), side)
+            for side, stride in zip(word, strides)
+        ]
         count = math.gcd(len(corners), 4)
         # Each lane gives the address of one row: lanes 0 to 7 those of the first matrix, and so on.
         matrix = machine.digit(lane, 8, count)
@@ -141,7 +143,7 @@ def _matrices(
                     position = machine.select(machine.apply("eq", matrix, number), distance, position)
                 row.append(machine.add(machine.sub(place[axis], lane_parts[axis]), position))
             row[0] = machine.add(row[0], machine.apply("urem", lane, 8))
-            yield packed * start, count, paired == 0, row, corners[start]
+            yield packed * start, count, transposed, row, corners[start]
 
     return groups()
 

@@ -12,6 +12,7 @@ from .machine import MachineBuilder
 from .provenance import WORD_BITS, Bit, Place, Provenance
 
 _MOST_MOVES = 5  # masked shifts for one word, as a signed `>> 4` takes; with more, single bytes are as quick
+_HALF_BITS = WORD_BITS // 2
 _ZERO_BYTE = 4  # the first of the second word that `pick` takes, where that is 0
 
 
@@ -58,6 +59,8 @@ class Words:
         """A word whose halves start with these bits. Shifts come last, so that a byte's fields share what is before."""
         machine, shift, other_shift = self.machine, first.position % 8, last.position % 8
         ends = [Place(place.value, place.position + step) for place in (first, last) for step in (0, width - 1)]
+        if last == (first.value, first.position + _HALF_BITS) and first.position % WORD_BITS < _HALF_BITS:
+            return machine.apply("shr", self._word(first), first.position % WORD_BITS)
         if shift == other_shift:
             low, high = (place.position % WORD_BITS // 8 for place in (first, last))
             pair = self.pick(self._word(first), self._word(last), low, low + 1, 4 + high, min(5 + high, 7))

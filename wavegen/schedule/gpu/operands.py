@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from wavegen.ir import Block, Graph, Node, Value, i32
-from wavegen.ir.analysis import summed_both_ways
+from wavegen.ir.analysis import backward_slice, summed_both_ways
 from wavegen.ir.attributes import DIM
+from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
 from wavegen.layout.buffer import TALLEST_BOX, Buffer
 from wavegen.layout.fma_plan import FmaPlan, has_register_tile, plan_fmas
-from wavegen.layout.mma_plan import MmaPlan, is_matrix_product, orient, plan_mma, unrenamed
+from wavegen.layout.mma_plan import THIN, MmaPlan, is_matrix_product, orient, plan_mma, unrenamed
 from wavegen.simplify.access import ACCESS
 from wavegen.simplify.packed import is_packed, packed_dim
 
@@ -55,6 +56,16 @@ def must_lie_along_depth(value: Value) -> bool:
     return value.dtype.bytes != 2
 
 
+def _unpacks_columns(node: Node, plan: MmaPlan) -> bool:
+    """Whether a thin MMA's left operand is computed from bytes whose neighbours lie in the next rows."""
+    left = operands_of(node, plan)[0]
+    if plan.metadata or left.made_by("read") or left.dtype.bytes != 2 or plan.result.extent(plan.columns) > THIN:
+        return False
+    sources = backward_slice([left], lambda source: source.op in (*POINTWISE, "repeat"))
+    reads = (read for value in sources if len(value.dims) == 2 and (read := value.made_by("read")))
+    return any(read.result.dtype.bytes == 1 and read[ACCESS].along == plan.rows for read in reads)
+
+
 def _own_nodes(block: Block) -> Iterator[Node]:
     """Those of a block and of its branches, but not of its loops."""
     for node in block.nodes:
@@ -82,6 +93,8 @@ class Operands:
         self.transposed = {} if self.leading else find_transposed(graph, self.plans)
         if summed_both_ways(self.plans):  # an unchanging operand is then read both ways too, and each takes registers
             self.plans = {node: replace(plan, keeps_descriptors=False) for node, plan in self.plans.items()}
+        if job.target.load_matrix:
+            self._pair_rows()
         self.auxiliaries = set(self._find_auxiliaries(graph))
         operands = [value for value in self.readers if self._fits_boxes(value)]
         self.boxes = {value: boxes for value in operands if (boxes := self._find_boxes(value))}
@@ -111,6 +124,13 @@ class Operands:
             self.fma_plans[node] = plan_fmas(node, job)
         for value in staged:
             self.readers[value].append(node)
+
+    def _pair_rows(self) -> None:
+        """Such bytes then load in pairs. MMAs with the same rows must all agree, since their results may meet."""
+        plain = {plan.rows for node, plan in self.plans.items() if not _unpacks_columns(node, plan)}
+        for node, plan in self.plans.items():
+            if plan.rows not in plain:
+                self.plans[node] = plan.with_neighbouring_rows()
 
     def _find_auxiliaries(self, graph: Graph) -> Iterator[Value]:
         """Outside loops only vectors are staged: a whole tile there would take the stages' room, for one use."""

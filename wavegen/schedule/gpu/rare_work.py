@@ -16,11 +16,10 @@ from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.layout import layout_of
-from wavegen.layout.mma_plan import PLAN
+from wavegen.layout.mma_plan import PLAN, THIN
 
 _CARRIERS = {bf16: 2**7, f16: 2**10}  # the least number whose last digit is worth 1
 _WORTH_A_VOTE = 16  # of a thread's elements for each that it must test
-_THIN = 64  # columns of an MMA. Up to these, it is over sooner than its left operand can be unpacked
 
 
 def skip_rare_work(graph: Graph, job: Job) -> Graph:
@@ -83,7 +82,7 @@ class _Skipper(Rewriter):
         for step in _steps(graph):
             mmas = [node for node in step.nodes if node.op == "mma_chain"]
             # Of several wide MMAs, each one's operand is unpacked under the one before, which a branch would stop.
-            waits_for_unpacking = len(mmas) == 1 or (mmas and all(mma[PLAN].width <= _THIN for mma in mmas))
+            waits_for_unpacking = len(mmas) == 1 or (mmas and all(mma[PLAN].width <= THIN for mma in mmas))
             for node in step.nodes:
                 if node.op == "reduce" and node[KIND] == "add":
                     self._find_pick(node, step)
