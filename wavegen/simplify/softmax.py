@@ -15,7 +15,7 @@ from wavegen.ir.attributes import DIM, FILL
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-from .peaks import Matcher, Shifted, factor_rates, is_maximum, replaces_minus_infinity
+from .peaks import Matcher, Shifted, factor_rates, is_maximum, replaces_minus_infinity, scaled
 
 _LOG2_E = math.log2(math.e)
 # Below this, rounding an exponent to f32 changes its power of two by under 2^-15, so in 16 bits a weight of 1 stays 1.
@@ -36,6 +36,12 @@ def _is_unbiased(x: Value) -> bool:
             return False
         (x,) = tiles
     return x.made_by("tanh") is not None or ((mma := x.made_by("mma")) is not None and len(mma.inputs) == 2)
+
+
+def _scaled_product(x: Value) -> Node | None:
+    """The multiplication, if x is an MMA's result times a scalar."""
+    tile, _ = scaled(x) or (x, x)
+    return x.node if tile is not x and tile.made_by("mma") else None
 
 
 def _was_held_by(wide: Value, dtype: DType) -> bool:
@@ -130,6 +136,13 @@ class _Exponentials(Rewriter):
         """The maximum sees x rounded, so x must not fuse with the subtraction of its peak. An FMA fuses no further."""
         if node.result in self.shifted and node.result.dtype == f32:
             return self.builder.apply("fma", *self.all(node.inputs), -0.0)
+        return self.default(node)
+
+    def on_add(self, node: Node) -> Value | list[Value]:
+        """Of two products, the MMA's fuses with the sum. The other may repeat itself, as one of distances does."""
+        for side, other in (node.inputs, node.inputs[::-1]):
+            if (product := _scaled_product(side)) and other.made_by("mul") and not self.job.target.serial:
+                return self.builder.apply("fma", *self.all([*product.inputs, other]))
         return self.default(node)
 
     def on_exp(self, node: Node) -> Value:
