@@ -7,6 +7,7 @@ import torch
 from support import SIMULATED, assert_equal, blank, frozen, guarded, meta, whole_numbers
 
 import wavegen as wg
+from wavegen.ir import Summary
 from wavegen.runtime.calling import variant
 
 B, M, N, D = wg.dims("B M N D")
@@ -137,6 +138,19 @@ def test_a_plain_masks_empty_tiles_cost_only_their_scan(target, along):
     )
     assert two[0] == four[0] == 0 < live[0] == padded[0]
     assert padded[1] - live[1] == four[1] - two[1] and padded[1] > four[1]
+
+
+@pytest.mark.parametrize(
+    ("along", "tiles"), [(N, (128, 32)), pytest.param(M, (64, 32), marks=pytest.mark.sweep)], ids=str
+)
+def test_lines_with_more_live_tiles_go_first(along, tiles):
+    live = torch.tensor([[1, 0, 2, 0, 1, 1, 0, 2, 1], [0, 0, 1, 0, 0, 0, 0, 0, 2], [0] * 9])
+    mask = (torch.arange(2) < live[..., None]).repeat_interleave(tiles[0], 1).repeat_interleave(32, 2)[:, :-5]
+    mask = frozen(mask if along == N else mask.mT.contiguous())
+    with wg.simulate("sm_90a"):
+        check_product(lambda kernel, *args: kernel(*args), lambda _: mask, mask.tensor, along, tiles)
+    table = mask._slot(Summary("mask", -1, tiles) if along == N else Summary("mask", -2, tiles[::-1]))
+    assert_equal(table[..., -1] + torch.arange(9), live.argsort(descending=True, stable=True))
 
 
 def test_a_step_within_the_affine_side_of_an_or_needs_no_mask(machine):

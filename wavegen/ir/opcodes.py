@@ -244,6 +244,12 @@ _SCHEDULING = {
     "share": Op(
         "scalar?", "buffer?", "the same, passed on from the consumers to the producer, whose node has no input"
     ),
+    "draw": Op("", "", "i32, how many draws the launch has made before this one. Only a producer draws"),
+    "post": Op("stage, *words", "ring, buffer", "the same i32, which the producer stores to fill the stage"),
+    "fetch": Op("stage", "buffer", "the words that were posted"),
+    "read_run": Op("*coordinates", "access, shifts", "the scalars of one whole vector along a tensor's unit axis"),
+    "lane": Op("", "", "i32"),
+    **{op: MACHINE[op] for op in ("shuffle", "uniform")},
     "wave": Op("", "", "i32, among those that compute"),
     "take_turn": Op("", "", "waits until the warpgroup before this one has passed the turn on"),
     "pass_turn": Op("", "", "lets the next warpgroup take its turn"),
@@ -264,6 +270,7 @@ TILE = {
     **CONTROL,
     **_SCHEDULING,
     "grid_tile": Op("", "dim", "the number of this workgroup's tile"),
+    "relay": Op("*words", "", "the same i32. If a producer needs them, it computes them for the consumers too"),
     "iota": Op("", "dim", "the position within the tile"),
     "before": Op("bound", "dim", "iota < bound, where the bound lacks the dim"),
     "mask": Op(
@@ -330,8 +337,7 @@ FRAGMENT = {
     **_SCHEDULING,
     "argument": Op("", "name", "a run-time scalar"),
     "size": Op("", "dim", "the length of the dim"),
-    "lane": Op("", "", "i32"),
-    **{op: MACHINE[op] for op in ("shuffle", "permute", "reinterpret", "pick_bytes")},
+    **{op: MACHINE[op] for op in ("permute", "reinterpret", "pick_bytes")},
     "vote": Op("*vectors", "", "whether any of their bools holds, in any lane of the wave"),
     "gather": Op("*vectors", "picks", "a vector of their elements"),
     "read": Op("*coordinates", "access, ahead?, shifts", "neighbours along the tensor's unit axis"),
@@ -430,5 +436,9 @@ REMOVABLE = {
     "partial",
     "peer",
     "share",
+    "read_run",
+    "relay",
+    "draw",
+    "fetch",
     "decompress",
 }

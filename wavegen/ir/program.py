@@ -12,6 +12,7 @@ from .types import DType
 
 # A workspace's first dim, in the launch that writes it and in those that merge it. Both sort behind a user's dims.
 PART, PARTS = "~part", "~parts"
+DRAWS = "~draws"  # a tensor slot that is no argument: one i32, which each launch needs as 0, to count tiles in
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Summary:
     It is i32 `[*leading axes, line, 2 * (T + 1)]`, where a line is the T tiles that one loop walks. Entry `2 * i` is
     the number of such tiles before tile i. Entry `2 * r + 1` is twice the number of the r-th such tile, plus 1 unless
     it is full. A tile that reaches past the end of the walked axis is not full. The last stride is 1.
+
+    Line r plus its last entry is the r-th line to take. Those with more live tiles may come first.
     """
 
     mask: str  # the parameter

@@ -236,7 +236,7 @@ class _Placer(Walker[dict[Layout, Value]]):
             return [self.homes.of_sink[node]]
         if node.op == "copy":
             return [node[LAYOUT]]
-        if node.blocks or not node.results or not node.result.dims:
+        if node.blocks or not any(result.dims for result in node.results):
             return [SCALAR]
         return [self._home(node.result)] if node.result in self.homes.of_value else list(self.wanted[node.result])
 

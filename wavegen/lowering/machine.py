@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from wavegen.ir import Graph, ScalarSlot, TensorMap, TensorSlot, Type, Value, Vector, i8, i32, i64
 from wavegen.ir.builder import Builder, Operand
+from wavegen.ir.program import DRAWS
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer, Ring
 from wavegen.targets.instructions import Instruction
@@ -29,6 +30,8 @@ class MachineBuilder(Builder):
     # The interface.
 
     def tensor(self, name: str) -> int:
+        if name == DRAWS:
+            return _number_in(self.tensors, TensorSlot(name, i32, True))
         if summary := self.job.summaries.get(name):
             return _number_in(self.tensors, TensorSlot(name, i32, False, summary))
         dtype = self.job.traced.tensors[name].dtype if self.job.tensors[name].packed_axis is None else i8

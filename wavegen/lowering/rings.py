@@ -5,6 +5,8 @@ itself, to store the zeros and then arrive at `full`. The consumers see no diffe
 
 Gathered rows are copied by all of the producer's waves. Each of their lanes arrives at `full` once its copies have
 landed. Everything else is left to the first wave, which *leads*.
+
+A stage may also hold a few words that the producer *posts* by ordinary stores.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from wavegen.ir import Graph, Node, Value
+from wavegen.ir import Graph, Node, Value, i32
 from wavegen.ir.attributes import ROWS, SHARED_BY
 from wavegen.layout.buffer import BUFFER, BUFFERS, RING, Ring
 from wavegen.schedule.gpu.pressure import producer_waves
@@ -54,7 +56,8 @@ class Rings:
             self.bytes[ring] += buffer.tile_bytes // buffer.rows * fill.get(ROWS, buffer.rows)
             self.cluster[ring] = max(self.cluster.get(ring, 1), fill[SHARED_BY])
         self.copied = {node[RING]: None for node in graph.walk() if node.op == "copy_arrive"}
-        for ring in self.copied:
+        self.posted = {node[RING]: None for node in graph.walk() if node.op == "post"}
+        for ring in (*self.copied, *self.posted):
             self.cluster.setdefault(ring, 1)
         self.read_by_lanes.update(node[RING] for node in graph.walk() if RING in node and node.get(BUFFER) in loaded)
         self.workers = producer_waves(machine.job) if self.copied else 1  # of the producer's waves
@@ -75,7 +78,8 @@ class Rings:
 
     def initialise(self) -> None:
         for ring, cluster in self.cluster.items():
-            arrivals = bool(self.bytes[ring]) + (ring in self.copied) * self.workers * self.machine.job.target.lanes
+            arrivals = int(self.bytes[ring] > 0 or ring in self.posted)
+            arrivals += (ring in self.copied) * self.workers * self.machine.job.target.lanes
             for stage in range(ring.stages):
                 self.machine.instruction(MbarrierInit(arrivals), [self._full(ring, stage)])
                 self.machine.instruction(MbarrierInit(self.machine.job.waves * cluster), [self._empty(ring, stage)])
@@ -114,6 +118,29 @@ class Rings:
         if self.bytes[ring]:
             self.lead(expect)
         return stage
+
+    def _word(self, node: Node, stage: Value, number: int) -> tuple[Value, dict[str, int]]:
+        place = {"shift": self.machine.start_of(node[BUFFER]) + number * i32.bytes, "align": i32.bytes}
+        return self.machine.mul(stage, node[BUFFER].stage_bytes), place
+
+    def post(self, node: Node, stage: Value, *words: Value) -> list[Value]:
+        machine = self.machine
+
+        def store() -> None:
+            for number, word in enumerate(words):
+                offset, place = self._word(node, stage, number)
+                machine.node("store_shared", [word, offset, machine.apply("eq", machine.lane, 0)], **place)
+            machine.instruction(WaveSync())
+            machine.instruction(MbarrierArrive(), [self._full(node[RING], stage), machine.all([])])
+
+        self.lead(store)
+        return list(words)
+
+    def fetch(self, node: Node, stage: Value) -> list[Value]:
+        machine, places = self.machine, (self._word(node, stage, number) for number in range(len(node.results)))
+        words = [machine.emit("load_shared", [offset], stage.type, **place) for offset, place in places]
+        machine.instruction(WaveSync())
+        return [machine.emit("uniform", [word], word.type) for word in words]
 
     def arrive_after_copies(self, node: Node, stage: Value) -> None:
         self.machine.instruction(CopyArrive(), [self._full(node[RING], stage)])

@@ -129,6 +129,11 @@ def lower_read(machine: MachineBuilder, node: Node, coordinates: Sequence[Value]
     return [unpack(machine, packed, coordinates[axis], node[SHIFTS][axis], length)]
 
 
+def lower_read_run(machine: MachineBuilder, node: Node, coordinates: Sequence[Value]) -> list[Value]:
+    type = Vector(node.results[0].dtype, len(node.results))
+    return machine.elements(*_access(machine, node, coordinates, type, machine.all([]), []))
+
+
 def lower_write(machine: MachineBuilder, node: Node, inputs: Sequence[Value]) -> list[Value]:
     value, valid, *coordinates = inputs
     return _access(machine, node, coordinates, Vector(value.dtype, value.length), valid, [value])

@@ -9,6 +9,7 @@ from wavegen.expansion.fragments import PICKS
 from wavegen.expansion.memory import SPOTS
 from wavegen.ir import Block, Graph, Interface, Node, Program, ScalarSlot, Value
 from wavegen.ir.attributes import DIM, NAME, PENDING
+from wavegen.ir.program import DRAWS
 from wavegen.ir.rewrite import Walker
 from wavegen.job import Job
 from wavegen.layout.buffer import BUFFER, RING
@@ -112,6 +113,9 @@ class _Lowerer(Walker[Value]):
     def on_read(self, node: Node) -> list[Value]:
         return tensors.lower_read(self.builder, node, self.all(node.inputs))
 
+    def on_read_run(self, node: Node) -> list[Value]:
+        return tensors.lower_read_run(self.builder, node, self.all(node.inputs))
+
     def on_write(self, node: Node) -> list[Value]:
         return tensors.lower_write(self.builder, node, self.all(node.inputs))
 
@@ -147,6 +151,19 @@ class _Lowerer(Walker[Value]):
 
     def on_copy_arrive(self, node: Node) -> None:
         self.rings.arrive_after_copies(node, self[node.inputs[0]])
+
+    def on_post(self, node: Node) -> list[Value]:
+        return self.rings.post(node, *self.all(node.inputs))
+
+    def on_fetch(self, node: Node) -> list[Value]:
+        return self.rings.fetch(node, self[node.inputs[0]])
+
+    def on_draw(self, node: Node) -> Value:
+        machine, place = self.builder, {"tensor": self.builder.tensor(DRAWS), "shift": 0, "align": 4}
+        inputs = [machine.constant(1), machine.constant(0), machine.apply("eq", machine.lane, 0)]
+        return machine.emit(
+            "uniform", [machine.emit("atomic", inputs, node.result.type, kind="add", **place)], node.result.type
+        )
 
     def on_wait(self, node: Node) -> Value:
         return self.rings.wait(node)

@@ -15,6 +15,7 @@ from wavegen.ops.shape import index, rename, size
 A, B, M, N = dims("A B M N")
 R, C = dims("R C")  # granules
 L, T, U, E = dims("L T U E")  # lines of tiles, the tiles of a line and their twins, and a table's entries
+(K,) = dims("K")  # the lines again
 Y, X = dims("Y X")  # within a granule, or within a tile
 
 _LOW_BITS, _HIGH_BITS = 0x01010101, 0x80808080 - 2**32
@@ -76,5 +77,20 @@ def list_live_tiles(
         live, partial = flags
         before = reduce.sum(rename(live, {T: U}) & (index(U) < tile), earlier, dim=U)
         write(before, table, at={E: 2 * tile})
-        write(2 * tile + partial, table, at={E: where(live, 2 * before + 1, -1)})
+        is_end = tile == size(T) - 1
+        entry = where(live, 2 * before + 1, where(is_end, size(E) - 1, -1))
+        write(where(is_end, 0, 2 * tile + partial), table, at={E: entry})
         return reduce.sum(live, earlier, dim=T)
+
+
+def rank_lines(table: Memory[A, B, L, E], lines: Size[K]) -> None:
+    """Fills the lines' last entries, from the numbers of their live tiles."""
+    last = size(E) - 1
+    own = read(table, at={E: last - 1})
+
+    @iterate(K, init=0)
+    def rank(earlier: Value) -> Value:
+        other = read(table, at={L: index(K), E: last - 1})
+        return reduce.sum((other > own) | ((other == own) & (index(K) < index(L))), earlier, dim=K)
+
+    write(index(L) - rank, table, at={L: where(index(L) < size(L), rank, -1), E: last})

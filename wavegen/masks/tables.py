@@ -14,16 +14,18 @@ from wavegen.runtime.block_mask import BlockMask, described, unwrapped
 from wavegen.runtime.block_mask.bits import without_repeats
 from wavegen.runtime.calling.signature import meaningful_strides
 from wavegen.runtime.calling.tape import recording
-from wavegen.simulator.context import unsimulated
+from wavegen.simulator.context import active_simulation, unsimulated
 
-from .kernels import A, B, C, L, R, T, X, Y, flag_granules, list_live_tiles
+from .kernels import A, B, C, K, L, R, T, X, Y, flag_granules, list_live_tiles, rank_lines
 
 _GRANULE = 16
 _WORD = 4
+_WORTH_RANKING = range(8, 4097)  # lines. Fewer are not worth a launch, and ranking more would take long
 
 # A thread takes one granule, so nothing is reduced across lanes.
 _flag_granules = kernel(flag_granules, grid={A: 1, B: 1, R: 1, C: 128}).configure(waves=4)
 _list_live_tiles = kernel(list_live_tiles, grid={A: 1, B: 1, L: 1}, loop={T: 32, Y: 8, X: 8})
+_rank_lines = kernel(rank_lines, grid={A: 1, B: 1, L: 32}, loop={K: 64})
 
 Tensor = torch.Tensor
 Pair = tuple[int, int]
@@ -60,8 +62,12 @@ class TileTables:
         length, lines = (columns, -(-rows // tile[0])) if along == -1 else (rows, -(-columns // tile[1]))
         table = self._tables.get((along, tile, length))
         if table is None:
+            on_gpu = described(self._mask).is_cuda or active_simulation() is not None
             with unsimulated(), recording(None):
-                table = self._tables[along, tile, length] = self._make_table(along, tile, length)
+                table = self._make_table(along, tile, length)
+                if on_gpu and table.shape[2] in _WORTH_RANKING:
+                    _rank_lines(table, table.shape[2])
+            self._tables[along, tile, length] = table
         view = table.view(*self._leading, *table.shape[2:]).expand(*leading, lines, table.shape[-1])
         self._views[along, tile, shape] = view
         return view

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 
 from wavegen.ir import Block, Graph, Node, ScheduleError, Tile, Value, i32
 from wavegen.ir.analysis import backward_slice, tainted
@@ -12,9 +13,12 @@ from wavegen.job import Job
 from wavegen.layout.buffer import BUFFER, BUFFERS, RING, memory_of
 from wavegen.simplify.access import ACCESS
 
+from .balance import find_ranking, ranked_tile
 from .fitting.tiles import LARGE_WORKGROUP
 
 _BAND_ROWS = 2048  # elements; a band's operands then stay in the L2 cache while its tiles are walked
+_RANKED_TOGETHER = 256  # tiles; about two for each multiprocessor, so that a long one is followed by a short one
+_MOST_SHARES = 4  # a workgroup that draws its tiles takes at most so many times the average number
 
 
 def order_tiles(graph: Graph, job: Job) -> Graph:
@@ -32,10 +36,14 @@ class _Orderer(Rewriter):
         self.numbers: dict[str, Value] = {}
 
         self.clustered, self.shared_fills = self._choose_cluster()
-        self.persistent = self._choose_persistence()
-        self.uneven, self.descending = self._find_uneven_dim()
+        # Fixed shares would be unfair where a batch's own length decides the work.
+        self.ranking = find_ranking(graph, job, self.varying) if len(self.tiled) == len(self.at_once) == 1 else None
+        self.is_fair = not any(self._steers(dim) for dim in traced.grid if dim in traced.units)
+        self.persistent = self._choose_persistence(graph.decisions.leader)
+        self.draws = self.persistent and bool(self.ranking or not self.is_fair) and self._can_draw()
+        self.uneven, self.descending = (None, False) if self.ranking else self._find_uneven_dim()
         # A workgroup that takes a long tile and then its short mirror image has the same work as any other.
-        self.mirrored = self.uneven if self.persistent else None
+        self.mirrored = self.uneven if self.persistent and not self.draws else None
         spans = {dim: job.tile(dim) * (2 if dim in (self.clustered, self.mirrored) else 1) for dim in traced.grid}
         self.spans, self.cluster = spans, 2 if self.clustered else self.splits
         banded = len(self.tiled) > 1 and not job.target.serial
@@ -43,7 +51,7 @@ class _Orderer(Rewriter):
         self.decisions.grid = tuple(spans.items())
         self.decisions.cluster = 2 if self.clustered else 1
         self.decisions.persistent = self.persistent
-        self.decisions.balance = self.uneven is not None
+        self.decisions.balance = bool(self.uneven or self.ranking)
         self.decisions.band = self.band
 
     def _varies(self, dim: str, values: Iterable[Value]) -> bool:
@@ -76,16 +84,22 @@ class _Orderer(Rewriter):
         best = max(shared, key=lambda dim: sum(node[BUFFER].tile_bytes for node in shared[dim]), default=None)
         return (best, set(shared[best])) if best and shared[best] else (None, set())
 
-    def _choose_persistence(self) -> bool:
+    def _can_draw(self) -> bool:
+        """It takes a producer of one wave, which no other workgroup keeps step with."""
+        ops = {node.op for node in self.nodes if RING in node}
+        return "acquire" in ops and "copy" not in ops and not self.clustered
+
+    def _choose_persistence(self, has_leader: bool) -> bool:
         job = self.job
         if job.schedule.persistent and self.splits > 1:
             raise ScheduleError("persistent=True cannot be combined with splits, unless they have a workspace")
         if job.schedule.persistent is not None:
             return job.schedule.persistent
-        # Fixed shares would be unfair where a batch's own length decides the work.
-        fair = not any(self._steers(dim) for dim in job.traced.grid if dim in job.traced.units)
+        # A leader's last write needs the stages' memory, and nested loops leave no registers for one more.
+        loops = (node for node in self.nodes if node.op == "for" and DIM in node)
+        is_nested = any(inner.op == "for" and DIM in inner for loop in loops for inner in loop.blocks[0].walk())
         return (
-            fair
+            (self.is_fair or (self._can_draw() and not (has_leader or is_nested)))
             and job.waves >= LARGE_WORKGROUP
             and self.splits == 1
             and any(node.op == "acquire" for node in self.nodes)
@@ -110,20 +124,45 @@ class _Orderer(Rewriter):
         workgroup = builder.emit("workgroup_id", [], Tile(i32))
         first = builder.apply("udiv", workgroup, self.cluster)
 
-        def work(piece: Value) -> None:
-            self.numbers = self._locate(piece, counts)
+        def work(numbers: dict[str, Value]) -> None:
+            self.numbers = numbers
             if self.clustered:
                 rank = builder.apply("urem", workgroup, 2)
                 self.numbers[self.clustered] = builder.mad(self.numbers[self.clustered], 2, rank)
             self._each_batch([dim for dim in counts if self.job.tile(dim) > self.job.extents[dim]], body)
 
         if not self.persistent:
-            return work(first)
-        total = builder.constant(1)
-        for count in counts.values():
-            total = builder.mul(total, count)
+            return work(self._locate(first, counts))
+        total = reduce(builder.mul, counts.values(), builder.constant(1))
         stride = builder.apply("udiv", builder.emit("workgroup_count", [], Tile(i32)), self.cluster)
-        builder.loop(first, total, stride, [], work, over="tiles")
+        if self.draws:
+            return self._draw_pieces(first, total, stride, counts, work)
+        builder.loop(first, total, stride, [], lambda piece: work(self._locate(piece, counts)), over="tiles")
+
+    def _draw_pieces(
+        self, first: Value, total: Value, workgroups: Value, counts: dict[str, Value], work: Callable[..., None]
+    ) -> None:
+        """After its own piece, a workgroup takes whichever is next, until none is left. The producer locates it."""
+        builder = self.builder
+        most = builder.apply("min", builder.apply("udiv", total, workgroups), i32.limits[1] // _MOST_SHARES - 1)
+        most = builder.apply("min", builder.mul(most, _MOST_SHARES), builder.sub(total, workgroups))
+
+        def draw() -> list[Value]:
+            return [builder.add(builder.emit("draw", [], Tile(i32)), workgroups)]
+
+        def take(turn: Value) -> list[Value]:
+            (piece,) = builder.branch(builder.apply("lt", 0, turn), draw, lambda: [first])
+            is_left = builder.apply("ult", piece, total)
+            numbers = self._locate(builder.select(is_left, piece, 0), counts)
+            words = [builder.cast(is_left, i32), *numbers.values()]
+            flag, *words = builder.node("relay", words, [word.type for word in words]).results
+            builder.branch(is_left := builder.apply("ne", flag, 0), lambda: work(dict(zip(numbers, words))))
+            return [is_left]
+
+        def unless_done(turn: Value, goes_on: Value) -> list[Value]:
+            return builder.branch(goes_on, lambda: take(turn), lambda: [goes_on])
+
+        builder.loop(0, builder.add(most, 1), 1, [builder.all([])], unless_done, over="tiles")
 
     def _locate(self, piece: Value, counts: dict[str, Value]) -> dict[str, Value]:
         """Later dims run faster, and the last two tiled ones in bands. Only unit dims named after those outrun them."""
@@ -134,29 +173,41 @@ class _Orderer(Rewriter):
             numbers[dim] = builder.apply("urem", piece, counts[dim]) if remaining else piece
             return builder.apply("udiv", piece, counts[dim])
 
+        inner = builder.constant(1)
         while remaining and remaining[-1] not in self.tiled:
-            piece = take_last()
+            inner, piece = builder.mul(inner, counts[remaining[-1]]), take_last()
         remaining.sort(key=lambda dim: dim in self.tiled)
         if self.band > 1:
             columns, rows = remaining.pop(), remaining.pop()
             plane = builder.mul(counts[rows], counts[columns])
             within = builder.apply("urem", piece, plane) if remaining else piece
             piece = builder.apply("udiv", piece, plane)
-            tallest = builder.apply("min", counts[rows], self.band)
-            top = builder.mul(builder.apply("udiv", within, builder.mul(tallest, counts[columns])), tallest)
-            height = builder.apply("min", builder.sub(counts[rows], top), tallest)
-            within = builder.sub(within, builder.mul(top, counts[columns]))
-            numbers[rows] = builder.add(top, builder.apply("urem", within, height))
-            numbers[columns] = builder.apply("udiv", within, height)
+            numbers[rows], numbers[columns] = self._in_bands(within, counts[rows], counts[columns], self.band)
+        elif self.ranking and len(remaining) > 1:  # a few batches take their longest tiles first together
+            dim = remaining.pop()
+            batches = reduce(builder.mul, (counts[each] for each in remaining))
+            band = builder.apply("max", builder.apply("udiv", _RANKED_TOGETHER, builder.mul(inner, counts[dim])), 1)
+            piece, numbers[dim] = self._in_bands(piece, batches, counts[dim], band)
         while remaining:
             piece = take_last()
         return numbers
+
+    def _in_bands(self, piece: Value, rows: Value, columns: Value, band: Value | int) -> tuple[Value, Value]:
+        """Its row and its column, where each band of rows is walked column by column."""
+        builder = self.builder
+        tallest = builder.apply("min", rows, band)
+        top = builder.mul(builder.apply("udiv", piece, builder.mul(tallest, columns)), tallest)
+        height = builder.apply("min", builder.sub(rows, top), tallest)
+        within = builder.sub(piece, builder.mul(top, columns))
+        return builder.add(top, builder.apply("urem", within, height)), builder.apply("udiv", within, height)
 
     def _each_batch(self, dims: list[str], body: Block) -> None:
         """Along these dims, the body takes one position or one group, and the workgroup a tile of them."""
         if not dims:
             if self.uneven:
                 return self._longest_first(self.uneven, body)
+            if self.ranking:
+                self.numbers[self.tiled[0]] = ranked_tile(self, self.ranking, self.numbers[self.tiled[0]], self.job)
             self.inline(body)
             return
         builder, (dim, *rest) = self.builder, dims

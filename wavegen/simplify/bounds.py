@@ -70,13 +70,13 @@ class StepBounds:
         self.positions, self.builder, self.dim, self.varying = positions, positions.builder, dim, varying
         self.steps = Value(positions.index_type), Value(positions.index_type)  # any: what uses these is dead code
         known: dict[Value, Bounds] = {}
-        self.samples = {term: derive(term, _operands, self._bounds, known) for term in terms}
+        self.samples = {term: derive(term, followed_operands, self._bounds, known) for term in terms}
         self.fixed = {value: bounds for value, bounds in known.items() if value not in varying}
 
     def over(self, terms: Sequence[Value], first: Value, last: Value) -> list[Bounds]:
         """In the steps from `first` up to `last`, at the positions that are not past an end."""
         self.steps, known = (first, last), dict(self.fixed)
-        return [derive(term, _operands, self._bounds, known) for term in terms]
+        return [derive(term, followed_operands, self._bounds, known) for term in terms]
 
     def _bounds(self, value: Value, operands: list[Bounds]) -> Bounds:
         if index := value.made_by("index"):
@@ -233,6 +233,6 @@ class StepBounds:
         return Bounds(self.builder.negate(a.high), self.builder.negate(a.low), (0, 1), trend)
 
 
-def _operands(value: Value) -> list[Value]:
+def followed_operands(value: Value) -> list[Value]:
     node = value.made_by(*_FOLLOWED)
     return node.inputs if node and not any(x.dtype.is_float or x.dtype.is_narrow for x in (*node.inputs, value)) else []

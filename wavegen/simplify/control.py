@@ -15,6 +15,7 @@ from wavegen.job import Job
 
 from .access import clipped_dims
 from .bounds import StepBounds, Trend
+from .crossing import Crossings, crosses_vectors
 from .positions import Positions, Term, unbroadcast
 from .ranges import Limit, find_limits, is_loop_constant
 from .skipping import TileList, find_tile_list, scan_bounds, scan_tiles, trim_steps, visit_live_steps
@@ -85,6 +86,7 @@ class _Loop:
         limited, moving = dict(self.limits), [term for term, sample in self.bounds.samples.items() if sample.trend]
         # The terms whose bounds may show a step to be empty.
         self.bounded = [term for term in moving if not (term in limited or self.bounds.samples[term].high.constant)]
+        self.crossing: list[Value] = []
 
     def emit(self) -> list[Value]:
         builder, control, job = self.builder, self.control, self.control.job
@@ -107,7 +109,11 @@ class _Loop:
         stride = builder.constant(1, first.dtype)
         if PART_COUNT in self.node:
             first, last = self._own_part(first, last)
-        if self._is_worth_scanning():
+        scan: Callable[[Value, Value], list[Value]]
+        if (loading := self._worth_scanning()) and self._only_cross(loading):
+            self.crossing, crossings = loading, Crossings(control, self.dim, self.varying, loading, self._enter)
+            (first, last), scan = crossings.trim(first, last), crossings.scan
+        elif loading:
             scan = partial(scan_tiles, control, self.dim, enter=self._enter)
         elif trend == Trend.ERRATIC and job.allows("skip") and not self.tiles:
             scan = partial(scan_bounds, builder, self.dim, may_hold=self._may_hold)
@@ -131,18 +137,26 @@ class _Loop:
     def _may_hold(self, first: Value, last: Value) -> Value:
         return self.builder.all([bounds.high for bounds in self.bounds.over(self.bounded, first, last)])
 
-    def _is_worth_scanning(self) -> bool:
-        """Whether a term loads tiles from tensors that keep still, so that it can be tested ahead of the steps."""
-        job, terms = self.control.job, (term for term in self.others if term.dims)
-        sources = backward_slice(terms, lambda node: not self.varying.isdisjoint(node.results))
-        if any(inner.blocks or inner.op in ("write", "print") for inner in self.condition):
-            return False
-        reads = [read for value in sources if value in self.varying and (read := value.made_by("read"))]
-        still = all(job.storage(inner[TENSOR]) not in job.written for inner in self.condition if inner.op == "read")
-        return bool(reads) and still and job.allows("skip")
+    def _worth_scanning(self) -> list[Value]:
+        """The terms that load tiles, if their tensors keep still, so that they can be tested ahead of the steps."""
+        job = self.control.job
+        if not job.allows("skip") or any(inner.blocks or inner.op in ("write", "print") for inner in self.condition):
+            return []
+        if any(job.storage(inner[TENSOR]) in job.written for inner in self.condition if inner.op == "read"):
+            return []
 
-    def _enter(self, number: Value) -> list[Term]:
-        """Move to a step, and give the terms with dims that hold in it."""
+        def loads(term: Value) -> bool:
+            sources = backward_slice([term], lambda node: not self.varying.isdisjoint(node.results))
+            return any(value in self.varying and value.made_by("read") for value in sources)
+
+        return [term for term in self.others if term.dims and loads(term)]
+
+    def _only_cross(self, terms: list[Value]) -> bool:
+        has_lanes = not (self.control.job.target.serial or self.tiles)
+        return has_lanes and all(crosses_vectors(self.control, term, self.dim) for term in terms)
+
+    def _enter(self, number: Value, edge: Value | None = None) -> list[Term]:
+        """Move to a step, and give the terms with dims that hold in it. `edge` is what a scan says of `crossing`."""
         control, mixed = self.control, None
         if self.tiles:
             number, mixed = self.tiles.entry(number)
@@ -154,7 +168,25 @@ class _Loop:
         terms = [self._limit_term(limit, term.dims) for term, limit in exact]
         if self.tiles and mixed and self.tiles.read.result.dims:
             terms.append(self._listed_term(self.tiles.read, mixed))
-        return terms + [self._other_term(term) for term in self.others if term.dims]
+        if edge:
+            terms.append(self._crossing_term(edge))
+        return terms + [self._other_term(term) for term in self.others if term.dims and term not in self.crossing]
+
+    def _crossing_term(self, edge: Value) -> Term:
+        """A step that needs no mask loads no vector for it."""
+        builder, control = self.builder, self.control
+        made = [value for inner in self.condition for value in inner.results]
+        outside, type = control.all(made), builder.all(control.all(self.crossing)).type
+
+        def load() -> list[Value]:
+            for inner in self.condition:
+                control.visit(inner)
+            return [builder.all(control.all(self.crossing))]
+
+        (valid,) = builder.branch(edge, load, lambda: [builder.constant(True, type)])
+        control.bind(made, outside)
+        dims = tuple(dict.fromkeys(dim for term in self.crossing for dim in term.dims))
+        return Term(dims, valid, edge, loads=True)
 
     def _other_term(self, term: Value) -> Term:
         general = replace(self.control.general_term(term), covers_tail=self._covered_tail(term))
@@ -168,7 +200,7 @@ class _Loop:
         read = term.made_by("read")
         return self.dim if read and self.dim in clipped_dims(read, self.control.job) else None
 
-    def _step(self, number: Value, *carried: Value) -> list[Value]:
+    def _step(self, number: Value, *carried: Value, edge: Value | None = None) -> list[Value]:
         control = self.control
 
         def rest_of_step() -> list[Value]:
@@ -177,7 +209,7 @@ class _Loop:
             return control.all(self.node.blocks[0].results)
 
         control.bind(carried_values(self.node), carried)
-        terms = self._enter(number)
+        terms = self._enter(number, edge)
         return control.guarded([term for term in self.others if not term.dims], terms, rest_of_step, list(carried))
 
     def _limit_term(self, limit: Limit, dims: tuple[str, ...]) -> Term:

@@ -3,6 +3,7 @@
 Every way ends in a plain loop over the live steps alone, which is then staged and pipelined like any other.
 
 - A `BlockMask` brings a list of its live tiles.
+- One that compares two vectors is scanned by their bounds, in a single wave (see crossing.py).
 - Any other condition that reads a tensor is scanned, a run of steps ahead: each step's tile is loaded, and its OR
   across the workgroup sets one bit. The bits are one scalar, so all waves and the producer agree.
 - One that is computed from positions has bounds (see bounds.py). A search among them trims the loop's ends, and where
@@ -15,7 +16,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Tile, Value, i32
-from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import TENSOR
 from wavegen.ir.builder import TileBuilder
 
@@ -87,19 +87,9 @@ def _count_bits(builder: TileBuilder, bits: Value) -> Value:
     return builder.apply("shr", builder.mul(bits, 0x01010101), 24)
 
 
-def _reads_behind(valid: Value) -> list[Value]:
-    return [value for value in backward_slice([valid], lambda node: node.op != "before") if value.made_by("read")]
-
-
-def _crosses_vectors(valid: Value) -> bool:
-    """Whether a matrix of bools is made from the vectors that are read along its sides, as a document mask is."""
-    sides = {read.dims for read in _reads_behind(valid) if read.dims}
-    return len(valid.dims) == 2 and sides == {(dim,) for dim in valid.dims}
-
-
 def scan_tiles(
     positions: Positions, dim: str, first: Value, last: Value, enter: Callable[[Value], list[Term]]
-) -> Value:
+) -> list[Value]:
     """A bit for each step from `first` on that may have a valid position."""
     builder = positions.builder
 
@@ -109,9 +99,6 @@ def scan_tiles(
         reads = [read for term in terms if (read := term.valid.made_by("read"))]  # which give False past an end
         tails = unclipped_tails(positions, dims, [read[ACCESS] for read in reads])
         valid = builder.all([term.valid for term in (*terms, *tails)])
-        if any(_crosses_vectors(term.valid) for term in terms):
-            # No load hides this scan's arithmetic. Positions would triple it, and only rule out a step at an edge.
-            valid = builder.all([term.valid for term in terms if _reads_behind(term.valid)])
         return builder.select(valid, builder.apply("shl", 1, builder.cast(builder.sub(number, first), i32)), 0)
 
     with builder.inside():  # a trial, for the dims alone
@@ -128,10 +115,10 @@ def scan_tiles(
     (found,) = builder.loop(first, last, 1, [nothing], step, scans=dim)
     for name in found.dims:
         found = positions.reduce("or", found, name, [])
-    return builder.emit("share", [found], found.type)
+    return [builder.emit("share", [found], found.type)]
 
 
-def scan_bounds(builder: TileBuilder, dim: str, first: Value, last: Value, may_hold: MayHold) -> Value:
+def scan_bounds(builder: TileBuilder, dim: str, first: Value, last: Value, may_hold: MayHold) -> list[Value]:
     """The same bits, from scalars that every thread computes. One test serves a run in which no step is live."""
 
     def step(number: Value, found: Value) -> list[Value]:
@@ -139,7 +126,7 @@ def scan_bounds(builder: TileBuilder, dim: str, first: Value, last: Value, may_h
         return [builder.apply("or", found, builder.select(may_hold(number, builder.add(number, 1)), bit, 0))]
 
     stop = builder.select(may_hold(first, last), last, first)
-    return builder.loop(first, stop, 1, [builder.constant(0)], step, scans=dim)[0]
+    return builder.loop(first, stop, 1, [builder.constant(0)], step, scans=dim)
 
 
 def visit_live_steps(
@@ -148,16 +135,19 @@ def visit_live_steps(
     first: Value,
     last: Value,
     initial: Sequence[Value],
-    scan: Callable[[Value, Value], Value],
+    scan: Callable[[Value, Value], list[Value]],
     step: Callable[..., list[Value]],
 ) -> list[Value]:
+    """A scan gives the bits of the live steps, and may give those of the steps that need their mask too."""
+
     def run(start: Value, *carried: Value) -> list[Value]:
-        live = scan(start, builder.apply("min", builder.add(start, _STEPS_A_SCAN), last))
+        live, *mixed = scan(start, builder.apply("min", builder.add(start, _STEPS_A_SCAN), last))
 
         def live_step(_: Value, left: Value, *carried: Value) -> list[Value]:
             lowest = builder.apply("and", left, builder.sub(0, left))
             number = builder.add(start, builder.cast(_count_bits(builder, builder.sub(lowest, 1)), start.dtype))
-            return [builder.sub(left, lowest), *step(number, *carried)]
+            edge = builder.apply("ne", builder.apply("and", mixed[0], lowest), 0) if mixed else None
+            return [builder.sub(left, lowest), *step(number, *carried, edge=edge)]
 
         return builder.loop(0, _count_bits(builder, live), 1, [live, *carried], live_step, dim=dim)[1:]
 

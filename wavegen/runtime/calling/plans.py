@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 
 from wavegen import simulator
 from wavegen.ir import Interface, ScalarSlot, Summary, boolean
+from wavegen.ir.program import DRAWS
 from wavegen.ops.context import listed, refuse
 from wavegen.runtime.block_mask import BlockMask
 from wavegen.runtime.launching.devices import multiprocessors
@@ -25,7 +26,7 @@ from .arguments import Arguments
 from .marks import is_overwritten, mark_writes
 from .overlap import pairs_at_risk, views_of
 from .signature import meaningful_strides
-from .tape import RECORDING, Tape
+from .tape import RECORDING, Tape, new_tensor
 from .variant import Variant
 from .workspaces import Workspaces, with_workspaces
 
@@ -76,6 +77,11 @@ class Plan:
         _check_grid(interface, arguments)
         parallel = simulation.multiprocessors if simulation else multiprocessors(self._device)
         self._workgroups = interface.workgroups(arguments.sizes, parallel)
+        # Where each workgroup has one tile, none is drawn.
+        self._draws = self._workgroups < replace(interface, persistent=False).workgroups(arguments.sizes, 1)
+        has_counter = any(slot.name == DRAWS for slot in interface.tensors)
+        self._counter_like = torch.empty(0, dtype=torch.int32, device=self._device) if has_counter else None
+        places = places | {DRAWS: -1}
         sources = [slot.summary.mask if slot.summary else slot.name for slot in interface.tensors]
         self._interface, self._tensors = interface, [places[name] for name in sources]
         self._masks = [
@@ -94,13 +100,14 @@ class Plan:
         if self._to_mark:
             traced = self._variant.traced
             whole = [name for name in traced.written if is_overwritten(traced, name)]
-            given = {name: args[place] for name, place in self._to_mark.items()}
-            mark_writes(traced.graph.name, given, traced.written, whole)
+            named = {name: args[place] for name, place in self._to_mark.items()}
+            mark_writes(traced.graph.name, named, traced.written, whole)
         if not self._workgroups:
             return
         if self._workspaces:
             args = (*args, *self._workspaces.new())
-        tensors = [args[place] for place in self._tensors]
+        given = args if self._counter_like is None else (*args, new_tensor(self._counter_like, (1,), zeros=self._draws))
+        tensors = [given[place] for place in self._tensors]
         if self._masks:
             masks = {tensors[number]: BlockMask._of(tensors[number]) for number, _ in self._masks}
             for number, summary in self._masks:

@@ -56,7 +56,12 @@ def write_over_stages(graph: Graph) -> bool:
 
 
 def drop_regrouping(graph: Graph, job: Job) -> bool:
-    """Where memory is short, since wider stores are not worth a stage. Returns whether that frees any."""
+    """Where memory is short, since wider stores are not worth a stage. Returns whether that frees any.
+
+    They are worth a third stage where they hold up a persistent workgroup's next tile.
+    """
+    if graph.decisions.persistent and job.stages == 3 and not job.schedule.stages:
+        return False
     writes = [node for node in graph.walk() if node.op == "write" and BUFFER in node]
     if not writes or job.schedule.staged_writes:
         return False
