@@ -75,7 +75,7 @@ class NarrowArithmetic:
             result = self.machine.cast(self._from_e2m1(value, f16) or value, f32)
             self.sources[result] = value
             return result
-        is_cut = value.dtype.kind == dtype.kind == "int" and dtype.bytes < 4
+        is_cut = value.dtype.kind == dtype.kind == "int" and dtype.bytes <= min(value.dtype.bytes, 2)
         return self._in_words(value, dtype) if is_cut and value.length * dtype.bytes % 4 == 0 else None
 
     # Floats of 16 bits.
@@ -207,6 +207,8 @@ class NarrowArithmetic:
 
     def _in_words(self, value: Value, dtype: DType) -> Value | None:
         bits = [bit for element in self.words.bits[value] for bit in element[: 8 * dtype.bytes]]
+        if dtype.bytes == 2 and any(isinstance(bit, Place) and bit.value.dtype.bytes > 2 for bit in bits):
+            return None  # LLVM would compute that value in 16 bits, which ptxas gets wrong
         words = [self.words.assembled(bits[first : first + WORD_BITS]) for first in range(0, len(bits), WORD_BITS)]
         return self.words.vector(list(filter(None, words)), dtype, value.length) if all(words) else None
 
