@@ -6,10 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from wavegen.algebra.bounds import unrounded
 from wavegen.algebra.shifts import are_independent
 from wavegen.ir import Error, Graph, Node, Value, bf16, f16, f32
-from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import KIND, NAME, TENSOR
 from wavegen.ir.divided import undivided
 from wavegen.ir.opcodes import POINTWISE
@@ -23,6 +21,7 @@ from .formula import Formula, Sizes
 from .keeping import Choice, choose_kept
 from .normalising import normalised
 from .rules import RULES, scattered, sources
+from .settling import Rounder, maximised_products
 from .tracing import unused_names
 
 
@@ -40,7 +39,7 @@ class Differentiated:
         self._joint = Wrapper("detach", _idle_shifts(graph))
         self._results = self._joint.copy(graph.body.results, graph.body.nodes)
         self._nodes = needed_nodes(self._results, self._joint.builder.block.nodes)
-        self._rounded = _maximised_products(self._nodes)
+        self._rounded = maximised_products(self._nodes)
         names = unused_names("upstream", formula.parameters)
         self._upstream = [replace(result, name=next(names)) for result in formula.results]
         self._scales_last = False
@@ -63,7 +62,7 @@ class Differentiated:
         Its parameters are those that it uses of the formula's own, of the results of `forward` and of `upstream`, by
         their names, and a size for each dim. With `from_inputs` it uses no result, so it can be differentiated again.
         """
-        formula, gradients, rewriter = self._formula, self._gradients(got), _Rounder(self._rounded)
+        formula, gradients, rewriter = self._formula, self._gradients(got), Rounder(self._rounded)
         saved = {value: formula.results[place] for value, place in self._stand_ins.items()} | self._kept
         for value, tensor in () if from_inputs else saved.items():
             rewriter.builder.location = value.node.location if value.node else None
@@ -166,24 +165,3 @@ def _idle_shifts(graph: Graph) -> set[Value]:
                 seen |= later
                 pending += [value for value in later if value.dims == shift.dims or value.made_by("max", "min")]
     return idle
-
-
-def _maximised_products(nodes: Sequence[Node]) -> set[Value]:
-    operands = (node.inputs[0] for node in nodes if node.op == "reduce" and node[KIND] in ("max", "min"))
-    reached = backward_slice(
-        operands, lambda node: node.op == "select" or unrounded(node.results[0]) not in node.results
-    )
-    return {value for value in reached if value.made_by("mul") and value.dtype == f32}
-
-
-class _Rounder(FormulaRewriter):
-    """A maximum saw its operand rounded. When that is computed again, it must not fuse with the subtraction."""
-
-    def __init__(self, rounded: set[Value]) -> None:
-        super().__init__()
-        self._rounded = rounded
-
-    def on_mul(self, node: Node) -> Value | list[Value]:
-        if node.result not in self._rounded:
-            return self.default(node)
-        return self.builder.emit("fma", [*self.all(node.inputs), self.builder.constant(-0.0, f32)], node.result.type)

@@ -15,7 +15,7 @@ from wavegen.ir.attributes import DIM, FILL
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-from .peaks import Matcher, Shifted, factor_rates, is_maximum, replaces_minus_infinity, scaled
+from .peaks import Matcher, Shifted, factor_rates, is_maximum, products_beside_extremes, replaces_minus_infinity, scaled
 
 _LOG2_E = math.log2(math.e)
 # Below this, rounding an exponent to f32 changes its power of two by under 2^-15, so in 16 bits a weight of 1 stays 1.
@@ -72,6 +72,7 @@ class _Exponentials(Rewriter):
         self.intervals: dict[Value, tuple[float, float]] = {}
         exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
         self.shifted = {shifted.x for shifted in map(self.match, exponents) if shifted}
+        self.shifted |= products_beside_extremes(graph)
         # A carried value that only ever grows is at least its initial value.
         self.growing: dict[Value, Value] = {}
         for loop in reversed([node for node in graph.walk() if node.op == "for"]):  # inner loops first
@@ -160,6 +161,10 @@ class _Exponentials(Rewriter):
         cast = value.made_by("cast")
         if cast and _is_slow_to_select(cast):
             return builder.cast(self._zeroed(cast.inputs[0], mask), value.dtype)
+        choice = value.made_by("select")
+        if choice and choice.inputs[2].constant == 0 and choice.inputs[1].made_by("exp", "exp2"):
+            if choice.inputs[1].type == value.type:  # as in dropout, which would else take each exponential twice
+                return builder.select(self[choice.inputs[0]], self._zeroed(choice.inputs[1], mask), 0)
         exponential, conditions = value.made_by("exp", "exp2"), self.all(mask.inputs[1:])
         shifted = self.match(exponential.inputs[0]) if exponential else None
         earlier = shifted.maximised.made_by("mask") if shifted else None
