@@ -36,8 +36,18 @@ def test_other_tensors_of_the_same_geometry(hardware, name):
     with mock.patch.object(Kernel, "__call__", counted):
         replayed = outcome(call.function, args)
     assert_same(replayed, unreplayed(call.function, args))
-    # A mask's summary and top-k's tables are made anew.
+    # A BlockMask's summary and top-k's tables are made anew.
     assert name == "topk_attention" or set(called) <= {"flag_granules", "list_live_tiles"}
+
+
+def test_a_bare_masks_summary_is_replayed_from_its_new_elements(hardware):
+    q, k, v, mask, _ = (x.detach() for x in arguments_of(CALLS["mask and bias"], hardware.device, 300))
+    F.attention(q, k, v, mask)
+    for share in (0, 0.5, 1):
+        mask = (torch.rand(mask.shape) < share).to(mask.device)
+        with mock.patch.object(Kernel, "__call__", side_effect=AssertionError):
+            replayed = F.attention(q, k, v, mask)
+        assert_same((replayed,), unreplayed(F.attention, (q, k, v, mask)))
 
 
 def test_arguments_that_were_one_tensor_at_first(hardware):

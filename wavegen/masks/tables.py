@@ -13,7 +13,7 @@ from wavegen.language.kernel import kernel
 from wavegen.runtime.block_mask import BlockMask, described, unwrapped
 from wavegen.runtime.block_mask.bits import without_repeats
 from wavegen.runtime.calling.signature import meaningful_strides
-from wavegen.runtime.calling.tape import recording
+from wavegen.runtime.calling.tape import RECORDING, new_tensor, recording
 from wavegen.simulator.context import active_simulation, unsimulated
 
 from .kernels import A, B, C, K, L, R, T, X, Y, flag_granules, list_live_tiles, rank_lines
@@ -63,7 +63,10 @@ class TileTables:
         table = self._tables.get((along, tile, length))
         if table is None:
             on_gpu = described(self._mask).is_cuda or active_simulation() is not None
-            with unsimulated(), recording(None):
+            # A BlockMask may bring its tables. A bare tensor needs new ones in each call, which a tape can make.
+            tape = RECORDING.get()
+            is_bare = tape and isinstance(self._mask, Tensor) and tape.has_tensor_at(self._mask)
+            with unsimulated(), recording(tape if is_bare else None):
                 table = self._make_table(along, tile, length)
                 if on_gpu and table.shape[2] in _WORTH_RANKING:
                     _rank_lines(table, table.shape[2])
@@ -89,7 +92,7 @@ class TileTables:
         if self._mask.shape[along] == 1:
             flags = _Flags(*(each.expand(-1, -1, -1, tiles) for each in flags))
         *batch, granules, _ = flags.some.shape
-        table = flags.some.new_empty((*batch, -(-granules // height), 2 * (tiles + 1)), dtype=torch.int32)
+        table = new_tensor(flags.some, (*batch, -(-granules // height), 2 * (tiles + 1)), torch.int32)
         _list_live_tiles(*flags, table, height, width, tiles + 1, length // tile[along])
         return table
 
@@ -117,6 +120,6 @@ def _make_flags(mask: BlockMask | Tensor, height: int, width: int) -> _Flags:
         steps = *outer, columns, width, mask.storage_offset(), mask.data_ptr()
         if inner == 1 and all(step % _WORD == 0 for step in steps):
             mask, width = mask.as_strided(mask.shape, strides).view(torch.int32), width // _WORD
-    flags = _Flags(*(described(mask).new_empty(shape, dtype=torch.bool) for _ in range(2)))
+    flags = _Flags(*(new_tensor(described(mask), shape, torch.bool) for _ in range(2)))
     _flag_granules(mask, *flags, height, width, height=height, width=width)
     return flags

@@ -125,6 +125,7 @@ class Plan:
         places = {
             number: tape.add(partial(_mask_slot, mask.shape, summary), tape.place_at(mask), tensors[number])
             for number, summary in self._masks
+            if not tape.has_tensor_at(tensors[number])
             for mask in [args[self._tensors[number]]._like]
         }
         sources = [places.get(number) or tape.place_at(x) for number, x in enumerate(tensors)]

@@ -58,6 +58,11 @@ class Tape:
         """Of the value that starts at this tensor's address."""
         return self._known(self._by_address.get(tensor.data_ptr() or -1))
 
+    def has_tensor_at(self, tensor: Tensor) -> bool:
+        """Whether a value starts at this address, and is no BlockMask."""
+        place = self._by_address.get(tensor.data_ptr() or -1)
+        return place is not None and isinstance(self._values[place], Tensor)
+
     def place_of(self, value: object) -> int:
         return self._known(next((place for place, known in enumerate(self._values) if known is value), None))
 
