@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from accuracy import assert_follows_its_stream, assert_repeats, assert_replays, check, on_gpu
@@ -64,6 +66,21 @@ def test_softmax_treats_infinities_and_nan_as_torch_does(machine, length):
     x[1, 2] -= 1e9
     x[1, 3] *= 1e4
     check_softmax(machine.device, x)
+
+
+@pytest.mark.parametrize("dtype, length", [(BF16, 16387), (torch.float32, 20481)], ids=str)
+def test_many_long_rows_at_odd_addresses(machine, dtype, length):
+    """Neighbours share a vector, so a row of NaN must not reach the next."""
+    x = normal(9 if machine.device == "cpu" else 200, length, dtype=dtype).contiguous()
+    x[1], x[3, :-1], x[4], x[6, 0], x[7, -1] = torch.nan, -torch.inf, -torch.inf, 30, 30
+    check_softmax(machine.device, x)
+
+    def gradient(function, x, upstream):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x), x, upstream)
+
+    upstream = 1e3 * torch.randn_like(x)
+    check(machine.device, partial(gradient, softmax), partial(gradient, plain_softmax), x, upstream)
 
 
 def test_softmax_of_nothing_and_of_a_scalar(machine):

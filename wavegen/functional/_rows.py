@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import wavegen as wg
-from wavegen.kernels import row_gradients, rows
+from wavegen.kernels import flat_rows, row_gradients, rows
 from wavegen.kernels.row_gradients import P, R
 from wavegen.kernels.rows import B, M, N
 from wavegen.language.torch_op.base import Gradient
@@ -36,6 +36,10 @@ _SHORT_ROW = 256  # up to here, instructions bound the speed, so padding costs t
 _WIDTHS_FOR_NORMS = 4  # whose lengths stay the same, unlike those of a softmax
 _TILE_ELEMENTS = 4096
 _LANES = 32
+_FLAT_THREADS, _FLAT_VECTORS = (
+    512,
+    2,
+)  # of a workgroup that walks an unaligned row, and of a thread in each step
 _PART_ROWS, _PART_COLUMNS = 16, 256  # the tile that sums a weight's gradient
 _PARTS_A_PROCESSOR = 8
 
@@ -62,14 +66,20 @@ def _new_softmax(x: Tensor, dim: int) -> Tensor:
 def _run_softmax(x: Tensor, dim: int) -> Tensor:
     out = _new_softmax(x, dim)
     source, destination = _as_rows(x, dim), _as_rows(out, dim)
-    _kernel_for(destination, rows.softmax, rows.looped_softmax, rows.unpadded_softmax, widths=1)(source, destination)
+    kernel = _flat_kernel_for(flat_rows.flat_softmax, source, destination) or _kernel_for(
+        destination, rows.softmax, rows.looped_softmax, rows.unpadded_softmax, widths=1
+    )
+    kernel(source, destination)
     return out
 
 
 def _run_softmax_backward(out: Tensor, d_out: Tensor, dim: int) -> Tensor:
     d_x = new_tensor(out, out.shape)
     views = [_as_rows(each, dim) for each in (out, d_out, d_x)]
-    _kernel_for(views[-1], row_gradients.softmax, row_gradients.looped_softmax, widths=1)(*views)
+    kernel = _flat_kernel_for(flat_rows.flat_softmax_gradient, *views) or _kernel_for(
+        views[-1], row_gradients.softmax, row_gradients.looped_softmax, widths=1
+    )
+    kernel(*views)
     return d_x
 
 
@@ -165,6 +175,23 @@ def _as_rows(x: Tensor, dim: int) -> Tensor:
     dim %= max(x.dim(), 1)
     before, length, after = math.prod(x.shape[:dim]), math.prod(x.shape[dim : dim + 1]), math.prod(x.shape[dim + 1 :])
     return x.reshape(1, before, length) if after == 1 else x.reshape(before, length, after).transpose(1, 2)
+
+
+def _flat_kernel_for(body: _Body, *views: Tensor) -> _Body | None:
+    """If the rows are long, follow each other at odd addresses, and are enough to give each multiprocessor one."""
+    (batch, count, length), (target, multiprocessors) = views[0].shape, machine_for(views[0])
+    vector = target.vector_bytes // views[0].itemsize
+    if target.serial or length <= _LONGEST_WHOLE_ROW or length % vector == 0 or batch * count < multiprocessors:
+        return None
+    if not all(view.is_contiguous() for view in views):
+        return None
+    sizes = batch * count, length, -(-length // (vector * _FLAT_THREADS)), _FLAT_THREADS, vector, 2 * vector
+    return lambda *views: _flat_kernel(body, _FLAT_THREADS // target.lanes)(*(view.view(-1) for view in views), *sizes)
+
+
+@cache
+def _flat_kernel(body: _Body, waves: int) -> _Body:
+    return wg.kernel(body, grid={M: 1}, loop={flat_rows.S: _FLAT_VECTORS}).configure(waves=waves)
 
 
 def _kernel_for(

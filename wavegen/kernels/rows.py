@@ -12,7 +12,7 @@ import wavegen as wg
 B, M, N, W = wg.dims("B M N W")
 At = dict[sympy.Symbol, wg.Value] | None
 
-_LEAST_FINITE = -3.4028234663852886e38  # not -inf, so that a row may start with a tile of -inf
+LEAST_FINITE = -3.4028234663852886e38  # not -inf, so that a row may start with a tile of -inf
 
 
 def whole_row() -> At:
@@ -35,7 +35,7 @@ def softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N], width: wg.Size[W]) -
 
 
 def looped_softmax(x: wg.Memory[B, M, N], out: wg.Memory[B, M, N]) -> None:
-    @wg.iterate(N, init=(_LEAST_FINITE, 0.0))
+    @wg.iterate(N, init=(LEAST_FINITE, 0.0))
     def state(peak: wg.Value, total: wg.Value) -> tuple[wg.Value, wg.Value]:
         part = wg.read(x).to(wg.f32)
         new_peak = wg.max(part, peak, dim=N)
