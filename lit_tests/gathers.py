@@ -36,8 +36,8 @@ show("copies and TMA share a ring", compiled().scheduled, only=r"ring=ring1|acce
 # CHECK-NEXT: read {{.*}} access=slots[P,M?] : i32[M: 8r 4w@1 4l@8]
 # CHECK-NEXT: for
 # CHECK-NEXT: acquire
-# CHECK-NEXT: copy {{.*}} access=x[at?,K?]
 # CHECK-NEXT: fill {{.*}} access=weights
+# CHECK-NEXT: copy {{.*}} access=x[at?,K?]
 # CHECK-NEXT: copy_arrive
 # CHECK-NEXT: read {{.*}} access=gates
 # CHECK-NEXT: for

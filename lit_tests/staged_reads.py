@@ -37,6 +37,10 @@ show("a computed operand comes from its stage", dequantising("sm_90a").scheduled
 # CHECK-NEXT: load {{.*}} buffer=packed0 : i8[K/2: 16r 4l@1, N: 8w@1 2r 8l@4]
 # CHECK-NEXT: repeat {{.*}} : i8[K: 16r 4l@1 2r, N: 8w@1 2r 8l@4]
 
+show("both tiles share a ring", dequantising("sm_90a").scheduled, only=r"= wait|release")
+# CHECK-LABEL: [both tiles share a ring]
+# CHECK-NEXT: in all: 2 lines
+
 show("without TMA it is copied ahead", dequantising("sm_80").scheduled, only="access=packed")
 # CHECK-LABEL: [without TMA it is copied ahead]
 # CHECK-NEXT: in all: 2 lines

@@ -30,10 +30,11 @@ ONLY_ON = {
     """,
     "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed pick_bytes reinterpret",
     "sm_90a": """
-        acquire clear cluster_barrier copy_arrive fill gather_before_loops merge_nests mma_commit mma_fence mma_start
-        mma_wait multiply_where_exchanged pass_turn place_waits proxy_fence receive release renew_operands roles
-        rotate_loops send share share_prefixes shared_base split_leader split_roles stage_writes staged_write
-        merge merge_in_cluster part peer scale_in_exponents hand_round spread_column_reads take_turn wait wave_sync
+        acquire clear cluster_barrier copy_arrive draw fetch fill gather_before_loops join_vectors merge_nests
+        mma_commit mma_fence mma_start mma_wait multiply_where_exchanged pass_turn place_waits post proxy_fence receive
+        release renew_operands roles rotate_loops send share share_prefixes shared_base split_leader split_roles
+        stage_writes staged_write merge merge_in_cluster part peer scale_in_exponents hand_round spread_column_reads
+        take_turn wait wave_sync write_late
     """,
 }
 

@@ -127,3 +127,27 @@ def row_peaks(a: wg.Memory[M, K], b: wg.Memory[N, K], out: wg.Memory[M]):
         return wg.max(product, peak, dim=N)
 
     wg.write(peaks, out)
+
+
+@wg.kernel(**TILES)
+def crowded(
+    a: wg.Memory[M, D],
+    b: wg.Memory[M, E],
+    x: wg.Memory[N, D],
+    y: wg.Memory[N, E],
+    shifts: wg.Memory[N],
+    by_x: wg.Memory[M, D],
+    by_y: wg.Memory[M, E],
+):
+    """With 128 columns of each sum, two results and two operands do not fit beside them."""
+    first, second = wg.read(a), wg.read(b)
+
+    @wg.iterate(N, init=(0.0, 0.0))
+    def totals(of_x, of_y):
+        xs, ys = wg.read(x), wg.read(y)
+        s, t = wg.mma(first, xs), wg.mma(second, ys)
+        s = s - wg.read(shifts)
+        return wg.mma((s + t).to(x.dtype), xs, of_x), wg.mma(s.to(y.dtype), ys, of_y)
+
+    wg.write(totals[0], by_x)
+    wg.write(totals[1], by_y)

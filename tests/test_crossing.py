@@ -60,6 +60,10 @@ def test_documents_in_and_out_of_order(machine, name, dtype):
     check(machine.run, rows, columns, name)
 
 
+def test_whole_vectors_of_ids(machine):
+    check(machine.run, documents(30, 2, 40)[None], documents(20, 36, 16)[None])
+
+
 def test_only_the_steps_that_meet_a_document_run():
     rows, alone = torch.ones(1, 128, dtype=torch.int32), documents(0, 64)[None]
     far_apart = documents(96, 32, 1120, 32, 70)[None] % 2 * 3 - 2

@@ -8,6 +8,7 @@ from pipelined_kernels import (
     STEPS,
     M,
     chained_scores,
+    crowded,
     keeps_scores,
     label_margin,
     nearest,
@@ -98,6 +99,21 @@ def test_an_operand_that_is_needed_early_is_copied_after_the_wait(hopper):
     s = q.double() @ k.double().T
     assert_equal(out, s @ v.double() + s.sum(1, keepdim=True))
     assert scheduled(two_products, *[(256, 64)] * 4, sums=True).count("renews") == 1
+
+
+@pytest.mark.parametrize("length", [300, *(pytest.param(each, marks=pytest.mark.sweep) for each in LENGTHS)])
+def test_a_crowded_loop_is_rotated_in_the_lean_order(hopper, length):
+    (a, b), (x, y), shifts = small(2, 128, 128), small(2, length, 128), small(length, dtype=torch.float32)
+    tensors = a, b, x, y, shifts, (by_x := blank(128, 128)), (by_y := blank(128, 128))
+    hopper.run(crowded, *tensors)
+    s = a.double() @ x.double().T - shifts
+    assert_equal(by_x, (s + b.double() @ y.double().T) @ x.double())
+    assert_equal(by_y, s @ y.double())
+    if length == 300:
+        step = crowded.compile(*tensors, target="sm_90a").scheduled.partition("take_turn")[2].partition("pass_turn")[0]
+        assert re.findall(r"= (mma_\w+|load|wait)", step) == (
+            ["mma_start"] * 2 + ["wait", "load", "mma_start", "mma_wait", "wait", "mma_start"]
+        )
 
 
 def test_a_result_under_two_masks_is_held_once(machine):

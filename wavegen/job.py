@@ -28,6 +28,7 @@ class Job:
     auxiliary_stages: int = 0  # of the biases and masks that are staged with an MMA's operands, if fewer
     exchanges: bool = True  # whether an access may take shared memory to get a layout of its own
     rotates: bool = True  # whether loops may start their next MMAs early, which takes registers
+    lean: bool = False  # whether a rotated loop overlaps only as much as takes no more of them
 
     def allows(self, option: str) -> bool:
         return getattr(self.schedule, option) is not False

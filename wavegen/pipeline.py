@@ -27,6 +27,7 @@ from .schedule.gpu.early_reads import gather_before_loops
 from .schedule.gpu.exchanged import multiply_where_exchanged
 from .schedule.gpu.lane_sums import keep_sums_per_lane
 from .schedule.gpu.late_scales import scale_in_exponents
+from .schedule.gpu.late_writes import write_late
 from .schedule.gpu.leader import split_leader, without_leader
 from .schedule.gpu.narrow_loads import pin_narrow_loads
 from .schedule.gpu.nests import merge_nests
@@ -38,6 +39,7 @@ from .schedule.gpu.renewal import renew_operands
 from .schedule.gpu.roles import split_roles
 from .schedule.gpu.split import merge_in_cluster
 from .schedule.gpu.staging import stage_operands
+from .schedule.gpu.vectors import join_vectors
 from .schedule.gpu.waits import place_waits
 from .schedule.gpu.writes import drop_regrouping, stage_writes, write_over_stages
 from .schedule.interior import branch_around_masks
@@ -135,6 +137,7 @@ def _schedule_tiles(job: Job) -> Graph:
         graph = merge_in_cluster(graph, job)
         graph = share_prefixes(graph, job)
         graph = stage_operands(graph, job)
+        graph = join_vectors(graph)
         graph = widen_accesses(graph, job)
         graph = assign_layouts(graph, job)
         graph = join_strided_accesses(graph, job)
@@ -156,6 +159,7 @@ def _schedule_tiles(job: Job) -> Graph:
     graph = renew_operands(graph)
     graph = rotate_loops(graph, job)
     graph = place_waits(graph, job)
+    graph = write_late(graph, job)
     graph = read_ahead(graph, job)
     graph = pin_narrow_loads(graph, job)
     graph = allocate_shared(graph)

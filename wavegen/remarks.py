@@ -216,7 +216,7 @@ def _spills(job: Job, scheduled: Graph) -> Iterator[Remark]:
     largest = max(held, key=registers)
     tiles = " x ".join(f"{dim}={extent}" for dim, extent in largest.tile.shape.items())
     fixed = [dim for dim in map(job.traced.leader, largest.dims) if dim in job.sizes or dim in job.schedule.bound]
-    if not fixed and needed <= budget + SLACK_FOR_THE_MODEL:  # no smaller tile need have been tried
+    if (job.lean or not fixed) and needed <= budget + SLACK_FOR_THE_MODEL:  # no smaller tile need have been tried
         return
     whole = {*job.sizes, job.traced.spread}
     causes = [f"{dim} is {'held whole' if dim in whole else 'configured'}" for dim in dict.fromkeys(fixed)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wavegen.ir import Node, Value, Vector
-from wavegen.ir.attributes import ATOMIC, RANK, SHIFTS, Attribute
+from wavegen.ir.attributes import ATOMIC, NUMBER, RANK, SHIFTS, Attribute
 from wavegen.ir.source import BITS_PER_BYTE
 from wavegen.layout.buffer import BUFFER, Buffer
 from wavegen.layout.layout import LAYOUT, Coordinate, Digit, Layout, layout_of
@@ -158,8 +158,9 @@ def _expand_regrouped_write(builder: FragmentBuilder, node: Node, inputs: Sequen
         vector = builder.emit("load", [stage, *to_load], vector.type, buffer=buffer, spots=loaded)
         return Fragments.of(wide.dims, [piece], [vector])
 
-    regrouped = itertools.chain(map(regroup, blocks, wide.fragments), [value])
-    for (ready, _), piece in zip(itertools.pairwise(regrouped), wide.fragments):
+    own = slice(node[NUMBER], node[NUMBER] + 1) if NUMBER in node else slice(None)
+    regrouped = itertools.chain(map(regroup, blocks[own], wide.fragments[own]), [value])
+    for (ready, _), piece in zip(itertools.pairwise(regrouped), wide.fragments[own]):
         for row in (piece[:width], piece[width:]):
             _write_piece(builder, node, [ready, *others], wide, row, original)
 

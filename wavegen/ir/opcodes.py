@@ -286,8 +286,8 @@ TILE = {
     "read": Op("*bases", "access, ahead?", "a tile of a tensor; see Access"),
     "write": Op(
         "value, valid, *bases",
-        "access, atomic?, apart?, buffer?",
-        "stores the valid elements, which each wave first regroups in its stage of the buffer",
+        "access, atomic?, apart?, buffer?, number?",
+        "stores the valid elements, or one block of them, which each wave first regroups in its stage of the buffer",
     ),
     "staged_write": Op("value, *bases", "access, buffer, atomic?", "a write through shared memory and TMA"),
     "print": Op("value, valid, *positions", "dims", "shows the valid elements, with their positions"),

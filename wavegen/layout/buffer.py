@@ -119,6 +119,7 @@ class Ring:
 
     name: str
     stages: int
+    fenced_by_producer: bool = False  # lanes load from its stages, and those loads are over before the release
 
     def __str__(self) -> str:
         return self.name

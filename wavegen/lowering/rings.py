@@ -113,6 +113,8 @@ class Rings:
             wait()
         else:
             self.lead(wait)
+        if ring.fenced_by_producer:
+            self.machine.instruction(ProxyFence())
         full = self._full(ring, stage)
         self.counting[ring] = self.machine.select(edge, self._landing(ring), full) if edge else full
         if self.bytes[ring]:
@@ -176,7 +178,7 @@ class Rings:
             self._advance(node, self.machine.cast(predicate, self.machine.thread.dtype)),
         )
         if ring in self.read_by_lanes:
-            # The arrival alone does not keep TMA's next write behind loads that are still under way.
-            self.machine.instruction(ProxyFence())
+            if not ring.fenced_by_producer:  # the arrival alone lets TMA's next write overtake loads under way
+                self.machine.instruction(ProxyFence())
             self.machine.instruction(WaveSync())
         self.machine.instruction(MbarrierArrive(self.cluster[ring]), [self._empty(ring, stage), predicate])

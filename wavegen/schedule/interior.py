@@ -65,6 +65,7 @@ class _Brancher(Rewriter):
         if node.op != "before":
             inputs = list(map(partial(self._recomputed, allowance=allowance), inputs))
         spans = node.op == "before" or (valid.dtype.kind == "int" and len(inputs[0].dims) == 1)
+        spans |= inputs[0].made_by("pin") is not None
         if spans and not self.job.target.serial:
             inputs[:1] = builder.node("pin", inputs[:1], [inputs[0].type]).results
         return builder.node(node.op, inputs, [valid.type], **node.attrs).result
@@ -78,6 +79,20 @@ class _Brancher(Rewriter):
         copy = self._recomputed(self[valid], iter(range(_MOST_RECOMPUTED)))
         self.builder.block.nodes.sort(key=lambda node: node.op != "pin")  # or comparisons would be held across one
         return copy
+
+    def on_if(self, node: Node) -> list[Value]:
+        """A mask tile that an inner loop uses is held as integers. A thread has too few predicates for it."""
+        builder, results = self.builder, self.default(node)
+        for place, (old, new) in enumerate(zip(node.results, results.copy())):
+            masks = (user for user in self.users[old] if user.op == "mask" and user.inputs[0] is not old)
+            if not self.job.target.serial and len(old.dims) > 1 and any(self._is_deeper(x, node) for x in masks):
+                held = builder.node("pin", [builder.cast(new, i32)], [new.type.of(i32)]).result
+                results = [*results[:place], builder.apply("ne", held, 0), *results[place + 1 :]]
+        return results
+
+    def _is_deeper(self, mask: Node, branch: Node) -> bool:
+        block = self.blocks.get(branch)
+        return block is not None and any(mask in loop.walk() for loop in block.nodes if loop.op == "for")
 
     def on_mask(self, node: Node) -> Value:
         if node.result in self.images:

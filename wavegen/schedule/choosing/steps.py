@@ -111,6 +111,7 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     awaited = sum(tilings.is_awaited(node, phase) for node in phase.products)
     if is_staged and tilings.has_producer and tilings.products and not is_exchanged:
         has_room = tilings.registers + tilings.rotation_registers(phase) <= tilings.register_limit
+        has_room |= awaited > 1 and phase.rings == 1  # a lean rotation takes no registers
         has_room &= tilings.stages > (2 if phase.rings == 1 else 1)
         is_rotated = has_room & tilings.is_asynchronous
     stalls = numpy.minimum(matrix, elementwise) + _STALL * (1 + awaited + phase.reductions)

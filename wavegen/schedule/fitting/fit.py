@@ -30,6 +30,7 @@ from .tiles import check_sparse_tiles, choose_waves, first_extents, granules, la
 _LARGEST_TILE = 1 << 17  # elements; in f32 that is twice a multiprocessor's registers
 _MOST_UNROLLED_OPS = 1 << 19  # a thread's, counted by the element: 512 ops on `_MOST_REGISTERS` each
 _MOST_REGISTERS = 1024  # a thread's, spilled ones included; past this, compiling takes minutes
+_BESIDE_RUNNING_MMAS = 24  # a thread's first registers, which ptxas gives to no wgmma
 _SWITCHES = (
     "producer",
     "pipeline",
@@ -111,13 +112,16 @@ def _fit_tiles(
                 if not (smallest_fit := excess(job, graph := build(job)) <= 1):
                     return job, graph
             continue
-        if graph.decisions.rotated and not job.schedule.turns and _spills(graph, job):
-            job = replace(job, rotates=False)
+        if graph.decisions.rotated and _spills(graph, job, _BESIDE_RUNNING_MMAS):
+            if (lean := build(replace(job, lean=True))).decisions.rotated:
+                job, graph = replace(job, lean=True), lean
+        if graph.decisions.rotated and not job.schedule.turns and _spills(graph, job) > SLACK_FOR_THE_MODEL * job.lean:
+            job = replace(job, rotates=False, lean=False)
             graph = build(job)
         if graph.decisions.leader and not job.schedule.turns and _spills(graph, job):
             if excess(equals := without_leader(job), split := build(equals)) <= 1:
                 job, graph = equals, split
-        if _spills(graph, job) > slack:
+        if _spills(graph, job) > (SLACK_FOR_THE_MODEL if job.lean else slack):
             if register_pressure(graph) <= _MOST_REGISTERS:
                 spilling.append((job, graph))
             if smaller := _shrunk(job, _dims_in_registers(job)):
@@ -130,11 +134,11 @@ def _fit_tiles(
         return job, graph
 
 
-def _spills(graph: Graph, job: Job) -> int:
-    """How many registers of a thread do not fit."""
+def _spills(graph: Graph, job: Job, others: int = REGISTERS_FOR_SCALARS) -> int:
+    """How many registers of a thread do not fit, if it holds so many beside its tiles."""
     if job.target.serial:
         return 0
-    return max(register_pressure(graph) + REGISTERS_FOR_SCALARS - register_budget(graph, job), 0)
+    return max(register_pressure(graph) + others - register_budget(graph, job), 0)
 
 
 def _largest_of_least_spilling(tried: list[tuple[Job, Graph]]) -> tuple[Job, Graph]:

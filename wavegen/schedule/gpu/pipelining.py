@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from wavegen.ir import Graph, Node, Value
 from wavegen.ir.analysis import carried_values
@@ -19,6 +20,7 @@ from wavegen.ir.opcodes import COMBINING, PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import RING
+from wavegen.layout.mma_plan import PLAN
 
 from .dependences import is_asynchronous, left_registers
 from .pressure import WARPGROUP
@@ -53,10 +55,8 @@ class _Rotator(Rewriter):
         if not (step := self.steps.get(loop)):
             return self.default(loop)
         builder, (start, stop, stride, *initial) = self.builder, self.all(loop.inputs)
-        # Turns were measured to gain nothing where all the work comes before the MMAs, as a dequantisation does.
-        only_prepares = all(task.behind for task in step.order if is_asynchronous(task.node))
         wanted = self.job.schedule.turns
-        turns = self.job.waves > WARPGROUP and (not only_prepares if wanted is None else wanted)
+        turns = self.job.waves > WARPGROUP and (not _only_scales(step) if wanted is None else wanted)
         turns &= not any(task.node.op == "send" for task in step.order)  # a leader is alone in its loop
         self.decisions.pipeline = self.decisions.rotated = True
         if turns:
@@ -99,6 +99,12 @@ class _Rotator(Rewriter):
         return builder.branch(builder.apply("lt", odd, stop), lambda: copier.next(odd, *handed), lambda: handed)
 
 
+def _only_scales(step: Step) -> bool:
+    """Whether all that runs behind is an FMA for each result. Turns then cost more than they gain."""
+    behind = (node for node, is_behind in step.order if is_behind and any(len(each.dims) > 1 for each in node.results))
+    return all(node.op in ("mul", "add") for node in behind)
+
+
 def _early_releases(step: Step, nodes: list[Node], first: int) -> list[Node]:
     """With these, the producer can go on to the next tile."""
     taken = (value for task in step.order if task.behind for value in task.node.uses())
@@ -134,6 +140,12 @@ class _StepCopier(Rewriter):
     def _emit(self, node: Node, images: Images) -> None:
         self.images = images  # type: ignore[assignment]
         self.visit(node)
+
+    def on_mma_chain(self, node: Node) -> Value | list[Value]:
+        if not self.step.lean:
+            return self.default(node)
+        attrs = node.attrs | {PLAN.name: replace(node[PLAN], keeps_descriptors=False)}  # no register is left for them
+        return self.builder.emit(node.op, self.all(node.inputs), node.result.type, **attrs)
 
     def _carry_on(self, values: Iterable[Value], before: Images, now: Images) -> None:
         now.update((carried, before[value]) for value in values if value in before for carried in self.becomes[value])

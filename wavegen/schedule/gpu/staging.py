@@ -18,6 +18,7 @@ from typing import Any
 
 from wavegen.ir import Block, Graph, Node, Tile, Value, boolean, i32
 from wavegen.ir.attributes import DIM
+from wavegen.ir.opcodes import PURE
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer, Ring
@@ -41,6 +42,20 @@ class _RingGroup:
     reads: list[Value]
     first: int
     last: int
+
+
+def _scalars_first(nodes: list[Node]) -> list[Node]:
+    """So that the places of a step's later tiles are known at its first."""
+    early: list[Node] = []
+    late: list[Node] = []
+    unknown: set[Value] = set()
+    for node in nodes:
+        if node.op in PURE and not any(value.dims for value in node.results) and unknown.isdisjoint(node.inputs):
+            early.append(node)
+        else:
+            late.append(node)
+            unknown.update(node.results)
+    return early + late
 
 
 class _Stager(Rewriter):
@@ -95,9 +110,11 @@ class _Stager(Rewriter):
         self._store(block.arguments)
         opening: dict[int, list[tuple[int, _RingGroup]]] = defaultdict(list)
         closing: dict[int, dict[int, Ring]] = defaultdict(dict)
-        for number, group in enumerate(self._ring_groups(block)):
+        together = self._takes_one_ring(block)
+        nodes = _scalars_first(block.nodes) if together else block.nodes
+        for number, group in enumerate(self._ring_groups(nodes, together)):
             opening[group.first].append((number, group))
-        for place, node in enumerate(block.nodes):
+        for place, node in enumerate(nodes):
             for number, group in opening.get(place, ()):
                 closing[group.last][number] = self._open_ring(group.reads)
             self.visit(node)
@@ -106,14 +123,29 @@ class _Stager(Rewriter):
                 self.builder.node("release", [self.builder.constant(True, boolean)], ring=ring)
         return self.all(block.results)
 
-    def _ring_groups(self, block: Block) -> list[_RingGroup]:
+    def _takes_one_ring(self, block: Block) -> bool:
+        """Whether a step only unpacks, multiplies and scales. Such a step is short, and each ring would add a wait."""
+        mmas = [node for node in block.nodes if node.op == "mma"]
+        reads = (node.result for node in block.nodes if node.op == "read")
+        auxiliaries = [read for read in reads if read in self.operands.auxiliaries and read in self.operands.by_tma]
+        if not (self.loop_depth and mmas and auxiliaries) or self.job.auxiliary_stages:
+            return False
+        factors = {factor for mma in mmas for factor in mma.inputs[:2]}  # and all that they are computed from
+        for node in reversed(block.nodes):
+            if not factors.isdisjoint(node.results):
+                factors.update(node.uses())
+        is_one_product = len({mma.result.dims for mma in mmas}) == 1 and factors.isdisjoint(mma.result for mma in mmas)
+        return is_one_product and all(read in factors or len(read.dims) == 1 for read in auxiliaries)
+
+    def _ring_groups(self, nodes: list[Node], together: bool) -> list[_RingGroup]:
         """Reads that are first and last used at the same MMAs, or between the same two, share a ring."""
-        reads = [node for node in block.nodes if node.op == "read" and node.result in self.operands.by_tma]
+        reads = [node for node in nodes if node.op == "read" and node.result in self.operands.by_tma]
         if not reads:
             return []
-        places = {inner: place for place, node in enumerate(block.nodes) for inner in node.walk()}
-        multiplying, phases, phase = {place for node, place in places.items() if node.op == "mma"}, [], 0
-        for place in range(len(block.nodes)):
+        places = {inner: place for place, node in enumerate(nodes) for inner in node.walk()}
+        multiplying = {place for node, place in places.items() if node.op == "mma" and not together}
+        phases, phase = [], 0
+        for place in range(len(nodes)):
             phases.append(phase + (place in multiplying))
             phase += 2 * (place in multiplying)
         groups: list[_RingGroup] = []
@@ -158,6 +190,7 @@ class _Stager(Rewriter):
         self.ring_count += 1
         # Places come first, so that what they read is on its way while the producer waits for a stage.
         fills = [fill for read in reads for fill in self._fills(read, self._buffer(read, stages))]
+        fills.sort(key=lambda fill: any(value.dims for value in fill[1]))  # boxes need not wait for gathered rows
         limits = {
             self.buffers[read]: self.operands.boxes[read].valid_rows(self, self.buffers[read].rows)
             for read in reads

@@ -6,16 +6,19 @@ cut in two, and the part after the cut runs one step *behind*. In attention that
     start S[i] = Q @ K[i]        start acc = P[i - 1] @ V[i - 1]
     P[i] = softmax(S[i])         while the second runs
 
-The cut comes before the last MMAs if work leads up to them, as a softmax or a dequantisation does. Otherwise it comes
-after them, and what is done with their results runs behind. Both parts are then ordered together: start every MMA that
-can start, do all work that needs none which is running, and only then wait for the oldest.
+Both parts are ordered together: start every MMA that can start, do all work that needs none which is running, and only
+then wait for the oldest.
+
+That holds the operands behind beside all of the step's results. A *lean* order starts the part behind first, and only
+one MMA of its own before that part is done. It takes no more registers than the plain loop. Its work runs under the
+MMAs of another warpgroup, and each warpgroup's turn is one unbroken run of MMAs.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from wavegen.ir import Node, Value
@@ -27,14 +30,12 @@ from wavegen.layout.buffer import RING
 from wavegen.layout.layout import layout_of
 from wavegen.layout.mma_plan import PLAN
 
+from .cut import FREE, Cut, is_work
 from .dependences import continued_by, is_asynchronous, keeps_its_order, keeps_waves_apart, left_registers
 from .pressure import WARPGROUP
 
 _MOST_MMAS = 8  # a step with more has enough of its own to overlap
-_FEW_REGISTERS = 4  # a read this small, such as a row's scale, is worth holding for a step to hide its latency
-_WORTH_HIDING = 32  # elements of results in a thread. Work on fewer is over before an MMA has got going
-_FREE = ("constant", "broadcast", "iota")
-_REPACKING = ("cast", "convert", "rename", "permute", "pin")
+_MOST_EARLY = 32  # registers: what is left beside three tiles of 64
 
 
 class Task(NamedTuple):
@@ -50,6 +51,7 @@ class Step:
     # Whether a step fills registers while their last contents are in use. Two steps then take turns with two sets.
     doubled: bool
     copied: list[Value]  # left operands that are made while their last contents are in use, and so are copied after
+    lean: bool = False
 
 
 def plan_step(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | None:
@@ -58,13 +60,61 @@ def plan_step(loop: Node, users: dict[Value, list[Node]], job: Job) -> Step | No
     mmas = list(filter(is_asynchronous, nodes))
     if not 0 < len(mmas) <= _MOST_MMAS or not all(is_asynchronous(node) or keeps_waves_apart(node) for node in nodes):
         return None
-    cut = _Cut(loop, users, job)
+    cut = Cut(loop, users, job)
     if not cut.behind or not cut.has_stages():
         return None
     if cut.doubled and any(mma[PLAN].metadata for mma in mmas):  # ptxas would let one's metadata overwrite another's
         return None
+    if job.lean:
+        return _lean_step(cut)
     order = _Order(cut)
     return Step(order.tasks, order.first_starts, cut.handed, cut.doubled, cut.copied()) if order.hides_work else None
+
+
+def _lean_step(cut: Cut) -> Step | None:
+    """None unless the step starts with several MMAs, and only MMAs run behind."""
+    own = _with_late_work([node for node in cut.nodes if node not in cut.behind], cut)
+    ahead = list(filter(is_asynchronous, takewhile(lambda node: not is_work(node), own)))
+    if cut.doubled or len(ahead) < 2 or any(map(is_work, cut.behind)) or cut.job.waves == WARPGROUP:
+        return None
+    first, behind = own.index(ahead[0]), [mma for mma in cut.mmas if mma in cut.behind]
+    early = _early_loads(own[first:], own[:first], cut)
+    awaited = [value for mma in behind for value in (mma.result, *left_registers(mma))]
+    order = [
+        *(Task(node, True) for node in cut.nodes if node in cut.behind or node in cut.repeated),
+        *(Task(node, False) for node in (*own[:first], *early, ahead[0])),
+        Task(Node("mma_wait", awaited, {"pending": 0}), True),
+        *(Task(node, False) for node in own[first + 1 :] if node not in early),
+    ]
+    starts = range(order.index(Task(behind[0], True)), order.index(Task(ahead[-1], False)) + 1)
+    return Step(order, starts, cut.handed, doubled=False, copied=[], lean=True)
+
+
+def _with_late_work(nodes: list[Node], cut: Cut) -> list[Node]:
+    """Loads and elementwise work that need no MMA wait for their user: done early, they would hold registers."""
+    after_mmas, placed = cut.downstream(cut.mmas), dict[Node, None]()
+    waiting = {node for node in nodes if node.op in (*POINTWISE, "load") and node.result.dims} - after_mmas
+
+    def place(node: Node) -> None:
+        sources = [source for source in cut.sources[node] if source in waiting and source not in placed]
+        awaited = [source.result for source in cut.sources[node] if is_asynchronous(source)]
+        if awaited and node.op in POINTWISE and any(map(is_work, sources)):  # or a tile would be held across the wait
+            placed[Node("mma_wait", awaited, {"pending": 0})] = None
+        for source in sources:
+            place(source)
+        placed[node] = None
+
+    for node in sorted(nodes, key=waiting.__contains__):
+        place(node)
+    return list(placed)
+
+
+def _early_loads(nodes: list[Node], known: list[Node], cut: Cut) -> list[Node]:
+    """An MMA with both operands in shared memory takes all its bandwidth. So a step's first loads come before that."""
+    opening = set(takewhile(lambda node: not is_work(node), cut.nodes))
+    loads = [node for node in nodes if node.op == "load" and node in opening and cut.sources[node][0] in known]
+    held = accumulate(layout_of(load.result.tile).registers for load in loads)
+    return [load for load, registers in zip(loads, held) if registers <= _MOST_EARLY]
 
 
 def against_rotation(loop: Node, job: Job) -> str | None:
@@ -83,150 +133,10 @@ def against_rotation(loop: Node, job: Job) -> str | None:
     return f"there {'is only 1 stage' if stages == 1 else 'are only 2 stages'}" if stages < 3 else None
 
 
-def _is_work(node: Node) -> bool:
-    """Whether a node keeps the waves busy for about as long as an MMA might run."""
-    has_matrix = any(len(value.dims) > 1 for value in (*node.inputs, *node.results))
-    return has_matrix and node.op not in _FREE and not is_asynchronous(node)
-
-
-class _Cut:
-    """The dependences within a step, and the nodes that run behind."""
-
-    def __init__(self, loop: Node, users: dict[Value, list[Node]], job: Job) -> None:
-        self.loop, self.users, self.job = loop, users, job
-        self.nodes = loop.blocks[0].nodes
-        self.mmas = list(filter(is_asynchronous, self.nodes))
-        self.makers = {value: node for node in self.nodes for value in node.results}
-        self.ordered = [node for node in self.nodes if keeps_its_order(node, job)]
-        self.sources = self._find_sources()
-        self.takers: dict[Node, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            for source in self.sources[node]:
-                self.takers[source].append(node)
-        self.behind = self._choose()
-        self.doubled = len({mma in self.behind for mma in self.mmas}) == 1
-        self.repeated = self._find_repeated()
-        self.handed = self._find_handed()
-
-    def _find_sources(self) -> dict[Node, list[Node]]:
-        """The nodes that each must follow. A release follows all that take its ring's stage."""
-        sources = {node: [self.makers[value] for value in node.uses() if value in self.makers] for node in self.nodes}
-        for earlier, later in zip(self.ordered, self.ordered[1:]):
-            sources[later].append(earlier)
-        waits = {node[RING]: node for node in self.nodes if node.op == "wait"}
-        releases = {waits[node[RING]]: node for node in self.nodes if node.op == "release"}
-        for node in self.nodes:
-            for wait in (node, *sources[node]):
-                if wait in releases and node.op != "release":
-                    sources[releases[wait]].append(node)
-        return sources
-
-    def _downstream(self, origins: Iterable[Node]) -> set[Node]:
-        """The nodes that must follow one of these."""
-        origins, reached = set(origins), set()
-        for node in self.nodes:
-            if any(source in origins or source in reached for source in self.sources[node]):
-                reached.add(node)
-        return reached
-
-    def _choose(self) -> set[Node]:
-        after_work = self._downstream(filter(_is_work, self.nodes))
-        following = {mma: self._downstream([mma]) for mma in self.mmas}
-        before_work = [mma for mma in self.mmas if any(map(_is_work, following[mma]))]
-        if after_work.isdisjoint(self.mmas) and not before_work:
-            return set()
-        last = [mma for mma in self.mmas if following[mma].isdisjoint(self.mmas)]
-        late = [mma for mma in last if mma in after_work or mma not in before_work]
-        is_brief = sum(layout_of(mma.result.tile).registers for mma in last) < _WORTH_HIDING
-        if not late and is_brief:
-            return set()
-        if is_brief and late == self.mmas and self._crowds_out(late):
-            return set()
-        behind = {*late, *self._downstream(late)} or {node for node in self._downstream(last) if node.op != "release"}
-        if late:  # the followers' MMAs then run beside those behind, and hide more of the next step's work
-            behind.update(node for node in self.nodes if node.op == "send")
-        given = set(self.loop.blocks[0].results)
-        for node in reversed(self.nodes):
-            takers = [taker for taker in self.takers[node] if taker.op != "release"]
-            if takers and behind.issuperset(takers) and given.isdisjoint(node.results) and self._follows(node, takers):
-                behind.add(node)
-        return behind | self._downstream(behind)
-
-    def _crowds_out(self, mmas: list[Node]) -> bool:
-        """Whether a second set of left operands would cost small workgroups their neighbours, which hide far more."""
-        operands = (value for mma in mmas for value in left_registers(mma))
-        registers = sum(layout_of(value.tile).registers * value.dtype.bytes // 4 for value in operands)
-        return registers >= _WORTH_HIDING and self.job.waves == WARPGROUP and not self.job.schedule.pipeline
-
-    def _follows(self, node: Node, takers: list[Node]) -> bool:
-        """Whether a node that only serves the part behind goes with it, and so holds no registers between steps."""
-        if node.op == "wait":
-            return True
-        if any(map(is_asynchronous, takers)):  # their operands are the work that the cut is meant to hide
-            return False
-        if node.op == "load":  # unless that would hold up the release of an MMA's stage
-            return not any(map(is_asynchronous, self.users[node.inputs[0]]))
-        if node.op == "read":
-            return layout_of(node.result.tile).registers > _FEW_REGISTERS
-        return node.op in PURE or node.op == "if"
-
-    def _find_repeated(self) -> set[Node]:
-        """Nodes that follow from the index alone. The part behind computes them again."""
-        carried = set(carried_values(self.loop))
-        repeated: set[Node] = set()
-        for node in self.nodes:
-            if node.op in PURE and carried.isdisjoint(node.inputs) and repeated.issuperset(self.sources[node]):
-                repeated.add(node)
-        return repeated - self.behind
-
-    def _find_handed(self) -> list[Value]:
-        body = self.loop.blocks[0]
-        taken = [value for node in self.nodes if node in self.behind for value in node.uses()]
-        wanted = [*body.results, *(value for value in taken if self.makers.get(value) not in self.repeated)]
-        own = {*body.arguments, *(value for value, node in self.makers.items() if node not in self.behind)}
-        return [value for value in dict.fromkeys([*wanted, body.arguments[0]]) if value in own]
-
-    def has_stages(self) -> bool:
-        """Whether each ring has a stage to load into, beside those that the steps hold at once."""
-        for node in self.nodes:
-            if node.op == "release":
-                wait = next(source for source in self.sources[node] if source.op == "wait")
-                spans_steps = (wait in self.behind) != (node in self.behind)
-                outlasts_step = self.doubled and any(map(is_asynchronous, self.sources[node]))
-                if node[RING].stages < (3 if spans_steps or outlasts_step else 1 + (node in self.behind)):
-                    return False
-            elif node in self.behind and any(RING in inner and inner[RING].stages < 2 for inner in node.walk()):
-                return False
-        if any(node.op == "send" for node in self.nodes):  # followers hold a step's stages until they get its tiles
-            return all(node[RING].stages > 1 for node in self.nodes if node.op == "wait")
-        return self.job.stages > 1
-
-    def refilling(self) -> dict[Node, list[Node]]:
-        """Nodes that fill a left operand's registers, with the MMAs behind that must first be done with them."""
-        found: dict[Node, list[Node]] = {}
-        for node in () if self.doubled else reversed(self.nodes):
-            if node.op in _REPACKING and node.result.dims and node not in self.behind:
-                takers = self.takers[node]
-                readers = [taker for taker in takers if taker in self.behind and taker.op in ("mma_chain", "send")]
-                if takers and all(taker in found or taker in readers for taker in takers):
-                    found[node] = [mma for taker in takers for mma in found.get(taker, [taker])]
-        return found
-
-    def copied(self) -> list[Value]:
-        refilling, found = self.refilling(), []
-        for operand in (value for mma in self.mmas if mma in self.behind for value in left_registers(mma)):
-            node = self.makers.get(operand)
-            while node in refilling and node.op in ("convert", "rename"):  # these are no instructions
-                node = self.makers.get(node.inputs[0])
-            if not self.doubled and operand in self.handed and node not in refilling:
-                found.append(operand)
-        return found
-
-
 class _Order:
     """A list schedule of one step's first part with the part behind of the step before."""
 
-    def __init__(self, cut: _Cut) -> None:
+    def __init__(self, cut: Cut) -> None:
         self.cut, self.handed = cut, set(cut.handed)
         behind = [Task(node, True) for node in cut.nodes if node in cut.behind or node in cut.repeated]
         self.all = [*behind, *(Task(node, False) for node in cut.nodes if node not in cut.behind)]
@@ -243,6 +153,7 @@ class _Order:
         self.first_starts = range(0)
         self.hides_work = False
         self._place_all(self._scalars())
+        self._place_all(self._with_sources(self._addends()))
         while True:
             while self._start_mmas():
                 pass
@@ -286,6 +197,12 @@ class _Order:
                 found[task] = None
         return list(found)
 
+    def _addends(self) -> list[Task]:
+        """Loads of what meets the step's products, such as a bias. Later, MMAs would take their bandwidth."""
+        shapes = [set(mma.node.result.dims) for mma in self.mmas if not mma.behind]
+        loads = (task for task in self.all if task.node.op == "load" and not task.behind and self._is_ready(task))
+        return [load for load in loads if set(load.node.result.dims) in shapes]
+
     def _is_ready(self, task: Task) -> bool:
         return task not in self.placed and self.after_start[task] <= self.placed and self.after_end[task] <= self.done
 
@@ -303,7 +220,7 @@ class _Order:
             if task not in self.placed:
                 self.placed.add(task)
                 self.tasks.append(task)
-                self.hides_work |= _is_work(task.node) and any(mma.behind != task.behind for mma in self.running)
+                self.hides_work |= is_work(task.node) and any(mma.behind != task.behind for mma in self.running)
 
     def _start_mmas(self) -> bool:
         """Make the operands of all that are ready, and then start them back to back, with those that continue them."""
@@ -313,7 +230,7 @@ class _Order:
 
         def needs_no_work(mma: Task) -> bool:
             return self._is_ready(mma) and all(
-                task.node.op in ("wait", *_FREE) for task in self._with_sources([mma])[:-1]
+                task.node.op in ("wait", *FREE) for task in self._with_sources([mma])[:-1]
             )
 
         while mma := next(filter(needs_no_work, self.mmas), None):
