@@ -81,7 +81,7 @@ def test_packed_sequences(machine, seed):
 @pytest.mark.sweep
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.999, 1.0])
 def test_the_share_that_is_dropped(hardware, p):
-    """Values of 1 under equal scores count the weights that stay. A byte alone would be off by many deviations."""
+    """Values of 1 under equal scores count the weights that stay."""
     q, k = (torch.zeros(2, 2, length, 16, device=hardware.device) for length in (2048, 1024))
     out = attention(q, k, k + 1, dropout_p=p)[..., 0].double()
     if p == 1:
@@ -89,6 +89,16 @@ def test_the_share_that_is_dropped(hardware, p):
     stays = out * (1 - torch.tensor(p).item())
     assert abs(stays.mean() - (1 - p)) < 5 * (p * (1 - p) / (out.numel() * 1024)) ** 0.5
     assert len({tuple(head.tolist()) for head in out.flatten(0, 1)}) == 4
+
+
+@pytest.mark.sweep
+def test_no_two_rows_or_columns_drop_alike(hardware):
+    """Nor do the four corners of a rectangle, whose products share their factors."""
+    x = torch.zeros(1, 1, 512, WIDTH, device=hardware.device)
+    signs = weights_of(partial(seeded, attention, dropout_p=0.5), x, x)[0, 0].sign().double().cpu() * 2 - 1
+    for side in (signs, signs.T):
+        overlaps = (side @ side.T)[~torch.eye(512, dtype=torch.bool)] / 512**0.5
+        assert overlaps.abs().max() < 6 and abs(overlaps.square().mean() - 1) < 0.03
 
 
 @pytest.mark.sweep

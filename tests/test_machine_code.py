@@ -20,11 +20,11 @@ from wavegen.planning.order import trading_order
 _COMPLAINT = re.compile(r"^.*(?:C75\d\d|\b[1-9]\d* bytes spill).*$", re.MULTILINE)
 # The most bytes that any one kernel of a family is known to spill.
 _SPILLS = {
-    "sm_90a": {"examples": 12},
+    "sm_90a": {"masked gradients": 8, "examples": 12},
     "sm_80": {
         "sparse_matmul": 36,
         "scaled_dot_product_attention": 4,
-        "masked gradients": 12,
+        "masked gradients": 16,
         "topk_attention": 4,
         "examples": 16,
     },

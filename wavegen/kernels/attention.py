@@ -13,7 +13,6 @@ LEAST_FINITE = -3.4028234663852886e38
 LOG2_E = 1.4426950408889634
 # Below this, rounding a row's log-sum-exp to f32 changes its weights by far less than 16 bits do.
 _MILD_PEAK = 512.0
-_GOLDEN_STEP = 0x61C88647  # 2^32 over the golden ratio squared: its multiples spread evenly over all of i32
 
 
 @dataclass(frozen=True)
@@ -27,30 +26,34 @@ class Scoring:
     drops: bool = False
 
 
+def draw_words(seeds: wg.Memory[B, G], words: wg.Memory[B, G, M], *, side: int) -> None:
+    """For dropout, a random odd word for each query, or on the other side for each key."""
+    wg.write(wg.random(wg.read(seeds), side, wg.index(M), dtype=wg.i32) | 1, words)
+
+
 @dataclass(frozen=True)
 class Dropout:
-    """One head's. Whether a weight stays follows from the seed, its query and its key, so each pass draws the same."""
+    """One head's. A weight stays if the product of its query's word and its key's, wrapped to 32 bits, is large enough.
 
-    seed: wg.Value | None  # None drops nothing
+    An odd factor only permutes the odd words. So the products along any row or column are uniform and independent, and
+    each takes one instruction, whichever way round a kernel holds the scores.
+    """
+
+    query_words: wg.Memory | None  # None drops nothing
+    key_words: wg.Memory | None
     p: Any
 
-    def thinning(self, query: wg.Value, key: wg.Value) -> Callable[[wg.Value], wg.Value]:
-        """A function that zeroes the dropped elements of a tile.
-
-        A random byte is cheap, but resolves `p` only to 1/256. So the right share of rows round it up, and the others
-        down, which makes each weight's chance `p` itself.
-        """
-        if self.seed is None:
-            return unchanged
-        steps = (self.p * 256).to(wg.i32)
-        share = ((self.p * 256 - steps - 0.5) * 2.0**32).to(wg.i32)
-        rounds_up = query.to(wg.i32) * _GOLDEN_STEP + self.seed.to(wg.i32) < share
-        stays = wg.random(self.seed, query, key, dtype=wg.u8).to(wg.i32) >= wg.where(rounds_up, steps + 1, steps)
-        return lambda x: wg.where(stays, x, 0.0)
+    def thinning(self, query_at: Any = None, key_at: Any = None) -> Callable[..., wg.Value]:
+        """A function that replaces the dropped elements of a tile, by default with zeros."""
+        if self.query_words is None or self.key_words is None:
+            return lambda x, dropped=0.0: x
+        least = ((self.p - 0.5) * 2.0**32).to(wg.i32)
+        stays = wg.read(self.query_words, at=query_at) * wg.read(self.key_words, at=key_at) >= least
+        return lambda x, dropped=0.0: wg.where(stays, x, dropped)
 
     def restored(self, x: Any) -> Any:
         """Scaled up by what is dropped on average."""
-        return x if self.seed is None else x * wg.where(self.p < 1, 1 / (1 - self.p), 0.0)
+        return x if self.query_words is None else x * wg.where(self.p < 1, 1 / (1 - self.p), 0.0)
 
 
 @dataclass(frozen=True)
@@ -127,10 +130,6 @@ def unchanged(x: wg.Value) -> wg.Value:
     return x
 
 
-def dropout_of(scoring: Scoring, seeds: wg.Memory, p: float, at: Any = None) -> Dropout:
-    return Dropout(wg.read(seeds, at=at) if scoring.drops else None, p)
-
-
 def head_of(heads: object, member: wg.Value | int) -> wg.Value:
     """A mask or a bias has one head, one for each key head, or one for each query head."""
     return (wg.index(G) * wg.size(R) + member) // (wg.size(G) * wg.size(R) // wg.size(heads))
@@ -182,20 +181,21 @@ def attention(
     left: int,
     right: int,
     slopes: wg.Memory[B, G, R],
-    seeds: wg.Memory[B, G, R],
+    query_words: wg.Memory[B, G, R, M],
+    key_words: wg.Memory[B, G, R, N],
     dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
     """`lse` may be None. So may `peaks` and `shifts`, which are for the gradients."""
     scores, queries = Scores(scoring, mask, bias, scale, softcap, left, right, slopes), wg.read(q)
-    dropout = dropout_of(scoring, seeds, dropout_p)
+    dropout = Dropout(query_words, key_words, dropout_p)
 
     def scored() -> wg.Value:
         return scores.biased(scores.capped(wg.mma(queries, wg.read(k))), scores.read_bias(wg.index(R)))
 
     def thinned(p: wg.Value) -> wg.Value:
-        return dropout.thinning(wg.index(M), wg.index(N))(p)
+        return dropout.thinning()(p)
 
     peak, total, acc = online_softmax(N, scored, lambda: wg.read(v), scores.kept(wg.index(R)), scores.rate, thinned)
     wg.write(dropout.restored(normalised(acc, total)), out)

@@ -9,7 +9,7 @@ from typing import Any
 
 import wavegen as wg
 
-from .attention import LOG2_E, B, BiasHead, D, E, G, M, MaskHead, N, R, Scores, Scoring, dropout_of, head_of
+from .attention import LOG2_E, B, BiasHead, D, Dropout, E, G, M, MaskHead, N, R, Scores, Scoring, head_of
 
 Outer, Inner, BiasBatch, Column = wg.dims("Outer Inner BiasBatch Column")
 
@@ -55,9 +55,23 @@ def probabilities(
     return wg.exp2(below_peak * (scores.rate * LOG2_E) - shift)
 
 
-def score_gradients(p: wg.Value, d_p: wg.Value, delta: wg.Value, d_lse: wg.Memory | None, at: Any = None) -> wg.Value:
-    """`d_lse` is None if `delta` has it already. That saves an addition, but rounds it to the size of `d_p`."""
-    return p * (d_p - delta if d_lse is None else d_p - delta + wg.read(d_lse, at=at))
+def score_gradients(
+    p: wg.Value,
+    d_p: wg.Value,
+    delta: wg.Value,
+    d_lse: wg.Memory | None,
+    dropout: Dropout,
+    at: Any = None,
+    key_at: Any = None,
+) -> tuple[wg.Value, wg.Value]:
+    """Also gives the weights that dropout leaves. `at` is the place of the queries.
+
+    `d_lse` is None if `delta` has it already. That saves an addition, but rounds it to the size of `d_p`.
+    """
+    difference = dropout.restored(d_p) - delta
+    thinned = dropout.thinning(at, key_at)  # only now, or its bools would be held while `d_p` is awaited
+    difference = thinned(difference, -delta)
+    return p * (difference if d_lse is None else difference + wg.read(d_lse, at=at)), thinned(p)
 
 
 def through_cap(scores: Scores, capped: wg.Value, d_scores: wg.Value) -> wg.Value:
@@ -83,13 +97,14 @@ def query_gradients(
     left: int,
     right: int,
     slopes: wg.Memory[B, G, R],
-    seeds: wg.Memory[B, G, R],
+    query_words: wg.Memory[B, G, R, M],
+    key_words: wg.Memory[B, G, R, N],
     dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
     scores = Scores(scoring, mask, bias, scale, softcap, left, right, slopes)
-    queries, d_rows, dropout = wg.read(q), wg.read(d_out), dropout_of(scoring, seeds, dropout_p)
+    queries, d_rows, dropout = wg.read(q), wg.read(d_out), Dropout(query_words, key_words, dropout_p)
     peak, shift, delta, has_peaks = wg.read(peaks), wg.read(shifts), wg.read(deltas), any_peak(peaked)
 
     @wg.iterate(N, init=0.0, where=scores.kept(wg.index(R)))
@@ -98,8 +113,8 @@ def query_gradients(
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, wg.read(v))
         capped = scores.capped(products)
         p = probabilities(scores, scores.biased(capped, scores.read_bias(wg.index(R))), peak, shift, has_peaks)
-        d_p = dropout.restored(dropout.thinning(wg.index(M), wg.index(N))(d_p))
-        return wg.mma(through_cap(scores, capped, score_gradients(p, d_p, delta, d_lse)).to(k.dtype), keys, acc)
+        d_scores, _ = score_gradients(p, d_p, delta, d_lse, dropout)
+        return wg.mma(through_cap(scores, capped, d_scores).to(k.dtype), keys, acc)
 
     wg.write(total * scale, d_q)
 
@@ -127,7 +142,8 @@ def key_gradients(
     left: int,
     right: int,
     slopes: wg.Memory[B, G, R],
-    seeds: wg.Memory[B, G, R],
+    query_words: wg.Memory[B, G, R, M],
+    key_words: wg.Memory[B, G, R, N],
     dropout_p: float,
     *,
     scoring: Scoring,
@@ -140,7 +156,7 @@ def key_gradients(
     says that others still add to the same elements.
     """
     scores, keys, values = Scores(scoring, mask, bias, scale, softcap, left, right, slopes), wg.read(k), wg.read(v)
-    has_peaks = any_peak(peaked)
+    has_peaks, dropout = any_peak(peaked), Dropout(query_words, key_words, dropout_p)
 
     def step(
         member: wg.Value, biases: wg.Value | None, keys_acc: wg.Value, values_acc: wg.Value
@@ -152,10 +168,8 @@ def key_gradients(
         biases = biases if heads_inside else scores.read_bias(member)
         s = scores.biased(capped, biases)
         p = probabilities(scores, s, wg.read(peaks, at=at), wg.read(shifts, at=at), has_peaks)
-        dropout = dropout_of(scoring, seeds, dropout_p, at)
-        thinned = dropout.thinning(wg.index(M), wg.index(N))
-        d_scores = score_gradients(p, dropout.restored(thinned(d_p)), wg.read(deltas, at=at), d_lse, at)
-        weights, d_products = thinned(p).to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
+        d_scores, left = score_gradients(p, d_p, wg.read(deltas, at=at), d_lse, dropout, at, at)
+        weights, d_products = left.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
         return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc), d_scores
 
     @wg.iterate(Outer, init=(0.0, 0.0))
@@ -187,4 +201,4 @@ def key_gradients(
     if d_k is not None:
         wg.write(totals[0] * scale, d_k)
     if d_v is not None:
-        wg.write(dropout_of(scoring, seeds, dropout_p, {R: 0}).restored(totals[1]), d_v)
+        wg.write(dropout.restored(totals[1]), d_v)

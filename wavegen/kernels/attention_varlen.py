@@ -9,14 +9,14 @@ from functools import partial
 
 import wavegen as wg
 
-from .attention import B, D, Dropout, E, G, M, N, R, Scores, Scoring, dropout_of, normalised, online_softmax
+from .attention import B, D, Dropout, E, G, M, N, R, Scores, Scoring, normalised, online_softmax
 from .attention_backward import any_peak, probabilities, score_gradients, through_cap
 from .kv_cache import Entry, Page, Pages, Slot
 from .pieces import Field, OwnPiece, Piece, Row
 
 
 def keys_by_sequence(scoring: Scoring) -> bool:
-    """Whether tiles of keys start with their sequence. Sixteen neighbours in the pack share dropout's random bits."""
+    """Whether tiles of keys start with their sequence. TMA could not load dropout's words from there."""
     return not scoring.drops
 
 
@@ -35,7 +35,7 @@ def _attend(
         return scores.biased(scores.capped(wg.mma(queries, keys())), piece.bias(scores))
 
     def thinned(p: wg.Value) -> wg.Value:
-        return dropout.thinning(piece.rows, wg.index(N))(p)
+        return dropout.thinning({Row: piece.rows})(p)
 
     peak, total, acc = online_softmax(N, scored, values, piece.kept(scores), scores.rate, thinned)
     total = piece.spoilt(total)
@@ -59,7 +59,8 @@ def packed_attention(
     left: int,
     right: int,
     slopes: wg.Memory[B, G, R],
-    seeds: wg.Memory[G, R],
+    query_words: wg.Memory[G, R, Row],
+    key_words: wg.Memory[G, R, N],
     dropout_p: float,
     *,
     scoring: Scoring,
@@ -67,7 +68,7 @@ def packed_attention(
     scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
     piece = OwnPiece(pieces, M, by_sequence=keys_by_sequence(scoring))
     keys, values = (partial(piece.read_others, memory) for memory in (k, v))
-    _attend(piece, scores, dropout_of(scoring, seeds, dropout_p), q, keys, values, (out, lse, peaks, shifts))
+    _attend(piece, scores, Dropout(query_words, key_words, dropout_p), q, keys, values, (out, lse, peaks, shifts))
 
 
 def packed_on_cache(
@@ -96,7 +97,7 @@ def packed_on_cache(
     def cached(memory: wg.Memory) -> Callable[[], wg.Value]:
         return lambda: wg.read(memory, at=pages.place(wg.index(N)))
 
-    _attend(piece, scores, Dropout(None, 0.0), q, cached(k), cached(v), (out, lse))
+    _attend(piece, scores, Dropout(None, None, 0.0), q, cached(k), cached(v), (out, lse))
 
 
 def packed_query_gradients(
@@ -117,7 +118,8 @@ def packed_query_gradients(
     left: int,
     right: int,
     slopes: wg.Memory[B, G, R],
-    seeds: wg.Memory[G, R],
+    query_words: wg.Memory[G, R, Row],
+    key_words: wg.Memory[G, R, N],
     dropout_p: float,
     *,
     scoring: Scoring,
@@ -125,7 +127,7 @@ def packed_query_gradients(
     scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
     piece = OwnPiece(pieces, M, by_sequence=keys_by_sequence(scoring))
     queries, d_rows, peak, shift, delta = map(piece.read, (q, d_out, peaks, shifts, deltas))
-    has_peaks, dropout = any_peak(peaked), dropout_of(scoring, seeds, dropout_p)
+    has_peaks, dropout = any_peak(peaked), Dropout(query_words, key_words, dropout_p)
 
     @wg.iterate(N, init=0.0, where=piece.kept(scores))
     def total(acc: wg.Value) -> wg.Value:
@@ -133,8 +135,7 @@ def packed_query_gradients(
         products, d_p = wg.mma(queries, keys), wg.mma(d_rows, piece.read_others(v))
         capped = scores.capped(products)
         p = probabilities(scores, scores.biased(capped, piece.bias(scores)), peak, shift, has_peaks)
-        d_p = dropout.restored(dropout.thinning(piece.rows, wg.index(N))(d_p))
-        d_scores = score_gradients(p, d_p, delta, d_lse, {Row: piece.rows})
+        d_scores, _ = score_gradients(p, d_p, delta, d_lse, dropout, {Row: piece.rows})
         return wg.mma(through_cap(scores, capped, d_scores).to(k.dtype), keys, acc)
 
     piece.write(total * piece.spoilt(scale), d_q)
@@ -159,14 +160,15 @@ def packed_key_gradients(
     left: int,
     right: int,
     slopes: wg.Memory[B, G, R],
-    seeds: wg.Memory[G, R],
+    query_words: wg.Memory[G, R, M],
+    key_words: wg.Memory[G, R, Row],
     dropout_p: float,
     *,
     scoring: Scoring,
 ) -> None:
     """Either gradient may be None."""
     scores = Scores(scoring, None, None, scale, softcap, left, right, slopes)
-    piece = OwnPiece(pieces, N, 16 if scoring.drops else 1)  # sixteen neighbouring keys share their random bits
+    piece, dropout = OwnPiece(pieces, N), Dropout(query_words, key_words, dropout_p)
     keys, values, has_peaks = piece.read(k), piece.read(v), any_peak(peaked)
 
     @wg.iterate(R, init=(0.0, 0.0))
@@ -178,13 +180,11 @@ def packed_key_gradients(
             capped = scores.capped(products)
             s = scores.biased(capped, piece.bias(scores))
             p = probabilities(scores, s, wg.read(peaks), wg.read(shifts), has_peaks)
-            dropout = dropout_of(scoring, seeds, dropout_p)
-            thinned = dropout.thinning(wg.index(M), piece.rows)
-            d_scores = score_gradients(p, dropout.restored(thinned(d_p)), wg.read(deltas), d_lse)
-            weights, d_products = thinned(p).to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
+            d_scores, left = score_gradients(p, d_p, wg.read(deltas), d_lse, dropout, key_at={Row: piece.rows})
+            weights, d_products = left.to(v.dtype), through_cap(scores, capped, d_scores).to(q.dtype)
             return wg.mma(d_products, queries, keys_acc), wg.mma(weights, d_rows, values_acc)
 
         return by_queries
 
     piece.write(totals[0] * piece.spoilt(scale), d_k)
-    piece.write(totals[1] * piece.spoilt(dropout_of(scoring, seeds, dropout_p, {R: 0}).restored(1.0)), d_v)
+    piece.write(totals[1] * piece.spoilt(dropout.restored(1.0)), d_v)

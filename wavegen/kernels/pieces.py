@@ -115,19 +115,17 @@ def cut_pieces_on_cache(
 class OwnPiece:
     """This workgroup's rows, along M or N, and which rows of the other side they meet.
 
-    With a `multiple`, the tile starts at one of that, still within the piece's block. With `by_sequence`, the other
-    side's tiles count from the start of the sequence.
+    With `by_sequence`, the other side's tiles count from the start of the sequence.
     """
 
-    def __init__(self, pieces: wg.Memory, own: Any, multiple: int = 1, by_sequence: bool = False) -> None:
+    def __init__(self, pieces: wg.Memory, own: Any, by_sequence: bool = False) -> None:
         # Under a causal range, late queries and early keys have the most work, and should not come last.
         number = wg.size(Piece) - 1 - wg.index(Piece) if own == M else wg.index(Piece)
         first, self.end, self.other_first, self.other_end, self.diagonal, self.sequence = (
             wg.read(pieces, at={Field: field, Piece: number}) for field in FIELDS
         )
-        self.own, self.rows = own, (first if multiple == 1 else first // multiple * multiple) + wg.index(own)
+        self.own, self.rows = own, first + wg.index(own)
         self.by_sequence = by_sequence
-        self.is_own = lambda: (self.rows < self.end) & (multiple == 1 or self.rows >= first)
 
     def read(self, memory: wg.Memory) -> wg.Value:
         return wg.read(memory, at={Row: self.rows})
@@ -137,7 +135,7 @@ class OwnPiece:
 
     def write(self, value: wg.Value, memory: wg.Memory | None) -> None:
         if memory is not None:
-            wg.write(value, memory, at={Row: wg.where(self.is_own(), self.rows, -1)})
+            wg.write(value, memory, at={Row: wg.where(self.rows < self.end, self.rows, -1)})
 
     def spoilt(self, x: Any) -> wg.Value:
         return wg.where(self.other_end == _WRONG, float("nan"), x)

@@ -65,7 +65,7 @@ class Options(NamedTuple):
     @property
     def heavy(self) -> bool:
         """Whether a score takes more work, and so more registers, than its exponential."""
-        return self.softcap is not None or self.slopes is not None or self.seeds is not None
+        return self.softcap is not None or self.slopes is not None
 
     def scoring(self, biased: bool = False) -> Scoring:
         plain = not biased and self.slopes is None

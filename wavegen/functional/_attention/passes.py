@@ -11,7 +11,7 @@ import torch
 
 import wavegen as wg
 from wavegen.functional._common import machine_for, rounded_up
-from wavegen.kernels.attention import B, G, N, Scoring
+from wavegen.kernels.attention import B, G, M, N, Scoring, draw_words
 from wavegen.kernels.kv_cache import dequantise
 from wavegen.runtime.calling.tape import derived, new_tensor
 
@@ -23,12 +23,13 @@ Tensor = torch.Tensor
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 _dequantise = wg.kernel(dequantise, grid={B: 1, G: 1, N: 32})
+_draw_words = wg.kernel(draw_words, grid={B: 1, G: 1, M: 1024})
 
 
-def new_rows(like: Tensor, batch: int, heads: int, queries: int) -> Tensor:
-    """A float for each query. Rows start at multiples of 16 bytes, so that TMA can load them."""
+def new_rows(like: Tensor, batch: int, heads: int, queries: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A number for each query. Rows start at multiples of 16 bytes, so that TMA can load them."""
     pitch = rounded_up(queries, 4)
-    return new_tensor(like, (batch, heads, queries), torch.float32, strides=(heads * pitch, pitch, 1))
+    return new_tensor(like, (batch, heads, queries), dtype, strides=(heads * pitch, pitch, 1))
 
 
 def new_heads(like: Tensor, shape: Sequence[int], by_token: bool) -> Tensor:
@@ -71,6 +72,16 @@ def dequantised(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tens
     return *wide, options._replace(k_scale=None, v_scale=None)
 
 
+def dropout_words(seeds: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, ...]:
+    """Those of the queries and those of the keys, from seeds of `[B, H]`."""
+    if seeds is None:
+        return None, None
+    sides = tuple(new_rows(seeds, len(seeds), seeds.shape[1], length, torch.int32) for length in (queries, keys))
+    for side, words in enumerate(sides):
+        _draw_words(seeds, words, side=side)
+    return sides
+
+
 def row_deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, groups: int) -> tuple[Tensor, Tensor | None]:
     """Also gives `d_lse`, unless it went into the deltas. Only f32 results would show that rounding."""
     deltas, (inside, apart) = new_rows(out, *out.shape[:3]), (None, d_lse) if out.itemsize == 4 else (d_lse, None)
@@ -97,6 +108,7 @@ class Call:
     mask: wg.BlockMask | None
     bias: Tensor | None
     options: Options
+    words: Sequence[Tensor | None]
 
     @staticmethod
     def of(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Tensor | None, options: Options) -> Call:
@@ -106,7 +118,8 @@ class Call:
             mask = wg.BlockMask._of(mask)
             mask = mask._expanded((batch, score_shape(mask)[1], queries, keys))
         bias = None if bias is None else bias.view(score_shape(bias))
-        return Call(q, k, v, mask, bias, options.resolved(head_dim, max(queries, keys)))
+        words = dropout_words(options.seeds, queries, keys)
+        return Call(q, k, v, mask, bias, options.resolved(head_dim, max(queries, keys)), words)
 
     @property
     def problem(self) -> tiles.Problem:
@@ -135,7 +148,7 @@ class Call:
             None if bias is None else bias.expand(q.shape[0], -1, q.shape[2], self.k.shape[2]),
             *options.scalars,
             self.grouped(options.slopes),
-            self.grouped(options.seeds),
+            *map(self.grouped, self.words),
             options.dropout_p,
             scoring=options.scoring(bias is not None),
             **constants,
@@ -196,8 +209,8 @@ def key_gradients(
             q, k, v, part, mask, *own = (
                 _part(x, *place, groups) for x in (call.q, call.k, call.v, bias, whole_mask, d_k, d_v, total, *rows)
             )
-            options = call.options._replace(seeds=_part(call.options.seeds, *place, groups))
-            one = Call(q, k, v, None if mask is None else wg.BlockMask._of(mask), part, options)
+            words = [_part(x, *place, groups) for x in call.words]
+            one = Call(q, k, v, None if mask is None else wg.BlockMask._of(mask), part, call.options, words)
             _launch_keys(one, own[3:], *own[:3], heads_inside=heads_inside, adds_bias=True)
     else:
         _launch_keys(call, rows, d_k, d_v, total, heads_inside=heads_inside, adds_bias=True)

@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     keys: int
     limited: bool  # causal or windowed
     heavy: bool  # a mask, a bias or a cap takes registers and shared memory
-    drops: bool = False  # so do dropout's random bits, and more of them
+    drops: bool = False  # so do dropout's words
 
 
 def suits_tma(x: torch.Tensor) -> bool:
@@ -73,6 +73,8 @@ def forward_tiles(problem: Problem) -> tuple[int, int]:
     rows, long = _height(target, queries), keys >= _LONG
     if target.serial:
         return rows, 128
+    if problem.drops and target.tma and not heavy and head_dim <= 128:
+        return rows, 128 if head_dim <= 64 else 96
     if problem.drops:
         return rows, 64 if target.tma or head_dim > 64 else 32
     if heavy:
@@ -111,9 +113,14 @@ def query_kernel(problem: Problem) -> _Kernel:
     return _not_persistent(kernel) if problem.head_dim > _WIDE else kernel
 
 
+def _has_leader(problem: Problem) -> bool:
+    """Whether two warpgroups share 64 keys, and each holds half of both gradients."""
+    return problem.target.tma and problem.head_dim == _WIDE and not (problem.heavy or problem.drops)
+
+
 def holds_both_gradients(problem: Problem) -> bool:
     """Whether the accumulators of k's and of v's gradient fit in registers together."""
-    return problem.target.serial or problem.head_dim <= 128
+    return problem.target.serial or problem.head_dim <= 128 or _has_leader(problem)
 
 
 def key_tiles(problem: Problem, heads_inside: bool = False) -> tuple[int, int]:
@@ -122,19 +129,21 @@ def key_tiles(problem: Problem, heads_inside: bool = False) -> tuple[int, int]:
     if problem.target.serial:
         return keys, 128
     if not problem.target.tma:
-        return keys, 16 if crowded else 32
+        return keys, 16 if crowded or (problem.drops and problem.head_dim > 64) else 32
     if heads_inside or crowded:
         return keys, 32
+    if _has_leader(problem):
+        return 64, 64
     if problem.head_dim <= 64:
-        return keys, 64 if problem.heavy else 128
+        return keys, 64 if problem.heavy else 96
     if problem.head_dim <= 128:
-        return keys, 80 if problem.queries > 2048 else 64
+        return keys, 80 if problem.queries > 2048 and not (problem.limited or problem.drops) else 64
     return keys, 48
 
 
 def key_stages(problem: Problem, heads_inside: bool = False) -> int | None:
     """With more than two, a crowded loop would be rotated, and spill."""
-    crowded = problem.drops or (problem.heavy and problem.head_dim > 64)
+    crowded = problem.heavy and problem.head_dim > 64
     return 2 if problem.target.tma and crowded and not heads_inside else None
 
 

@@ -22,7 +22,17 @@ from wavegen.runtime.torch_link.eager import needs_gradient
 
 from . import tiles
 from .arguments import OPTIONS_SCHEMA, Options, check_operands, checked_options, with_scales
-from .passes import Results, by_group, dequantised, for_each, loadable, new_rows, peaked_heads, row_deltas
+from .passes import (
+    Results,
+    by_group,
+    dequantised,
+    dropout_words,
+    for_each,
+    loadable,
+    new_rows,
+    peaked_heads,
+    row_deltas,
+)
 from .positions import check_offsets, check_on_cpu
 
 Tensor = torch.Tensor
@@ -129,6 +139,7 @@ class _Call:
     key_offsets: Tensor
     options: Options
     problem: tiles.Problem
+    words: Sequence[Tensor | None]
 
     @staticmethod
     def of(q: Tensor, k: Tensor, v: Tensor, query_offsets: Tensor, key_offsets: Tensor, *rest: Any) -> _Call:
@@ -144,7 +155,8 @@ class _Call:
             heavy=options.heavy,
             drops=options.seeds is not None,
         )
-        return _Call(q, k, v, query_offsets, key_offsets, options, problem)
+        words = dropout_words(None if options.seeds is None else options.seeds[None], len(q), len(k))
+        return _Call(q, k, v, query_offsets, key_offsets, options, problem, [x if x is None else x[0] for x in words])
 
     def grouped(self, x: Tensor | None) -> Any:
         """With its first axis, the heads, as `[key head, member]`."""
@@ -155,7 +167,7 @@ class _Call:
         operands = self.grouped(_heads_first(self.q)), _heads_first(self.k), _heads_first(self.v)
         options = self.options
         slopes = by_group(for_each(options.slopes, len(self.query_offsets) - 1, self.q.shape[1]), self.k.shape[1])
-        by_head = slopes, self.grouped(options.seeds), options.dropout_p
+        by_head = slopes, *map(self.grouped, self.words), options.dropout_p
         kernel(*operands, *own, *options.scalars, *by_head, scoring=options.scoring())
 
     def launch_queries(self, body: _Kernel, block: int, step: int, *own: Tensor | None) -> None:
