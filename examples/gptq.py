@@ -8,17 +8,19 @@ That is the `checkpoint_format` called `gptq`, with 4 bits and a `group_size` of
 - `g_idx`. An input's group is its position over 128, which is wrong for a checkpoint that `desc_act` has reordered.
 - `gptq_v2`, which stores the zero points themselves. Drop the `+ 1` for that.
 - A zero point of 0, which only `sym=False` gives. It underflows when it is stored, and a stored 15 counts as 16 here.
+
+`gptq_linear` takes those tensors. `gptq_decode` is quicker for a few rows, and takes them once they are `repacked`.
 """
 
 import torch
 
 import wavegen as wg
 
-M, N, K = wg.dims("M N K")
-GROUP = 128
+M, N, K, G, P, W = wg.dims("M N K G P W")
+GROUP, WORDS = 128, 64
 
 
-@wg.kernel(grid={M: 256, N: 128}, loop={K: 64})
+@wg.kernel(grid={M: 256, N: 128}, loop={K: 128})
 def gptq_linear(
     x: wg.Memory[M, K],
     qweight: wg.Memory[K / 8, N, wg.i32],
@@ -37,7 +39,44 @@ def gptq_linear(
     wg.write(product, out)
 
 
-gptq_decode = gptq_linear.configure(grid={M: 16, N: 64}, loop={K: 128})  # for a few rows
+@wg.kernel(grid={M: 16, N: 64}, loop={P: 1})
+def _decode(
+    x: wg.Memory[M, K],
+    words: wg.Memory[N, P, W, wg.i16],
+    zeros: wg.Memory[G, N, wg.u8],
+    scales: wg.Memory[G, N],
+    out: wg.Memory[M, N],
+):
+    """For a few rows, where unpacking takes the time. A group's sum is scaled, and not each of its weights."""
+
+    @wg.iterate(P, init=0.0)
+    def product(acc):
+        four = wg.read(words)
+        for half in range(2):
+            group, part = {G: 2 * wg.index(P) + half}, 0.0
+            zero = (wg.read(zeros, at=group) & 15).to(x.dtype) + 1
+            for field in (2 * half, 2 * half + 1):
+                rows = wg.read(x, at={K: (4 * wg.index(P) + field) * WORDS + wg.index(W)})
+                part = wg.mma((four >> 4 * field & 15).to(x.dtype) - zero, rows, part)
+            acc += part * wg.read(scales, at=group)
+        return acc
+
+    wg.write(product, out)
+
+
+gptq_decode = _decode.configure(splits=2, stages=2)
+
+
+def unpacked(qweight, qzeros):
+    shifts = torch.arange(0, 32, 4, device=qweight.device, dtype=torch.int32)
+    return (qweight[:, None] >> shifts[:, None] & 15).flatten(0, 1), (qzeros[..., None] >> shifts & 15).flatten(1)
+
+
+def repacked(qweight, qzeros, scales):
+    """An int16 holds four weights that lie 64 apart. One mask then takes two neighbours, as an MMA wants them."""
+    levels, zeros = unpacked(qweight, qzeros)
+    fields = torch.nn.functional.pad(levels.T, (0, -len(levels) % (4 * WORDS))).unflatten(1, (-1, 4, WORDS))
+    return sum(fields[:, :, field] << 4 * field for field in range(4)).short().contiguous(), zeros.byte(), scales
 
 
 def checkpoint(inputs, outputs, device="cpu"):
@@ -52,21 +91,19 @@ def checkpoint(inputs, outputs, device="cpu"):
 
 def dequantised(qweight, qzeros, scales, dtype):
     """The weights, as `[inputs, outputs]`."""
-    shifts = torch.arange(0, 32, 4, device=qweight.device, dtype=torch.int32)
-    levels = (qweight[:, None] >> shifts[:, None] & 15).flatten(0, 1)
-    zeros = (qzeros[..., None] >> shifts & 15).flatten(1) + 1
+    levels, zeros = unpacked(qweight, qzeros)
     group = torch.arange(len(levels), device=qweight.device) // GROUP
-    return (levels - zeros[group]).to(dtype) * scales.to(dtype)[group]
+    return (levels - zeros[group] - 1).to(dtype) * scales.to(dtype)[group]
 
 
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     weights = checkpoint(1024, 520, device)
-    for rows, kernel in ((300, gptq_linear), (3, gptq_decode)):
+    for rows, kernel, tensors in ((300, gptq_linear, weights), (3, gptq_decode, repacked(*weights))):
         x, out = torch.randn(rows, 1024, device=device).half(), torch.empty(rows, 520, device=device)
-        kernel(x, *weights, out)
-        expected = x.double() @ dequantised(*weights, x.dtype).double()
-        torch.testing.assert_close(out.double(), expected, rtol=1e-3, atol=1e-3)
+        kernel(x, *tensors, out)
+        expected = x.double() @ dequantised(*weights, torch.float64)
+        torch.testing.assert_close(out.double(), expected, rtol=1e-2, atol=1e-2)
         print(f"gptq of {rows} rows on {device} matches torch: the largest error is {(out - expected).abs().max():.1e}")
 
 

@@ -4,22 +4,25 @@ For each expert, `blocks` is uint8 `[outputs, inputs / 32, 16]`. A byte holds tw
 `scales` is uint8 `[outputs, inputs / 32]`, and holds each block's power of two as an f8e8m0.
 
 The example takes one expert's tensors, and adds no bias. It does not read GGUF's MXFP4, which orders a block otherwise.
+
+`mxfp4_linear` takes those tensors. `mxfp4_decode` is quicker for a few rows, and takes them once they are `repacked`.
 """
 
 import torch
 
 import wavegen as wg
 
-M, N, K = wg.dims("M N K")
-BLOCK = 32
+M, N, K, G, P, W = wg.dims("M N K G P W")
+BLOCK, WORDS = 32, 64
 VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
+SHIFTS = ((0, 0), (3, 3), (1, 6), (2, -3))  # that bring a field's sign and its other bits to their places in a bf16
 
 
 @wg.kernel(grid={M: 16, N: 64}, loop={K: 128})
 def mxfp4_linear(
     x: wg.Memory[M, K], blocks: wg.Memory[N, K / 2, wg.u8], scales: wg.Memory[N, K / BLOCK, wg.u8], out: wg.Memory[M, N]
 ):
-    """For a few rows. It takes `blocks.flatten(1)`, which is a view."""
+    """It takes `blocks.flatten(1)`, which is a view."""
 
     @wg.iterate(K, init=0.0)
     def product(acc):
@@ -27,6 +30,41 @@ def mxfp4_linear(
         return wg.mma(wg.read(x), (values.to(wg.f32) * powers).to(x.dtype), acc)
 
     wg.write(product, out)
+
+
+def shifted(bits, count):
+    return bits << count if count >= 0 else bits >> -count
+
+
+@wg.kernel(grid={M: 16, N: 64}, loop={P: 1})
+def mxfp4_decode(
+    x: wg.Memory[M, K, wg.bf16],
+    words: wg.Memory[N, P, W, wg.i16],
+    scales: wg.Memory[G, N],
+    peaks: wg.Memory[N, wg.u8],
+    out: wg.Memory[M, N],
+):
+    """For a few rows, where unpacking takes the time. Three bits at 0x1C0 of a bf16 are their value times 2^-126."""
+
+    @wg.iterate(P, init=0.0)
+    def product(acc):
+        four = wg.read(words).to(wg.i32)
+        for field, (sign, rest) in enumerate(SHIFTS):
+            k = (4 * wg.index(P) + field) * WORDS + wg.index(W)
+            tiny = wg.bitcast((four << sign & 0x8000 | shifted(four, rest) & 0x1C0).to(wg.i16), wg.bf16)
+            acc = wg.mma(tiny * wg.read(scales, at={G: k // BLOCK}), wg.read(x, at={K: k}), acc)
+        return acc
+
+    wg.write(product * wg.bitcast(wg.read(peaks), wg.f8e8m0), out)
+
+
+def repacked(blocks, scales):
+    """An int16 holds four weights that lie 64 apart. A scale is taken over its row's peak, and times 2^126."""
+    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(1).int()
+    fields = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (4 * WORDS))).unflatten(1, (-1, 4, WORDS)).unbind(2)
+    words = sum(code >> 3 << 15 - sign | (code & 7) << 6 - rest for code, (sign, rest) in zip(fields, SHIFTS))
+    peaks = scales.amax(1)
+    return words.short(), torch.exp2(scales.T + 126.0 - peaks).bfloat16().contiguous(), peaks
 
 
 @wg.kernel(grid={N: 16, K: 256})
@@ -59,9 +97,10 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x, weight = (torch.randn(rows, 2880, device=device, dtype=torch.bfloat16) for rows in (5, 200))
     (blocks, scales), out = checkpoint(weight * 0.02), torch.empty(5, 200, device=device)
-    mxfp4_linear(x, blocks.flatten(1), scales, out)
     expected = x.double() @ dequantised(blocks, scales, x.dtype).double().T
-    torch.testing.assert_close(out.double(), expected, rtol=1e-3, atol=1e-3)
+    for kernel, tensors in ((mxfp4_linear, (blocks.flatten(1), scales)), (mxfp4_decode, repacked(blocks, scales))):
+        kernel(x, *tensors, out)
+        torch.testing.assert_close(out.double(), expected, rtol=1e-3, atol=1e-3)
     print(f"mxfp4 on {device} matches torch: the largest error is {(out - expected).abs().max():.1e}")
 
 

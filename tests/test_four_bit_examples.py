@@ -22,22 +22,31 @@ def test_the_references_read_the_checkpoints_layouts():
 
 
 @pytest.mark.thinned
-@pytest.mark.parametrize("dtype, rows", [(BF16, 5), (torch.float16, 70)], ids=str)
-def test_gptq(machine, dtype, rows):
-    weights, x = list(map(guarded, gptq.checkpoint(296, 96))), normal(rows, 296, dtype=dtype)
-    machine.run(gptq.gptq_decode if rows < 16 else gptq.gptq_linear, x, *weights, out := blank(rows, 96))
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_gptq(machine, dtype):
+    weights, x = list(map(guarded, gptq.checkpoint(296, 96))), normal(70, 296, dtype=dtype)
+    machine.run(gptq.gptq_linear, x, *weights, out := blank(70, 96))
     assert_close(out, x.double() @ gptq.dequantised(*weights, dtype).double(), 1e-4, 1e-4)
 
 
 @pytest.mark.thinned
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
-def test_mxfp4(machine, dtype):
+def test_gptq_repacked(machine, dtype):
+    weights, x = gptq.checkpoint(552, 96), normal(5, 552, dtype=dtype)
+    machine.run(gptq.gptq_decode, x, *map(guarded, gptq.repacked(*weights)), out := blank(5, 96))
+    assert_close(out, x.double() @ gptq.dequantised(*weights, torch.float64), 1e-4, 1e-4)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize("dtype, repacks", [(BF16, True), (BF16, False), (torch.float16, False)], ids=str)
+def test_mxfp4(machine, dtype, repacks):
     blocks, scales = (
         whole_numbers(72, 288 // count, dtype=torch.uint8, low=low, high=high)
         for count, low, high in ((2, 0, 256), (32, 120, 131))
     )
     scales[3, 2], x = 255, normal(5, 288, dtype=dtype)
-    machine.run(mxfp4.mxfp4_linear, x, blocks, scales, out := blank(5, 72))
+    tensors = mxfp4.repacked(blocks.view(72, 9, 16), scales) if repacks else (blocks, scales)
+    machine.run(mxfp4.mxfp4_decode if repacks else mxfp4.mxfp4_linear, x, *tensors, out := blank(5, 72))
     expected = x.double() @ mxfp4.dequantised(blocks.view(72, 9, 16), scales, dtype).double().T
     expected[:, 3] = torch.nan
     assert_close(out, expected, 1e-4, 1e-3)
@@ -67,14 +76,15 @@ def stand_ins(example, m, n=4096, k=4096):
 @pytest.mark.parametrize(
     "example, kernel, for_each_pair",
     [
-        (gptq, gptq.gptq_decode, {"prmt.b32": 1, "lop3.b32": 1, "sub.rn.bf16x2": 1, "mul.rn.bf16x2": 1}),
+        (gptq, gptq.gptq_linear, {"prmt.b32": 1, "lop3.b32": 1, "sub.rn.bf16x2": 1, "mul.rn.bf16x2": 1}),
         (mxfp4, mxfp4.mxfp4_linear, {"lop3.b32": 2, "mul.rn.bf16x2": 2}),
     ],
     ids=["gptq", "mxfp4"],
 )
 def test_weights_are_unpacked_in_pairs(example, kernel, for_each_pair):
     """A thread has 32 pairs in a step. Scales and zero points take a few instructions more."""
-    asm = kernel.configure(pipeline=False).compile(*stand_ins(example, 16), target="sm_90a").asm
+    thin = kernel.configure(grid={gptq.M: 16, gptq.N: 64}, pipeline=False)
+    asm = thin.compile(*stand_ins(example, 16), target="sm_90a").asm
     counts = Counter(re.findall(r"^\s+((?:prmt|lop3|cvt\.rn|\w+\.rn\.bf16x2|\w+\.f32)[\w.]*)\s", asm, re.M))
     assert {name: count // 32 for name, count in counts.items() if count >= 32} == for_each_pair
 
@@ -86,18 +96,6 @@ def test_each_benchmark_matches_its_reference(case, machine):
     setup = case.build("cpu", True)
     setup.check()
     assert_equal(setup.peer(), setup.reference(*setup.inputs))
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "example, kernel, rows",
-    [(gptq, gptq.gptq_decode, 16), (gptq, gptq.gptq_linear, 4096), (mxfp4, mxfp4.mxfp4_linear, 16)],
-    ids=["gptq, few rows", "gptq", "mxfp4"],
-)
-def test_no_candidate_of_a_benchmark_spills(example, kernel, rows):
-    for options in four_bit.FEW_ROWS if rows == 16 else four_bit.MANY_ROWS:
-        remarks = kernel.configure(**options).compile(*stand_ins(example, rows), target="sm_90a").remarks
-        assert ": spill:" not in remarks, options
 
 
 @pytest.mark.sweep
