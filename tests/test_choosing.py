@@ -139,7 +139,7 @@ def test_empty_dims():
         (gemm, product(4096, 4096, 4096), {"M": 128, "N": 256, "K": 64}),
         (gemm, product(4096, 14336, 4096), {"M": 128, "N": 256, "K": 64}),
         (gemm, product(16, 8192, 8192), {"M": 16, "N": 64, "K": 256}),
-        (gemm, product(64, 1024, 4096), {"M": 64, "N": 64, "K": 64, "splits": 8}),
+        (gemm, product(64, 1024, 4096), {"M": 32, "N": 64, "K": 256, "splits": 3}),  # 0.95 of the best
         (swiglu, [half(4096, 4096)] * 4, {"M": 128, "N": 128, "K": 64}),
         (attention, heads(1024, 64), {"M": 256, "N": 64}),
         (attention, heads(4096, 128), {"M": 128, "N": 128}),
@@ -153,7 +153,7 @@ def test_empty_dims():
         (
             everyday.linear_cross_entropy,
             [half(16384, 2048), half(128256, 2048), meta(16384, dtype=torch.int64), meta(16384)],
-            {"M": 128, "V": 256, "K": 64},
+            {"M": 128, "V": 256, "K": 64, "splits": 8, "workspace": True, "cluster": 2},
         ),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -170,6 +170,13 @@ class Kernel(Definition):
             arguments.sizes.update({PART: parts} if parts else {})
             traced = self._with_units(traced, arguments, constants, (dim for dim, tile in choice.tiles if tile == 1))
             signature = replace(self._signature(arguments, traced, target), choice=choice)
+        if len(traced.loops) > 1 and traced.grid and not target.serial:
+            from wavegen.schedule.choosing.caching import fitted_to_cache  # it loads some of the passes
+
+            machine, sizes = machine_for(arguments.device, target), arguments.sizes
+            choice, parts = fitted_to_cache(traced, signature, self._schedule, machine, sizes, sizes.get(PART))
+            sizes.update({PART: parts} if parts else {})
+            signature = replace(signature, choice=choice)
         launcher = launcher_for(torch.device("cuda" if target.backend == "cuda" else "cpu"))
         return self._variants.get_or_make(
             (traced.graph, signature, target, launcher),

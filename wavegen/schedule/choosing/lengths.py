@@ -45,7 +45,7 @@ _SHORT_ON_CORES = _classes((16, 16), (32, 32), (64, 64))
 _LOOPS_ON_CORES = _classes((16, 16), (32, 32), (64, 64), (128, 128), (256, 256), (1024, 2048), (4096, LONGEST))
 # The lengths of a contiguous dim also differ in alignment, which takes up to three of its variants.
 _SHORT_CONTIGUOUS = _classes((32, 32))
-_CONTIGUOUS_LOOPS = _classes((32, 32), (128, 128), (512, 768), (2048, 2048), (4096, LONGEST))
+_CONTIGUOUS_LOOPS = _classes((32, 32), (128, 128), (512, 768), (1280, 2048), (4096, LONGEST))
 _SHORT_UNALIGNED = Class(1, 16, 16, 16)
 _UNALIGNED = Class(1, LONGEST, 1024, 128)
 _UNALIGNED_IN_MATRIX = Class(1, LONGEST, 1024, 256)

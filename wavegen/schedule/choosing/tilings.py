@@ -223,11 +223,14 @@ class Tilings:
     @cached_property
     def resident(self) -> Array:
         """How many workgroups share a multiprocessor."""
+        return self.resident_beside(0)
+
+    def resident_beside(self, more_bytes: Array | int) -> Array:
         if self.target.serial:
             return self.ones
         waves = self.waves + self.has_producer
         registers = (self.registers / _SHARE_FOR_TILES + _OTHER_REGISTERS) * waves * self.target.lanes
-        shared = self.shared_bytes + 1 + self.has_producer * _WRITE_BUFFERS * self.waves
+        shared = self.shared_bytes + more_bytes + 1 + self.has_producer * _WRITE_BUFFERS * self.waves
         limits = self.target.registers // registers, self.target.shared_bytes // shared, _MOST_RESIDENT_WAVES // waves
         return numpy.where(self.is_large, 1, numpy.clip(numpy.min(limits, axis=0), 1, _MOST_RESIDENT))
 

@@ -17,17 +17,22 @@ from .work import Dims, Phase
 
 _LAUNCH = 4000  # cycles of any launch, which is about 2 microseconds
 _WORKGROUP = 100  # cycles in which a multiprocessor starts a workgroup
-_CLUSTER_BARRIERS = 2000  # cycles, for the two at which the parts of a split meet
+_RAMP = 1000  # cycles in which a tile's MMAs fill and drain their pipeline
+_CLUSTER_BARRIERS = 3500  # cycles, for the two at which the parts of a split meet
+_REMOTE = 22  # bytes in a cycle, that a workgroup reads from the others' shared memory
+_MERGING_LAUNCH = 8000  # cycles, for which the host has to allocate too
 _MULTICAST = 0.75  # of the cost of a load of one's own, for one that two workgroups share
-_PAIRING_ONE_WAVE = 1.1  # there, all workgroups load in step anyway, and pairing them measured slower
+_PAIRING = 1500  # cycles, in which pairs of workgroups meet at their start and their end
 _PANEL = 128  # bytes in a row of the widest swizzle. A lone MMA's step measured best at that, unless its tile is thin
+_LONGEST = 1.9  # times the mean, under a causal mask
 _NEVER = 1e12
 _BAYS = 8  # groups of multiprocessors. A cluster lies within one
 _FULL_BAYS = 7.5  # to count on, since they differ in size from one card to the next
 # The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
 # two, three warpgroups, and no pairs where those are the default.
 _DOUBT = 1.025
-_DOUBT_OF_THIN_TILES = 1.2  # with a side below the best instruction's rows, which were measured only on short dims
+_DOUBT_OF_THIN_TILES = 1.05  # with a side below the best instruction's rows, which were measured only on short dims
+_DOUBT_OF_OLDER_ATOMS = 1.15
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Timings:
     spans: Array  # of a cluster's work along each grid dim, as [schedule, dim]
     busy: Array  # on a multiprocessor that is full
     alone: Array  # on one that has no other work
+    longest: Array  # the same, for the tile with the most steps
     resident: Array
     meeting: Array  # for the parts of a cluster to merge
     parking: Array  # for a workgroup's part to go to a workspace and back, which nothing hides
@@ -76,7 +82,7 @@ class Timings:
         each = numpy.ceil(workgroups / usable)  # the last wave of workgroups takes as long as a full one
         rounds = numpy.ceil(each / self.resident)
         computing = numpy.maximum(each * self.busy, rounds * self.alone + (rounds - 1) * self.meeting)
-        computing *= numpy.where((self.cluster > self.splits) & (each <= 1), _PAIRING_ONE_WAVE, 1)
+        computing = numpy.maximum(computing, self.longest)
         moving = numpy.exp(numpy.log(lengths) @ moves) @ self.memory.T / multiprocessors
         merging = self.meeting + each * self.parking
         return (_LAUNCH + overlapped(computing, moving) + merging + self.ending) * self.doubt
@@ -120,7 +126,7 @@ class _Timer:
             for node in tilings.products if len(tilings.products) == 1 else ():
                 step = tilings.elements((node[DIM],)) * node.inputs[0].dtype.bytes
                 self.doubt *= numpy.where((step > _PANEL) & (thin == 0), _DOUBT**2, 1)
-            self.doubt *= _DOUBT_OF_THIN_TILES ** numpy.maximum(thin, ~tilings.is_asynchronous)
+            self.doubt *= _DOUBT_OF_THIN_TILES**thin * _DOUBT_OF_OLDER_ATOMS**~tilings.is_asynchronous
 
     def _columns(self, arrays: Iterable[Array]) -> Array:
         return numpy.array(list(arrays)).reshape(-1, len(self.ones)).T
@@ -162,34 +168,45 @@ class _Timer:
             count = numpy.where(parts > 1, numpy.ceil(count / parts), count)
         return count * self._steps(self.phases[phase.loops[:-1]], parts)
 
-    def _merging(self, parts: Array, in_workspace: bool) -> tuple[Array, Array, Array]:
-        """The cycles of a merge in a cluster. Or those of parking, and of the launches that merge."""
+    def _merging(self, parts: Array, in_workspace: bool) -> tuple[Array, Array, Array, Array]:
+        """The cycles of a merge in a cluster, of parking, and of the launches that merge. Then the occupancy."""
         tilings, splitting, rates, nothing = self.tilings, self.splitting, self.rates, 0 * self.ones
         if not splitting:
-            return nothing, nothing, nothing
+            return nothing, nothing, nothing, tilings.resident
         merges, state = len(splitting.merges), tilings.total((dims, 4) for each in splitting.merges for dims in each)
         if in_workspace:
-            return nothing, 2 * state / rates.memory, nothing + merges * 2 * _LAUNCH  # the host has to allocate too
+            return nothing, 2 * state / rates.memory, nothing + merges * _MERGING_LAUNCH, tilings.resident
         has_room = tilings.shared_bytes + state <= tilings.target.shared_bytes
-        meeting = numpy.where(has_room, merges * _CLUSTER_BARRIERS + parts * state / rates.cache, _NEVER)
-        return meeting * (parts > 1), nothing, nothing
+        meeting = numpy.where(has_room, merges * _CLUSTER_BARRIERS + (parts - 1) * state / _REMOTE, _NEVER)
+        return meeting * (parts > 1), nothing, nothing, tilings.resident_beside(state * (parts > 1))
 
     def _timings(self, cycles: list[Array], parts: Array, paired: bool = False, in_workspace: bool = False) -> Timings:
         tilings, latency = self.tilings, self.rates.latency
-        busy, alone = numpy.sum([each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles)], 0)
-        meeting, parking, launches = self._merging(parts, in_workspace)
-        start = numpy.where(tilings.is_large & (parts == 1), 0, latency)  # a persistent workgroup loads ahead
+        phases = [each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles)]
+        busy, alone = numpy.sum(phases, axis=0)
+        meeting, parking, launches, resident = self._merging(parts, in_workspace)
+        is_persistent = tilings.is_large & (parts == 1)
+        start = numpy.where(is_persistent, 0, latency)  # a persistent workgroup loads ahead
+        # Under a causal mask it takes a tile together with that one's mirror image.
+        diagonal = next((phase.diagonal for phase in self.work.phases if phase.diagonal), None)
+        tiles = 1 + is_persistent * bool(diagonal)
+        doubled = paired * (self.pairs[:, None] == numpy.arange(len(self.grid)))
+        doubled |= is_persistent[:, None] & numpy.array([dim == diagonal for dim in self.grid], dtype=bool)
+        ramp = _RAMP * bool(tilings.products)
+        busy, alone = busy + ramp / resident, alone + ramp
+        busy = numpy.where(resident < numpy.minimum(tilings.resident, 2), alone, busy)
         return Timings(
             tiling=numpy.arange(len(self.ones)) * self.ones,
             splits=parts,
             cluster=self.ones if in_workspace else parts * (1 + paired),
-            spans=self.spans * (1 + paired * (self.pairs[:, None] == numpy.arange(len(self.grid)))),
-            busy=busy + _WORKGROUP + start / tilings.resident**2,
-            alone=alone + _WORKGROUP + start,
-            resident=tilings.resident,
+            spans=self.spans * (1 + doubled),
+            busy=tiles * (busy + _WORKGROUP) + start / resident**2,
+            alone=tiles * (alone + _WORKGROUP) + start,
+            longest=alone * (_LONGEST if diagonal else 1) + start,
+            resident=resident,
             meeting=meeting,
             parking=parking,
-            ending=launches + latency - start,
+            ending=launches + latency - start + paired * _PAIRING,
             memory=self.memory / self.rates.memory,
             doubt=self.doubt * numpy.where((parts > 1) | ((self.pairs >= 0) != paired), _DOUBT, 1),
         )
