@@ -1,18 +1,21 @@
 """What keeps the backward passes of norms, MLPs, losses and recurrences short, and that they are still right."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from accuracy import check
-from support import assert_equal, meta, normal, whole_numbers
+from support import assert_close, assert_equal, meta, normal, whole_numbers
 from test_formula_examples import both_passes
 from test_plans import half, planned
 
 import wavegen as wg
+from benchmarks.everyday import kernels
 from examples.formulas import layers, linear_attention, norms, references
 from wavegen.formula import keeping
-from wavegen.planning import costs, planner, slicing
+from wavegen.planning import costs, planner
+from wavegen.targets import TARGETS
 
 M, N, K = wg.dims("M N K")
 BF16 = torch.bfloat16
@@ -55,16 +58,15 @@ def test_tensors_that_are_added_share_a_gradient_but_not_its_memory():
 def test_a_large_sum_waits_for_several_slices():
     args = half(16384, 2048), half(128256, 2048), meta(16384, dtype=torch.int64)
     forward, _ = planned(layers.linear_cross_entropy, *args, wanted=["x", "weight"])
-    assert "for each slice of 2048 along M:\n  for each slice of 512 along M:\n" in forward.text
+    assert "for each slice of 2048 along M:\n  for each slice of 1024 along M:\n" in forward.text
 
 
 @pytest.mark.sweep
 def test_slices_of_slices(hardware, monkeypatch, tmp_path):
     for module in (keeping, planner):
-        monkeypatch.setattr(module, "SPARE_BYTES", 1 << 22)
+        monkeypatch.setattr(module, "SPARE_BYTES", 1 << 21)
     for name, value in {"_MULTIPROCESSORS": 1, "_PRODUCT": 2.5e-13, "_OPERATION": 7e-13}.items():  # a small device
         monkeypatch.setattr(costs, name, value)
-    monkeypatch.setattr(slicing, "_THINNEST", 128)
     monkeypatch.setattr(keeping, "_DEPTH_OF_A_TRIP", 64)
     monkeypatch.setenv("WAVEGEN_CACHE_DIR", str(tmp_path))
     function = wg.function(layers.linear_cross_entropy.__wrapped__)
@@ -125,3 +127,24 @@ def test_a_chain_frees_each_ring_by_itself(hopper):
         kernel(*operands, out := torch.empty(64, 64, device=hopper.device))
         assert_equal(out, (a.double() @ b.double().T + c.double() @ d.double().T).float())
     assert kernel.compile(*operands, out, target="sm_90a").scheduled.count("pending=1") == 2
+
+
+def test_rows_that_outgrow_the_cache_get_a_split_whatever_their_number():
+    def splits(rows, width):
+        args = half(rows, width), half(128256, width), meta(rows, dtype=torch.int64), meta(rows)
+        return kernels.linear_cross_entropy.compile(*args, target="sm_90a").schedule.splits
+
+    assert [splits(16384, 512), splits(16384, 2048), splits(128, 2048)] == [1, 8, 8]
+
+
+def test_a_split_for_the_cache():
+    hopper = TARGETS["sm_90a"]
+    x, weight = (whole_numbers(count, 64, dtype=BF16) / 8 for count in (20, 520))
+    labels, loss = torch.randint(520, (20,)), torch.empty(20)
+    kernel = kernels.linear_cross_entropy.configure(loop={kernels.V: 16})
+    small = replace(hopper, rates=replace(hopper.rates, cache_bytes=1 << 22))
+    assert kernel.compile(x, weight, labels, loss, target=small).schedule.splits == 4
+    with wg.simulate(small):
+        kernel(x, weight, labels, loss)
+    expected = torch.nn.functional.cross_entropy(x.double() @ weight.double().T, labels, reduction="none")
+    assert_close(loss, expected, 1e-5, 1e-5)

@@ -117,7 +117,9 @@ def test_cross_entropy_takes_three_products_in_slices():
     assert planned(layers.linear_cross_entropy, *args).temporaries == 16384 * 4
     forward, backward = planned(layers.linear_cross_entropy, *args, wanted=["x", "weight"])
     assert (sum(forward.products), sum(backward.products)) == (3, 0)
-    assert forward.temporaries < GIB and forward.temporaries + sum(map(forward.sizes.bytes, forward.kept)) < 2 * GIB
+    gradients = sum(x.nbytes for x in args[:2])
+    assert forward.temporaries < GIB
+    assert forward.temporaries + sum(map(forward.sizes.bytes, forward.kept)) < 2 * GIB + gradients
 
 
 def test_only_a_wide_mlp_stores_its_hidden_values():

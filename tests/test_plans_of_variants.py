@@ -69,14 +69,14 @@ def test_a_take_of_a_log_softmax_takes_no_pass_of_its_own():
     assert [each.text.count("pass over") for each in plans] == [1, 1, 0]
 
 
-def test_a_slice_of_logits_fills_the_device():
+def test_a_slice_of_logits_gets_its_statistics_as_it_is_made():
     @wg.function
     def smoothed(x: wg.Memory[M, K], w: wg.Memory[V, K], labels: wg.Memory[M]) -> wg.Memory[()]:
         logs = log_softmax(wg.mma(wg.read(x), wg.read(w)), V)
         return -wg.mean(0.9 * wg.take(logs, at={V: wg.read(labels)}) + 0.1 * wg.mean(logs, dim=V), dim=M)
 
     forward, _ = planned(smoothed, half(16384, 2048), half(128256, 2048), meta(16384, dtype=torch.int64), wanted="xw")
-    assert [len(step.roles.grid) for step, count in zip(forward.steps, forward.products) if count] == [2, 2, 2]
+    assert [len(step.roles.grid) for step, count in zip(forward.steps, forward.products) if count] == [1, 2, 2]
 
 
 def test_scores_that_no_slice_can_hold_are_computed_again():

@@ -107,6 +107,13 @@ def _choose(
             choice.kept = list(dict.fromkeys([*(value for value in choice.kept if value not in replaced), *last]))
             choice.rounded |= rounded
             room -= more
+    for dims in dict.fromkeys(value.dims for value in found if value.made_by("reduce") and not is_made_early):
+        alike = [value for value in found if value.dims == dims and value.made_by("reduce")]
+        last = _last_known(alike, users, is_early, gradients)
+        unkept = (value for value in last if value not in choice.kept)
+        if any(_meets_a_product(value, products, users) for value in unkept) and all(map(_can_be_stored, last)):
+            finished = {_finished(value, users, is_early) for value in alike}
+            choice.kept = list(dict.fromkeys([*(value for value in choice.kept if value not in finished), *last]))
     return choice, {*found, *filter(_tensor, seen)}
 
 
@@ -181,6 +188,12 @@ def _last_known(
         reached += (each for each in following if each not in reached)
         last += [value] if len(following) < len(users[value]) or value in gradients else []
     return last
+
+
+def _meets_a_product(value: Value, products: Sequence[Value], users: Users) -> bool:
+    """Whether it is spread over a product's result. Each step of a loop would then compute it in many lanes."""
+    shapes = {product.dims for product in products} - {value.dims}
+    return any(user.op in _CHEAP and user.result.dims in shapes for user in users[value])
 
 
 def _bytes_worth(

@@ -106,7 +106,7 @@ class _Estimate:
         return self.elements(node.inputs, open) * (_PRODUCT if is_plain else _OPERATION)
 
     def is_crowded(self, top: Scope, each: Pass, loaded: Collection[Value]) -> bool:
-        """Whether the work around a loop of MMAs takes the registers that its accumulators leave."""
+        """Whether the work in and around a loop of MMAs takes the room that its accumulators leave."""
 
         def width(value: Value) -> float:
             held = [dim for dim in value.dims if undivided(dim) in self.whole]
@@ -115,6 +115,10 @@ class _Estimate:
 
         if not (sums := sum(width(node.result) for node in each.carriers() if node.op == "mma")):
             return False
+        # Each tile that a step writes takes room from the stages. An MLP's kernel took twice as long with three.
+        tiles = [value for value in each.writes if len(leaders([value]).difference(self.whole, self.roles.units)) > 1]
+        if sums > _MATRIX_TILE and len(tiles) > 1:
+            return True
         computed = {value for value in top.values if value not in loaded and not value.made_by("read")}
         before = computed.intersection(backward_slice(each.body.imports, lambda node: node.results[0] in computed))
         waiting = before.intersection(source for value in computed - before for source in node_of(value).inputs)
@@ -129,11 +133,17 @@ class _Estimate:
         count = math.prod(sizes[dim] if dim in roles.units else math.ceil(sizes[dim] / least) for dim in roles.grid)
         if len(top.passes) == 1 and not roles.walk:
             (only,) = top.passes
-            if not only.writes:
+            if not only.writes or (shared_row and self._folds_what_it_writes(only)):
                 count *= min(max(sizes[only.dim] // _SHORTEST_PART, 1), _MOST_PARTS)
             elif self._sums_beside_rows(only, shared_row):
                 count *= min(max(sizes[only.dim] // _FEWEST_ROWS, 1), _MOST_PARTS)
         return min(max(count, 1) / _MULTIPROCESSORS, 1)
+
+    def _folds_what_it_writes(self, each: Pass) -> bool:
+        """Whether a loop writes the tiles of a product, and carries only their rows' statistics. It can be split."""
+        inner = [node for nested in each.body.passes for node in nested.reductions if not nested.writes]
+        is_written = {node.result for node in inner if node.op == "mma"}.issuperset(each.writes)
+        return is_written and bool(each.reductions) and all(node.op == "reduce" for node in each.reductions)
 
     def _sums_beside_rows(self, each: Pass, longest: int) -> bool:
         """Whether a loop only writes whole rows and sums them, in few enough registers. It can then be split."""
@@ -189,6 +199,8 @@ def kernel_time(
         return time
 
     time = time_of(top, []) + sum(fetched.values()) * _BYTE
+    passes = Counter(value for each in top.passes for value in fetched.keys() & {*each.body.values})
+    time += sum(fetched[value] * (count - 1) * _BYTE for value, count in passes.items() if fetched[value] > _CACHE)
     depths = {(operand, node[DIM]) for node in products for operand in node.inputs if operand not in fetched}
     transposed = [operand for operand, count in Counter(operand for operand, _ in depths).items() if count > 1]
     if transposed:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from wavegen.algebra.bounds import Bounds
-from wavegen.formula.builder import FormulaRewriter
 from wavegen.formula.formula import Formula, Sizes
 from wavegen.formula.keeping import SPARE_BYTES
 from wavegen.formula.normalising import normalised
+from wavegen.formula.settling import Rounder, maximised_products
 from wavegen.formula.takes import take_before_shifting
 from wavegen.formula.tracing import unused_names
 from wavegen.ir import CompilerError, Node, Value, i32
@@ -70,7 +70,11 @@ def plan(
         raise CompilerError(f"wavegen found no kernels for {formula.graph.name}")
     phases = {root: run for run in runs for root in run.roots}
     kernels = with_added_sums(kernels, sketcher, phases.get) if trades_order else kernels
-    steps, temporaries, zeroed = _Assembler(prepared, sketcher, facts, runs).assemble(in_order(kernels, phases.get))
+    whole = {root for kernel in kernels for root in kernel.roots}
+    whole = whole.difference(graph.body.results, *(run.local for run in runs))
+    spare = min(SPARE_BYTES, allowed - sum(map(known.bytes, whole))) // max(len(runs), 1)
+    assembler = _Assembler(prepared, sketcher, facts, runs, spare)
+    steps, temporaries, zeroed = assembler.assemble(in_order(kernels, phases.get))
     return Plan(formula, steps, temporaries, zeroed, tuple(resolver.members.items()))
 
 
@@ -117,11 +121,11 @@ def _sliced_and_merged(storage: Storage, allowed: int, is_thorough: bool) -> _Op
     return _Option(is_too_large, time, running, outgrows, runs, kernels)
 
 
-class _Extractor(FormulaRewriter):
+class _Extractor(Rounder):
     """Copies one kernel's part of a formula. What other kernels store, it reads."""
 
-    def __init__(self, loads: Mapping[Value, Parameter]) -> None:
-        super().__init__()
+    def __init__(self, loads: Mapping[Value, Parameter], rounded: set[Value]) -> None:
+        super().__init__(rounded)
         self._loads = loads
 
     def extract(self, nodes: Sequence[Node], values: Collection[Value]) -> None:
@@ -138,7 +142,10 @@ class _Extractor(FormulaRewriter):
 
 
 class _Assembler:
-    def __init__(self, formula: Formula, sketcher: Sketcher, positive: frozenset[str], runs: Mapping[Run, int]) -> None:
+    def __init__(
+        self, formula: Formula, sketcher: Sketcher, positive: frozenset[str], runs: Mapping[Run, int], spare: int
+    ) -> None:
+        self._spare = spare  # bytes that the temporaries of each run may take
         self._formula, self._sketcher, self._positive, self._runs = formula, sketcher, positive, runs
         self._names = unused_names("temporary", (*formula.parameters, *formula.results))
         self._tensors: dict[Value, list[Parameter]] = {}
@@ -166,20 +173,22 @@ class _Assembler:
             return frozenset(self._tensors[value][0].name for value in run.local.intersection(values))
 
         length, local = self._runs[run], names(root for kernel in kernels for root in kernel.roots)
-        if not (inner := inner_run(run, length, kernels, self._sketcher.sizes)):
+        count, several = inner_run(run, length, kernels, self._sketcher.sizes, self._spare)
+        if several == 1:
             return Slices(run.dim, length, local, steps)
-        count, thin, thick = inner
-
         waiting = names(value for kernel in kernels[count:] for value in (*kernel.roots, *kernel.loads))
-        return Slices(run.dim, thick, waiting, (Slices(run.dim, thin, local - waiting, steps[:count]), *steps[count:]))
+        inner = Slices(run.dim, length, local - waiting, steps[:count])
+        return Slices(run.dim, several * length, waiting, (inner, *steps[count:]))
 
     def _temporary(self, value: Value) -> Parameter:
         self._tensors[value] = [self._formula.tensor_for(next(self._names), value)]
         return self._tensors[value][0]
 
     def _step(self, name: str, kernel: Sketch, run: Run | None) -> Step:
-        formula, extractor = self._formula, _Extractor({value: self._tensors[value][0] for value in kernel.loads})
-        extractor.extract(formula.graph.body.nodes, kernel.values)
+        formula, nodes, computed = self._formula, self._formula.graph.body.nodes, kernel.values - kernel.loads
+        elsewhere = maximised_products(node for node in nodes if computed.isdisjoint(node.results))
+        extractor = _Extractor({value: self._tensors[value][0] for value in kernel.loads}, elsewhere)
+        extractor.extract(nodes, kernel.values)
         written = [(tensor, extractor[root]) for root in kernel.roots for tensor in self._tensors[root]]
         graph = verify(extractor.graph(name, [value for _, value in written]))
         used = {node[TENSOR if node.op == "read" else NAME] for node in graph.walk() if node.op in ("read", "argument")}

@@ -211,6 +211,9 @@ class Replayer:
         frame.states = {node: earlier[node] for node in each.body.scans}
         for nested in each.body.passes:
             self._pass(nested, frame)
+        # Written first, a product need not stay in registers beside what the reductions make of it.
+        finished = [root for root in each.body.writes if root in frame.finishes]
+        self._write(finished, frame)
         for value in () if each.body.scans else each.body.values:
             if value.made_by("mma") and value not in each.added:  # these go first, so that they run together
                 self._value(value, frame)
@@ -227,7 +230,7 @@ class Replayer:
                 later[node] = [frame.finishes[continued[node].result].carried]
             else:
                 later[carrier] = self._reduction(node, [self._value(value, frame) for value in node.inputs], start)
-        self._write(each.body.writes, frame)
+        self._write([root for root in each.body.writes if root not in finished], frame)
         for node in each.body.scans:
             self._value(node.results[0], frame)
         return later | frame.next_states

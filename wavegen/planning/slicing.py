@@ -19,7 +19,6 @@ from .sketch import Sketch
 
 ROUND_LENGTH = 128  # a slice starts at a multiple of this, if it is that long, so that tiles stay full and aligned
 _ALIGNED_LENGTH = 16  # and a shorter one at a multiple of this
-_THINNEST = 512  # rows of an inner run. A product with fewer would wait for its other operand
 _SHARE_OF_SLICES = 0.75  # of the memory allowed; the other temporaries get the rest
 
 
@@ -65,23 +64,20 @@ def sliced(storage: Storage, allowed: int, spare: int, is_thorough: bool) -> tup
     return storage, lengths
 
 
-def inner_run(run: Run, length: int, kernels: Sequence[Sketch], sizes: Sizes) -> tuple[int, int, int] | None:
-    """How many of a run's first kernels take thinner slices, with their length and that of the others' slices.
+def inner_run(run: Run, length: int, kernels: Sequence[Sketch], sizes: Sizes, spare: int) -> tuple[int, int]:
+    """How many of a run's first kernels take slices of this length, and how many of those the others take at once.
 
-    Each addition to a large sum is a trip through memory. So the largest temporary gives up half of its room to those
-    that the later kernels read, which then add less often.
+    Each addition to a large sum is a trip through memory. So the kernels that need no largest temporary wait for as
+    many slices as fit in `spare` bytes.
     """
     touched = [run.local.intersection((*kernel.roots, *kernel.loads)) for kernel in kernels]
     largest = max(sizes.bytes(value) for each in touched for value in each)
     count = 1 + max(at for at, each in enumerate(touched) if largest in map(sizes.bytes, each))
     waiting = set[Value]().union(*touched[count:])
     others = set[Value]().union(*touched) - waiting
-    thin, thick = (sum(map(sizes.bytes, each)) / sizes[run.dim] for each in (others, waiting))  # for each position
+    thin, thick = (sum(map(sizes.bytes, each)) * length / sizes[run.dim] for each in (others, waiting))
     added = sum(sizes.bytes(root) for kernel in kernels[count:] for root in run.sums.intersection(kernel.roots))
-    half = length // 2 // ROUND_LENGTH * ROUND_LENGTH
-    if half < _THINNEST or not added > thick * length > 0:
-        return None
-    return count, half, int((length + (length - half) * thin / thick) / half) * half
+    return count, max(int((spare - thin) / thick), 1) if added > thick > 0 else 1
 
 
 def _take_turns(storage: Storage, runs: list[Run]) -> bool:
