@@ -45,9 +45,10 @@ show("copies and TMA share a ring", compiled().scheduled, only=r"ring=ring1|acce
 # CHECK-NEXT: release
 # CHECK-NEXT: release
 
+# Its 16 stores stand three times: in a later tile's steps, after a loop of too few steps, and after the last tile.
 show("a lane writes 8 neighbours", compiled().asm, only=r"st\.global")
 # CHECK-LABEL: [a lane writes 8 neighbours]
-# CHECK-NEXT: in all: 16 lines
+# CHECK-NEXT: in all: 48 lines
 # CHECK-COUNT-16: st.global.v4.b32
 
 show("or 2 from its own registers", compiled(staged_writes=False).asm, only=r"st\.global")

@@ -20,6 +20,8 @@ FORMS = {
         lambda x: (x - wg.min(x, dim=N)) * (x - wg.min(x, dim=M)),
         lambda x: (x - x.amin(1, True)) * (x - x.amin(0)),
     ),
+    "of negatives": (lambda x: wg.max(-x, dim=N) - -x, lambda x: x - x.amin(1, True)),
+    "of magnitudes": (lambda x: x - wg.max(wg.abs(x), dim=N), lambda x: x - x.abs().amax(1, True)),
     "running": (lambda x: x - wg.scan(wg.maximum, x, dim=N), lambda x: x - x.cummax(1)[0]),
 }
 
@@ -41,6 +43,19 @@ def test_in_a_function(hardware, monkeypatch, tmp_path, form, longest_row):
 
     a, b = huge(30, 50)
     assert_close(of_products(a.to(hardware.device), b.to(hardware.device)).cpu(), plain(a * b), 1e-6, 0)
+
+
+def test_in_a_backward_pass(hardware):
+    @wg.function
+    def least(a: wg.Memory[M, N], b: wg.Memory[M, N], values: wg.Memory[M, N]) -> wg.Memory[M]:
+        x = -(wg.read(a) * wg.read(b))
+        weights = wg.exp(wg.min(x, dim=N) - x)
+        return wg.sum(weights / wg.sum(weights, dim=N) * wg.read(values), dim=N)
+
+    a, b = huge(5, 100)
+    values = torch.zeros(5, 100, device=hardware.device, requires_grad=True)
+    least(a.to(hardware.device), b.to(hardware.device), values).sum().backward()
+    assert_equal(values.grad.cpu(), (a * b).softmax(1))
 
 
 @wg.kernel(grid={M: 4}, loop={N: 32})

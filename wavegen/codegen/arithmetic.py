@@ -65,6 +65,14 @@ def element_name(dtype: DType) -> str:
     return "i1" if dtype == boolean else dtype.name if dtype.is_float and dtype.bytes > 1 else f"i{8 * dtype.bytes}"
 
 
+def is_rounded_product(value: Value) -> bool:
+    """An FMA with -0. LLVM makes it a plain product again, and would hand it a sum's permission to fuse."""
+    while negation := value.made_by("neg"):
+        (value,) = negation.inputs
+    node = value.made_by("fma")
+    return node is not None and node.inputs[2].constant == 0
+
+
 class ArithmeticEmitter:
     """The part of `Emitter` that needs nothing of the kernel around an op."""
 

@@ -16,7 +16,7 @@ from wavegen.ir.opcodes import ARITHMETIC, COMPARISONS
 from wavegen.targets import Target
 from wavegen.targets.instructions import RECORD
 
-from .arithmetic import ArithmeticEmitter
+from .arithmetic import ArithmeticEmitter, is_rounded_product
 from .atomics import combine_atomically, update_atomically
 from .binary import LauncherName, argument_offsets
 from .executable import module_around
@@ -110,6 +110,8 @@ class Emitter(ArithmeticEmitter, ABC):
 
     def emit(self, node: Node, operands: list[Ssa]) -> Sequence[Ssa]:
         if node.op in ARITHMETIC:
+            if node.op in ("add", "sub") and any(map(is_rounded_product, node.inputs)):
+                return [self.writer.value(f"arith.{node.op}f", operands)]
             return [self.arithmetic(node.op, node.result.dtype, operands)]
         if node.op in COMPARISONS:
             return [self.comparison(node.op, node.inputs[0].dtype, operands)]

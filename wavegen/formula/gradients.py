@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from wavegen.algebra.extremes import products_beside_extremes
 from wavegen.algebra.shifts import are_independent
-from wavegen.ir import Error, Graph, Node, Value, bf16, f16, f32
+from wavegen.ir import Block, Error, Graph, Node, Value, bf16, f16, f32
 from wavegen.ir.attributes import KIND, NAME, TENSOR
 from wavegen.ir.divided import undivided
 from wavegen.ir.opcodes import POINTWISE
@@ -21,7 +22,7 @@ from .formula import Formula, Sizes
 from .keeping import Choice, choose_kept
 from .normalising import normalised
 from .rules import RULES, scattered, sources
-from .settling import Rounder, maximised_products
+from .settling import Rounder
 from .tracing import unused_names
 
 
@@ -39,7 +40,7 @@ class Differentiated:
         self._joint = Wrapper("detach", _idle_shifts(graph))
         self._results = self._joint.copy(graph.body.results, graph.body.nodes)
         self._nodes = needed_nodes(self._results, self._joint.builder.block.nodes)
-        self._rounded = maximised_products(self._nodes)
+        self._rounded = products_beside_extremes(Block([], self._nodes, self._results))
         names = unused_names("upstream", formula.parameters)
         self._upstream = [replace(result, name=next(names)) for result in formula.results]
         self._scales_last = False

@@ -5,9 +5,6 @@ Two kernels, or two passes, may each compute it, and add or fuse in different or
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from wavegen.algebra.bounds import unrounded
 from wavegen.ir import Graph, Node, Value, f32
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import KIND
@@ -51,14 +48,6 @@ def settle_compared(graph: Graph) -> Graph:
     return Wrapper("settled", compared).rewritten(graph) if compared else graph
 
 
-def maximised_products(nodes: Iterable[Node]) -> set[Value]:
-    operands = (node.inputs[0] for node in nodes if node.op in _PICKS_ACROSS and _picks(node))
-    reached = backward_slice(
-        operands, lambda node: node.op in ("select", "neg") or unrounded(node.results[0]) not in node.results
-    )
-    return {value for value in reached if value.made_by("mul") and value.dtype == f32}
-
-
 class Rounder(FormulaRewriter):
     """A maximum saw its operand rounded. When that is computed again, it must not fuse with the subtraction."""
 
@@ -67,6 +56,6 @@ class Rounder(FormulaRewriter):
         self._rounded = rounded
 
     def on_mul(self, node: Node) -> Value | list[Value]:
-        if node.result not in self._rounded:
+        if node.result not in self._rounded or node.result.dtype != f32:
             return self.default(node)
         return self.builder.emit("fma", [*self.all(node.inputs), self.builder.constant(-0.0, f32)], node.result.type)

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from wavegen.algebra.bounds import Bounds
+from wavegen.algebra.extremes import products_beside_extremes
 from wavegen.formula.formula import Formula, Sizes
 from wavegen.formula.keeping import SPARE_BYTES
 from wavegen.formula.normalising import normalised
-from wavegen.formula.settling import Rounder, maximised_products
+from wavegen.formula.settling import Rounder
 from wavegen.formula.takes import take_before_shifting
 from wavegen.formula.tracing import unused_names
 from wavegen.ir import CompilerError, Node, Value, i32
@@ -185,10 +186,11 @@ class _Assembler:
         return self._tensors[value][0]
 
     def _step(self, name: str, kernel: Sketch, run: Run | None) -> Step:
-        formula, nodes, computed = self._formula, self._formula.graph.body.nodes, kernel.values - kernel.loads
-        elsewhere = maximised_products(node for node in nodes if computed.isdisjoint(node.results))
-        extractor = _Extractor({value: self._tensors[value][0] for value in kernel.loads}, elsewhere)
-        extractor.extract(nodes, kernel.values)
+        formula = self._formula
+        # The kernel's own passes see the extremes that it computes, but not those that it loads.
+        rounded = products_beside_extremes(formula.graph.body, ignored=kernel.values - kernel.loads)
+        extractor = _Extractor({value: self._tensors[value][0] for value in kernel.loads}, rounded)
+        extractor.extract(formula.graph.body.nodes, kernel.values)
         written = [(tensor, extractor[root]) for root in kernel.roots for tensor in self._tensors[root]]
         graph = verify(extractor.graph(name, [value for _, value in written]))
         used = {node[TENSOR if node.op == "read" else NAME] for node in graph.walk() if node.op in ("read", "argument")}

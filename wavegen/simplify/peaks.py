@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from wavegen.ir import Graph, Node, Value
-from wavegen.ir.analysis import backward_slice, derive, tainted
+from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.attributes import FILL, KIND
 from wavegen.ir.rewrite import Rewriter
 
@@ -80,22 +80,6 @@ class Matcher:
             return None
         first = (value for value in backward_slice([unguarded(peak)], is_maximum) if value in found)
         return Shifted(x, peak, rate, next(first) if found[1:] else found[0])
-
-
-def products_beside_extremes(graph: Graph) -> set[Value]:
-    """Those from which their own maximum or minimum may be taken off, even in a later loop."""
-
-    def is_extreme(value: Value) -> bool:
-        node = value.made_by("max", "min", "reduce", "fold", "scan")
-        return node is not None and value.dtype.is_float and node.get(KIND) != "add"
-
-    extremes, sides = tainted(graph.body, is_extreme), []
-    for node in (node for node in graph.walk() if node.op in ("add", "sub")):
-        for x, other in (node.inputs, node.inputs[::-1]):
-            is_statistic = len(other.dims) < len(x.dims) or other.made_by("repeat", "broadcast") or is_extreme(other)
-            sides += [x] if is_statistic and other in extremes else []
-    reached = backward_slice(sides, lambda node: node.op in ("neg", "select", "mask", "broadcast"))
-    return {value for value in reached if value.made_by("mul")}
 
 
 def scaled(value: Value) -> tuple[Value, Value] | None:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from wavegen.algebra.extremes import products_beside_extremes
 from wavegen.ir import DType, Graph, Node, Value, bf16, f4e2m1, f8e8m0, f32
 from wavegen.ir.analysis import carried_values, derive, initial_values
 from wavegen.ir.attributes import DIM, FILL
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 
-from .peaks import Matcher, Shifted, factor_rates, is_maximum, products_beside_extremes, replaces_minus_infinity, scaled
+from .peaks import Matcher, Shifted, factor_rates, is_maximum, replaces_minus_infinity, scaled
 
 _LOG2_E = math.log2(math.e)
 # Below this, rounding an exponent to f32 changes its power of two by under 2^-15, so in 16 bits a weight of 1 stays 1.
@@ -72,7 +73,7 @@ class _Exponentials(Rewriter):
         self.intervals: dict[Value, tuple[float, float]] = {}
         exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
         self.shifted = {shifted.x for shifted in map(self.match, exponents) if shifted}
-        self.shifted |= products_beside_extremes(graph)
+        self.shifted |= products_beside_extremes(graph.body)
         # A carried value that only ever grows is at least its initial value.
         self.growing: dict[Value, Value] = {}
         for loop in reversed([node for node in graph.walk() if node.op == "for"]):  # inner loops first
