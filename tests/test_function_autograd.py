@@ -166,6 +166,8 @@ def test_forward_mode_is_refused():
         softmax(forward_ad.make_dual(x, x), weight)
     with pytest.raises(wg.Error, match="no forward-mode AD"):
         torch.func.jvp(softmax, (x, weight), (x, weight))
+    with pytest.raises(wg.Error, match="does not work under torch.func.functionalize"):
+        torch.func.functionalize(softmax)(x, weight)
 
 
 @pytest.mark.gpu

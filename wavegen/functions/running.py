@@ -29,6 +29,7 @@ from wavegen.runtime.torch_link.internals import (
     below_autograd,
     is_batched_now,
     is_dual_level_open,
+    is_functionalizing,
 )
 
 from .routine import Gradients, Routine
@@ -63,6 +64,8 @@ def run(routine: Routine, args: Sequence[Any]) -> Results:
     formula, transformed = routine.formula, are_transforms_active()
     if not (transformed or is_dual_level_open() or is_watched()) and (replay := routine.replay_for(args)):
         return replay(args)
+    if transformed and is_functionalizing():
+        raise Error(f"{formula.graph.name} does not work under torch.func.functionalize; use torch.export or compile")
     tensors = {each.name: x for each, x in zip(formula.parameters, map(described, args)) if isinstance(x, Tensor)}
     if any(hasattr(x, "device_mesh") for x in tensors.values() if type(x) is not Tensor):
         return run_sharded(formula, partial(run, routine), args)

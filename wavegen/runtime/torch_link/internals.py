@@ -59,6 +59,11 @@ def is_batched_now(x: torch.Tensor) -> bool:
     return functorch.is_batchedtensor(x) and functorch.maybe_get_level(x) == functorch.current_level()
 
 
+def is_functionalizing() -> bool:
+    functorch = torch._C._functorch
+    return any(each.key() == functorch.TransformType.Functionalize for each in functorch.get_interpreter_stack() or ())
+
+
 def base_of(x: torch.Tensor) -> torch.Tensor:
     """The tensor that it is a view of, or itself."""
     return x if x._base is None else x._base
