@@ -26,7 +26,7 @@ ONLY_ON = {
         assign_layouts barrier branch_around_choices convert deinterleave fma_chain insert_barriers instruction
         interleave join_strided_accesses keep_sums_per_lane lane pin_narrow_loads
         mma_chain permute pin print rare_sub read_ahead read_repeats_once reuse_masked_values route_through_shared
-        shuffle skip_rare_work stage_operands thread_id uniform vote wave widen_accesses workgroup_count
+        read_run relay shuffle skip_rare_work stage_operands thread_id uniform vote wave widen_accesses workgroup_count
     """,
     "sm_90a sm_80": "and_xor copy copy_commit copy_wait packed pick_bytes reinterpret",
     "sm_90a": """
