@@ -7,6 +7,7 @@ may run on. A loop that does nothing with its MMAs' sums but carry them leaves t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from wavegen.ir import Block, Graph, Node, Value, boolean
 from wavegen.ir.analysis import carried_values
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
-from wavegen.layout.buffer import BUFFER, RING, Buffer, buffers_of
+from wavegen.layout.buffer import BUFFER, RING, Buffer, Ring, buffers_of
 
 from .dependences import continued_by, is_asynchronous, left_registers, may_overlap
 
@@ -146,15 +147,21 @@ class _Waiter(Rewriter):
     def on_for(self, loop: Node) -> list[Value]:
         builder, body = self.builder, loop.blocks[0]
         mmas = list(filter(is_asynchronous, body.nodes))
-        read = {self.rings.get(buffer) for mma in mmas for buffer in buffers_of(mma)}
-        releases = [node for node in body.nodes if node.op == "release" and node[RING] in read]
+        readers: dict[Ring | None, list[Node]] = defaultdict(list)
+        for mma in mmas:
+            for ring in set(map(self.rings.get, buffers_of(mma))):
+                readers[ring].append(mma)
+        releases = [node for node in body.nodes if node.op == "release" and node[RING] in readers]
         if not (self.job.allows("pipeline") and self._only_carries(loop, mmas, releases)):
             return self.default(loop)
         self.decisions.pipeline = True
         start, stop, stride, *initial = self.all(loop.inputs)
         sums = [mma.result for mma in mmas if mma not in self.continued]
 
-        freed = {mma: [release for release in releases if self._frees(release, mma)] for mma in mmas}
+        freed: dict[Node, list[Node]] = {mma: [] for mma in mmas}
+        for release in releases:
+            for mma in readers[release[RING]]:
+                freed[mma].append(release)
         # A chain whose MMAs have rings of their own frees each as soon as the next runs, and so needs fewer stages.
         one_by_one = len(sums) == 1 < len(mmas) and sum(map(len, freed.values())) == len(releases)
         one_by_one &= not self._unguarded(mmas)
