@@ -36,10 +36,8 @@ _SHORT_ROW = 256  # up to here, instructions bound the speed, so padding costs t
 _WIDTHS_FOR_NORMS = 4  # whose lengths stay the same, unlike those of a softmax
 _TILE_ELEMENTS = 4096
 _LANES = 32
-_FLAT_THREADS, _FLAT_VECTORS = (
-    512,
-    2,
-)  # of a workgroup that walks an unaligned row, and of a thread in each step
+_FLAT_THREADS = 512  # of a workgroup that walks an unaligned row
+_FLAT_VECTORS = 2  # that each of them takes in a step
 _PART_ROWS, _PART_COLUMNS = 16, 256  # the tile that sums a weight's gradient
 _PARTS_A_PROCESSOR = 8
 

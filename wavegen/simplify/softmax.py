@@ -71,9 +71,7 @@ class _Exponentials(Rewriter):
         self.job, self.users = job, graph.users()
         self.match = Matcher(self.users)
         self.intervals: dict[Value, tuple[float, float]] = {}
-        exponents = (node.inputs[0] for node in graph.walk() if node.op in ("exp", "exp2"))
-        self.shifted = {shifted.x for shifted in map(self.match, exponents) if shifted}
-        self.shifted |= products_beside_extremes(graph.body)
+        self.rounded = products_beside_extremes(graph.body)
         # A carried value that only ever grows is at least its initial value.
         self.growing: dict[Value, Value] = {}
         for loop in reversed([node for node in graph.walk() if node.op == "for"]):  # inner loops first
@@ -136,7 +134,7 @@ class _Exponentials(Rewriter):
 
     def on_mul(self, node: Node) -> Value | list[Value]:
         """The maximum sees x rounded, so x must not fuse with the subtraction of its peak. An FMA fuses no further."""
-        if node.result in self.shifted and node.result.dtype == f32:
+        if node.result in self.rounded and node.result.dtype == f32:
             return self.builder.apply("fma", *self.all(node.inputs), -0.0)
         return self.default(node)
 

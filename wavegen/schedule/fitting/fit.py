@@ -13,7 +13,7 @@ from wavegen.ir.divided import Extents, divisor_of, undivided
 from wavegen.ir.source import Schedule, Signature, Traced
 from wavegen.job import Job
 from wavegen.schedule.gpu.leader import without_leader
-from wavegen.schedule.gpu.pressure import REGISTERS_FOR_SCALARS, SLACK_FOR_THE_MODEL, register_budget, register_pressure
+from wavegen.schedule.gpu.pressure import SLACK_FOR_THE_MODEL, register_pressure, spilled
 from wavegen.targets import Target
 
 from .refusals import refusal
@@ -112,16 +112,16 @@ def _fit_tiles(
                 if not (smallest_fit := excess(job, graph := build(job)) <= 1):
                     return job, graph
             continue
-        if graph.decisions.rotated and _spills(graph, job, _BESIDE_RUNNING_MMAS):
+        if graph.decisions.rotated and spilled(graph, job, _BESIDE_RUNNING_MMAS):
             if (lean := build(replace(job, lean=True))).decisions.rotated:
                 job, graph = replace(job, lean=True), lean
-        if graph.decisions.rotated and not job.schedule.turns and _spills(graph, job) > SLACK_FOR_THE_MODEL * job.lean:
+        if graph.decisions.rotated and not job.schedule.turns and spilled(graph, job) > SLACK_FOR_THE_MODEL * job.lean:
             job = replace(job, rotates=False, lean=False)
             graph = build(job)
-        if graph.decisions.leader and not job.schedule.turns and _spills(graph, job):
+        if graph.decisions.leader and not job.schedule.turns and spilled(graph, job):
             if excess(equals := without_leader(job), split := build(equals)) <= 1:
                 job, graph = equals, split
-        if _spills(graph, job) > (SLACK_FOR_THE_MODEL if job.lean else slack):
+        if spilled(graph, job) > (SLACK_FOR_THE_MODEL if job.lean else slack):
             if register_pressure(graph) <= _MOST_REGISTERS:
                 spilling.append((job, graph))
             if smaller := _shrunk(job, _dims_in_registers(job)):
@@ -134,16 +134,9 @@ def _fit_tiles(
         return job, graph
 
 
-def _spills(graph: Graph, job: Job, others: int = REGISTERS_FOR_SCALARS) -> int:
-    """How many registers of a thread do not fit, if it holds so many beside its tiles."""
-    if job.target.serial:
-        return 0
-    return max(register_pressure(graph) + others - register_budget(graph, job), 0)
-
-
 def _largest_of_least_spilling(tried: list[tuple[Job, Graph]]) -> tuple[Job, Graph]:
     """Where the smallest tiles spill too, they are not the cause. Each halving doubles the steps, so it must pay."""
-    spills = [_spills(graph, job) for job, graph in tried]
+    spills = [spilled(graph, job) for job, graph in tried]
     return next(each for each, count in zip(tried, spills) if count <= 1.5 * min(spills))
 
 

@@ -19,7 +19,7 @@ from wavegen.layout.buffer import BUFFER
 from wavegen.layout.layout import layout_of
 from wavegen.simplify.access import ACCESS
 
-from .pressure import REGISTERS_FOR_SCALARS, register_budget, register_pressure
+from .pressure import spilled
 
 
 def write_late(graph: Graph, job: Job) -> Graph:
@@ -28,7 +28,7 @@ def write_late(graph: Graph, job: Job) -> Graph:
         writes = [node for node in tiles.blocks[0].nodes if node.op == "write" and BUFFER in node]
         if len(steps) == len(writes) == 1 and _stands_alone(writes[0], graph, job):
             late = _Delayer(tiles, steps[0], writes[0], job).run(graph)
-            return late if register_pressure(late) + REGISTERS_FOR_SCALARS <= register_budget(late, job) else graph
+            return graph if spilled(late, job) else late
     return graph
 
 

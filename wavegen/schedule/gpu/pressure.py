@@ -59,6 +59,13 @@ def register_budget(graph: Graph, job: Job) -> int:
     return registers_at_launch(job, job.waves + 1)
 
 
+def spilled(graph: Graph, job: Job, others: int = REGISTERS_FOR_SCALARS) -> int:
+    """How many registers of a thread do not fit, if it holds so many beside its tiles."""
+    if job.target.serial:
+        return 0
+    return max(register_pressure(graph) + others - register_budget(graph, job), 0)
+
+
 def register_pressure(graph: Graph) -> int:
     """The most registers that tiles hold at once. Addresses and other scalars come on top.
 
