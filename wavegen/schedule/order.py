@@ -183,10 +183,13 @@ class _Orderer(Rewriter):
             within = builder.apply("urem", piece, plane) if remaining else piece
             piece = builder.apply("udiv", piece, plane)
             numbers[rows], numbers[columns] = self._in_bands(within, counts[rows], counts[columns], self.band)
-        elif self.ranking and len(remaining) > 1:  # a few batches take their longest tiles first together
+        elif (self.ranking or (self.uneven and not self.mirrored)) and len(self.tiled) == 1 < len(remaining):
+            # A few batches take their longest tiles first together, or the last one's would start late.
             dim = remaining.pop()
             batches = reduce(builder.mul, (counts[each] for each in remaining))
-            band = builder.apply("max", builder.apply("udiv", _RANKED_TOGETHER, builder.mul(inner, counts[dim])), 1)
+            tiles = builder.mul(batches, builder.mul(inner, counts[dim]))
+            bands = builder.apply("max", builder.apply("udiv", tiles, _RANKED_TOGETHER), 1)
+            band = builder.add(builder.apply("udiv", builder.sub(batches, 1), bands), 1)
             piece, numbers[dim] = self._in_bands(piece, batches, counts[dim], band)
         while remaining:
             piece = take_last()
