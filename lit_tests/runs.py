@@ -55,6 +55,11 @@ show("small boxes", paged(16).scheduled, only=r"(fill|copy) .*access=b\[")
 # CHECK-NEXT: in all: 4 lines
 # CHECK-COUNT-4: copy
 
+show("small boxes beside 8 waves", paged(16, waves=8).scheduled, only=r"(fill|copy) .*access=b\[")
+# CHECK-LABEL: [small boxes beside 8 waves]
+# CHECK-NEXT: in all: 8 lines
+# CHECK-COUNT-8: fill {{.*}} rows=16
+
 show("small boxes on demand", paged(16, producer=True).scheduled, only=r"(fill|copy) .*access=b\[")
 # CHECK-LABEL: [small boxes on demand]
 # CHECK-NEXT: in all: 8 lines

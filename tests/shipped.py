@@ -92,6 +92,8 @@ def _drop_ins():
     lengths, offsets, table = (_empty(*shape, dtype=torch.int32) for shape in ([1], [2], [1, 4]))
     q, new, pages = q.transpose(1, 2), _empty(1, 1, 2, 128), _empty(4, 256, 2, 128)
     flash_attn.flash_attn_varlen_func(q[0], pages, pages, offsets, offsets, 512, 1024, causal=True, block_table=table)
+    many, tables, small = _empty(65, dtype=torch.int32), _empty(64, 64, dtype=torch.int32), pages.view(-1, 16, 2, 128)
+    flash_attn.flash_attn_varlen_func(q[0], small, small, many, many, 400, 1024, causal=True, block_table=tables)
     flash_attn.flash_attn_with_kvcache(q, pages, pages, cache_seqlens=lengths, causal=True)
     caches, rotary = _empty(2, *pages.shape), _empty(2, 256, 64)
     flash_attn.flash_attn_with_kvcache(new, *caches, new, new, *rotary, lengths, alibi_slopes=slopes)

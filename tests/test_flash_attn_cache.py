@@ -11,6 +11,7 @@ from support import assert_close, assert_equal, normal
 
 import wavegen as wg
 from wavegen.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from wavegen.functional._attention import paged
 
 BATCH = 3
 
@@ -118,6 +119,13 @@ def test_packed_queries_on_pages(machine, seed):
         return torch.cat([out for out, _ in each]), torch.cat([lse for _, lse in each], 1)
 
     check(device, ours, plain, normal(cu_q[-1], heads, dim, dtype=dtype), *caches)
+
+
+def test_pieces_are_sorted_by_their_keys_and_none_is_lost(machine):
+    pieces = torch.cat([torch.randint(-1, 4, (5, 150)), torch.arange(150)[None]]).int()
+    machine.run(paged._sort, pieces, by_keys := torch.zeros_like(pieces), 150)
+    keys = torch.where(pieces[0] < pieces[1], (pieces[3] - pieces[2]).clamp(min=0), -1)
+    assert_equal(by_keys, pieces[:, keys.argsort(stable=True)])
 
 
 def _step(q, k_cache, v_cache, k, v, lengths):

@@ -12,7 +12,7 @@ import wavegen as wg
 from .attention import B, M, N, Scores
 from .kv_cache import Entry, Page, Pages, key_span
 
-Piece, Field, Offset, Row = wg.dims("Piece Field Offset Row")
+Piece, Rival, Field, Offset, Row = wg.dims("Piece Rival Field Offset Row")
 
 FIELDS = range(6)
 _FIRST, _END, _OTHER_FIRST, _OTHER_END, _DIAGONAL, _SEQUENCE = FIELDS
@@ -110,6 +110,26 @@ def cut_pieces_on_cache(
     first = wg.maximum(end.to(wg.i64) - cut.length - left, first)
     pages = Pages(table, page, cut.sequence)
     cut.write(pieces, first, end, wrong | pages.any_missing(first, wg.where(cut.is_in_sequence, end, 0), page_count))
+
+
+def sort_pieces(pieces: wg.Memory[Field, Piece], by_keys: wg.Memory[Field, Piece], count: wg.Size[Rival]) -> None:
+    """By how many keys they meet, and the empty ones before all others."""
+
+    def keys(piece: wg.Value) -> wg.Value:
+        first, end, other_first, other_end = (
+            wg.read(pieces, at={Field: field, Piece: piece}) for field in (_FIRST, _END, _OTHER_FIRST, _OTHER_END)
+        )
+        return wg.where(first < end, wg.maximum(other_end - other_first, 0), -1)
+
+    own = keys(wg.index(Piece))
+
+    @wg.iterate(Rival, init=0)
+    def place(so_far: wg.Value) -> wg.Value:
+        theirs = keys(wg.index(Rival))
+        is_before = (theirs < own) | ((theirs == own) & (wg.index(Rival) < wg.index(Piece)))
+        return wg.sum(wg.where(is_before, 1, 0), so_far, dim=Rival)
+
+    wg.write(wg.read(pieces), by_keys, at={Piece: place})
 
 
 class OwnPiece:

@@ -15,7 +15,7 @@ from wavegen.functional._common import machine_for
 from wavegen.functional._op import LibraryOp
 from wavegen.kernels.attention import G, M, N, R
 from wavegen.kernels.attention_varlen import packed_on_cache
-from wavegen.kernels.pieces import Offset, Piece, cut_pieces_on_cache
+from wavegen.kernels.pieces import Offset, Piece, Rival, cut_pieces_on_cache, sort_pieces
 from wavegen.runtime.calling.tape import derived, new_tensor
 
 from . import tiles
@@ -28,6 +28,8 @@ from .varlen import check_packing, new_pieces
 
 Tensor = torch.Tensor
 
+_sort = wg.kernel(sort_pieces, grid={Piece: 1}, loop={Rival: 128})
+
 
 @remembered
 def _cut(paged: bool) -> Callable[..., None]:
@@ -35,8 +37,9 @@ def _cut(paged: bool) -> Callable[..., None]:
 
 
 @remembered
-def _kernel(rows: int, keys: int) -> Callable[..., None]:
-    return wg.kernel(packed_on_cache, grid={G: 1, Piece: 1, M: rows, R: 1}, loop={N: keys})
+def _kernel(rows: int, keys: int, by_piece: bool) -> Callable[..., None]:
+    outer = (Piece, G) if by_piece else (G, Piece)
+    return wg.kernel(packed_on_cache, grid=dict.fromkeys(outer, 1) | {M: rows, R: 1}, loop={N: keys})
 
 
 def prefill(
@@ -59,8 +62,12 @@ def prefill(
     pieces, left = new_pieces(offsets, rows, block), capacity if options.left is None else options.left
     sizes = pages, rows, capacity, left, decoded
     _cut(paged)(offsets, cache.lengths, cache.starts, cache.table, pieces, *sizes, block=block, page=cache.page)
+    # Among many sequences that decode, most pieces are empty, and no long one must wait for those to be passed over.
+    if is_sparse := bool(decoded) and len(offsets) > 2 * -(-rows // block):
+        unsorted, pieces = pieces, new_pieces(offsets, rows, block)
+        _sort(unsorted, pieces, pieces.shape[1])
     q, out, lse = (None if x is None else by_group(x, groups)[0] for x in (q, out, lse))  # type: ignore[assignment]
-    _kernel(block, step)(
+    _kernel(block, step, is_sparse)(
         *(q, cache.k, cache.v, cache.table, out, lse, pieces, block, capacity),
         *options.scalars,
         by_group(for_each(options.slopes, len(offsets) - 1, heads), groups),

@@ -9,7 +9,7 @@ from wavegen.ir.analysis import defined_in
 from wavegen.ir.attributes import ROWS
 from wavegen.ir.opcodes import POINTWISE
 from wavegen.job import Job
-from wavegen.layout.buffer import RING
+from wavegen.layout.buffer import BUFFER, RING
 from wavegen.layout.layout import layout_of
 from wavegen.simplify.access import ACCESS
 
@@ -23,6 +23,7 @@ _WAVES_SHORT_OF_REGISTERS = (2 * WARPGROUP, 3 * WARPGROUP, 4 * WARPGROUP)
 _LEAST_FOR_PRODUCER = 24  # the least that setmaxnreg takes
 _LEAST_FOR_RUNS = 32  # the producer then holds the places of a tile's runs all at once
 _LEAST_FOR_COPIES = 56  # a thread then holds the places of its 8 or 16 rows
+_MANY_RUNS = 8  # in a tile, whose places take as much
 _LEAST_FOR_LONG_PLACES = 72  # of more than a word each; with fewer, a convolution spills
 
 
@@ -39,8 +40,9 @@ def producer_waves(job: Job) -> int:
 
 def register_split(graph: Graph, job: Job) -> tuple[int, int]:
     """Registers for each thread of a producer warpgroup, and for each consumer."""
-    has_runs = any(node.op == "fill" and ROWS in node for node in graph.walk())
-    spare = _LEAST_FOR_RUNS if has_runs else _LEAST_FOR_PRODUCER
+    fills = (node for node in graph.walk() if node.op == "fill" and ROWS in node)
+    runs = max((node[BUFFER].rows // node[ROWS] for node in fills), default=0)
+    spare = _LEAST_FOR_COPIES if runs >= _MANY_RUNS else _LEAST_FOR_RUNS if runs else _LEAST_FOR_PRODUCER
     for copy in (node for node in graph.walk() if node.op == "copy" and RING in node):
         coordinates = zip(reversed(copy[ACCESS].axes), reversed(copy.inputs))
         place_bytes = sum(value.dtype.bytes for axis, value in coordinates if not (axis.plain or axis.walk))

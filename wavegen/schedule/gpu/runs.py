@@ -11,10 +11,12 @@ from wavegen.ir.analysis import backward_slice, derive
 from wavegen.ir.rewrite import Rewriter
 from wavegen.job import Job
 from wavegen.layout.buffer import Buffer
+from wavegen.schedule.fitting.tiles import LARGE_WORKGROUP
 from wavegen.simplify.access import ACCESS, Access, Run
 from wavegen.simplify.positions import scalar_bounds
 
 _SMALLEST_BOX = 4096  # bytes; one lane issues all boxes, so smaller ones are left to the copies that all lanes make
+_SMALLEST_BOX_IF_BUSY = 2048  # a large workgroup has longer steps, and loses issue slots to a producer that copies
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def find_boxes(read: Node, buffer: Buffer, job: Job) -> Boxes | None:
     if run.length < buffer.rows:
         run = replace(run, length=math.gcd(run.length, buffer.box_rows()))
         size = run.length * buffer.row_bytes
-        if size % buffer.alignment or (size < _SMALLEST_BOX and not job.schedule.producer):
+        smallest = _SMALLEST_BOX_IF_BUSY if job.waves >= LARGE_WORKGROUP else _SMALLEST_BOX
+        if size % buffer.alignment or (size < smallest and not job.schedule.producer):
             return None
     bounds: list[tuple[Value, bool]] = []
     if run.guard is not None:
