@@ -103,3 +103,16 @@ def test_a_local_kernel_is_copied_but_has_no_name_to_be_pickled_by():
     assert copy.deepcopy([local])[0] is local
     with pytest.raises((AttributeError, pickle.PicklingError), match="local"):
         pickle.dumps(local)
+
+
+@wg.function
+def _doubled(x: wg.Memory[M]) -> wg.Memory[M]:
+    return wg.read(x) * 2
+
+
+def test_what_compile_gives_is_copied_and_not_pickled():
+    x = torch.zeros(4)
+    for compiled in (double.compile(x, x.clone()), _doubled.compile(x)):
+        assert copy.copy(compiled) is compiled and copy.deepcopy([compiled])[0] is compiled
+        with pytest.raises(wg.Error, match="cannot be pickled; pickle the kernel"):
+            pickle.dumps(compiled)
