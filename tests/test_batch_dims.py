@@ -77,3 +77,21 @@ def test_causal_attention_walks_its_batches_inside_mirrored_tiles():
     assert torch.equal(one, two)
     expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True)
     torch.testing.assert_close(two.float(), expected, atol=0.02, rtol=0.01)
+
+
+@wg.kernel(grid={B: 1, M: 16, H: 1}, loop={N: 512})
+def running_sums(x: wg.Memory[B, N, H], out: wg.Memory[B, M, H]):
+    @wg.iterate(N, init=0.0, where=lambda: wg.index(N) <= wg.index(M))
+    def total(acc):
+        return wg.sum(wg.read(x) + 0.0 * wg.index(M), acc, dim=N)
+
+    wg.atomic_add(total, out)
+
+
+@pytest.mark.parametrize("batch, length", [(1, 40), (5, 100), (23, 200)])
+def test_batches_that_take_their_longest_tiles_together_take_each_once(machine, batch, length):
+    """The last case has two bands of batches, and the second is one short."""
+    x, out = whole_numbers(batch, length, 2), torch.zeros(batch, length, 2)
+    machine.run(running_sums, x, out)
+    assert_equal(out, x.double().cumsum(1))
+    assert running_sums.compile(x, out, target="sm_80").schedule.balance

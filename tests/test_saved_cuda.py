@@ -41,7 +41,7 @@ def test_the_ptx_takes_pointers_and_words_and_assembles_cleanly(tmp_path, target
     q = meta(2, 4, 512, 64, dtype=HALF)
     attention.compile(q, q, q, q, 0.1, causal=True, target=target).save(path := tmp_path / "attention.vmfb")
     (ptx,) = re.findall(rb"\.version [^\0]*", path.read_bytes())
-    assert re.findall(rb"\.param \.\w(\d+)", ptx) == [b"64"] * 4 + [b"32"] * 16
+    assert re.findall(rb"\.param \.\w(\d+)", ptx) == [b"64"] * 4 + [b"32"] * 17
     assert b"cp.async.cg" in ptx and b"cp.async.bulk" not in ptx and (b"wgmma" in ptx) == (target == "sm_90a")
     assert b"hal.command_buffer.dispatch" in path.read_bytes()
     assert not re.search(rb"alloca\b|allocate|copy_buffer", path.read_bytes()), "wg.load counts on writes in place"
