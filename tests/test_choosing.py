@@ -139,9 +139,10 @@ def test_empty_dims():
         (gemm, product(4096, 4096, 4096), {"M": 128, "N": 256, "K": 64}),
         (gemm, product(4096, 14336, 4096), {"M": 128, "N": 256, "K": 64}),
         (gemm, product(16, 8192, 8192), {"M": 16, "N": 64, "K": 256}),
-        (gemm, product(64, 1024, 4096), {"M": 32, "N": 64, "K": 256, "splits": 3}),  # 0.95 of the best
+        (gemm, product(2048, 2048, 2048), {"M": 128, "N": 256, "K": 64}),
         (swiglu, [half(4096, 4096)] * 4, {"M": 128, "N": 128, "K": 64}),
         (attention, heads(1024, 64), {"M": 256, "N": 64}),
+        (attention, heads(16384, 64), {"M": 192, "N": 128}),
         (attention, heads(4096, 128), {"M": 128, "N": 128}),
         (attention, heads(4096, 256), {"M": 128, "N": 64}),
         (everyday.transpose, [half(8192, 8192)] * 2, {"M": 64, "N": 64}),
@@ -172,6 +173,11 @@ def test_each_wave_dequantises_weights_of_its_own(n, k):
 def test_one_scale_a_step_does_not_hide_idle_multiprocessors():
     a, b = (meta(rows, 4096, dtype=torch.float8_e4m3fn) for rows in (16, 2048))
     assert choice_of(opened(block_fp8), a, b, meta(16, 32), meta(16, 32), half(16, 2048))["splits"] > 2
+
+
+def test_a_product_with_work_after_it_keeps_a_wide_tile():
+    a = meta(4096, 4096, dtype=torch.float8_e4m3fn)
+    assert choice_of(opened(block_fp8), a, a, meta(4096, 32), meta(32, 32), half(4096, 4096))["N"] == 128
 
 
 def test_few_tiles_are_split_to_fill_the_device_once():

@@ -15,7 +15,10 @@ from wavegen.schedule.gpu.pressure import WARPGROUP
 from .tilings import Array, Tilings
 from .work import Count, Phase, Transfer, operand_bytes
 
-_STALL = 100  # cycles that a step waits for its loads' barrier, for an MMA's result, or for a reduction's shuffles
+_STALL = 100  # cycles that a step waits for its loads' barrier, or for a reduction's shuffles
+_MMA_STALL = 225  # cycles for an MMA's result or a reduction of it, and twice that in a chain of MMAs
+_CHAIN = 45  # cycles from one of a wave's own MMAs to the next, which adds to its result
+_BURST = 1.5  # times its share of the L2 cache's rate, for one TMA: 2 if rows start at whole lines, and 1 at worst
 _HELD_STAGES = 1.5  # by MMAs: the one that they read, and part of the time the last one
 _NARROW_ACCESS = 4  # ops for each element, where rows are not whole vectors
 _OLDER_ATOM = 0.6  # of the best instruction's rate, as mma.sync reaches beside wgmma
@@ -76,6 +79,11 @@ def _ops(tilings: Tilings, count: Count) -> Array:
     return sum((ops * tilings.elements(dims) * tilings.repeats(dims) for dims, ops in count.items()), 0 * tilings.ones)
 
 
+def is_bursting(tilings: Tilings, phase: Phase) -> bool:
+    """Whether a workgroup may load faster than its share, as long as all together do not."""
+    return bool(tilings.has_producer and phase.products and phase.loops and phase.is_innermost)
+
+
 def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, Array]:
     """What a step adds to the time of a multiprocessor that is full, and how long it takes on one that is not."""
     rates, nothing = tilings.target.rates, 0 * tilings.ones
@@ -86,7 +94,8 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
         each for each in phase.transfers if not tilings.target.serial and not tilings.work.tensors[each.tensor].even
     ]
     vector = vector + tilings.total((each.dims, _NARROW_ACCESS) for each in narrow) / rates.vector
-    special, cache = _ops(tilings, phase.special) / rates.special, traffic / rates.cache
+    special = _ops(tilings, phase.special) / rates.special
+    cache = traffic / rates.cache / (_BURST if is_bursting(tilings, phase) else 1)
     if tilings.target.serial:
         return (total := matrix + vector + special + cache + _STALL), total
     reads = [each for each in phase.transfers if each.is_read and each.dims]
@@ -114,7 +123,11 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
         has_room |= awaited > 1 and phase.rings == 1  # a lean rotation takes no registers
         has_room &= tilings.stages > (2 if phase.rings == 1 else 1)
         is_rotated = has_room & tilings.is_asynchronous
-    stalls = numpy.minimum(matrix, elementwise) + _STALL * (1 + awaited + phase.reductions)
+    waits = awaited + phase.reductions
+    stalls = _MMA_STALL * min(len(phase.products), 2) * waits if is_staged else _STALL * (1 + waits)
+    stalls = stalls + numpy.minimum(matrix, elementwise)
+    by_waves = (tilings.products[node] for node in phase.products if node in tilings.products)
+    chain = sum(~each.is_asynchronous * each.depth / MMA_GRANULE * _CHAIN for each in by_waves)
 
     # Loads must arrive within the steps by which they run ahead. Each MMA's operands are freed by themselves.
     rings = phase.rings
@@ -122,6 +135,7 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     waiting = (rates.latency + cache / rings) / numpy.maximum(ahead, 1) if reads and phase.loops else 0
 
     def among(workgroups: Array | int) -> Array:
-        return overlapped(busy, waiting / workgroups) + stalls / (streams * workgroups + is_rotated) ** 2
+        held_up = overlapped(waiting, chain) / workgroups
+        return overlapped(busy, held_up) + stalls / (streams * workgroups + is_rotated) ** 2
 
     return among(tilings.resident), among(1)

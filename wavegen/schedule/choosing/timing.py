@@ -11,18 +11,20 @@ import numpy
 from wavegen.ir.attributes import DIM
 from wavegen.schedule.gpu.pressure import WARPGROUP
 
-from .steps import overlapped, step_cycles, traffic_of, waste
+from .steps import is_bursting, overlapped, step_cycles, traffic_of, waste
 from .tilings import Array, Tilings
 from .work import Dims, Phase
 
 _LAUNCH = 4000  # cycles of any launch, which is about 2 microseconds
 _WORKGROUP = 100  # cycles in which a multiprocessor starts a workgroup
 _RAMP = 1000  # cycles in which a tile's MMAs fill and drain their pipeline
-_CLUSTER_BARRIERS = 3500  # cycles, for the two at which the parts of a split meet
+_FIRST_LOAD = 0.5  # of a step, for which its loads run under no other
+_CLUSTER_BARRIERS = 2200  # cycles, for the two at which the parts of a split meet
 _REMOTE = 22  # bytes in a cycle, that a workgroup reads from the others' shared memory
-_MERGING_LAUNCH = 8000  # cycles, for which the host has to allocate too
+_MERGING_LAUNCH = 5000  # cycles, for which the host has to allocate too
+_PARKING = 3  # passes through the L2 cache, that a part's way to a workspace and back costs
 _MULTICAST = 0.75  # of the cost of a load of one's own, for one that two workgroups share
-_PAIRING = 1500  # cycles, in which pairs of workgroups meet at their start and their end
+_PAIRING = 2600  # cycles, in which pairs of workgroups meet at their start and their end
 _PANEL = 128  # bytes in a row of the widest swizzle. A lone MMA's step measured best at that, unless its tile is thin
 _LONGEST = 1.9  # times the mean, under a causal mask
 _NEVER = 1e12
@@ -30,9 +32,10 @@ _BAYS = 8  # groups of multiprocessors. A cluster lies within one
 _FULL_BAYS = 7.5  # to count on, since they differ in size from one card to the next
 # The model is not exact, so what is unusual must promise this much more: each of a split, a tile that is no power of
 # two, three warpgroups, and no pairs where those are the default.
-_DOUBT = 1.025
+_DOUBT = 1.015
 _DOUBT_OF_THIN_TILES = 1.05  # with a side below the best instruction's rows, which were measured only on short dims
 _DOUBT_OF_OLDER_ATOMS = 1.15
+_DOUBT_OF_CROWDING, _CROWDED = 1.03, 0.9  # above that share of the registers, ptxas has little room to reorder
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ class Timings:
     resident: Array
     meeting: Array  # for the parts of a cluster to merge
     parking: Array  # for a workgroup's part to go to a workspace and back, which nothing hides
-    ending: Array  # after the last step
+    ending: Array  # before the first step, and after the last
+    loading: Array  # for a workgroup's bursts of loads, at its share of the L2 cache's rate
     memory: Array  # cycles for each position of the grid dims that a stream moves with, as [schedule, stream]
     doubt: Array
 
@@ -84,8 +88,8 @@ class Timings:
         computing = numpy.maximum(each * self.busy, rounds * self.alone + (rounds - 1) * self.meeting)
         computing = numpy.maximum(computing, self.longest)
         moving = numpy.exp(numpy.log(lengths) @ moves) @ self.memory.T / multiprocessors
-        merging = self.meeting + each * self.parking
-        return (_LAUNCH + overlapped(computing, moving) + merging + self.ending) * self.doubt
+        loading, merging = workgroups * self.loading / multiprocessors, self.meeting + each * self.parking
+        return (_LAUNCH + overlapped(computing, moving, loading) + merging + self.ending) * self.doubt
 
 
 def paired_dims(tilings: Tilings) -> Array:
@@ -126,6 +130,7 @@ class _Timer:
             for node in tilings.products if len(tilings.products) == 1 else ():
                 step = tilings.elements((node[DIM],)) * node.inputs[0].dtype.bytes
                 self.doubt *= numpy.where((step > _PANEL) & (thin == 0), _DOUBT**2, 1)
+            self.doubt *= _DOUBT_OF_CROWDING ** (tilings.registers > _CROWDED * tilings.register_limit)
             self.doubt *= _DOUBT_OF_THIN_TILES**thin * _DOUBT_OF_OLDER_ATOMS**~tilings.is_asynchronous
 
     def _columns(self, arrays: Iterable[Array]) -> Array:
@@ -146,13 +151,16 @@ class _Timer:
             yield paired[numpy.flatnonzero(self.pairs >= 0).tolist()]
 
     def _step_cycles(self, paired: bool) -> list[Array]:
+        """For each phase, a step's `busy`, `alone` and `loading`."""
         found = []
         for phase in self.work.phases:
-            traffic = traffic_of(self.tilings, phase.transfers)
+            traffic, in_common = traffic_of(self.tilings, phase.transfers), 0 * self.ones
             for place, dim in enumerate(self.grid if paired and phase.loops else ()):
                 shared = (each for each in phase.transfers if each.is_operand and dim not in each.moves_with)
-                traffic = traffic - (self.pairs == place) * traffic_of(self.tilings, shared) * (1 - _MULTICAST)
-            found.append(numpy.array(step_cycles(self.tilings, phase, traffic)))
+                in_common = in_common + (self.pairs == place) * traffic_of(self.tilings, shared)
+            loading = (traffic - in_common / 2) / self.rates.cache * is_bursting(self.tilings, phase)
+            steps = step_cycles(self.tilings, phase, traffic - in_common * (1 - _MULTICAST))
+            found.append(numpy.array([*steps, loading]))
         return found
 
     def _steps(self, phase: Phase, parts: Array) -> Array:
@@ -175,7 +183,7 @@ class _Timer:
             return nothing, nothing, nothing, tilings.resident
         merges, state = len(splitting.merges), tilings.total((dims, 4) for each in splitting.merges for dims in each)
         if in_workspace:
-            return nothing, 2 * state / rates.memory, nothing + merges * _MERGING_LAUNCH, tilings.resident
+            return nothing, _PARKING * state / rates.cache, nothing + merges * _MERGING_LAUNCH, tilings.resident
         has_room = tilings.shared_bytes + state <= tilings.target.shared_bytes
         meeting = numpy.where(has_room, merges * _CLUSTER_BARRIERS + (parts - 1) * state / _REMOTE, _NEVER)
         return meeting * (parts > 1), nothing, nothing, tilings.resident_beside(state * (parts > 1))
@@ -183,7 +191,7 @@ class _Timer:
     def _timings(self, cycles: list[Array], parts: Array, paired: bool = False, in_workspace: bool = False) -> Timings:
         tilings, latency = self.tilings, self.rates.latency
         phases = [each * self._steps(phase, parts) for phase, each in zip(self.work.phases, cycles)]
-        busy, alone = numpy.sum(phases, axis=0)
+        busy, alone, loading = numpy.sum(phases, axis=0)
         meeting, parking, launches, resident = self._merging(parts, in_workspace)
         is_persistent = tilings.is_large & (parts == 1)
         start = numpy.where(is_persistent, 0, latency)  # a persistent workgroup loads ahead
@@ -192,8 +200,9 @@ class _Timer:
         tiles = 1 + is_persistent * bool(diagonal)
         doubled = paired * (self.pairs[:, None] == numpy.arange(len(self.grid)))
         doubled |= is_persistent[:, None] & numpy.array([dim == diagonal for dim in self.grid], dtype=bool)
+        first_load = _FIRST_LOAD * sum(step * (loads > 0) for _, step, loads in cycles)
         ramp = _RAMP * bool(tilings.products)
-        busy, alone = busy + ramp / resident, alone + ramp
+        busy, alone = busy + ramp, alone + ramp
         busy = numpy.where(resident < numpy.minimum(tilings.resident, 2), alone, busy)
         return Timings(
             tiling=numpy.arange(len(self.ones)) * self.ones,
@@ -206,7 +215,8 @@ class _Timer:
             resident=resident,
             meeting=meeting,
             parking=parking,
-            ending=launches + latency - start + paired * _PAIRING,
+            ending=first_load + launches + latency - start + paired * _PAIRING,
+            loading=tiles * loading,
             memory=self.memory / self.rates.memory,
             doubt=self.doubt * numpy.where((parts > 1) | ((self.pairs >= 0) != paired), _DOUBT, 1),
         )
