@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import sys
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -40,10 +42,13 @@ def main(arguments: list[str] | None = None) -> int:
     failed = False
     jobs = max(1, options.jobs or min((os.cpu_count() or 1) - 1, _MOST_JOBS))
     _save(document, options.json)
-    for name, results in measure_groups(chosen, options.match, jobs):
+    for name, cases in itertools.groupby(measure_groups(chosen, options.match, jobs), key=itemgetter(0)):
+        results = []
+        for _, own in cases:
+            results += own
+            document["groups"][name] = report.group_record(GROUPS[name].summary, results)
+            _save(document, options.json)  # after each case, so that an interrupted run keeps what it has
         print(report.table(name, GROUPS[name].summary, results), flush=True)
-        document["groups"][name] = report.group_record(GROUPS[name].summary, results)
-        _save(document, options.json)  # after each group, so that an interrupted run keeps what it has
         failed |= any(result.error for result in results)
     return int(failed)
 

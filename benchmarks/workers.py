@@ -5,7 +5,6 @@ A faulty kernel ruins its process's CUDA context, and a process remembers which 
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
 import os
 import traceback
@@ -28,6 +27,7 @@ _Step = Literal["warm", "measure"]
 
 
 def measure_groups(names: Sequence[str], match: str, jobs: int) -> Iterator[tuple[str, list[Result]]]:
+    """Each case's group and results."""
     places = [(name, at) for name in names for at, case in enumerate(GROUPS[name].cases) if match in case.name]
     waiting = {target: deque[_Place]() for target in {GROUPS[name].target for name, _ in places}}
     for place in places:
@@ -50,8 +50,8 @@ def measure_groups(names: Sequence[str], match: str, jobs: int) -> Iterator[tupl
     try:
         with ThreadPoolExecutor(max(len(workers), 1)) as pool:
             list(pool.map(warm, workers))
-        for name, own in itertools.groupby(places, key=lambda place: place[0]):
-            yield name, [result for place in own for result in measure(place)]
+        for place in places:
+            yield place[0], measure(place)
     finally:
         for worker in workers:
             worker.stop()
