@@ -28,6 +28,8 @@ from .varlen import check_packing, new_pieces
 
 Tensor = torch.Tensor
 
+_MANY_PAGES = 8  # in a step. They are slow to arrive, so a third stage is worth more than wide writes
+
 _sort = wg.kernel(sort_pieces, grid={Piece: 1}, loop={Rival: 128})
 
 
@@ -37,9 +39,10 @@ def _cut(paged: bool) -> Callable[..., None]:
 
 
 @remembered
-def _kernel(rows: int, keys: int, by_piece: bool) -> Callable[..., None]:
+def _kernel(rows: int, keys: int, by_piece: bool, short_pages: bool) -> Callable[..., None]:
     outer = (Piece, G) if by_piece else (G, Piece)
-    return wg.kernel(packed_on_cache, grid=dict.fromkeys(outer, 1) | {M: rows, R: 1}, loop={N: keys})
+    kernel = wg.kernel(packed_on_cache, grid=dict.fromkeys(outer, 1) | {M: rows, R: 1}, loop={N: keys})
+    return kernel.configure(staged_writes=False) if short_pages else kernel
 
 
 def prefill(
@@ -67,7 +70,7 @@ def prefill(
         unsorted, pieces = pieces, new_pieces(offsets, rows, block)
         _sort(unsorted, pieces, pieces.shape[1])
     q, out, lse = (None if x is None else by_group(x, groups)[0] for x in (q, out, lse))  # type: ignore[assignment]
-    _kernel(block, step, is_sparse)(
+    _kernel(block, step, is_sparse, (cache.page or step) * _MANY_PAGES <= step)(
         *(q, cache.k, cache.v, cache.table, out, lse, pieces, block, capacity),
         *options.scalars,
         by_group(for_each(options.slopes, len(offsets) - 1, heads), groups),
