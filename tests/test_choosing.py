@@ -13,6 +13,7 @@ from benchmarks.chosen import opened
 from benchmarks.everyday import kernels as everyday
 from examples.attention import attention
 from examples.block_fp8 import block_fp8
+from examples.formulas.attention import grouped
 from examples.gemm import gemm
 from examples.mxfp4 import mxfp4_linear
 from examples.swiglu import swiglu
@@ -186,6 +187,14 @@ def test_few_tiles_are_split_to_fill_the_device_once():
     q, k = half(1, 32, 128, 128), half(1, 32, 32768, 128)
     assert choice_of(attention, q, k, k, q, 1.0)["splits"] == 4
     assert "splits" not in choice_of(gemm.configure(splits=1), *product(768, 768, 32768))
+
+
+@pytest.mark.parametrize("groups, members, length", [(2, 4, 81920), (8, 4, 32768), (4, 8, 65536), (8, 4, 131072)])
+def test_a_little_time_does_not_buy_a_huge_workspace(groups, members, length):
+    q, k = (half(1, count, length, 128).requires_grad_() for count in (groups * members, groups))
+    keys_kernel = grouped.compile(q, k, k, 0.1, causal=True, target="sm_90a").backward_kernels[-1]
+    parts = keys_kernel.schedule.splits if keys_kernel.schedule.workspace else 0
+    assert "N" in dict(keys_kernel.schedule.grid) and parts * 2 * 4 * k.numel() < 400e6
 
 
 def test_a_workspace_takes_its_number_of_parts_from_the_call():

@@ -23,6 +23,7 @@ _CLUSTER_BARRIERS = 2200  # cycles, for the two at which the parts of a split me
 _REMOTE = 22  # bytes in a cycle, that a workgroup reads from the others' shared memory
 _MERGING_LAUNCH = 5000  # cycles, for which the host has to allocate too
 _PARKING = 3  # passes through the L2 cache, that a part's way to a workspace and back costs
+_MOST_PARKED = 12  # rounds of workgroups. Registers hold each round's parts, so a workspace stays under about 400 MB
 _MULTICAST = 0.75  # of the cost of a load of one's own, for one that two workgroups share
 _PAIRING = 2600  # cycles, in which pairs of workgroups meet at their start and their end
 _PANEL = 128  # bytes in a row of the widest swizzle. A lone MMA's step measured best at that, unless its tile is thin
@@ -89,7 +90,8 @@ class Timings:
         computing = numpy.maximum(computing, self.longest)
         moving = numpy.exp(numpy.log(lengths) @ moves) @ self.memory.T / multiprocessors
         loading, merging = workgroups * self.loading / multiprocessors, self.meeting + each * self.parking
-        return (_LAUNCH + overlapped(computing, moving, loading) + merging + self.ending) * self.doubt
+        excess = numpy.maximum((self.parking > 0) * rounds / _MOST_PARKED, 1)
+        return (_LAUNCH + overlapped(computing, moving, loading) + merging + self.ending) * self.doubt * excess**2
 
 
 def paired_dims(tilings: Tilings) -> Array:
