@@ -175,7 +175,9 @@ def test_a_gemm_refuses_by_name(target, options, message):
         ("plain", {"ranges": True}, "ranges=True cannot be met"),
         ("causal", {"cluster": 2}, "cluster=2 cannot be met"),
         ("causal", {"balance": True, "ranges": False}, "balance=True cannot be met"),
-        ("window", {"balance": True}, "balance=True cannot be met"),
+        ("window", {"balance": True}, "balance=True cannot be met: no grid dim with a tile above 1"),
+        ("causal", {"balance": True, "splits": 2}, "balance=True cannot be met: with splits"),
+        ("causal", {"balance": True, "splits": 2, "workspace": True}, "balance=True cannot be met: with splits"),
     ],
     ids=_named,
 )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from wavegen.ir import Graph, Node, ScheduleError
 from wavegen.ir.analysis import backward_slice
 from wavegen.ir.attributes import ATOMIC, DIM, TENSOR
+from wavegen.ir.program import PART
 from wavegen.job import Job
 from wavegen.layout.mma_plan import PLAN
 from wavegen.schedule.gpu.pressure import WARPGROUP
@@ -154,7 +155,9 @@ def _balance(job: Job, graph: Graph) -> Causes:
     if not graph.decisions.ranges:
         yield from _ranges(job, graph)
     conditions = _nodes(job.traced.graph, "where")
-    yield "no grid dim moves just one of this loop's bounds, so no order of tiles is better", conditions[0]
+    if graph.decisions.splits > 1 or PART in job.traced.grid:
+        yield "with splits, a tile's place moves both bounds of each part's steps", conditions[0]
+    yield "no grid dim with a tile above 1 moves just one of this loop's bounds", conditions[0]
 
 
 def _interior(job: Job, graph: Graph) -> Causes:
