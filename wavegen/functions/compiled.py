@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wavegen.ir.source import Parameter
-from wavegen.language.compiled import Compiled, Unchanging
+from wavegen.language.compiled import Compilation, Compiled
 from wavegen.planning import Plan
 from wavegen.targets import Target
 
@@ -22,7 +22,7 @@ class CompiledPass(NamedTuple):
     description: str
 
 
-class CompiledFunction(Unchanging):
+class CompiledFunction(Compilation):
     """Its `str` is the plan. If an argument requires a gradient, the forward pass is the one for training."""
 
     def __init__(self, routine: Routine, args: Sequence[Any], target: Target) -> None:

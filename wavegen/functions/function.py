@@ -19,6 +19,7 @@ from wavegen.language.kernel import default_target
 from wavegen.language.parameters import Parameters, evaluated, visible_names
 from wavegen.language.snapshots import Snapshot, constant_key
 from wavegen.language.torch_op.bare_kernel import arguments_like, deferred_change_to, example_of, plain_number
+from wavegen.language.unchanging import Unchanging
 from wavegen.ops.context import ACTIVE, as_wavegen_dtype, refuse
 from wavegen.ops.memory import MemoryType
 from wavegen.runtime.calling.arguments import check_arguments
@@ -57,7 +58,7 @@ class _Traced(NamedTuple):
     aliases: tuple[int, ...]  # and of those that the formula takes again
 
 
-class Function:
+class Function(Unchanging):
     """Call it with torch tensors, on the CPU or a CUDA device. It is planned and compiled on first use."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -72,13 +73,6 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<function {self._function.__name__} of wavegen>"
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Function:
-        """As with a Python function, there is nothing in it to change."""
-        return self
-
-    def __copy__(self) -> Function:
-        return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By its name, or else by that of its Python function."""

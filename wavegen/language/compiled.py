@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from wavegen.codegen import emit_mlir
 from wavegen.forking import delaying_forks
@@ -14,21 +14,17 @@ from wavegen.ir.source import Schedule
 from wavegen.runtime.calling.arguments import Arguments
 from wavegen.runtime.calling.variant import Variant
 
+from .unchanging import Unchanging
 
-class Unchanging:
-    """A copy of it is itself. It stands for this process's compilations, so it has no pickle."""
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return self
-
-    def __copy__(self) -> Self:
-        return self
+class Compilation(Unchanging):
+    """It stands for this process's compilations, so it has no pickle."""
 
     def __reduce__(self) -> NoReturn:
         raise Error("what compile() gives cannot be pickled; pickle the kernel or the function, or keep the texts")
 
 
-class Compiled(Unchanging):
+class Compiled(Compilation):
     """The text of each stage, made when it is asked for."""
 
     def __init__(self, variant: Variant, arguments: Arguments, defaults: dict[str, Any]) -> None:

@@ -36,6 +36,7 @@ from .parameters import Parameters
 from .snapshots import Snapshot, constant_key
 from .torch_op import Backward, KernelOp, Returns
 from .torch_op.bare_kernel import launch_as_op
+from .unchanging import Unchanging
 
 if TYPE_CHECKING:
     from wavegen.schedule.choosing.chooser import Chooser
@@ -44,7 +45,7 @@ _REMEMBERED_VARIANTS = 256
 _REMEMBERED_SHAPES = 1024
 
 
-class Kernel(Definition):
+class Kernel(Definition, Unchanging):
     """Call it with torch tensors, on the CPU or a CUDA device. It compiles on first use."""
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters, schedule: Schedule) -> None:
@@ -55,13 +56,6 @@ class Kernel(Definition):
         self._variants: Memo[Variant] = Memo(_REMEMBERED_VARIANTS)
         self._choosers: Memo[Chooser] = Memo(_REMEMBERED_VARIANTS)
         self._plans: Memo[tuple[Snapshot, Plans]] = Memo(_REMEMBERED_SHAPES)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Kernel:
-        """As with a function, there is nothing in it to change."""
-        return self
-
-    def __copy__(self) -> Kernel:
-        return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name, as a function is. One that `configure` made is its function's name and its schedule."""
