@@ -81,7 +81,7 @@ def _ops(tilings: Tilings, count: Count) -> Array:
 
 def is_bursting(tilings: Tilings, phase: Phase) -> bool:
     """Whether a workgroup may load faster than its share, as long as all together do not."""
-    return bool(tilings.has_producer and phase.products and phase.loops and phase.is_innermost)
+    return tilings.has_producer and phase.is_staged
 
 
 def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, Array]:
@@ -99,7 +99,7 @@ def step_cycles(tilings: Tilings, phase: Phase, traffic: Array) -> tuple[Array, 
     if tilings.target.serial:
         return (total := matrix + vector + special + cache + _STALL), total
     reads = [each for each in phase.transfers if each.is_read and each.dims]
-    is_staged = bool(phase.products and phase.loops and phase.is_innermost)
+    is_staged = phase.is_staged
     elementwise = overlapped(vector, special)
     busy = overlapped(matrix, elementwise, cache)
 

@@ -187,7 +187,7 @@ class Tilings:
         """The bytes of shared memory that are needed once, those of each stage, and the part of that for biases."""
         once = staged = auxiliary = 0 * self.ones
         for phase in self.work.phases:
-            is_staged = bool(phase.loops and phase.is_innermost and phase.products)
+            is_staged = phase.is_staged
             reads = self.bytes(each for each in phase.transfers if each.is_read and (is_staged or each.is_operand))
             once, staged = (once, staged + reads) if is_staged else (once + reads, staged)
             if is_staged and self.has_producer:

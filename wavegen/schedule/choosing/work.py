@@ -62,6 +62,11 @@ class Phase:
         return max(len(self.products), 1) if len(set(moving)) == len(moving) else 1
 
     @property
+    def is_staged(self) -> bool:
+        """Whether its reads go through stages of shared memory, as those of an innermost loop with MMAs do."""
+        return bool(self.loops and self.is_innermost and self.products)
+
+    @property
     def dim(self) -> str:
         return self.loops[-1][DIM]
 
