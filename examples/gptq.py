@@ -99,11 +99,13 @@ def dequantised(qweight, qzeros, scales, dtype):
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     weights = checkpoint(1024, 520, device)
-    for rows, kernel, tensors in ((300, gptq_linear, weights), (3, gptq_decode, repacked(*weights))):
+    # The first kernel rounds each weight to the dtype of x, and the second scales its sums in f32.
+    cases = (300, gptq_linear, weights, torch.float16), (3, gptq_decode, repacked(*weights), torch.float64)
+    for rows, kernel, tensors, dtype in cases:
         x, out = torch.randn(rows, 1024, device=device).half(), torch.empty(rows, 520, device=device)
         kernel(x, *tensors, out)
-        expected = x.double() @ dequantised(*weights, torch.float64)
-        torch.testing.assert_close(out.double(), expected, rtol=1e-2, atol=1e-2)
+        expected = x.double() @ dequantised(*weights, dtype).double()
+        torch.testing.assert_close(out.double(), expected, rtol=1e-3, atol=1e-3)
         print(f"gptq of {rows} rows on {device} matches torch: the largest error is {(out - expected).abs().max():.1e}")
 
 
